@@ -1,0 +1,260 @@
+//! A container as the kernel will see it, with no default left to fill in. A spec or a bundle
+//! becomes a blueprint, and `spawn` compiles that into a plan.
+
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Blueprint {
+    /// A kind that is not listed is shared with the launcher.
+    pub namespaces: BTreeMap<Namespace, Membership>,
+    pub uid_map: Vec<IdMap>,
+    pub gid_map: Vec<IdMap>,
+    /// Seconds and nanoseconds by clock (`monotonic`, `boottime`), for a new time namespace.
+    pub time_offsets: BTreeMap<String, (i64, u32)>,
+    pub root: Root,
+    pub root_read_only: bool,
+    pub root_propagation: Option<Propagation>,
+    /// Made in the root before anything is mounted there.
+    pub skeleton: Vec<Entry>,
+    /// In order.
+    pub mounts: Vec<Mount>,
+    /// Made after the mounts, with the usual links in `/dev`. Empty if `/dev` is a bind mount.
+    pub nodes: Vec<Node>,
+    pub masked_paths: Vec<PathBuf>,
+    pub read_only_paths: Vec<PathBuf>,
+    pub hostname: Option<String>,
+    pub domainname: Option<String>,
+    /// By dotted name.
+    pub sysctls: BTreeMap<String, String>,
+    pub process: Process,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Namespace {
+    User,
+    Pid,
+    Network,
+    Ipc,
+    Uts,
+    Cgroup,
+    Time,
+    Mount,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Membership {
+    New,
+    /// The namespace behind a file such as `/proc/7/ns/net`.
+    Join(PathBuf),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct IdMap {
+    pub container: u32,
+    pub host: u32,
+    pub size: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Root {
+    /// An empty tmpfs, for the skeleton and the mounts to fill.
+    #[default]
+    Empty,
+    /// A host directory as it is, with what is mounted below it.
+    Directory(PathBuf),
+    /// Host directories, topmost first, under a writable layer that is never synced.
+    Overlay { lower: Vec<PathBuf>, upper: Upper },
+}
+
+/// A host directory for the `upper` and `work` directories of an overlay.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Upper {
+    /// Both exist in it.
+    Disk(PathBuf),
+    /// It cannot hold them, so the child makes them on a tmpfs that it mounts there.
+    Memory(PathBuf),
+}
+
+/// A path inside the root, whose parent an earlier entry made.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Entry {
+    Directory(PathBuf),
+    Symlink { path: PathBuf, to: PathBuf },
+    File { path: PathBuf, content: Arc<[u8]> },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mount {
+    pub target: PathBuf,
+    pub source: Source,
+    /// `MOUNT_ATTR_*` bits for this mount alone.
+    pub attributes: Attributes,
+    /// `MOUNT_ATTR_*` bits for this mount and all below it.
+    pub recursive_attributes: Attributes,
+    /// Private and recursive unless given.
+    pub propagation: Option<Propagation>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Source {
+    Bind {
+        path: PathBuf,
+        recursive: bool,
+    },
+    /// A bind of `path`, resolved as if `base` were the root: for a tree that a job can write to.
+    Beneath {
+        base: PathBuf,
+        path: PathBuf,
+    },
+    /// A new file system. `options` are its own, as `key` or `key=value`.
+    Filesystem {
+        kind: String,
+        device: String,
+        options: Vec<String>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Attributes {
+    pub set: u64,
+    pub clear: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Propagation {
+    pub kind: PropagationKind,
+    pub recursive: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PropagationKind {
+    Private,
+    Slave,
+    Shared,
+    Unbindable,
+}
+
+/// A device node or FIFO.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    pub path: PathBuf,
+    /// What is bound instead inside a user namespace, where nodes cannot be made.
+    pub host_path: PathBuf,
+    /// The `S_IF*` type and the permissions.
+    pub mode: u32,
+    pub major: u32,
+    pub minor: u32,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Node {
+    /// The nodes that every container gets.
+    pub fn standard() -> impl Iterator<Item = Self> {
+        let nodes = [
+            ("/dev/null", 1, 3),
+            ("/dev/zero", 1, 5),
+            ("/dev/full", 1, 7),
+            ("/dev/random", 1, 8),
+            ("/dev/urandom", 1, 9),
+            ("/dev/tty", 5, 0),
+        ];
+        nodes.into_iter().map(|(path, major, minor)| Self {
+            path: path.into(),
+            host_path: path.into(),
+            mode: libc::S_IFCHR | 0o666,
+            major,
+            minor,
+            uid: 0,
+            gid: 0,
+        })
+    }
+}
+
+/// A command and all that restricts it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Process {
+    /// The first is looked up in the `PATH` of `env` unless it has a slash.
+    pub args: Vec<String>,
+    /// As `KEY=VALUE`.
+    pub env: Vec<String>,
+    pub cwd: PathBuf,
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    /// 0o022 unless given.
+    pub umask: Option<u32>,
+    pub capabilities: Capabilities,
+    pub rlimits: Vec<Rlimit>,
+    pub no_new_privileges: bool,
+    pub terminal: Option<TerminalSize>,
+    pub seccomp: Option<Arc<Filter>>,
+    pub oom_score_adj: Option<i32>,
+    pub apparmor_profile: Option<String>,
+    pub selinux_label: Option<String>,
+    pub scheduler: Option<Scheduler>,
+    /// As `ioprio_set` takes it.
+    pub io_priority: Option<u32>,
+    pub personality: Option<u32>,
+    /// The CPUs to run on, once in the cgroup.
+    pub cpu_affinity: Option<Vec<u32>>,
+    pub memory_policy: Option<MemoryPolicy>,
+}
+
+/// A bit for each capability's number.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Capabilities {
+    pub bounding: u64,
+    pub effective: u64,
+    pub permitted: u64,
+    pub inheritable: u64,
+    pub ambient: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rlimit {
+    /// An `RLIMIT_*` number.
+    pub resource: u32,
+    pub soft: u64,
+    pub hard: u64,
+}
+
+/// Zeroes leave the size unset.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TerminalSize {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+/// A compiled seccomp program.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Filter {
+    /// Each is a `sock_filter`, read as one little-endian word.
+    pub instructions: Vec<u64>,
+    /// `SECCOMP_FILTER_FLAG_*` bits.
+    pub flags: u32,
+}
+
+/// The fields of `sched_attr`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Scheduler {
+    pub policy: u32,
+    pub flags: u64,
+    pub nice: i32,
+    pub priority: u32,
+    pub runtime: u64,
+    pub deadline: u64,
+    pub period: u64,
+}
+
+/// The arguments of `set_mempolicy`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemoryPolicy {
+    /// The mode with its flags.
+    pub mode: u32,
+    pub nodes: Vec<u32>,
+}

@@ -1,0 +1,1 @@
+//! Reads an OCI bundle into a blueprint.

@@ -1,0 +1,53 @@
+//! The name of a container, which is also the name of its folder.
+
+use std::{fmt, str::FromStr, sync::Arc};
+
+use super::text_form::serde_as_text;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Id(Arc<str>);
+
+impl Id {
+    pub const MAX_LENGTH: usize = 128;
+
+    /// 64 random bits in hexadecimal.
+    pub fn generate() -> Self {
+        Self(format!("{:016x}", rand_bits()).into())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+/// `RandomState` is seeded by the kernel, so processes that start together do not collide.
+fn rand_bits() -> u64 {
+    use std::hash::{BuildHasher, RandomState};
+    RandomState::new().hash_one(0u8)
+}
+
+impl FromStr for Id {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
+        if text.len() <= Self::MAX_LENGTH
+            && text.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && text.chars().all(allowed)
+        {
+            return Ok(Self(text.into()));
+        }
+        let shown: String = text.chars().take(Self::MAX_LENGTH + 1).collect();
+        Err(format!(
+            "{shown:?} is not an id: use 1 to 128 of A-Za-z0-9_.-, starting with a letter or digit"
+        ))
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+serde_as_text!(Id, "an id");

@@ -1,0 +1,27 @@
+//! What to run and what came of it: types, units, validation and OCI bundles. No kernel objects.
+
+pub mod blueprint;
+pub mod bundle;
+pub mod capability;
+mod id;
+mod limits;
+mod network;
+mod parse;
+mod request;
+pub mod resources;
+mod signal;
+mod status;
+mod text_form;
+mod time;
+mod units;
+mod validate;
+
+pub use id::Id;
+pub use limits::Limits;
+pub use network::{Network, PortRange, Protocol, Publish};
+pub use parse::{SpecError, from_json};
+pub use request::*;
+pub use signal::Signal;
+pub use status::*;
+pub use time::Timestamp;
+pub use units::{Cpus, Size, Span};

@@ -1,0 +1,210 @@
+//! The spec: the one type that flags, batch lines and API bodies all become.
+
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Id, Limits, Network, PortRange, Publish, Signal, Size, Span, Timestamp, blueprint::IdMap,
+};
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// Declares a struct whose fields are all optional, and left out of JSON when unset.
+macro_rules! sparse {
+    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $field:ident: $type:ty,)* }) => {
+        $(#[$meta])*
+        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        pub struct $name {
+            $($(#[$doc])* #[serde(skip_serializing_if = "is_default")] pub $field: $type,)*
+        }
+    };
+}
+
+sparse! {
+    Spec {
+        id: Option<Id>,
+        command: Vec<String>,
+        /// An empty list clears the image's.
+        entrypoint: Option<Vec<String>>,
+        rootfs: Option<PathBuf>,
+        image: Option<String>,
+        bundle: Option<PathBuf>,
+        env: BTreeMap<String, String>,
+        cwd: Option<PathBuf>,
+        /// `USER[:GROUP]`, each a number or a name from the root's own files.
+        user: Option<String>,
+        hostname: Option<String>,
+        stdin: Option<Stdin>,
+        /// Give the command a terminal. Both streams then go to stdout.
+        tty: bool,
+        mounts: Vec<Mount>,
+        tmpfs: Vec<Tmpfs>,
+        devices: Vec<Device>,
+        /// Make an image or `rootfs` read-only.
+        read_only: bool,
+        fetch: Vec<Fetch>,
+        collect: Vec<Collect>,
+        limits: Limits,
+        /// By name without `RLIMIT_`, such as `nofile`.
+        ulimits: BTreeMap<String, Ulimit>,
+        log_rotate: Option<LogRotate>,
+        network: Network,
+        publish: Vec<Publish>,
+        /// CNI capability arguments, by capability.
+        network_args: BTreeMap<String, serde_json::Value>,
+        ports: Option<Vec<PortRange>>,
+        parent: Option<Id>,
+        essential: bool,
+        pod: bool,
+        init: Option<bool>,
+        cap_add: Vec<String>,
+        cap_drop: Vec<String>,
+        /// `unconfined`, or the host path of a profile.
+        seccomp: Option<PathBuf>,
+        userns: Option<Userns>,
+        stop_signal: Option<Signal>,
+        stop_grace: Option<Span>,
+        keep: bool,
+        start_by: Option<Timestamp>,
+        labels: BTreeMap<String, String>,
+    }
+}
+
+impl Spec {
+    pub const DEFAULT_PIDS: u64 = 4096;
+    pub const DEFAULT_STOP_GRACE: Duration = Duration::from_secs(10);
+    pub const UNCONFINED: &str = "unconfined";
+
+    /// A bundle is followed exactly, so it gets an init only when asked.
+    pub fn has_init(&self) -> bool {
+        self.init.unwrap_or(self.bundle.is_none())
+    }
+}
+
+sparse! {
+    /// A command to run in a running container. What is unset is as for the container's own.
+    ExecSpec {
+        command: Vec<String>,
+        env: BTreeMap<String, String>,
+        cwd: Option<PathBuf>,
+        user: Option<String>,
+        tty: bool,
+    }
+}
+
+sparse! {
+    /// A change to a live container.
+    Update {
+        limits: Limits,
+        ports: Option<Vec<PortRange>>,
+    }
+}
+
+sparse! {
+    /// A user namespace. Without `gid_map`, groups are mapped as users are.
+    Userns {
+        uid_map: Vec<IdMap>,
+        gid_map: Vec<IdMap>,
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stdin {
+    Path(PathBuf),
+    Text(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Mount {
+    pub source: PathBuf,
+    pub target: PathBuf,
+    #[serde(default)]
+    pub read_only: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub from: MountFrom,
+}
+
+/// Where a mount's source is looked up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum MountFrom {
+    #[default]
+    Host,
+    /// In the parent's sandbox.
+    Parent,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tmpfs {
+    pub target: PathBuf,
+    /// Mount options such as `size=64m` or `exec`, on top of `nosuid,nodev,noexec`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub options: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Device {
+    pub source: PathBuf,
+    /// The same as `source` unless given.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub target: Option<PathBuf>,
+    /// Some of `rwm`; all unless given.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub permissions: Option<String>,
+}
+
+/// A file to put into the sandbox before the start.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Fetch {
+    /// `http://`, `https://`, `file://` or a host path.
+    pub url: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sha256: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub extract: bool,
+    /// Its path in the sandbox; the last part of the URL unless given.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub to: Option<PathBuf>,
+}
+
+/// What to copy out of the sandbox after the end.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Collect {
+    pub path: PathBuf,
+    pub to: PathBuf,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub max_bytes: Option<Size>,
+}
+
+/// A resource limit, where -1 is none.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Ulimit {
+    pub soft: i64,
+    pub hard: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct LogRotate {
+    pub size: Size,
+    /// How many files of each stream are kept, the current one included.
+    #[serde(default = "LogRotate::default_files")]
+    pub files: u32,
+}
+
+impl LogRotate {
+    pub fn default_files() -> u32 {
+        2
+    }
+}

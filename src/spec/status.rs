@@ -1,0 +1,279 @@
+//! The status: where a container is in its life, and what came of it.
+
+use std::{collections::BTreeMap, fmt, io, path::PathBuf, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Id, Protocol, Spec, Timestamp};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub id: Id,
+    pub state: State,
+    pub outcome: Option<Outcome>,
+    pub exit_code: Option<i32>,
+    pub signal: Option<i32>,
+    /// The container's first process, as the engine sees it.
+    pub pid: Option<i32>,
+    pub error: Option<Failure>,
+    pub blocked_on: Option<BlockedOn>,
+    pub oom: Option<Oom>,
+    pub limits_hit: Vec<Limit>,
+    pub spec: Arc<Spec>,
+    pub stdout_path: Option<PathBuf>,
+    pub stderr_path: Option<PathBuf>,
+    pub sandbox_path: Option<PathBuf>,
+    pub output_complete: bool,
+    pub times: BTreeMap<State, Timestamp>,
+    pub usage: Option<Usage>,
+    /// `client`, `parent:ID` or `child:ID`.
+    pub stopped_by: Option<String>,
+    #[serde(default)]
+    pub paused: bool,
+    /// Addresses from the CNI network, with their prefix lengths.
+    #[serde(default)]
+    pub addresses: Vec<String>,
+    /// Ports that were listened on outside `ports`.
+    #[serde(default)]
+    pub port_violations: Vec<PortViolation>,
+    /// Kernel objects that an earlier container had used.
+    #[serde(default)]
+    pub recycled: Vec<Recycled>,
+}
+
+impl Status {
+    pub fn queued(id: Id, spec: Arc<Spec>, now: Timestamp) -> Self {
+        Self {
+            id,
+            state: State::Queued,
+            outcome: None,
+            exit_code: None,
+            signal: None,
+            pid: None,
+            error: None,
+            blocked_on: None,
+            oom: None,
+            limits_hit: Vec::new(),
+            spec,
+            stdout_path: None,
+            stderr_path: None,
+            sandbox_path: None,
+            output_complete: true,
+            times: BTreeMap::from([(State::Queued, now)]),
+            usage: None,
+            stopped_by: None,
+            paused: false,
+            addresses: Vec::new(),
+            port_violations: Vec::new(),
+            recycled: Vec::new(),
+        }
+    }
+
+    /// Whether those who wait are answered: it is finished, or its cleanup is past its deadline.
+    pub fn is_settled(&self) -> bool {
+        let overdue = self.blocked_on.as_ref().is_some_and(|on| on.overdue);
+        self.state == State::Finished || (self.outcome.is_some() && overdue)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Queued,
+    Provisioning,
+    Isolating,
+    Starting,
+    Running,
+    Destroying,
+    Finished,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Exited,
+    Signaled,
+    Stopped,
+    OutOfMemory,
+    TimedOut,
+    CpuTimeExceeded,
+    OutputExceeded,
+    DiskExceeded,
+    PortViolation,
+    StartFailed,
+    Lost,
+}
+
+/// A limit that was reached, named as its field in the spec.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Limit {
+    Memory,
+    Pids,
+    Time,
+    CpuTime,
+    Output,
+    Disk,
+    Ports,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Recycled {
+    Cgroup,
+    NetworkNamespace,
+}
+
+/// How a process ended, as the kernel reported it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Exit {
+    Code(i32),
+    Signal(i32),
+}
+
+impl Exit {
+    pub fn from_wait_status(status: i32) -> Self {
+        match status & 0x7f {
+            0 => Self::Code((status >> 8) & 0xff),
+            signal => Self::Signal(signal),
+        }
+    }
+
+    /// As a shell would give it in `$?`.
+    pub fn shell_code(self) -> i32 {
+        match self {
+            Self::Code(code) => code,
+            Self::Signal(signal) => 128 + signal,
+        }
+    }
+}
+
+/// Why a container could not start, or what went wrong around one that did.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{stage}: {message}")]
+pub struct Failure {
+    pub stage: Stage,
+    pub message: String,
+    pub errno: Option<i32>,
+}
+
+impl Failure {
+    pub fn new(stage: Stage, message: impl Into<String>) -> Self {
+        let message = message.into();
+        Self {
+            stage,
+            message,
+            errno: None,
+        }
+    }
+
+    /// `what` reads like `cannot create cgroup /a/b`; the cause follows it.
+    pub fn io(stage: Stage, what: impl fmt::Display, error: impl Into<io::Error>) -> Self {
+        let error = error.into();
+        Self {
+            stage,
+            message: format!("{what}: {}", cause(&error)),
+            errno: error.raw_os_error(),
+        }
+    }
+}
+
+/// An I/O error in lower case and without its number: `no such file or directory`.
+pub fn cause(error: &io::Error) -> String {
+    let text = error.to_string();
+    match text.split_once(" (os error") {
+        Some((words, _)) if error.raw_os_error().is_some() => words.to_lowercase(),
+        _ => text,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    /// The spec was refused.
+    Validating,
+    Queued,
+    Provisioning,
+    Isolating,
+    Starting,
+    /// The command itself could not be executed: not found if `errno` is `ENOENT`.
+    Exec,
+    Running,
+    /// Writing the logs.
+    Output,
+    /// Copying results out of the sandbox.
+    Collecting,
+    Destroying,
+    Recovering,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BlockedOn {
+    /// What is waited for, such as `CNI plugin bridge (ADD)`.
+    pub step: String,
+    pub since: Timestamp,
+    /// How long it had been when this status was made.
+    pub seconds: f64,
+    /// The last error, if the step is being retried.
+    pub error: Option<String>,
+    /// The cleanup is past its deadline, and nobody waits for it any more.
+    pub overdue: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Oom {
+    pub scope: OomScope,
+    /// Of the cgroup that `scope` names; none for the host.
+    pub limit_bytes: Option<u64>,
+    pub peak_bytes: Option<u64>,
+    /// Processes of this container that were killed.
+    pub kills: u64,
+    pub memory_stat: BTreeMap<String, u64>,
+}
+
+/// Whose limit caused an OOM kill.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OomScope {
+    Container,
+    /// A pod, or a cgroup above sortie's own.
+    Parent,
+    Host,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub wall_seconds: f64,
+    pub cpu_seconds: Option<f64>,
+    pub peak_memory_bytes: Option<u64>,
+}
+
+/// What a live container uses now.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stats {
+    #[serde(flatten)]
+    pub usage: Usage,
+    pub memory_bytes: Option<u64>,
+    pub pids: Option<u64>,
+    pub output_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct PortViolation {
+    pub port: u16,
+    pub protocol: Protocol,
+}
+
+/// Prints a variant as it is spelled in JSON.
+macro_rules! display_as_in_json {
+    ($($type:ty),*) => {$(
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                self.serialize(f)
+            }
+        }
+    )*};
+}
+
+display_as_in_json!(State, Outcome, Limit, Stage);

@@ -1,0 +1,65 @@
+//! Moments on the wall clock, written as RFC 3339.
+
+use std::{
+    fmt,
+    str::FromStr,
+    time::{Duration, SystemTime},
+};
+
+use super::text_form::serde_as_text;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Timestamp(pub SystemTime);
+
+impl Timestamp {
+    /// Cut to microseconds, so that it is the same after being stored.
+    pub fn now() -> Self {
+        let micros = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self(SystemTime::UNIX_EPOCH + Duration::from_micros(micros.as_micros() as u64))
+    }
+
+    /// Zero if `earlier` is not earlier.
+    pub fn since(self, earlier: Self) -> Duration {
+        self.0.duration_since(earlier.0).unwrap_or_default()
+    }
+}
+
+/// humantime reads only UTC, so the offset is applied here.
+fn parse(text: &str) -> Option<SystemTime> {
+    let text = text.trim().to_ascii_uppercase().replacen(' ', "T", 1);
+    if text.ends_with('Z') {
+        return humantime::parse_rfc3339(&text).ok();
+    }
+    let (local, offset) = text.split_at_checked(text.len().checked_sub(6)?)?;
+    let local = humantime::parse_rfc3339(&format!("{local}Z")).ok()?;
+    let (hours, minutes) = offset.get(1..)?.split_once(':')?;
+    let (hours, minutes) = (hours.parse::<u64>().ok()?, minutes.parse::<u64>().ok()?);
+    let shift = Duration::from_secs(hours * 3600 + minutes * 60);
+    match offset.as_bytes()[0] {
+        _ if hours > 23 || minutes > 59 => None,
+        b'+' => local.checked_sub(shift),
+        b'-' => local.checked_add(shift),
+        _ => None,
+    }
+}
+
+impl FromStr for Timestamp {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        const YEAR_10000: Duration = Duration::from_secs(253_402_300_800);
+        let printable = SystemTime::UNIX_EPOCH..SystemTime::UNIX_EPOCH + YEAR_10000;
+        let time = parse(text).filter(|time| printable.contains(time));
+        time.map(Self).ok_or_else(|| {
+            format!("{text:?} is not an RFC 3339 time with a zone, such as 2026-01-05T10:00:00Z")
+        })
+    }
+}
+
+impl fmt::Display for Timestamp {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        humantime::format_rfc3339_micros(self.0).fmt(f)
+    }
+}
+
+serde_as_text!(Timestamp, "an RFC 3339 time");
