@@ -1,0 +1,1 @@
+//! One kind of resource: cgroups, on v1, hybrid and v2 hosts.

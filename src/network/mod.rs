@@ -1,0 +1,1 @@
+//! One kind of resource: networks and ports.

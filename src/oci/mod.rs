@@ -1,0 +1,1 @@
+//! A way in: runc's command line.

@@ -1,0 +1,1 @@
+//! A way in: the front, with its HTTP API.
