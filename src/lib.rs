@@ -3,11 +3,16 @@
 
 mod cgroup;
 mod cli;
+mod engine;
 mod files;
 mod image;
+mod journal;
+mod lifecycle;
 mod network;
 mod oci;
+mod output;
 mod ring;
+mod rootfs;
 mod server;
 mod spawn;
 mod spec;

@@ -1,0 +1,1 @@
+//! Carries out the lifecycle's actions for many containers.

@@ -1,0 +1,1 @@
+//! A container's output, from its FIFOs into its logs.
