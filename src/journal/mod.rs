@@ -1,1 +1,18 @@
-//! Records that survive a crash.
+//! Records that survive a crash: the directory with its claimed ids and results, and the journal
+//! in which an engine writes down what it is about to do.
+
+mod directory;
+mod line;
+mod log;
+mod name;
+mod record;
+mod seat;
+#[cfg(test)]
+mod tests;
+
+pub use directory::{Directory, Lookup};
+pub use line::{decode, encode};
+pub use log::{Journal, Replay};
+pub use name::{EngineName, Role};
+pub use record::Record;
+pub use seat::{Claim, Seat};

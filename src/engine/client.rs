@@ -1,0 +1,164 @@
+//! The near end of a connection to an engine process.
+
+use std::{
+    collections::HashMap,
+    fs::File,
+    io,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    net::{UnixStream, unix::OwnedReadHalf},
+    sync::{mpsc, oneshot},
+    task::spawn_local,
+};
+
+use super::{
+    protocol::{Command, Greeting, Hello, Message, Reason, Reply, Request, VERSION},
+    wire,
+};
+use crate::journal::{Directory, EngineName, Record};
+
+/// Sends commands, from any thread.
+#[derive(Clone)]
+pub struct Client {
+    requests: mpsc::UnboundedSender<Request>,
+    waiting: Arc<Mutex<Waiting>>,
+}
+
+#[derive(Default)]
+struct Waiting {
+    next: u64,
+    replies: HashMap<u64, oneshot::Sender<Reply>>,
+    closed: bool,
+}
+
+/// What the engine sends. Replies arrive only while [`Changes::next`] is being called, so each
+/// comes after the changes before it have been handled.
+pub struct Changes {
+    socket: BufReader<OwnedReadHalf>,
+    line: Vec<u8>,
+    waiting: Arc<Mutex<Waiting>>,
+}
+
+pub struct Connection {
+    pub hello: Hello,
+    pub client: Client,
+    pub changes: Changes,
+}
+
+fn lock(waiting: &Mutex<Waiting>) -> MutexGuard<'_, Waiting> {
+    waiting.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Opens a connection to a live server engine.
+pub async fn greet(
+    directory: &Directory,
+    name: &EngineName,
+    greeting: &Greeting,
+) -> io::Result<UnixStream> {
+    let folder = File::open(directory.engine(name))?;
+    let mut socket = UnixStream::connect(wire::socket_in(&folder)).await?;
+    let mut line = Vec::new();
+    wire::push_line(&mut line, greeting)?;
+    socket.write_all(&line).await?;
+    Ok(socket)
+}
+
+impl Connection {
+    /// Takes control of a live server engine. The caller sets the deadline.
+    pub async fn open(directory: &Directory, name: &EngineName) -> io::Result<Self> {
+        Self::over(greet(directory, name, &Greeting::Control).await?).await
+    }
+
+    pub(super) async fn over(socket: UnixStream) -> io::Result<Self> {
+        let (reader, writer) = socket.into_split();
+        let waiting = Arc::<Mutex<Waiting>>::default();
+        let mut changes = Changes {
+            socket: BufReader::with_capacity(64 << 10, reader),
+            line: Vec::new(),
+            waiting: waiting.clone(),
+        };
+        let hello = match changes.read().await? {
+            Message::Hello(hello) if hello.protocol <= VERSION => hello,
+            Message::Hello(hello) => {
+                let message = format!("the engine is of a newer sortie, {}", hello.version);
+                return Err(io::Error::other(message));
+            }
+            Message::Reply {
+                reply: Err(refusal),
+                ..
+            } => return Err(io::Error::other(refusal)),
+            _ => return Err(io::Error::other("the engine did not say hello")),
+        };
+        let (requests, queue) = mpsc::unbounded_channel();
+        spawn_local(wire::write_lines(queue, writer));
+        let client = Client { requests, waiting };
+        Ok(Self {
+            hello,
+            client,
+            changes,
+        })
+    }
+}
+
+impl Client {
+    /// Sends the command now, whether or not the reply is awaited. The caller bounds how many
+    /// are under way.
+    pub fn call(&self, command: Command) -> impl Future<Output = Reply> + Send + use<> {
+        let (sender, reply) = oneshot::channel();
+        let mut waiting = lock(&self.waiting);
+        let number = waiting.next;
+        waiting.next += 1;
+        if !waiting.closed && self.requests.send(Request { number, command }).is_ok() {
+            waiting.replies.insert(number, sender);
+        }
+        let died = || Err(Reason::Disconnected.because("the engine ended before it answered"));
+        async move { reply.await.unwrap_or_else(|_| died()) }
+    }
+}
+
+impl Changes {
+    async fn read(&mut self) -> io::Result<Message> {
+        self.socket.read_until(b'\n', &mut self.line).await?;
+        if !self.line.ends_with(b"\n") {
+            let kind = io::ErrorKind::UnexpectedEof;
+            return Err(io::Error::new(kind, "the engine has ended"));
+        }
+        let message = serde_json::from_slice(&self.line);
+        self.line.clear();
+        self.line.shrink_to(64 << 10);
+        Ok(message?)
+    }
+
+    /// The next change, or `None` when the engine has ended. Nothing is lost if it is cancelled.
+    pub async fn next(&mut self) -> Option<Box<Record>> {
+        loop {
+            match self.read().await {
+                Ok(Message::Changed(record)) => return Some(record),
+                Ok(Message::Reply { number, reply }) => {
+                    if let Some(sender) = lock(&self.waiting).replies.remove(&number) {
+                        let _ = sender.send(reply);
+                    }
+                }
+                Ok(Message::Hello(_)) | Err(_) => {
+                    self.close();
+                    return None;
+                }
+            }
+        }
+    }
+
+    fn close(&self) {
+        let mut waiting = lock(&self.waiting);
+        waiting.closed = true;
+        waiting.replies.clear();
+    }
+}
+
+impl Drop for Changes {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

@@ -1,0 +1,172 @@
+//! What the front or `batch` says to an engine, and what it answers, as JSON Lines on a socket.
+//!
+//! An engine outlives the front that started it, so a front must speak every released version.
+//! Add fields with defaults; an engine refuses a command that it does not know.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    journal::{EngineName, Record},
+    spec::{ExecSpec, Id, Signal, Span, Spec, Stats, Update},
+};
+
+pub const VERSION: u32 = 1;
+/// In a server engine's folder.
+pub const SOCKET: &str = "engine.sock";
+
+/// The first line on a connection to [`SOCKET`].
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Greeting {
+    /// [`Request`]s follow. It replaces the earlier connection of this kind.
+    Control,
+    /// The rest of the connection belongs to this command.
+    Exec { id: Id, spec: ExecSpec },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Request<C = Command> {
+    pub number: u64,
+    pub command: C,
+}
+
+/// Commands take effect in the order in which they were sent; their replies come in any order.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Command {
+    /// The spec is valid, and its parent was sent to the same engine. [`Answer::Done`] comes once
+    /// it is recorded: after the container's first change, and possibly after its last.
+    Launch {
+        id: Id,
+        spec: Arc<Spec>,
+    },
+    /// Signal, grace, then kill; what is unset comes from the spec. No grace kills at once.
+    Stop {
+        id: Id,
+        signal: Option<Signal>,
+        grace: Option<Span>,
+    },
+    /// Only sends the signal. Before the start, it stops the container.
+    Kill {
+        id: Id,
+        signal: Signal,
+    },
+    /// Answered once it is in force and recorded.
+    Update {
+        id: Id,
+        update: Box<Update>,
+    },
+    Pause {
+        id: Id,
+    },
+    Resume {
+        id: Id,
+    },
+    Inspect {
+        id: Id,
+    },
+    /// The only one that is answered with [`Answer::Stats`].
+    Stats {
+        id: Id,
+    },
+    /// Take no more launches, and exit after the last container.
+    Retire,
+    /// Retire and stop every container, with its own grace unless one is given. The engine exits
+    /// when all are settled; it leaves its seat behind if a cleanup is overdue.
+    Shutdown {
+        grace: Option<Span>,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Message {
+    /// Always the first, and sent only when recovery is complete.
+    Hello(Hello),
+    /// Sent when a container is accepted, running, changed by a command, slow in a step, settled
+    /// and finished. `times` has the states that were passed in between.
+    Changed(Box<Record>),
+    Reply {
+        number: u64,
+        reply: Reply,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Hello {
+    pub protocol: u32,
+    pub name: EngineName,
+    pub pid: i32,
+    /// The release of sortie.
+    pub version: String,
+    /// Differs between two binaries: see [`this_binary`].
+    pub binary: String,
+    /// How many live containers its descriptors allow.
+    pub capacity: usize,
+    pub retiring: bool,
+    /// What its recovery found damaged, for the operator.
+    pub warnings: Vec<String>,
+    /// All that are not finished. The results of the others are in the directory.
+    pub containers: Vec<Record>,
+}
+
+pub type Reply = Result<Answer, Refusal>;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    Done,
+    /// The container as the command left it.
+    Record(Box<Record>),
+    Stats(Stats),
+}
+
+/// A refused command changed nothing, except with [`Reason::Disconnected`].
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    pub reason: Reason,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    /// Not among this engine's live containers: it may have just finished.
+    NotFound,
+    /// The id is on record.
+    IdTaken,
+    ParentNotRunning,
+    /// The container's state does not allow it.
+    WrongState,
+    /// The command cannot be carried out as it is written.
+    Invalid,
+    /// This engine is full or retiring; another may take the launch.
+    EngineFull,
+    /// The host is at a ceiling, which the message names.
+    Ceiling,
+    StorageFull,
+    /// The engine died first, so the command may or may not have had its effect.
+    Disconnected,
+    #[serde(other)]
+    Failed,
+}
+
+impl Reason {
+    pub fn because(self, message: impl Into<String>) -> Refusal {
+        Refusal {
+            reason: self,
+            message: message.into(),
+        }
+    }
+}
+
+/// Names the file that this process runs, so that a front can tell the engines of an old binary.
+pub fn this_binary() -> String {
+    match rustix::fs::stat("/proc/self/exe") {
+        Ok(file) => format!("{}:{}:{}", file.st_dev, file.st_ino, file.st_mtime),
+        Err(_) => String::new(),
+    }
+}

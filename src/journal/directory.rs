@@ -1,0 +1,140 @@
+//! The one directory that all sortie processes of a host share.
+
+use std::{
+    fs::{self, DirBuilder, File},
+    io::{self, ErrorKind},
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::{ffi::OsStrExt, fs::DirBuilderExt},
+    },
+    path::{Path, PathBuf},
+    str::FromStr,
+    sync::Arc,
+};
+
+use super::{EngineName, Record};
+use crate::spec::{Failure, Id, Stage, cause};
+
+/// In a live container's folder: holds the name of its engine.
+pub(super) const OWNER: &str = "owner";
+/// In a finished container's folder.
+pub(super) const RESULT: &str = "status.json";
+const CONTAINERS: &str = "containers";
+const ENGINES: &str = "engines";
+const TRASH: &str = "trash";
+
+#[derive(Clone, Debug)]
+pub struct Directory {
+    path: Arc<Path>,
+    containers: Arc<File>,
+}
+
+/// What the directory says about an id.
+#[derive(Debug)]
+pub enum Lookup {
+    Absent,
+    /// That engine, or the one that recovers it, knows the rest. `None` in the moment of the claim.
+    Live(Option<EngineName>),
+    Finished(Box<Record>),
+    /// The id is taken, but its result cannot be read, for this reason.
+    Damaged(String),
+}
+
+impl Directory {
+    /// Makes what is missing. Others may pass through the top to reach the socket, and no further.
+    pub fn open(path: &Path) -> Result<Self, Failure> {
+        let open = || {
+            DirBuilder::new().recursive(true).mode(0o711).create(path)?;
+            let path = path.canonicalize()?;
+            if path.to_str().is_none() {
+                return Err(io::Error::other("its path is not UTF-8"));
+            }
+            for folder in [CONTAINERS, ENGINES, TRASH] {
+                let mut builder = DirBuilder::new();
+                (builder.recursive(true).mode(0o700)).create(path.join(folder))?;
+            }
+            Ok(Self {
+                containers: File::open(path.join(CONTAINERS))?.into(),
+                path: path.into(),
+            })
+        };
+        open().map_err(|error| {
+            let mut failure = Failure::io(Stage::Queued, format!("cannot use {path:?}"), error);
+            failure.message += " (choose another directory with --dir or SORTIE_DIR)";
+            failure
+        })
+    }
+
+    /// Absolute, and free of symbolic links.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// How the names of this directory's cgroup subtrees begin; an engine's name follows.
+    pub fn cgroup_prefix(&self) -> String {
+        let sum = crc32fast::hash(self.path.as_os_str().as_bytes());
+        format!("sortie-{sum:08x}-")
+    }
+
+    pub fn container(&self, id: &Id) -> PathBuf {
+        self.path.join(CONTAINERS).join(id.as_str())
+    }
+
+    pub(super) fn containers(&self) -> BorrowedFd<'_> {
+        self.containers.as_fd()
+    }
+
+    pub fn engine(&self, name: &EngineName) -> PathBuf {
+        self.path.join(ENGINES).join(name.as_str())
+    }
+
+    /// Every id that is taken, in no order.
+    pub fn ids(&self) -> io::Result<impl Iterator<Item = Id> + use<>> {
+        names(self.path.join(CONTAINERS))
+    }
+
+    /// Every engine, dead or alive.
+    pub fn engines(&self) -> io::Result<Vec<EngineName>> {
+        Ok(names(self.path.join(ENGINES))?.collect())
+    }
+
+    pub fn lookup(&self, id: &Id) -> Lookup {
+        let folder = self.container(id);
+        // The result is whole before the owner goes, so this order never sees half of one.
+        let owner = || match fs::read_to_string(folder.join(OWNER)) {
+            Ok(name) => Some(Lookup::Live(name.parse().ok())),
+            Err(_) => None,
+        };
+        if let Some(live) = owner() {
+            return live;
+        }
+        let path = folder.join(RESULT);
+        let reason = match fs::read(&path).map(|bytes| Record::from_stored(&bytes)) {
+            Ok(Ok(record)) => return Lookup::Finished(record.into()),
+            Ok(Err(reason)) => reason,
+            Err(error) if error.kind() != ErrorKind::NotFound => cause(&error),
+            Err(_) if folder.exists() => return Lookup::Live(None),
+            Err(_) => return Lookup::Absent,
+        };
+        owner().unwrap_or_else(|| Lookup::Damaged(format!("cannot read {path:?}: {reason}")))
+    }
+
+    /// Frees an id in one step, and returns where its files now wait to be removed.
+    pub fn discard(&self, id: &Id) -> io::Result<PathBuf> {
+        let grave = self.path.join(TRASH).join(Id::generate().as_str());
+        fs::rename(self.container(id), &grave)?;
+        Ok(grave)
+    }
+
+    /// What was discarded and is not yet removed.
+    pub fn discarded(&self) -> io::Result<Vec<PathBuf>> {
+        let entries = fs::read_dir(self.path.join(TRASH))?;
+        entries.map(|entry| Ok(entry?.path())).collect()
+    }
+}
+
+/// The entries of a folder whose names are a `T`.
+fn names<T: FromStr>(folder: PathBuf) -> io::Result<impl Iterator<Item = T>> {
+    let entries = fs::read_dir(folder)?;
+    Ok(entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()))
+}

@@ -1,0 +1,26 @@
+//! One line of a log: the CRC-32 of the JSON in eight hexadecimal digits, a space, and the JSON.
+
+use serde::{Serialize, de::DeserializeOwned};
+
+const PREFIX_BYTES: usize = 9;
+
+/// Appends `value` to `buffer` as a line.
+pub fn encode(value: &impl Serialize, buffer: &mut Vec<u8>) -> serde_json::Result<()> {
+    let start = buffer.len();
+    buffer.extend_from_slice(&[b' '; PREFIX_BYTES]);
+    serde_json::to_writer(&mut *buffer, value).inspect_err(|_| buffer.truncate(start))?;
+    let sum = crc32fast::hash(&buffer[start + PREFIX_BYTES..]);
+    buffer[start..start + 8].copy_from_slice(format!("{sum:08x}").as_bytes());
+    buffer.push(b'\n');
+    Ok(())
+}
+
+/// Reads a line, with or without its line feed.
+pub fn decode<T: DeserializeOwned>(line: &[u8]) -> Result<T, String> {
+    let line = line.strip_suffix(b"\n").unwrap_or(line);
+    let (sum, json) = line.split_at_checked(PREFIX_BYTES).ok_or("too short")?;
+    if sum != format!("{:08x} ", crc32fast::hash(json)).as_bytes() {
+        return Err("wrong checksum".into());
+    }
+    serde_json::from_slice(json).map_err(|error| error.to_string())
+}

@@ -1,0 +1,225 @@
+//! An engine's journal: checksummed lines, appended before their effects and synced in groups.
+//!
+//! Compaction renames the file and starts a new one with what is still live. The old one is read
+//! first in a recovery, and goes only when all that it describes has reached the disk.
+
+use std::{
+    cell::{Cell, RefCell},
+    fs::{self, File},
+    io::{self, ErrorKind},
+    os::fd::{AsFd, OwnedFd},
+    path::{Path, PathBuf},
+    rc::Rc,
+};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::{Seat, line};
+use crate::{ring::Fd, spec::Timestamp};
+
+const VERSION: u32 = 1;
+const CURRENT: &str = "journal";
+const PREVIOUS: &str = "journal.old";
+/// In the directory: copies of journals with a line that could not be read.
+const DAMAGED: &str = "damaged";
+const COMPACT_BYTES: u64 = 8 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    journal: u32,
+}
+
+/// What a journal holds.
+#[derive(Debug)]
+pub struct Replay<T> {
+    pub entries: Vec<T>,
+    /// A sentence for each file with an unreadable line other than a torn last one.
+    pub damage: Vec<String>,
+}
+
+pub struct Journal {
+    folder: PathBuf,
+    file: RefCell<Rc<Fd>>,
+    length: Cell<u64>,
+    /// The length after the last compaction.
+    compacted: Cell<u64>,
+    appends: Cell<u64>,
+    /// How many appends are on disk. Held during a sync.
+    synced: tokio::sync::Mutex<u64>,
+    name_synced: Cell<bool>,
+}
+
+impl<T: DeserializeOwned> Replay<T> {
+    /// Reads a journal without changing it, also one that is in use.
+    pub fn read(folder: &Path) -> io::Result<Self> {
+        Ok(Self::read_files(folder, |_, _| None)?.0)
+    }
+
+    /// Also returns the length of the current file's whole lines.
+    fn read_files(
+        folder: &Path,
+        keep: impl Fn(&str, &[u8]) -> Option<PathBuf>,
+    ) -> io::Result<(Self, u64)> {
+        let mut replay = Self {
+            entries: Vec::new(),
+            damage: Vec::new(),
+        };
+        let mut whole = 0;
+        for name in [PREVIOUS, CURRENT] {
+            let path = folder.join(name);
+            let bytes = match fs::read(&path) {
+                Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+                bytes => bytes?,
+            };
+            whole = (bytes.iter().rposition(|&byte| byte == b'\n')).map_or(0, |at| at + 1);
+            if let Some(fault) = replay.add(&bytes[..whole])? {
+                let copy = keep(name, &bytes).map(|copy| format!("; a copy is kept as {copy:?}"));
+                let copy = copy.unwrap_or_default();
+                (replay.damage).push(format!("journal {path:?} is damaged at {fault}{copy}"));
+            }
+        }
+        Ok((replay, whole as u64))
+    }
+
+    /// Returns the first fault.
+    fn add(&mut self, bytes: &[u8]) -> io::Result<Option<String>> {
+        let mut fault = None;
+        for (index, text) in bytes.split_inclusive(|&byte| byte == b'\n').enumerate() {
+            let read = match index {
+                0 => match line::decode::<Header>(text).map(|header| header.journal) {
+                    Ok(version) if version > VERSION => {
+                        let message = format!("journal format {version} needs a newer sortie");
+                        return Err(io::Error::other(message));
+                    }
+                    read => read.map(drop),
+                },
+                _ => line::decode(text).map(|entry| self.entries.push(entry)),
+            };
+            if let Err(reason) = read {
+                fault.get_or_insert(format!("line {} ({reason})", index + 1));
+            }
+        }
+        Ok(fault)
+    }
+}
+
+impl Journal {
+    /// Opens the seat's journal, and returns what an earlier holder left in it.
+    pub fn open<T: DeserializeOwned>(seat: &Seat) -> io::Result<(Self, Replay<T>)> {
+        let folder = seat.path();
+        let copies = RefCell::new(Ok(()));
+        let (replay, length) = Replay::read_files(&folder, |name, bytes| {
+            let damaged = seat.directory().path().join(DAMAGED);
+            let copy = damaged.join(format!("{}-{}-{name}", seat.name(), Timestamp::now()));
+            let kept = keep_copy(&copy, bytes).map_err(|error| copies.replace(Err(error)));
+            kept.ok().map(|()| copy)
+        })?;
+        copies.into_inner()?;
+        let file = open_file(&folder)?;
+        rustix::fs::ftruncate(&*file, length)?;
+        let journal = Self {
+            folder,
+            file: RefCell::new(file),
+            length: Cell::new(length),
+            compacted: Cell::new(0),
+            appends: Cell::new(0),
+            synced: tokio::sync::Mutex::new(0),
+            name_synced: Cell::new(false),
+        };
+        Ok((journal, replay))
+    }
+
+    /// Writes all of `entries` or none. They then survive the death of any process.
+    pub fn append<T: Serialize>(&self, entries: impl IntoIterator<Item = T>) -> io::Result<()> {
+        let (start, mut buffer) = (self.length.get(), Vec::with_capacity(2048));
+        if start == 0 {
+            line::encode(&Header { journal: VERSION }, &mut buffer)?;
+        }
+        for entry in entries {
+            line::encode(&entry, &mut buffer)?;
+        }
+        let file = self.file.borrow();
+        let mut written = 0;
+        while written < buffer.len() {
+            match rustix::io::pwrite(&**file, &buffer[written..], start + written as u64) {
+                Ok(count) => written += count,
+                Err(error) => {
+                    let _ = rustix::fs::ftruncate(&**file, start);
+                    return Err(error.into());
+                }
+            }
+        }
+        self.length.set(start + written as u64);
+        self.appends.set(self.appends.get() + 1);
+        Ok(())
+    }
+
+    /// Returns when all that was appended so far survives the death of the host. Callers that
+    /// arrive during a sync share the next one.
+    pub async fn sync(&self) -> io::Result<()> {
+        let wanted = self.appends.get();
+        let mut synced = self.synced.lock().await;
+        if *synced >= wanted {
+            return Ok(());
+        }
+        let (covered, file) = (self.appends.get(), self.file.borrow().clone());
+        file.sync_data().await?;
+        if !self.name_synced.replace(true) {
+            for folder in self.folder.ancestors().take(2) {
+                let sync = async {
+                    Fd::from(OwnedFd::from(File::open(folder)?))
+                        .sync_data()
+                        .await
+                };
+                sync.await.inspect_err(|_| self.name_synced.set(false))?;
+            }
+        }
+        *synced = covered;
+        Ok(())
+    }
+
+    pub fn wants_compaction(&self) -> bool {
+        self.length.get() > COMPACT_BYTES.max(4 * self.compacted.get())
+    }
+
+    /// Starts afresh with `live`, which is taken before anything else can be appended.
+    pub async fn compact<T: Serialize>(&self, live: Vec<T>) -> io::Result<()> {
+        let previous = self.folder.join(PREVIOUS);
+        // After a compaction that failed half way, the previous file is still needed.
+        if !previous.exists() {
+            fs::rename(self.folder.join(CURRENT), &previous)?;
+            let file = open_file(&self.folder).inspect_err(|_| {
+                let _ = fs::rename(&previous, self.folder.join(CURRENT));
+            })?;
+            self.file.replace(file);
+            self.length.set(0);
+            self.name_synced.set(false);
+        }
+        self.append(live)?;
+        self.compacted.set(self.length.get());
+        // The previous file is the only durable copy of results whose own files are not yet synced.
+        self.sync_file_system().await?;
+        fs::remove_file(previous)
+    }
+
+    /// Returns when every stored result is on disk.
+    pub async fn sync_file_system(&self) -> io::Result<()> {
+        let folder = File::open(&self.folder)?;
+        Ok(tokio::task::spawn_blocking(move || rustix::fs::syncfs(folder.as_fd())).await??)
+    }
+}
+
+fn open_file(folder: &Path) -> io::Result<Rc<Fd>> {
+    let mut options = File::options();
+    let file = (options.write(true).create(true).truncate(false)).open(folder.join(CURRENT))?;
+    Ok(Rc::new(OwnedFd::from(file).into()))
+}
+
+/// A journal holds environments, so its copy is as private as it is.
+fn keep_copy(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    use std::os::unix::fs::DirBuilderExt;
+    if let Some(folder) = path.parent() {
+        (fs::DirBuilder::new().recursive(true).mode(0o700)).create(folder)?;
+    }
+    fs::write(path, bytes)
+}

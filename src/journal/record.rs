@@ -1,0 +1,55 @@
+//! What is known of one container, and the form in which its result is stored.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::spec::{Spec, Status};
+
+const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub status: Status,
+    /// The spec before its first update.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub submitted: Option<Arc<Spec>>,
+}
+
+#[derive(Serialize)]
+struct Stored<'a> {
+    version: u32,
+    #[serde(flatten)]
+    record: &'a Record,
+}
+
+#[derive(Deserialize)]
+struct Versioned {
+    version: u32,
+}
+
+impl Record {
+    /// The spec that a repeated launch is compared with.
+    pub fn first_spec(&self) -> &Arc<Spec> {
+        self.submitted.as_ref().unwrap_or(&self.status.spec)
+    }
+
+    pub(super) fn to_stored(&self) -> serde_json::Result<Vec<u8>> {
+        let stored = Stored {
+            version: VERSION,
+            record: self,
+        };
+        let mut bytes = Vec::with_capacity(1024);
+        serde_json::to_writer(&mut bytes, &stored)?;
+        bytes.push(b'\n');
+        Ok(bytes)
+    }
+
+    pub(super) fn from_stored(bytes: &[u8]) -> Result<Self, String> {
+        let damaged = |error| format!("it is damaged ({error})");
+        match serde_json::from_slice(bytes).map_err(damaged)? {
+            Versioned { version: VERSION } => serde_json::from_slice(bytes).map_err(damaged),
+            Versioned { version } => Err(format!("its format {version} needs a newer sortie")),
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! An engine's place in the directory. Only the holder of its lock may touch its journal, its
+//! cgroups and its containers.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io::{self, ErrorKind, Write},
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::fs::{FileExt, MetadataExt},
+    },
+    path::PathBuf,
+};
+
+use rustix::{
+    fs::{AtFlags, Mode, OFlags},
+    io::Errno,
+};
+
+use super::{
+    Directory, EngineName, Lookup, Record,
+    directory::{OWNER, RESULT},
+};
+use crate::spec::Id;
+
+/// A sweep may clear a seat that was made but not yet locked.
+const ATTEMPTS: usize = 100;
+
+#[derive(Debug)]
+pub struct Seat {
+    directory: Directory,
+    name: EngineName,
+    folder: File,
+    _lock: File,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Claim {
+    Won,
+    Taken,
+}
+
+impl Seat {
+    /// Takes the seat, making it if it is new. `None` if a live process holds it.
+    pub fn take(directory: &Directory, name: &EngineName) -> io::Result<Option<Self>> {
+        for _ in 0..ATTEMPTS {
+            match fs::create_dir(directory.engine(name)) {
+                Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
+                _ => {}
+            }
+            match Self::take_existing(directory, name) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                taken => return taken,
+            }
+        }
+        Err(ErrorKind::NotFound.into())
+    }
+
+    /// As [`take`](Self::take), but `NotFound` if there is no such seat.
+    pub fn take_existing(directory: &Directory, name: &EngineName) -> io::Result<Option<Self>> {
+        let path = directory.engine(name);
+        let mut options = File::options();
+        let lock = (options.write(true).create(true).truncate(false)).open(path.join(OWNER))?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            locked => locked?,
+        }
+        let held = lock.metadata()?;
+        if fs::metadata(path.join(OWNER))?.ino() != held.ino() {
+            return Err(ErrorKind::NotFound.into());
+        }
+        if held.len() == 0 {
+            lock.write_all_at(name.as_str().as_bytes(), 0)?;
+        }
+        Ok(Some(Self {
+            directory: directory.clone(),
+            name: name.clone(),
+            folder: File::open(path)?,
+            _lock: lock,
+        }))
+    }
+
+    pub fn name(&self) -> &EngineName {
+        &self.name
+    }
+
+    pub fn directory(&self) -> &Directory {
+        &self.directory
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.directory.engine(&self.name)
+    }
+
+    pub fn folder(&self) -> BorrowedFd<'_> {
+        self.folder.as_fd()
+    }
+
+    /// Claims an id by making its folder. The journal must name the id first.
+    pub fn claim(&self, id: &Id) -> io::Result<Claim> {
+        let containers = self.directory.containers();
+        match rustix::fs::mkdirat(containers, id.as_str(), Mode::from_raw_mode(0o755)) {
+            Err(Errno::EXIST) => return Ok(Claim::Taken),
+            made => made?,
+        }
+        self.sign(id).inspect_err(|_| {
+            let _ = rustix::fs::unlinkat(containers, id.as_str(), AtFlags::REMOVEDIR);
+        })
+    }
+
+    /// A hard link, because it costs no inode.
+    fn sign(&self, id: &Id) -> io::Result<Claim> {
+        let (to, path) = (self.directory.containers(), format!("{id}/{OWNER}"));
+        match rustix::fs::linkat(&self.folder, OWNER, to, path, AtFlags::empty()) {
+            Ok(()) => Ok(Claim::Won),
+            Err(Errno::EXIST) => Ok(Claim::Taken),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// After a crash, for an id that the journal names: completes a claim that was cut short.
+    pub fn reclaim(&self, id: &Id) -> io::Result<Claim> {
+        match self.directory.lookup(id) {
+            Lookup::Absent => self.claim(id),
+            Lookup::Live(Some(owner)) if owner == self.name => Ok(Claim::Won),
+            Lookup::Live(None) => self.sign(id),
+            _ => Ok(Claim::Taken),
+        }
+    }
+
+    /// Stores a result and gives up the container, which anybody may then remove.
+    pub fn store(&self, record: &Record) -> io::Result<()> {
+        let (containers, id) = (self.directory.containers(), &record.status.id);
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::CLOEXEC;
+        let mode = Mode::from_raw_mode(0o600);
+        let file = rustix::fs::openat(containers, format!("{id}/{RESULT}"), flags, mode)?;
+        File::from(file).write_all(&record.to_stored()?)?;
+        match rustix::fs::unlinkat(containers, format!("{id}/{OWNER}"), AtFlags::empty()) {
+            Ok(()) | Err(Errno::NOENT) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Removes the seat, once nothing is left that its journal would be needed for.
+    pub fn vacate(&self) -> io::Result<()> {
+        fs::remove_dir_all(self.path())
+    }
+}

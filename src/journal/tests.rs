@@ -1,0 +1,97 @@
+use std::{fs, sync::Arc};
+
+use super::*;
+use crate::{
+    ring,
+    spec::{Id, Status, Timestamp},
+};
+
+fn new_seat(directory: &Directory) -> Seat {
+    let name = EngineName::generate(Role::Server);
+    Seat::take(directory, &name).unwrap().unwrap()
+}
+
+fn setting() -> (tempfile::TempDir, Seat) {
+    let folder = tempfile::tempdir().unwrap();
+    let seat = new_seat(&Directory::open(folder.path()).unwrap());
+    (folder, seat)
+}
+
+fn reopen(seat: &Seat) -> (Journal, Replay<u32>) {
+    Journal::open(seat).unwrap()
+}
+
+#[test]
+fn a_seat_has_one_holder_and_an_id_one_owner() {
+    let (_folder, seat) = setting();
+    let (directory, id) = (seat.directory(), Id::generate());
+    assert!(Seat::take(directory, seat.name()).unwrap().is_none());
+    assert!(matches!(directory.lookup(&id), Lookup::Absent));
+    assert_eq!(seat.claim(&id).unwrap(), Claim::Won);
+    let other = new_seat(directory);
+    assert_eq!(other.claim(&id).unwrap(), Claim::Taken);
+    assert_eq!(other.reclaim(&id).unwrap(), Claim::Taken);
+    assert_eq!(seat.reclaim(&id).unwrap(), Claim::Won);
+
+    let record = Record {
+        status: Status::queued(id.clone(), Arc::default(), Timestamp::now()),
+        submitted: None,
+    };
+    seat.store(&record).unwrap();
+    assert!(matches!(directory.lookup(&id), Lookup::Finished(stored) if *stored == record));
+    assert_eq!(seat.reclaim(&id).unwrap(), Claim::Taken);
+}
+
+#[test]
+fn a_journal_cut_anywhere_gives_its_whole_lines_and_goes_on() {
+    let (_folder, seat) = setting();
+    reopen(&seat).0.append([1, 22, 333]).unwrap();
+    let path = seat.path().join("journal");
+    let bytes = fs::read(&path).unwrap();
+    for cut in 0..=bytes.len() {
+        fs::write(&path, &bytes[..cut]).unwrap();
+        reopen(&seat).0.append([4]).unwrap();
+        let lines = bytes[..cut].iter().filter(|&&byte| byte == b'\n').count();
+        let replay = reopen(&seat).1;
+        let whole = &[1, 22, 333][..lines.saturating_sub(1)];
+        assert_eq!(replay.entries, [whole, &[4]].concat(), "cut at {cut}");
+        assert_eq!(replay.damage, [""; 0]);
+    }
+}
+
+#[test]
+fn a_flipped_bit_is_reported_and_never_read_as_another_entry() {
+    let (folder, seat) = setting();
+    let written: Vec<u32> = (1000..1020).collect();
+    reopen(&seat).0.append(&written).unwrap();
+    let path = seat.path().join("journal");
+    let bytes = fs::read(&path).unwrap();
+    let mut random = fastrand::Rng::with_seed(7);
+    for _ in 0..200 {
+        let mut damaged = bytes.clone();
+        damaged[random.usize(..bytes.len() - 1)] ^= 1 << random.u8(..8);
+        fs::write(&path, &damaged).unwrap();
+        let replay = reopen(&seat).1;
+        assert_eq!(replay.damage.len(), 1);
+        assert!(replay.entries.len() >= written.len() - 2);
+        assert!(replay.entries.iter().all(|entry| written.contains(entry)));
+        let copies = folder.path().join("damaged");
+        let copy = fs::read_dir(&copies).unwrap().next().unwrap().unwrap();
+        assert_eq!(fs::read(copy.path()).unwrap(), damaged);
+        fs::remove_dir_all(copies).unwrap();
+    }
+}
+
+#[test]
+fn compaction_keeps_what_is_live_and_what_follows() {
+    let (_folder, seat) = setting();
+    let (journal, _) = reopen(&seat);
+    ring::block_on(async {
+        journal.append([1, 2, 3]).unwrap();
+        journal.compact(vec![2]).await.unwrap();
+        journal.append([4]).unwrap();
+        journal.sync().await.unwrap();
+    })
+    .unwrap();
+    assert_eq!(reopen(&seat).1.entries, [2, 4]);
+}
