@@ -1,1 +1,5 @@
-//! One kind of resource: networks and ports.
+//! Network namespaces, CNI networks and the ports isolator.
+
+mod settings;
+
+pub use settings::Settings;

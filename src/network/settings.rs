@@ -1,0 +1,142 @@
+//! What an operator can set about networks and ports, by flag or in the server's file.
+
+use std::{net::Ipv4Addr, path::PathBuf, str::FromStr, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::spec::{PortRange, Span};
+
+const CONF_DIRS: [&str; 1] = ["/etc/cni/net.d"];
+const BIN_DIRS: [&str; 4] = [
+    "/opt/cni/bin",
+    "/usr/lib/cni",
+    "/usr/libexec/cni",
+    "/usr/local/lib/cni",
+];
+const MIN_PORTS_INTERVAL: Duration = Duration::from_millis(10);
+
+/// What is unset is left out of the serialized form, so that flags can be laid over a file.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, clap::Args)]
+#[serde(default, deny_unknown_fields)]
+#[group(id = "network_settings")]
+#[command(next_help_heading = "Networks and ports")]
+pub struct Settings {
+    /// Where CNI network configurations are; repeatable [default: /etc/cni/net.d]
+    #[arg(long, value_name = "DIR")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cni_conf_dir: Vec<PathBuf>,
+
+    /// Where CNI plugins are; repeatable [default: /opt/cni/bin, /usr/lib/cni, /usr/libexec/cni,
+    /// /usr/local/lib/cni]
+    #[arg(long, value_name = "DIR")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cni_bin_dir: Vec<PathBuf>,
+
+    /// How long one run of a CNI plugin may take [default: 60s]
+    #[arg(long, value_name = "TIME")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cni_timeout: Option<Span>,
+
+    /// How many ADDs, and how many DELs, an engine runs at once on one network [default: 8]
+    #[arg(long, value_name = "N")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cni_concurrency: Option<std::num::NonZeroU16>,
+
+    /// The addresses of the built-in bridge network [default: 10.87.0.0/16]
+    #[arg(long, value_name = "CIDR")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bridge_subnet: Option<Subnet>,
+
+    /// How often the listeners of containers with `ports` are checked; at least 10ms [default: 5s]
+    #[arg(long, value_name = "TIME")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ports_interval: Option<Span>,
+
+    /// Only report a listener outside `ports` in the status, and let the container run on
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub ports_report_only: bool,
+
+    /// Check only the ports in this range [default: 1-65535]
+    #[arg(long, value_name = "FIRST-LAST")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ports_checked: Option<PortRange>,
+}
+
+impl Settings {
+    pub(super) fn conf_dirs(&self) -> Vec<PathBuf> {
+        given_or(&self.cni_conf_dir, &CONF_DIRS)
+    }
+
+    pub(super) fn bin_dirs(&self) -> Vec<PathBuf> {
+        given_or(&self.cni_bin_dir, &BIN_DIRS)
+    }
+
+    pub fn plugin_timeout(&self) -> Duration {
+        (self.cni_timeout).map_or(Duration::from_secs(60), |span| span.0)
+    }
+
+    pub(super) fn concurrency(&self) -> usize {
+        self.cni_concurrency.map_or(8, |count| count.get().into())
+    }
+
+    pub(super) fn subnet(&self) -> Subnet {
+        self.bridge_subnet.unwrap_or(Subnet {
+            address: Ipv4Addr::new(10, 87, 0, 0),
+            prefix: 16,
+        })
+    }
+
+    pub(super) fn scan_interval(&self) -> Duration {
+        let interval = self.ports_interval.map(|span| span.0);
+        interval.map_or(Duration::from_secs(5), |it| it.max(MIN_PORTS_INTERVAL))
+    }
+}
+
+/// Absolute, because the paths are recorded and used again by another process.
+fn given_or(given: &[PathBuf], usual: &[&str]) -> Vec<PathBuf> {
+    if given.is_empty() {
+        return usual.iter().map(PathBuf::from).collect();
+    }
+    let absolute = |path: &PathBuf| std::path::absolute(path).unwrap_or_else(|_| path.clone());
+    given.iter().map(absolute).collect()
+}
+
+/// An IPv4 network with room for a gateway and a container.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Subnet {
+    pub(super) address: Ipv4Addr,
+    pub(super) prefix: u8,
+}
+
+impl FromStr for Subnet {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parse = || {
+            let (address, prefix) = text.trim().split_once('/')?;
+            let prefix = prefix.parse().ok().filter(|bits| (8..=30).contains(bits))?;
+            let bits = address.parse::<Ipv4Addr>().ok()?.to_bits();
+            let address = Ipv4Addr::from_bits(bits & (u32::MAX << (32 - prefix)));
+            Some(Self { address, prefix })
+        };
+        parse().ok_or_else(|| {
+            format!("{text:?} is not an IPv4 subnet from /8 to /30, such as 10.87.0.0/16")
+        })
+    }
+}
+
+impl TryFrom<String> for Subnet {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Subnet> for String {
+    fn from(subnet: Subnet) -> Self {
+        format!("{}/{}", subnet.address, subnet.prefix)
+    }
+}
