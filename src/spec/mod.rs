@@ -11,6 +11,7 @@ mod request;
 pub mod resources;
 mod signal;
 mod status;
+pub mod text;
 mod text_form;
 mod time;
 mod units;
