@@ -1,1 +1,53 @@
-//! A container's output, from its FIFOs into its logs.
+//! A container's stdout and stderr: their way into log files or to a caller, and back out.
+
+mod capture;
+mod feed;
+mod fifo;
+mod log;
+mod meter;
+mod relay;
+mod segments;
+mod tail;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    path::{Path, PathBuf},
+    str::FromStr,
+};
+
+pub use capture::{Caller, Capture, Destination};
+pub use meter::Report;
+pub use tail::Tail;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Stream {
+    #[default]
+    Stdout,
+    Stderr,
+}
+
+impl Stream {
+    pub const BOTH: [Self; 2] = [Self::Stdout, Self::Stderr];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stdout => "stdout",
+            Self::Stderr => "stderr",
+        }
+    }
+
+    /// The log that is being written, in a container's directory.
+    pub fn path(self, dir: &Path) -> PathBuf {
+        dir.join(self.name())
+    }
+}
+
+impl FromStr for Stream {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let found = Self::BOTH.into_iter().find(|stream| stream.name() == text);
+        found.ok_or_else(|| format!("{text:.40?} is not a stream: use stdout or stderr"))
+    }
+}

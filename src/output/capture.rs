@@ -1,0 +1,205 @@
+//! The output of one container, from before its start until all is delivered.
+
+use std::{cell::RefCell, io, os::fd::OwnedFd, path::Path, rc::Rc};
+
+use smallvec::SmallVec;
+use tokio::task::JoinHandle;
+
+use super::{
+    Report, Stream, feed,
+    fifo::Fifo,
+    log::Log,
+    meter::Meter,
+    relay::{self, Relay},
+};
+use crate::spec::{Failure, LogRotate, Stage};
+
+/// Copies in tasks of its own from the moment that it is made, so no byte depends on a caller's
+/// future being polled. Dropping it stops them and leaves the FIFOs for [`Capture::reopen`].
+pub struct Capture {
+    meter: Rc<Meter>,
+    copiers: RefCell<SmallVec<[JoinHandle<()>; 2]>>,
+}
+
+/// Where the output of a foreground container or a terminal is kept, and how much there may be.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Destination<'a> {
+    /// The container's directory, if logs are kept.
+    pub logs: Option<&'a Path>,
+    pub limit: Option<u64>,
+    pub rotate: Option<LogRotate>,
+}
+
+/// Those who read a foreground container.
+#[derive(Debug)]
+pub struct Caller {
+    pub stdout: OwnedFd,
+    pub stderr: OwnedFd,
+    /// The job has the caller's uid on the host, so it could reopen the caller's pipes as
+    /// `/dev/stdout`.
+    pub same_user: bool,
+}
+
+impl Destination<'_> {
+    fn log(&self, stream: Stream) -> io::Result<Option<Log>> {
+        let create = |dir| Log::create(stream.path(dir), self.rotate);
+        self.logs.map(create).transpose()
+    }
+}
+
+fn cannot_prepare(error: io::Error) -> Failure {
+    Failure::io(Stage::Provisioning, "cannot set up the output", error)
+}
+
+impl Capture {
+    fn new(limit: Option<u64>) -> Self {
+        let meter = Rc::<Meter>::default();
+        meter.set_limit(limit);
+        Self {
+            meter,
+            copiers: RefCell::default(),
+        }
+    }
+
+    fn start(&self, copier: impl Future<Output = ()> + 'static) {
+        let copier = tokio::task::spawn_local(copier);
+        self.copiers.borrow_mut().push(copier);
+    }
+
+    /// Into logs in `dir`, by a way that survives this process. Also returns the container's
+    /// stdout and stderr.
+    pub fn create(
+        dir: &Path,
+        limit: Option<u64>,
+        rotate: Option<LogRotate>,
+    ) -> Result<(Self, [OwnedFd; 2]), Failure> {
+        let capture = Self::new(limit);
+        let connect = |stream: Stream| {
+            let log = Log::create(stream.path(dir), rotate);
+            let (fifo, theirs) = log.and_then(Fifo::create).map_err(cannot_prepare)?;
+            capture.start(fifo.copy(capture.meter.clone()));
+            Ok::<_, Failure>(theirs)
+        };
+        let ends = [connect(Stream::Stdout)?, connect(Stream::Stderr)?];
+        Ok((capture, ends))
+    }
+
+    /// Takes over from an earlier engine. What cannot be taken over shows in the report.
+    pub fn reopen(dir: &Path, limit: Option<u64>, rotate: Option<LogRotate>) -> Self {
+        let capture = Self::new(None);
+        for stream in Stream::BOTH {
+            let (meter, path) = (&capture.meter, stream.path(dir));
+            match Log::reopen(path.clone(), rotate).and_then(|log| Fifo::reopen(log, meter)) {
+                Ok(Some(fifo)) => capture.start(fifo.copy(meter.clone())),
+                Ok(None) => {}
+                Err(error) => meter.fail(format!("cannot reopen {path:?}"), error),
+            }
+        }
+        capture.set_limit(limit);
+        capture
+    }
+
+    /// To a caller. Also returns the container's stdout and stderr, which are the caller's own
+    /// where that is harmless and nothing has to be counted or kept.
+    pub fn foreground(caller: Caller, to: Destination) -> Result<(Self, [OwnedFd; 2]), Failure> {
+        let capture = Self::new(to.limit);
+        let untouched = caller.same_user && to.limit.is_none() && to.logs.is_none();
+        // One pipe for both keeps their order, as on a terminal or after `2>&1`.
+        let joined = to.logs.is_none() && relay::is_same_file(&caller.stdout, &caller.stderr);
+        let connect = |stream, outlet: OwnedFd| {
+            if untouched && relay::is_harmless(&outlet) {
+                return Ok(outlet);
+            }
+            let (ours, theirs) = feed::pipe()?;
+            capture.relay(ours, Some(outlet), to.log(stream)?);
+            Ok(theirs)
+        };
+        let stdout = connect(Stream::Stdout, caller.stdout).map_err(cannot_prepare)?;
+        let stderr = match joined {
+            true => stdout.try_clone(),
+            false => connect(Stream::Stderr, caller.stderr),
+        };
+        Ok((capture, [stdout, stderr.map_err(cannot_prepare)?]))
+    }
+
+    /// From the master side of a container's terminal, as its stdout. `input` is typed into it, and
+    /// `outlet` gets a copy of what it shows.
+    pub fn terminal(
+        master: OwnedFd,
+        input: Option<OwnedFd>,
+        outlet: Option<OwnedFd>,
+        to: Destination,
+    ) -> Result<Self, Failure> {
+        let capture = Self::new(to.limit);
+        let connect = || {
+            rustix::io::ioctl_fionbio(&master, true)?;
+            if let Some(input) = input {
+                let master = master.try_clone()?.into();
+                capture.start(feed::into_terminal(input, master, capture.meter.clone()));
+            }
+            to.log(Stream::Stderr)?;
+            capture.relay(master, outlet, to.log(Stream::Stdout)?);
+            Ok(())
+        };
+        connect().map_err(cannot_prepare)?;
+        Ok(capture)
+    }
+
+    fn relay(&self, source: OwnedFd, outlet: Option<OwnedFd>, log: Option<Log>) {
+        let relay = Relay {
+            source: source.into(),
+            outlet: outlet.map(Into::into),
+            log,
+        };
+        self.start(relay.copy(self.meter.clone()));
+    }
+
+    /// Turns the caller's stdin into the container's. A pipe is handed over as it is, so that the
+    /// job takes no more of it than it reads.
+    pub fn feed(&self, stdin: OwnedFd) -> Result<OwnedFd, Failure> {
+        if relay::is_harmless(&stdin) {
+            return Ok(stdin);
+        }
+        let fed = feed::through_pipe(stdin, self.meter.clone());
+        let (theirs, copier) = fed.map_err(cannot_prepare)?;
+        self.start(copier);
+        Ok(theirs)
+    }
+
+    /// Returns once the container has written more than its limit.
+    pub async fn watch(&self) {
+        self.meter.until_exceeded().await
+    }
+
+    pub fn set_limit(&self, limit: Option<u64>) {
+        self.meter.set_limit(limit);
+    }
+
+    /// Of both streams, rotated and discarded bytes included.
+    pub fn bytes(&self) -> u64 {
+        self.meter.bytes()
+    }
+
+    /// Call it when the container's processes are dead: delivers what is left and removes the
+    /// FIFOs. It may be dropped and called again. A caller who does not read holds it up.
+    pub async fn finish(&self) -> Report {
+        self.meter.end();
+        std::future::poll_fn(|context| {
+            let mut copiers = self.copiers.borrow_mut();
+            while let Some(copier) = copiers.last_mut() {
+                if std::task::ready!(std::pin::Pin::new(copier).poll(context)).is_err() {
+                    self.meter.lose();
+                }
+                copiers.pop();
+            }
+            std::task::Poll::Ready(self.meter.report())
+        })
+        .await
+    }
+}
+
+impl Drop for Capture {
+    fn drop(&mut self) {
+        self.copiers.get_mut().iter().for_each(JoinHandle::abort);
+    }
+}
