@@ -110,7 +110,8 @@ impl Fifo {
                 meter.count(moved as u64);
                 return Some(moved);
             }
-            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+            Err(error)
+                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
             Err(_) if self.log.is_abandoned() => return None,
             Err(error) => self.log.abandon(error, meter),
         }

@@ -49,7 +49,9 @@ pub enum Outlet {
 impl From<OwnedFd> for Outlet {
     fn from(fd: OwnedFd) -> Self {
         let file = File::from(fd);
-        let kind = file.metadata().map(|file| FileType::from_raw_mode(file.mode()));
+        let kind = file
+            .metadata()
+            .map(|file| FileType::from_raw_mode(file.mode()));
         match kind {
             Ok(FileType::RegularFile | FileType::BlockDevice) => Self::File(file),
             _ => Self::Stream(OwnedFd::from(file).into()),
@@ -130,5 +132,8 @@ impl Relay {
 }
 
 fn is_gone(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset)
+    matches!(
+        error.kind(),
+        ErrorKind::BrokenPipe | ErrorKind::ConnectionReset
+    )
 }

@@ -19,7 +19,10 @@ pub fn ends(log: &Path) -> io::Result<Vec<u64>> {
     for entry in fs::read_dir(log.parent().ok_or(ErrorKind::InvalidInput)?)? {
         let name = PathBuf::from(entry?.file_name());
         if name.file_stem() == log.file_name() {
-            ends.extend(name.extension().and_then(|end| end.to_str()?.parse::<u64>().ok()));
+            ends.extend(
+                name.extension()
+                    .and_then(|end| end.to_str()?.parse::<u64>().ok()),
+            );
         }
     }
     ends.sort_unstable();

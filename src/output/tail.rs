@@ -31,10 +31,17 @@ pub struct Tail {
 impl Tail {
     /// Offsets count from the stream's first byte, whatever was rotated since. With `follow`, it
     /// waits at the end for as long as that says true.
-    pub fn open(dir: &Path, stream: Stream, offset: u64, follow: Option<IsLive>) -> io::Result<Self> {
+    pub fn open(
+        dir: &Path,
+        stream: Stream,
+        offset: u64,
+        follow: Option<IsLive>,
+    ) -> io::Result<Self> {
         let log = stream.path(dir);
         let first = Piece::find(&log, offset)?;
-        let start = first.as_ref().map_or(offset, |piece| piece.start.max(offset));
+        let start = first
+            .as_ref()
+            .map_or(offset, |piece| piece.start.max(offset));
         let (sender, chunks) = mpsc::channel(1);
         submit(Job {
             log,
@@ -189,13 +196,15 @@ fn start_thread() -> io::Result<mpsc::UnboundedSender<Job>> {
         }
     };
     let thread = std::thread::Builder::new().name("logs".into());
-    thread.spawn(move || match tokio_uring::Runtime::new(&tokio_uring::builder()) {
-        Ok(runtime) => {
-            let _ = started.send(Ok(()));
-            runtime.block_on(serve);
-        }
-        Err(error) => drop(started.send(Err(error))),
-    })?;
+    thread.spawn(
+        move || match tokio_uring::Runtime::new(&tokio_uring::builder()) {
+            Ok(runtime) => {
+                let _ = started.send(Ok(()));
+                runtime.block_on(serve);
+            }
+            Err(error) => drop(started.send(Err(error))),
+        },
+    )?;
     let outcome = outcome.recv().map_err(|_| thread_gone())?;
     outcome.map_err(|error| io::Error::other(crate::ring::Unavailable::from(error)))?;
     Ok(jobs)

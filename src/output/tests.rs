@@ -25,7 +25,9 @@ const WHOLE: Report = Report {
 fn run(test: impl AsyncFnOnce(&Path)) {
     let dir = tempfile::tempdir().unwrap();
     let test = async { tokio::time::timeout(Duration::from_secs(60), test(dir.path())).await };
-    crate::ring::block_on(test).unwrap().expect("it never ended");
+    crate::ring::block_on(test)
+        .unwrap()
+        .expect("it never ended");
 }
 
 fn noise(length: usize) -> Vec<u8> {
@@ -151,7 +153,14 @@ fn engines_that_come_and_go_lose_no_byte() {
 fn output_is_not_called_complete_if_its_last_holder_went_unseen() {
     let dir = tempfile::tempdir().unwrap();
     run(async |_| drop(Capture::create(dir.path(), None, None).unwrap()));
-    run(async |_| assert!(!Capture::reopen(dir.path(), None, None).finish().await.complete));
+    run(async |_| {
+        assert!(
+            !Capture::reopen(dir.path(), None, None)
+                .finish()
+                .await
+                .complete
+        )
+    });
     assert_eq!(names(dir.path()), ["stderr", "stdout"]);
 }
 
@@ -260,7 +269,9 @@ fn a_terminal_is_drained_after_its_last_writer_has_gone() {
             ..Default::default()
         };
         let capture = Capture::terminal(master, None, None, to).unwrap();
-        write(slave, "line\n".repeat(50_000).as_bytes()).await.unwrap();
+        write(slave, "line\n".repeat(50_000).as_bytes())
+            .await
+            .unwrap();
         assert_eq!(capture.finish().await, WHOLE);
         assert!(fs::read_to_string(dir.join("stdout")).unwrap() == "line\r\n".repeat(50_000));
     });
