@@ -1,0 +1,8 @@
+//! The integration tests: the real programs against the real kernel, as one binary so that it is
+//! linked once. `docs/contributing.md` says how to run and to write them.
+
+// Tests start programs in the ordinary way.
+#![allow(clippy::disallowed_methods)]
+
+#[macro_use]
+mod harness;
