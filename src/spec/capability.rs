@@ -124,6 +124,12 @@ pub fn names(set: u64) -> impl Iterator<Item = String> {
     members.map(|(_, name)| format!("CAP_{name}"))
 }
 
+/// The warning about capabilities that a bundle asks for in vain, in the words of runc.
+pub fn ignored(names: impl IntoIterator<Item = String>) -> String {
+    let names = Vec::from_iter(names).join(" ");
+    format!("ignoring unknown or unavailable capabilities: [{names}]")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

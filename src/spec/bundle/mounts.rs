@@ -1,0 +1,280 @@
+//! The `mounts` of a bundle, whose options are those of mount(8).
+
+use std::path::{Component, Path, PathBuf};
+
+use libc::{
+    MOUNT_ATTR__ATIME, MOUNT_ATTR_NOATIME, MOUNT_ATTR_NODEV, MOUNT_ATTR_NODIRATIME,
+    MOUNT_ATTR_NOEXEC, MOUNT_ATTR_NOSUID, MOUNT_ATTR_NOSYMFOLLOW, MOUNT_ATTR_RDONLY,
+    MOUNT_ATTR_RELATIME, MOUNT_ATTR_STRICTATIME,
+};
+
+use super::{config::MountConfig, invalid, linux, unsupported};
+use crate::spec::{
+    SpecError,
+    blueprint::{
+        Attributes, Blueprint, Membership, Mount, Namespace, Propagation,
+        PropagationKind::{self, Private, Shared, Slave, Unbindable},
+        Source,
+    },
+};
+
+const fn propagation(kind: PropagationKind, recursive: bool) -> Propagation {
+    Propagation { kind, recursive }
+}
+
+pub(super) const PROPAGATIONS: [(&str, Propagation); 8] = [
+    ("private", propagation(Private, false)),
+    ("rprivate", propagation(Private, true)),
+    ("slave", propagation(Slave, false)),
+    ("rslave", propagation(Slave, true)),
+    ("shared", propagation(Shared, false)),
+    ("rshared", propagation(Shared, true)),
+    ("unbindable", propagation(Unbindable, false)),
+    ("runbindable", propagation(Unbindable, true)),
+];
+
+/// The option that sets an attribute, and the one that clears it. An `r` before either makes it
+/// recursive.
+const SWITCHES: [(&str, &str, u64); 6] = [
+    ("ro", "rw", MOUNT_ATTR_RDONLY),
+    ("nosuid", "suid", MOUNT_ATTR_NOSUID),
+    ("nodev", "dev", MOUNT_ATTR_NODEV),
+    ("noexec", "exec", MOUNT_ATTR_NOEXEC),
+    ("nodiratime", "diratime", MOUNT_ATTR_NODIRATIME),
+    ("nosymfollow", "symfollow", MOUNT_ATTR_NOSYMFOLLOW),
+];
+/// A mount has one of these three. Negating any gives the kernel's default.
+const ACCESS_TIMES: [(&str, &str, u64); 3] = [
+    ("noatime", "atime", MOUNT_ATTR_NOATIME),
+    ("relatime", "norelatime", MOUNT_ATTR_RELATIME),
+    ("strictatime", "nostrictatime", MOUNT_ATTR_STRICTATIME),
+];
+/// They change nothing on the kernels that sortie supports.
+const NO_EFFECT: [&str; 5] = ["defaults", "iversion", "noiversion", "loud", "silent"];
+/// The kernel takes these among any file system's own options.
+const PASSED_ON: [&str; 7] = [
+    "async",
+    "dirsync",
+    "lazytime",
+    "mand",
+    "nolazytime",
+    "nomand",
+    "sync",
+];
+
+/// Every option that is not one file system's own.
+pub fn option_names() -> Vec<String> {
+    let pairs = SWITCHES.iter().chain(&ACCESS_TIMES);
+    let attributes = pairs.flat_map(|(on, off, _)| [*on, *off]);
+    let recursive = attributes.clone().map(|name| format!("r{name}"));
+    let plain = (attributes.chain(PROPAGATIONS.map(|(name, _)| name)))
+        .chain(NO_EFFECT)
+        .chain(PASSED_ON)
+        .chain(["bind", "rbind"]);
+    let mut names: Vec<_> = plain.map(String::from).chain(recursive).collect();
+    names.sort();
+    names
+}
+
+/// Applies `option` if it is an attribute.
+fn apply(attributes: &mut Attributes, option: &str) -> bool {
+    let named = |(on, off, _): &&(&str, &str, u64)| option == *on || option == *off;
+    if let Some(&(on, _, bit)) = SWITCHES.iter().find(named) {
+        let (set, clear) = if option == on { (bit, 0) } else { (0, bit) };
+        attributes.set = attributes.set & !bit | set;
+        attributes.clear = attributes.clear & !bit | clear;
+    } else if let Some(&(on, _, mode)) = ACCESS_TIMES.iter().find(named) {
+        attributes.set = attributes.set & !MOUNT_ATTR__ATIME | if option == on { mode } else { 0 };
+        attributes.clear |= MOUNT_ATTR__ATIME;
+    } else {
+        return false;
+    }
+    true
+}
+
+pub(super) fn convert(
+    mounts: Vec<MountConfig>,
+    bundle: &Path,
+    label: &str,
+) -> Result<Vec<Mount>, SpecError> {
+    let label = Some(label).filter(|label| !label.is_empty() && linux::selinux_enabled());
+    let convert = |(index, mount)| {
+        convert_one(mount, bundle, label)
+            .map_err(|error| SpecError(format!("mounts[{index}].{error}")))
+    };
+    mounts.into_iter().enumerate().map(convert).collect()
+}
+
+fn convert_one(
+    config: MountConfig,
+    bundle: &Path,
+    label: Option<&str>,
+) -> Result<Mount, SpecError> {
+    if config.destination.as_os_str().is_empty() {
+        return Err(invalid("destination", "is required"));
+    }
+    if !(config.uid_mappings.is_empty() && config.gid_mappings.is_empty()) {
+        return Err(unsupported("uidMappings"));
+    }
+    let (mut attributes, mut recursive_attributes) = Default::default();
+    let mut bind = (config.r#type == "bind").then_some(false);
+    let (mut propagation, mut options) = (None, Vec::new());
+    for option in config.options {
+        match option.as_str() {
+            "bind" => bind = bind.or(Some(false)),
+            "rbind" => bind = Some(true),
+            "remount" | "idmap" | "ridmap" | "tmpcopyup" => {
+                return Err(unsupported(format!("options: {option}")));
+            }
+            name if name.is_empty()
+                || NO_EFFECT.contains(&name)
+                || apply(&mut attributes, name) => {}
+            name if (name.strip_prefix('r'))
+                .is_some_and(|name| apply(&mut recursive_attributes, name)) => {}
+            name => match PROPAGATIONS.iter().find(|(known, _)| *known == name) {
+                Some((_, kind)) => propagation = Some(*kind),
+                None => options.push(option),
+            },
+        }
+    }
+    let source = match bind {
+        Some(_) if config.source.is_empty() => return Err(invalid("source", "is required")),
+        // As in mount(2), a bind ignores the options of a file system.
+        Some(recursive) => Source::Bind {
+            path: bundle.join(config.source),
+            recursive,
+        },
+        None if config.r#type.is_empty() => {
+            return Err(invalid(
+                "type",
+                "is required, unless the options have bind or rbind",
+            ));
+        }
+        None => {
+            let labelled = matches!(config.r#type.as_str(), "tmpfs" | "devpts" | "overlay");
+            if let Some(label) = label.filter(|_| labelled)
+                && !options.iter().any(|option| option.starts_with("context="))
+            {
+                options.push(format!("context=\"{label}\""));
+            }
+            Source::Filesystem {
+                kind: config.r#type,
+                device: config.source,
+                options,
+            }
+        }
+    };
+    let target = clean(&config.destination);
+    check_target(&target, &source)?;
+    Ok(Mount {
+        target,
+        source,
+        attributes,
+        recursive_attributes,
+        propagation,
+    })
+}
+
+/// Absolute, and without `.` and `..`.
+fn clean(path: &Path) -> PathBuf {
+    let mut cleaned = PathBuf::from("/");
+    for part in path.components() {
+        match part {
+            Component::Normal(name) => cleaned.push(name),
+            Component::ParentDir => drop(cleaned.pop()),
+            _ => {}
+        }
+    }
+    cleaned
+}
+
+/// A false `/proc` could make a label or sysctl that is written there go elsewhere. The exceptions
+/// are what LXCFS replaces.
+fn check_target(target: &Path, source: &Source) -> Result<(), SpecError> {
+    const REPLACEABLE: [&str; 11] = [
+        "cpuinfo",
+        "diskstats",
+        "loadavg",
+        "meminfo",
+        "net/dev",
+        "slabinfo",
+        "stat",
+        "swaps",
+        "sys/crypto/fips_enabled",
+        "sys/kernel/ns_last_pid",
+        "uptime",
+    ];
+    let Ok(inside) = target.strip_prefix("/proc") else {
+        return Ok(());
+    };
+    let allowed = match source {
+        _ if inside != Path::new("") => REPLACEABLE.iter().any(|name| inside == Path::new(name)),
+        Source::Filesystem { kind, .. } => kind == "proc",
+        Source::Bind { path, .. } => {
+            rustix::fs::statfs(path).is_ok_and(|found| found.f_type == rustix::fs::PROC_SUPER_MAGIC)
+        }
+        _ => false,
+    };
+    if allowed {
+        return Ok(());
+    }
+    Err(invalid(
+        "destination",
+        format!("{target:?} cannot be mounted because it is inside /proc"),
+    ))
+}
+
+/// The host directories of a container's cgroups.
+#[derive(Clone, Debug)]
+pub enum CgroupView {
+    Unified(PathBuf),
+    /// By the name of each hierarchy's mount point, such as `cpu,cpuacct`.
+    Hierarchies(Vec<(String, PathBuf)>),
+}
+
+pub(super) fn show_cgroups(blueprint: &mut Blueprint, view: &CgroupView) {
+    let own_namespace = blueprint.namespaces.get(&Namespace::Cgroup) == Some(&Membership::New);
+    let filesystem = |kind: &str, options: &[&str]| Source::Filesystem {
+        kind: kind.into(),
+        device: kind.into(),
+        options: options.iter().map(|option| option.to_string()).collect(),
+    };
+    let bind = |path: &Path| Source::Bind {
+        path: path.into(),
+        recursive: false,
+    };
+    for mount in std::mem::take(&mut blueprint.mounts) {
+        if !matches!(&mount.source, Source::Filesystem { kind, .. } if kind == "cgroup") {
+            blueprint.mounts.push(mount);
+            continue;
+        }
+        let like = |target, source| Mount {
+            target,
+            source,
+            ..mount.clone()
+        };
+        let top = mount.target.clone();
+        match view {
+            CgroupView::Unified(_) if own_namespace => {
+                blueprint.mounts.push(like(top, filesystem("cgroup2", &[])));
+            }
+            CgroupView::Unified(path) => blueprint.mounts.push(like(top, bind(path))),
+            CgroupView::Hierarchies(hierarchies) => {
+                let mut tmpfs = like(top.clone(), filesystem("tmpfs", &["mode=755"]));
+                // The mount points are still to be made in it.
+                tmpfs.attributes.set &= !MOUNT_ATTR_RDONLY;
+                blueprint.mounts.push(tmpfs);
+                for (name, path) in hierarchies {
+                    let aliases = name.split(',').filter(|alias| alias != name);
+                    let names = aliases.chain([name.as_str()]);
+                    blueprint
+                        .mounts
+                        .extend(names.map(|name| like(top.join(name), bind(path))));
+                }
+                if mount.attributes.set & MOUNT_ATTR_RDONLY != 0 {
+                    blueprint.read_only_paths.push(top);
+                }
+            }
+        }
+    }
+}
