@@ -1,0 +1,212 @@
+//! The compiler against an interpreter. The suite runs its programs in the kernel.
+
+use libc::{SECCOMP_RET_ALLOW as ALLOW, SECCOMP_RET_ERRNO as ERRNO};
+use serde_json::{Value, json};
+
+use super::{numbers::*, *};
+use crate::spec::capability;
+
+const EPERM: u32 = ERRNO | libc::EPERM as u32;
+const ENOSYS: u32 = ERRNO | libc::ENOSYS as u32;
+
+fn interpret(filter: &Filter, abi: Abi, number: u32, arguments: [u64; 2]) -> u32 {
+    let architecture = if abi == Abi::X86 {
+        AUDIT_X86
+    } else {
+        AUDIT_X86_64
+    };
+    let halves = arguments.map(|argument| [argument as u32, (argument >> 32) as u32]);
+    let data = [&[number, architecture, 0, 0], halves.as_flattened()].concat();
+    let (mut next, mut value) = (0, 0);
+    loop {
+        let word = filter.instructions[next];
+        let constant = (word >> 32) as u32;
+        let skip = |holds| usize::from((word >> if holds { 16 } else { 24 }) as u8);
+        next += 1;
+        match word as u16 {
+            0x20 => value = data[constant as usize / 4],
+            0x54 => value &= constant,
+            0x05 => next += constant as usize,
+            0x15 => next += skip(value == constant),
+            0x25 => next += skip(value > constant),
+            0x35 => next += skip(value >= constant),
+            0x06 => return constant,
+            code => panic!("unknown instruction {code:#x}"),
+        }
+    }
+}
+
+fn call(filter: &Filter, abi: Abi, name: &str, first: u64) -> u32 {
+    interpret(filter, abi, abi.number(name).unwrap(), [first, 0])
+}
+
+fn compiled(profile: Value) -> Filter {
+    compile(
+        &serde_json::from_value(profile).unwrap(),
+        capability::DEFAULT,
+    )
+    .unwrap()
+}
+
+#[test]
+fn the_default_profile_holds_on_every_abi() {
+    let filter = compile(&default::profile(), capability::DEFAULT).unwrap();
+    assert!(
+        filter.instructions.len() < 450,
+        "{}",
+        filter.instructions.len()
+    );
+    let cases = [
+        ("execve", 0, ALLOW),
+        ("chroot", 0, ALLOW),
+        ("mount", 0, EPERM),
+        ("keyctl", 0, EPERM),
+        ("io_uring_setup", 0, EPERM),
+        ("clone", 17, ALLOW),
+        ("clone", 0x1000_0011, EPERM),
+        ("clone3", 0, ENOSYS),
+        ("socket", 2, ALLOW),
+        ("socket", 40, EPERM),
+        ("socket", 1 << 32 | 40, EPERM),
+        ("personality", 8, ALLOW),
+        ("personality", 0x4_0000, EPERM),
+        ("file_setattr", 0, ENOSYS),
+    ];
+    for (_, abi) in ABIS {
+        for (name, first, expected) in cases {
+            assert_eq!(
+                call(&filter, abi, name, first),
+                expected,
+                "{abi:?} {name}({first})"
+            );
+        }
+    }
+    let admin = compile(&default::profile(), capability::ALL).unwrap();
+    assert_eq!(call(&admin, Abi::Native, "clone3", 0), ALLOW);
+    assert_eq!(call(&admin, Abi::Native, "io_uring_setup", 0), EPERM);
+}
+
+#[test]
+fn every_name_in_the_default_profile_is_a_call() {
+    for name in default::profile()
+        .syscalls
+        .iter()
+        .flat_map(|rule| &rule.names)
+    {
+        assert!(
+            Abi::Native.number(name).or(Abi::X86.number(name)).is_some(),
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn a_denial_cannot_be_dodged_through_another_abi() {
+    let rules = json!([{"names": ["connect"], "action": "SCMP_ACT_ERRNO"}]);
+    let alone = compiled(json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": rules}));
+    for abi in [Abi::X86, Abi::X32] {
+        assert_eq!(
+            call(&alone, abi, "connect", 0),
+            libc::SECCOMP_RET_KILL_PROCESS
+        );
+    }
+    let both = compiled(
+        json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": rules, "architectures": ["SCMP_ARCH_X86"]}),
+    );
+    assert_eq!(call(&both, Abi::X86, "socketcall", 3), EPERM);
+    assert_eq!(call(&both, Abi::X86, "socketcall", 2), ALLOW);
+}
+
+#[test]
+fn dockers_selectors_choose_the_rules() {
+    let cases = [
+        (
+            "includes",
+            json!({"caps": ["CAP_CHOWN"], "arches": ["amd64"], "minKernel": "4.8"}),
+            ALLOW,
+        ),
+        (
+            "includes",
+            json!({"caps": ["CAP_CHOWN", "CAP_SYS_ADMIN"]}),
+            EPERM,
+        ),
+        ("includes", json!({"arches": ["arm64"]}), EPERM),
+        ("includes", json!({"minKernel": "99.0"}), EPERM),
+        (
+            "excludes",
+            json!({"caps": ["CAP_CHOWN", "CAP_SYS_ADMIN"]}),
+            EPERM,
+        ),
+        ("excludes", json!({"caps": ["CAP_SYS_ADMIN"]}), ALLOW),
+    ];
+    for (key, selector, expected) in cases {
+        let rules = json!([{"name": "read", "action": "SCMP_ACT_ALLOW", key: selector}]);
+        let filter = compiled(json!({"defaultAction": "SCMP_ACT_ERRNO", "syscalls": rules}));
+        assert_eq!(
+            call(&filter, Abi::Native, "read", 0),
+            expected,
+            "{key} {selector}"
+        );
+    }
+}
+
+/// Profiles long enough to need long jumps, against the plain reading of their rules.
+#[test]
+fn random_profiles_mean_what_they_say() {
+    const VALUES: [u64; 7] = [0, 1, 5, 0xffff_ffff, 1 << 32, 1 << 32 | 5, u64::MAX];
+    let mut random = fastrand::Rng::with_seed(6);
+    for _ in 0..20 {
+        let mut rules = Vec::new();
+        for errno in 1..=random.u32(1..300) {
+            let conditions = (0..random.usize(1..=2)).map(|index| {
+                let [value, two] = [(); 2].map(|()| random.choice(VALUES).unwrap());
+                (index, random.choice(OPERATORS).unwrap().0, value, two)
+            });
+            let conditions: Vec<_> = conditions.collect();
+            let number = if random.bool() { 7 } else { random.u32(..100) };
+            rules.push((number, errno, conditions));
+        }
+        let written = rules.iter().map(|(number, errno, conditions)| {
+            let args = conditions.iter().map(|(index, op, value, two)| {
+                json!({"index": index, "op": op, "value": value, "valueTwo": two})
+            });
+            let name = syscalls::x86_64::Sysno::from(*number).name();
+            json!({"names": [name], "action": "SCMP_ACT_ERRNO", "errnoRet": errno, "args": Vec::from_iter(args)})
+        });
+        let filter = compiled(
+            json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": Vec::from_iter(written)}),
+        );
+        for _ in 0..1000 {
+            let number = random.u32(..105);
+            let arguments = [(); 2].map(|()| random.choice(VALUES).unwrap());
+            let holds = |&(index, op, value, two): &(usize, &str, u64, u64)| match (
+                &op[9..],
+                arguments[index],
+            ) {
+                ("EQ", argument) => argument == value,
+                ("NE", argument) => argument != value,
+                ("LT", argument) => argument < value,
+                ("LE", argument) => argument <= value,
+                ("GT", argument) => argument > value,
+                ("GE", argument) => argument >= value,
+                (_, argument) => argument & value == two & value,
+            };
+            let rule = rules
+                .iter()
+                .find(|rule| rule.0 == number && rule.2.iter().all(holds));
+            let expected = rule.map_or(ALLOW, |rule| ERRNO | rule.1);
+            assert_eq!(interpret(&filter, Abi::Native, number, arguments), expected);
+        }
+    }
+}
+
+#[test]
+fn the_cache_shares_a_filter_until_its_file_changes() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let mut cache = Cache::default();
+    let mut load = || cache.filter(Some(file.path()), 0).unwrap().unwrap();
+    std::fs::write(&file, "\u{feff}{\"defaultAction\": \"SCMP_ACT_ALLOW\"}\r\n").unwrap();
+    assert!(std::sync::Arc::ptr_eq(&load(), &load()));
+    std::fs::write(&file, r#"{"defaultAction": "SCMP_ACT_ERRNO"}"#).unwrap();
+    assert_eq!(call(&load(), Abi::Native, "read", 0), EPERM);
+}
