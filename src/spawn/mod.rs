@@ -1,6 +1,39 @@
 //! Plans, clone3, the child that runs a plan, and the init.
+//!
+//! A [`Plan`] is a list of steps that the parent prepares. The child only runs them, with raw
+//! system calls, no allocation and no lock: in the fast mode it shares its parent's memory, and in
+//! the gated mode it is a fork of a process with threads.
+#![allow(unsafe_code)]
 
+mod child;
+mod clone;
+mod context;
+mod descriptors;
+mod helper;
+mod id_maps;
+mod identity;
+mod init;
+mod options;
 mod placement;
+mod plan;
+mod raw;
 pub mod seccomp;
+mod spawner;
+mod starting;
+mod steps;
+mod template;
+#[cfg(test)]
+mod tests;
+mod x86_64;
 
+pub use child::Child;
+pub use clone::Abort;
+pub use descriptors::prepare;
+pub use helper::{Helper, HelperError, Output};
+pub use identity::{Identity, boot_id};
+pub use init::Note;
+pub use options::{Gate, Options, Shared};
 pub use placement::Placement;
+pub use plan::Plan;
+pub use starting::{Starting, exec_failure, spawn};
+pub use steps::terminal::receive_descriptor;

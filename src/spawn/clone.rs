@@ -1,0 +1,186 @@
+//! The one place where a process is made, and where the child runs its plan.
+
+use std::{
+    os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::SeqCst},
+    },
+};
+
+use rustix::{
+    io::{Errno, Result, retry_on_intr},
+    process::{Signal, pidfd_send_signal},
+};
+
+use super::{
+    Identity,
+    context::{Context, Report, borrow},
+    descriptors,
+    identity::ticks_since_boot,
+    init::contract::EXEC_STEP,
+    plan::{Script, Start},
+    raw, x86_64,
+};
+
+/// In a report, in place of a step's index.
+pub const CGROUP_STEP: u32 = EXEC_STEP - 10;
+pub const TABLE_STEP: u32 = EXEC_STEP - 11;
+
+const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
+
+/// Kills a child that is still on its way, even while the clone has not returned.
+#[derive(Clone, Default)]
+pub struct Abort(Arc<Switch>);
+
+struct Switch {
+    wanted: AtomicBool,
+    /// The kernel writes it before the child runs.
+    pidfd: AtomicI32,
+    /// Held to use `pidfd`, or to take it away.
+    lock: Mutex<()>,
+}
+
+impl Default for Switch {
+    fn default() -> Self {
+        Self {
+            wanted: false.into(),
+            pidfd: (-1).into(),
+            lock: ().into(),
+        }
+    }
+}
+
+impl Abort {
+    fn lock(&self) -> MutexGuard<'_, ()> {
+        self.0.lock.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Either this finds the pidfd, or the child or [`Starting`](super::Starting) finds the wish.
+    pub fn abort(&self) {
+        self.0.wanted.store(true, SeqCst);
+        let _held = self.lock();
+        if let pidfd @ 0.. = self.0.pidfd.load(SeqCst) {
+            let _ = pidfd_send_signal(borrow(pidfd), Signal::KILL);
+        }
+    }
+
+    pub(super) fn is_wanted(&self) -> bool {
+        self.0.wanted.load(SeqCst)
+    }
+}
+
+pub struct Cloned {
+    pub pidfd: OwnedFd,
+    pub identity: Identity,
+    /// What a child in the fast mode failed at.
+    pub failure: Option<Report>,
+}
+
+/// The child's stack. Its elements make it aligned.
+pub struct Stack(Vec<u128>);
+
+impl Default for Stack {
+    fn default() -> Self {
+        Self(Vec::with_capacity((256 << 10) / size_of::<u128>()))
+    }
+}
+
+struct Errand<'a> {
+    script: &'a Script,
+    start: &'a Start,
+    abort: &'a Abort,
+    anchor: Option<RawFd>,
+    scratch: &'a mut [RawFd],
+    failure: &'a AtomicU64,
+}
+
+/// In the fast mode this returns when the child has executed or ended.
+pub fn clone(script: &Script, start: &Start, abort: &Abort, stack: &mut Stack) -> Result<Cloned> {
+    let failure = AtomicU64::new(0);
+    let mut errand = Errand {
+        script,
+        start,
+        abort,
+        anchor: (!start.gated).then(descriptors::anchor).flatten(),
+        scratch: &mut vec![-1; script.slots + start.table.end() as usize],
+        failure: &failure,
+    };
+    // SAFETY: it is plain numbers.
+    let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
+    arguments.flags = start.namespaces | libc::CLONE_PIDFD as u64 | CLONE_CLEAR_SIGHAND;
+    if !start.gated {
+        // The OOM killer spares a child in a vfork. Any other that shares memory with the engine
+        // would take the engine with it.
+        arguments.flags |= (libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES) as u64;
+    }
+    if let Some(cgroup) = &start.placement.unified {
+        arguments.flags |= CLONE_INTO_CGROUP;
+        arguments.cgroup = cgroup.as_raw_fd() as u64;
+    }
+    arguments.pidfd = abort.0.pidfd.as_ptr() as u64;
+    arguments.exit_signal = libc::SIGCHLD as u64;
+    arguments.stack = stack.0.as_mut_ptr() as u64;
+    arguments.stack_size = (stack.0.capacity() * size_of::<u128>()) as u64;
+    let call = [raw::address(&arguments), size_of_val(&arguments)];
+    let earliest = ticks_since_boot();
+    // SAFETY: the child has a copy of all that it uses, or this thread waits while it uses them.
+    let pid = raw::checked(unsafe {
+        x86_64::clone_onto_stack(libc::SYS_clone3 as _, call, entry, &raw mut errand as usize)
+    });
+    let _held = abort.lock();
+    let pidfd = abort.0.pidfd.swap(-1, SeqCst);
+    let identity = Identity::born_since(pid? as i32, earliest);
+    let failure = failure.into_inner();
+    Ok(Cloned {
+        // SAFETY: the clone made it, and nobody else has it now.
+        pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) },
+        identity,
+        failure: (failure != 0).then(|| Report::decode(failure)),
+    })
+}
+
+unsafe extern "C" fn entry(errand: usize) -> ! {
+    // SAFETY: `clone` passes its `Errand`.
+    let errand = unsafe { &mut *(errand as *mut Errand) };
+    let (slots, moved) = errand.scratch.split_at_mut(errand.script.slots);
+    let mut context = Context {
+        slots,
+        report: errand.start.table.first_report(),
+        resume: None,
+    };
+    let (step, errno) = 'run: {
+        if errand.abort.is_wanted() {
+            break 'run (TABLE_STEP, Errno::CANCELED);
+        }
+        // Until it has its own table the child holds its engine's lock, so a recovery that gets
+        // the lock finds every child in its cgroup.
+        for tasks in &errand.start.placement.tasks {
+            if let Err(errno) = retry_on_intr(|| rustix::io::write(tasks, b"0")) {
+                break 'run (CGROUP_STEP, errno);
+            }
+        }
+        if let Err(errno) = (errand.start.table).install(&mut context, errand.anchor, moved) {
+            break 'run (TABLE_STEP, errno);
+        }
+        let steps = &errand.script.steps;
+        for (index, step) in steps.iter().enumerate() {
+            match (step.run)(&mut context) {
+                Err(errno) if index + 1 == steps.len() => break 'run (EXEC_STEP, errno),
+                Err(errno) => break 'run (index as u32, errno),
+                Ok(()) => {}
+            }
+        }
+        (EXEC_STEP, Errno::NOEXEC)
+    };
+    let errno = errno.raw_os_error();
+    let report = Report::Failed { step, errno };
+    errand.failure.store(report.encode(), SeqCst);
+    let _ = context.tell(report);
+    raw::exit(match (step, errno) {
+        (EXEC_STEP, libc::ENOENT) => 127,
+        (EXEC_STEP, _) => 126,
+        _ => 125,
+    })
+}

@@ -1,0 +1,95 @@
+//! What the steps of a plan share while the child runs them, and how it talks to its parent.
+
+use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd, RawFd};
+
+use rustix::io::{Errno, Result};
+
+use super::{Gate, init::contract::EXEC_STEP};
+
+/// Where one step leaves a descriptor for a later one.
+#[derive(Clone, Copy)]
+pub struct Slot(pub(super) usize);
+
+pub struct Context<'a> {
+    pub(super) slots: &'a mut [RawFd],
+    /// The pipe to the parent, at its present number.
+    pub(super) report: Option<RawFd>,
+    /// The pipe from the parent.
+    pub(super) resume: Option<RawFd>,
+}
+
+/// Eight bytes from the child to its parent.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Report {
+    /// [`EXEC_STEP`] is the exec of the command.
+    Failed {
+        step: u32,
+        errno: i32,
+    },
+    /// It waits for its id maps.
+    Unmapped,
+    /// It has handed the rest of the plan to this new child of its parent.
+    Respawned {
+        pid: i32,
+    },
+    At(Gate),
+}
+
+const UNMAPPED: u32 = EXEC_STEP - 1;
+const RESPAWNED: u32 = EXEC_STEP - 2;
+const AT: u32 = EXEC_STEP - 3;
+
+impl Report {
+    pub fn encode(self) -> u64 {
+        let (tag, value) = match self {
+            Self::Failed { step, errno } => (step, errno),
+            Self::Unmapped => (UNMAPPED, 0),
+            Self::Respawned { pid } => (RESPAWNED, pid),
+            Self::At(gate) => (AT, gate as i32),
+        };
+        u64::from(tag) | (value as u64) << 32
+    }
+
+    pub fn decode(word: u64) -> Self {
+        match (word as u32, (word >> 32) as i32) {
+            (UNMAPPED, _) => Self::Unmapped,
+            (RESPAWNED, pid) => Self::Respawned { pid },
+            (AT, gate) => Self::At(Gate::ALL[gate as usize % Gate::ALL.len()]),
+            (step, errno) => Self::Failed { step, errno },
+        }
+    }
+}
+
+/// A descriptor of the child, which closes none that a later step uses.
+pub fn borrow(fd: RawFd) -> BorrowedFd<'static> {
+    // SAFETY: as above; the child ends in an exec or an exit.
+    unsafe { BorrowedFd::borrow_raw(fd) }
+}
+
+impl Context<'_> {
+    pub fn get(&self, slot: Slot) -> BorrowedFd<'static> {
+        borrow(self.slots[slot.0])
+    }
+
+    /// The descriptor stays open until the exec.
+    pub fn put(&mut self, slot: Slot, fd: OwnedFd) -> Result<()> {
+        self.slots[slot.0] = fd.into_raw_fd();
+        Ok(())
+    }
+
+    pub fn tell(&self, report: Report) -> Result<()> {
+        let pipe = borrow(self.report.ok_or(Errno::BADF)?);
+        rustix::io::write(pipe, &report.encode().to_le_bytes()).map(drop)
+    }
+
+    pub fn await_parent(&self) -> Result<()> {
+        await_byte(borrow(self.resume.ok_or(Errno::BADF)?))
+    }
+}
+
+pub fn await_byte(pipe: BorrowedFd) -> Result<()> {
+    match rustix::io::retry_on_intr(|| rustix::io::read(pipe, &mut [0u8]))? {
+        0 => Err(Errno::PIPE),
+        _ => Ok(()),
+    }
+}

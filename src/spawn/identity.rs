@@ -1,0 +1,86 @@
+//! Tells a process from a later one with the same pid, within one boot.
+
+use std::io;
+
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+use crate::{ring, spec::Exit};
+
+/// `USER_HZ`, the unit of the times in `/proc`.
+const TICKS_A_SECOND: u64 = 100;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub pid: i32,
+    /// The first and last tick since boot in which it may have started. Reading the clock around
+    /// the clone is far cheaper than reading `/proc` after it.
+    born: (u64, u64),
+}
+
+/// What `/proc/PID/stat` says.
+pub(super) struct Stat {
+    started: u64,
+    /// Of a zombie.
+    pub exit: Option<Exit>,
+}
+
+pub(super) fn ticks_since_boot() -> u64 {
+    let now = clock_gettime(ClockId::Boottime);
+    now.tv_sec as u64 * TICKS_A_SECOND + now.tv_nsec as u64 / (1_000_000_000 / TICKS_A_SECOND)
+}
+
+/// Changes when the host restarts.
+pub async fn boot_id() -> io::Result<String> {
+    let id = ring::read_file(rustix::fs::CWD, "/proc/sys/kernel/random/boot_id").await?;
+    Ok(id.trim().into())
+}
+
+impl Stat {
+    async fn read(pid: i32) -> io::Result<Self> {
+        let text = ring::read_file(rustix::fs::CWD, format!("/proc/{pid}/stat")).await?;
+        Self::parse(&text).ok_or_else(|| io::ErrorKind::InvalidData.into())
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        // The second field is the name, which may hold anything.
+        let fields: Vec<_> = text.rsplit_once(") ")?.1.split_whitespace().collect();
+        let field = |number: usize| fields.get(number - 3).copied();
+        let status = field(52)?.parse().ok()?;
+        Some(Self {
+            started: field(22)?.parse().ok()?,
+            exit: (field(3)? == "Z").then(|| Exit::from_wait_status(status)),
+        })
+    }
+}
+
+impl Identity {
+    pub(super) fn born_since(pid: i32, earliest: u64) -> Self {
+        let born = (earliest, ticks_since_boot());
+        Self { pid, born }
+    }
+
+    pub(super) fn successor(self, pid: i32) -> Self {
+        Self::born_since(pid, self.born.0)
+    }
+
+    /// Of whichever process has this pid now.
+    pub async fn of(pid: i32) -> io::Result<Self> {
+        let started = Stat::read(pid).await?.started;
+        let born = (started, started);
+        Ok(Self { pid, born })
+    }
+
+    /// `None` if the process is gone.
+    pub(super) async fn stat(self) -> io::Result<Option<Stat>> {
+        match Stat::read(self.pid).await {
+            Ok(stat) => Ok((self.born.0..=self.born.1)
+                .contains(&stat.started)
+                .then_some(stat)),
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => {
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+}

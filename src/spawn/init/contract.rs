@@ -1,0 +1,37 @@
+//! What the engine and the init agree on. The init includes this file too.
+//!
+//! The init's arguments are its name and then the command, or only its name for a pod. Its
+//! environment starts with its own settings: the command's rlimits as decimal numbers in threes,
+//! the paths to try for the command, and an empty string. The rest belongs to the command.
+
+/// Takes [`EXEC_STEP`] and an errno if the command cannot be executed; closed once it was.
+pub const REPORT_FD: usize = 3;
+/// A file whose *length* is the init's note, since that needs no free block on the disk.
+pub const NOTE_FD: usize = 4;
+/// In a report, in place of a step's index.
+pub const EXEC_STEP: u32 = u32::MAX;
+
+/// The command is about to be started.
+pub const NOTE_STARTED: usize = 1;
+/// Plus the command's wait status.
+pub const NOTE_ENDED: usize = 2;
+/// Plus the errno of a command that could not be executed.
+pub const NOTE_NOT_EXECUTED: usize = 0x2_0000;
+
+const ENOENT: usize = 2;
+const EACCES: usize = 13;
+const ENOTDIR: usize = 20;
+
+/// Tries paths as a shell does, given a function that returns the errno of one attempt. Returns
+/// the errno that says most.
+pub fn search<T>(paths: impl Iterator<Item = T>, mut attempt: impl FnMut(T) -> usize) -> usize {
+    let mut errno = ENOENT;
+    for path in paths {
+        match attempt(path) {
+            ENOENT | ENOTDIR => {}
+            EACCES => errno = EACCES,
+            other => return other,
+        }
+    }
+    errno
+}

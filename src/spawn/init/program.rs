@@ -1,0 +1,204 @@
+//! PID 1 of a container: starts the command, forwards signals to it, reaps orphans, and notes the
+//! command's true status. `build.rs` compiles it on its own, with no libc.
+//!
+//! It starts with every signal blocked, so none is lost and none can end it.
+#![no_std]
+#![no_main]
+#![no_builtins]
+
+mod contract;
+#[path = "../x86_64.rs"]
+mod x86_64;
+
+use contract::*;
+use core::mem::MaybeUninit;
+
+const WRITE: usize = 1;
+const CLOSE: usize = 3;
+const SIGPROCMASK: usize = 14;
+const IOCTL: usize = 16;
+const GETPID: usize = 39;
+const CLONE: usize = 56;
+const EXECVE: usize = 59;
+const WAIT4: usize = 61;
+const KILL: usize = 62;
+const FCNTL: usize = 72;
+const FTRUNCATE: usize = 77;
+const SETPGID: usize = 109;
+const SIGTIMEDWAIT: usize = 128;
+const PRCTL: usize = 157;
+const EXIT_GROUP: usize = 231;
+const PRLIMIT: usize = 302;
+
+const SIGINT: isize = 2;
+const SIGTERM: isize = 15;
+const SIGCHLD: isize = 17;
+const CLONE_VM_VFORK: usize = 0x4100;
+const F_SETFD: usize = 2;
+const PR_SET_DUMPABLE: usize = 4;
+const PR_SET_NAME: usize = 15;
+const SIG_SETMASK: usize = 2;
+const TIOCSPGRP: usize = 0x5410;
+const WNOHANG_WALL: usize = 0x4000_0001;
+
+core::arch::global_asm!(".globl _start", "_start:", "mov rdi, rsp", "call {}", sym main);
+
+macro_rules! call {
+    ($number:expr, $a:expr) => { call!($number, $a, 0) };
+    ($number:expr, $a:expr, $b:expr) => { call!($number, $a, $b, 0) };
+    ($number:expr, $a:expr, $b:expr, $c:expr) => { call!($number, $a, $b, $c, 0) };
+    ($number:expr, $a:expr, $b:expr, $c:expr, $d:expr) => {
+        // SAFETY: every use passes numbers, or pointers to live values of the type that is expected.
+        unsafe { x86_64::syscall($number, [$a as usize, $b as usize, $c as usize, $d as usize, 0]) }
+    };
+}
+
+type Strings = *const *const u8;
+
+struct Launch {
+    arguments: Strings,
+    settings: Strings,
+    /// Set by the child, which shares this memory.
+    errno: usize,
+}
+
+#[repr(align(16))]
+struct Stack(#[allow(dead_code)] MaybeUninit<[u8; 1024]>);
+
+unsafe extern "C" fn main(stack: *const usize) -> ! {
+    // SAFETY: the kernel puts there the count, the arguments, a null and the environment.
+    let (count, name, arguments, settings) =
+        unsafe { (*stack, *stack.add(1), stack.add(2), stack.add(2 + *stack)) };
+    // Keeps the job away from the note.
+    call!(PRCTL, PR_SET_DUMPABLE, 0);
+    call!(PRCTL, PR_SET_NAME, name);
+    call!(FTRUNCATE, NOTE_FD, NOTE_STARTED);
+    if count < 2 {
+        call!(CLOSE, REPORT_FD);
+        while !matches!(next_signal(), SIGINT | SIGTERM) {}
+        finish(NOTE_ENDED, 0);
+    }
+    let command = start(Launch {
+        arguments: arguments.cast(),
+        settings: settings.cast(),
+        errno: 0,
+    });
+    // So that the other end of a stream sees it closed when the command closes it.
+    for fd in 0..=REPORT_FD {
+        call!(CLOSE, fd);
+    }
+    loop {
+        match next_signal() {
+            SIGCHLD => reap(command),
+            signal if signal > 0 => drop(call!(KILL, command, signal)),
+            _ => {}
+        }
+    }
+}
+
+fn next_signal() -> isize {
+    call!(SIGTIMEDWAIT, &u64::MAX as *const u64, 0, 0, 8)
+}
+
+fn start(mut launch: Launch) -> isize {
+    call!(FCNTL, REPORT_FD, F_SETFD, 1);
+    call!(FCNTL, NOTE_FD, F_SETFD, 1);
+    let mut stack = Stack(MaybeUninit::uninit());
+    let top = &raw mut stack as usize + size_of::<Stack>();
+    let arguments = [CLONE_VM_VFORK | SIGCHLD as usize, top];
+    // SAFETY: this process is suspended while the child uses `stack` and `launch`.
+    let pid =
+        unsafe { x86_64::clone_onto_stack(CLONE, arguments, child, &raw mut launch as usize) };
+    let errno = if pid < 0 { -pid as usize } else { launch.errno };
+    if errno != 0 {
+        call!(WRITE, REPORT_FD, [EXEC_STEP, errno as u32].as_ptr(), 8);
+        finish(NOTE_NOT_EXECUTED + errno, 126);
+    }
+    pid
+}
+
+unsafe extern "C" fn child(launch: usize) -> ! {
+    // SAFETY: `start` passes its `Launch`, and waits.
+    let launch = unsafe { &mut *(launch as *mut Launch) };
+    // In a group of its own, what a terminal sends reaches the command once, not twice.
+    call!(SETPGID, 0, 0);
+    let pid = call!(GETPID, 0) as i32;
+    call!(IOCTL, 0, TIOCSPGRP, &raw const pid);
+    call!(SIGPROCMASK, SIG_SETMASK, &0u64 as *const u64, 0, 8);
+    // SAFETY: the settings are laid out as the contract says.
+    launch.errno = unsafe { execute(launch) };
+    exit(126)
+}
+
+/// Returns an errno.
+unsafe fn execute(launch: &Launch) -> usize {
+    // SAFETY: the list goes on past the empty string that ends the settings.
+    let string = |index| unsafe { *launch.settings.add(index) };
+    let mut rlimits = string(0);
+    // SAFETY: these are C strings, and `number` stops at their end.
+    let more = |text: *const u8| unsafe { *text != 0 };
+    while more(rlimits) {
+        let resource = number(&mut rlimits);
+        let limit = [number(&mut rlimits), number(&mut rlimits)];
+        let result = call!(PRLIMIT, 0, resource, limit.as_ptr(), 0);
+        if result < 0 {
+            return -result as usize;
+        }
+    }
+    let mut end = 1;
+    while more(string(end)) {
+        end += 1;
+    }
+    let environment = launch.settings.wrapping_add(end + 1);
+    search((1..end).map(string), |path| {
+        -call!(EXECVE, path, launch.arguments, environment) as usize
+    })
+}
+
+/// Takes digits and the space after them.
+fn number(text: &mut *const u8) -> u64 {
+    let mut value = 0u64;
+    loop {
+        // SAFETY: every number is followed by a space, which ends the loop.
+        let byte = unsafe { **text };
+        *text = text.wrapping_add(1);
+        if !byte.is_ascii_digit() {
+            return value;
+        }
+        value = value.wrapping_mul(10).wrapping_add(u64::from(byte - b'0'));
+    }
+}
+
+fn reap(command: isize) {
+    loop {
+        let mut status = 0u32;
+        match call!(WAIT4, -1isize, &raw mut status, WNOHANG_WALL, 0) {
+            ..=0 => return,
+            // A command that asked to be traced by its parent is reported when it stops.
+            pid if pid != command || status & 0x7f == 0x7f => {}
+            _ => {
+                let code = match status & 0x7f {
+                    0 => status >> 8,
+                    signal => 128 + signal,
+                };
+                finish(NOTE_ENDED + (status & 0xffff) as usize, code as usize)
+            }
+        }
+    }
+}
+
+fn finish(note: usize, code: usize) -> ! {
+    call!(FTRUNCATE, NOTE_FD, note);
+    exit(code)
+}
+
+fn exit(code: usize) -> ! {
+    loop {
+        call!(EXIT_GROUP, code);
+    }
+}
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    exit(125)
+}

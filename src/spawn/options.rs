@@ -1,0 +1,52 @@
+//! What a launch needs besides its blueprint: descriptors, and the way in which it is to start.
+
+use std::{collections::BTreeMap, os::fd::OwnedFd, sync::Arc};
+
+use super::Placement;
+use crate::spec::blueprint::Namespace;
+
+pub type Shared = Arc<OwnedFd>;
+
+#[derive(Debug, Default)]
+pub struct Options {
+    pub placement: Placement,
+    /// Descriptors 0, 1 and 2. `None` is the container's own `/dev/null`.
+    pub stdio: [Option<Shared>; 3],
+    /// Descriptors 3 and up. Not together with `init`.
+    pub preserved: Vec<Shared>,
+    /// Namespaces to join, whatever the blueprint says of them. Each is a namespace or a pidfd.
+    pub joins: BTreeMap<Namespace, Shared>,
+    /// Run the command under the init, which leaves its [`Note`](super::Note) in this empty file.
+    pub init: Option<Shared>,
+    /// The child is killed when this process ends.
+    pub die_with_parent: bool,
+    /// Where the child waits for its parent.
+    pub gates: Vec<Gate>,
+    /// Use the gated mode even if nothing else calls for it.
+    pub fork: bool,
+    /// Copy the launcher's mount namespace and pivot in the copy, even if a minimal one would do.
+    pub copy_mounts: bool,
+    /// A Unix socket that gets the master of the blueprint's terminal.
+    pub terminal_socket: Option<Shared>,
+    /// A Unix socket that gets the seccomp listener, if the filter's flags ask for one.
+    pub listener_socket: Option<Shared>,
+    /// The child passes [`Gate::Held`] and then waits for a byte from here, not for its parent.
+    pub hold: Option<Shared>,
+}
+
+/// A point in a plan, in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gate {
+    /// The final process exists, in all its namespaces but possibly that of its mounts.
+    Namespaces,
+    /// The mounts are made, and the root is not yet switched or read-only.
+    Mounted,
+    /// Only the exec is left.
+    Ready,
+    /// As `Ready`, and the command was found. The parent may exit.
+    Held,
+}
+
+impl Gate {
+    pub(super) const ALL: [Self; 4] = [Self::Namespaces, Self::Mounted, Self::Ready, Self::Held];
+}

@@ -1,0 +1,170 @@
+//! The parent's side of a child between its clone and its exec.
+
+use std::{io, os::fd::OwnedFd, sync::Arc};
+
+use super::{
+    Abort, Child, Gate, Plan,
+    child::open_pidfd,
+    clone::{CGROUP_STEP, TABLE_STEP},
+    context::Report,
+    init::contract::EXEC_STEP,
+    plan::{Script, cannot},
+    spawner,
+};
+use crate::{
+    ring::Fd,
+    spec::{Failure, Signal, Stage},
+};
+
+pub struct Starting {
+    child: Child,
+    script: Arc<Script>,
+    /// Came through shared memory, ahead of the pipe.
+    early: Option<Report>,
+    report: Option<Fd>,
+    resume: Option<OwnedFd>,
+    at_gate: bool,
+}
+
+/// Runs a plan that has no gates, up to the exec.
+pub async fn spawn(plan: Plan) -> Result<Child, Failure> {
+    let mut starting = Starting::begin(plan, &Abort::default()).await?;
+    while starting.advance().await?.is_some() {}
+    Ok(starting.into_child())
+}
+
+impl Starting {
+    /// Makes the child. Until this returns, `abort` kills it; from then on, a signal does.
+    pub async fn begin(plan: Plan, abort: &Abort) -> Result<Self, Failure> {
+        let script = Arc::new(plan.script);
+        let cloned = spawner::run(script.clone(), plan.start, abort).await;
+        let cloned = cloned.map_err(cannot(CREATE))?;
+        let child = Child::new(cloned.pidfd, cloned.identity);
+        if abort.is_wanted() {
+            let _ = child.signal(Signal::KILL);
+        }
+        Ok(Self {
+            child,
+            script,
+            early: cloned.failure,
+            report: plan.pipes.report.map(Fd::from),
+            resume: plan.pipes.resume,
+            at_gate: false,
+        })
+    }
+
+    /// It may be replaced by another before the first gate.
+    pub fn child(&self) -> &Child {
+        &self.child
+    }
+
+    pub fn into_child(self) -> Child {
+        self.child
+    }
+
+    /// Lets the child run to its next gate. `None` means that it has executed the command, or was
+    /// killed. After an error it is dead and reaped.
+    pub async fn advance(&mut self) -> Result<Option<Gate>, Failure> {
+        let progress = self.follow().await;
+        if progress.is_err() {
+            let _ = self.child.signal(Signal::KILL);
+            let _ = self.child.wait().await;
+        }
+        progress
+    }
+
+    async fn follow(&mut self) -> Result<Option<Gate>, Failure> {
+        if std::mem::take(&mut self.at_gate) {
+            self.resume();
+        }
+        loop {
+            match self.next().await.map_err(cannot("hear from the child"))? {
+                None => return Ok(None),
+                Some(Report::At(gate)) => {
+                    self.at_gate = gate != Gate::Held;
+                    return Ok(Some(gate));
+                }
+                Some(Report::Failed { step, errno }) => return Err(self.explain(step, errno)),
+                Some(Report::Unmapped) => {
+                    if let Some(maps) = &self.script.id_maps {
+                        let written = maps.write(self.child.pid());
+                        written.map_err(cannot("write the id maps"))?;
+                    }
+                }
+                Some(Report::Respawned { pid }) => {
+                    let pidfd = open_pidfd(pid).map_err(cannot("open a pidfd"))?;
+                    let next = Child::new(pidfd, self.child.identity().successor(pid));
+                    let _ = std::mem::replace(&mut self.child, next).wait().await;
+                }
+            }
+            self.resume();
+        }
+    }
+
+    /// A child that has died cannot take the byte; the end of its reports tells.
+    fn resume(&self) {
+        if let Some(pipe) = &self.resume {
+            let _ = rustix::io::write(pipe, &[0]);
+        }
+    }
+
+    async fn next(&mut self) -> io::Result<Option<Report>> {
+        match (self.early.take(), &self.report) {
+            (None, Some(pipe)) => {
+                let word = pipe.read(size_of::<u64>()).await?[..].try_into().ok();
+                Ok(word.map(|word| Report::decode(u64::from_le_bytes(word))))
+            }
+            (early, _) => Ok(early),
+        }
+    }
+
+    fn explain(&self, step: u32, errno: i32) -> Failure {
+        let what = match step {
+            EXEC_STEP => return exec_failure(&self.script.command, errno),
+            CGROUP_STEP => "join the cgroup",
+            TABLE_STEP => "pass descriptors to the child",
+            _ => (self.script.steps.get(step as usize)).map_or("start", |step| &step.what),
+        };
+        failure(what, io::Error::from_raw_os_error(errno))
+    }
+}
+
+const CREATE: &str = "create the process";
+
+/// The command itself could not be executed.
+pub fn exec_failure(command: &str, errno: i32) -> Failure {
+    let error = io::Error::from_raw_os_error(errno);
+    let mut failure = Failure::io(Stage::Exec, format!("cannot run {command:?}"), error);
+    failure.message += match errno {
+        libc::ENOENT if command.contains('/') => " (it or its interpreter is not in the root)",
+        libc::ENOENT => " (executable file not found in $PATH)",
+        libc::EACCES => " (it must be a file with execute permission, on a mount that allows it)",
+        libc::ENOEXEC => " (it is for another architecture, or a script without a #! line)",
+        libc::E2BIG => " (shorten the arguments or the environment)",
+        libc::ENOMEM => " (raise the memory limit)",
+        libc::EAGAIN => " (raise the limit on processes)",
+        _ => "",
+    };
+    failure
+}
+
+/// Names the ceiling or setting that an errno stands for.
+pub(super) fn failure(what: &str, error: io::Error) -> Failure {
+    let creating = what == CREATE || what.contains("namespaces");
+    let mut failure = Failure::io(Stage::Starting, format!("cannot {what}"), error);
+    failure.message += match failure.errno.unwrap_or(0) {
+        libc::EMFILE => " (raise the limit on descriptors with ulimit -n)",
+        libc::ENFILE => " (raise the sysctl fs.file-max)",
+        libc::ENOMEM => " (the host or the container's memory limit leaves too little)",
+        libc::EAGAIN if creating => {
+            " (raise the sysctl kernel.pid_max or kernel.threads-max, pids.max of the parent \
+             cgroup, or ulimit -u)"
+        }
+        libc::ENOSPC if creating => " (raise the sysctls user.max_*_namespaces)",
+        libc::EPERM if creating => {
+            " (run as root, or allow unprivileged user namespaces; see sortie doctor)"
+        }
+        _ => "",
+    };
+    failure
+}

@@ -1,0 +1,164 @@
+//! The end of a plan: the exec of the command, or of the init that then runs it.
+
+use std::{
+    ffi::{CString, OsStr},
+    fmt::Write,
+    os::{fd::RawFd, unix::ffi::OsStrExt},
+    path::Path,
+};
+
+use rustix::{
+    fs::{Access, AtFlags, CWD, FileType, accessat, stat},
+    io::{Errno, Result},
+};
+
+use super::{Passed, process};
+use crate::{
+    spawn::{
+        Gate, Options, Plan,
+        context::{Report, await_byte, borrow},
+        init::contract::{EXEC_STEP, search},
+        plan::{Compiled, text},
+        raw::{self, address},
+    },
+    spec::blueprint::Process,
+};
+
+const DEFAULT_PATH: &[u8] = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// A list as `execve` takes it.
+struct Strings {
+    _strings: Vec<CString>,
+    addresses: Vec<usize>,
+}
+
+impl Strings {
+    fn new(strings: impl IntoIterator<Item = Compiled<CString>>) -> Compiled<Self> {
+        let strings = strings.into_iter().collect::<Compiled<Vec<_>>>()?;
+        let addresses = strings.iter().map(|string| string.as_ptr() as usize);
+        Ok(Self {
+            addresses: addresses.chain([0]).collect(),
+            _strings: strings,
+        })
+    }
+
+    fn address(&self) -> usize {
+        self.addresses.as_ptr() as usize
+    }
+}
+
+/// The paths that `program` may have.
+fn candidates(program: &OsStr, environment: &[impl AsRef<OsStr>]) -> Compiled<Vec<CString>> {
+    match program.as_bytes() {
+        [] => return Ok(Vec::new()),
+        name if name.contains(&b'/') => return Ok(vec![text(program)?]),
+        _ => {}
+    }
+    let mut variables = environment.iter().map(|entry| entry.as_ref().as_bytes());
+    let path = variables.find_map(|entry| entry.strip_prefix(b"PATH="));
+    let directories = path.unwrap_or(DEFAULT_PATH).split(|&byte| byte == b':');
+    let join = |directory| text(Path::new(OsStr::from_bytes(directory)).join(program));
+    directories.map(join).collect()
+}
+
+fn errno_of<T>(result: Result<T>) -> usize {
+    result
+        .err()
+        .map_or(0, |errno| errno.raw_os_error() as usize)
+}
+
+pub fn execute(plan: &mut Plan, process: &Process, options: &Options, passed: &Passed) -> Compiled {
+    let program = OsStr::new(process.args.first().map_or("", String::as_str));
+    plan.gate(options, Gate::Ready);
+    if let Some(pipe) = passed.hold {
+        hold(plan, candidates(program, &process.env)?, pipe);
+    }
+    // The init wants every signal blocked, as they are until now.
+    if passed.init.is_none() {
+        unblock_signals(plan);
+    }
+    if process.no_new_privileges {
+        process::filter(plan, process, passed);
+    }
+    match passed.init {
+        Some(init) => execute_init(plan, program, process, init),
+        None => execute_last(plan, program, &process.args, &process.env),
+    }
+}
+
+pub fn execute_directly(
+    plan: &mut Plan,
+    program: &OsStr,
+    arguments: &[impl AsRef<OsStr>],
+    environment: &[impl AsRef<OsStr>],
+) -> Compiled {
+    unblock_signals(plan);
+    execute_last(plan, program, arguments, environment)
+}
+
+fn unblock_signals(plan: &mut Plan) {
+    plan.step("unblock signals", |_| raw::set_signal_mask(0));
+}
+
+fn execute_last(
+    plan: &mut Plan,
+    program: &OsStr,
+    arguments: &[impl AsRef<OsStr>],
+    environment: &[impl AsRef<OsStr>],
+) -> Compiled {
+    let paths = candidates(program, environment)?;
+    let arguments = Strings::new(arguments.iter().map(text))?;
+    let environment = Strings::new(environment.iter().map(text))?;
+    plan.script.command = program.to_string_lossy().into();
+    plan.step("execute the command", move |_| {
+        let errno = search(paths.iter(), |path| {
+            let call = [address(&**path), arguments.address(), environment.address()];
+            // SAFETY: reads a string and two lists of strings.
+            errno_of(unsafe { raw::call(libc::SYS_execve, call) })
+        });
+        Err(Errno::from_raw_os_error(errno as i32))
+    });
+    Ok(())
+}
+
+fn execute_init(plan: &mut Plan, program: &OsStr, process: &Process, init: RawFd) -> Compiled {
+    let mut rlimits = String::new();
+    for limit in &process.rlimits {
+        let _ = write!(rlimits, "{} {} {} ", limit.resource, limit.soft, limit.hard);
+    }
+    let paths = candidates(program, &process.env)?.into_iter().map(Ok);
+    let settings = [text(rlimits)].into_iter().chain(paths).chain([text("")]);
+    let environment = Strings::new(settings.chain(process.env.iter().map(text)))?;
+    let name = [text("sortie-init")].into_iter();
+    let arguments = Strings::new(name.chain(process.args.iter().map(text)))?;
+    plan.script.command = program.to_string_lossy().into();
+    plan.step("execute the init", move |_| {
+        let (arguments, environment) = (arguments.address(), environment.address());
+        let flags = libc::AT_EMPTY_PATH as usize;
+        let call = [init as usize, address(c""), arguments, environment, flags];
+        // SAFETY: reads a string and two lists of strings.
+        unsafe { raw::call(libc::SYS_execveat, call) }.map(drop)
+    });
+    Ok(())
+}
+
+/// Nobody may be there to hear of a failed exec, so the command is looked for first.
+fn hold(plan: &mut Plan, paths: Vec<CString>, pipe: RawFd) {
+    plan.step("wait for the start", move |context| {
+        let errno = search(paths.iter(), |path| {
+            errno_of(
+                match FileType::from_raw_mode(stat(path).map_or(0, |file| file.st_mode)) {
+                    FileType::Directory => Err(Errno::ACCESS),
+                    _ => accessat(CWD, path, Access::EXEC_OK, AtFlags::empty()),
+                },
+            )
+        });
+        if errno != 0 {
+            let (step, errno) = (EXEC_STEP, errno as i32);
+            context.tell(Report::Failed { step, errno })?;
+            raw::exit(127);
+        }
+        context.tell(Report::At(Gate::Held))?;
+        await_byte(borrow(pipe))
+    });
+}

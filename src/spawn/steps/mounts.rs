@@ -1,0 +1,211 @@
+//! The mounts of a blueprint. Every target is reached by descriptor, never by path.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::{
+    fs::{CWD, Mode, OFlags, ResolveFlags, open},
+    io::{Errno, Result},
+    mount::{MountFlags, MoveMountFlags, OpenTreeFlags, move_mount, open_tree},
+    process::fchdir,
+};
+
+use super::resolve::{self, Kind};
+use crate::{
+    spawn::{
+        Plan,
+        context::Slot,
+        plan::{Compiled, text},
+        raw::MountChange,
+    },
+    spec::blueprint::{Attributes, Mount, Propagation, PropagationKind, Source},
+};
+
+pub const PRIVATE: Propagation = Propagation {
+    kind: PropagationKind::Private,
+    recursive: true,
+};
+
+pub fn is_private(propagation: Option<Propagation>) -> bool {
+    propagation.is_none_or(|given| given == PRIVATE)
+}
+
+/// Whether it can be finished in a namespace that has none of the host's paths.
+pub fn needs_no_host(mount: &Mount) -> bool {
+    const VIRTUAL: [&str; 6] = ["proc", "tmpfs", "devpts", "mqueue", "sysfs", "cgroup2"];
+    let virtual_or_bound = match &mount.source {
+        Source::Filesystem { kind, .. } => VIRTUAL.contains(&kind.as_str()),
+        _ => true,
+    };
+    virtual_or_bound && is_private(mount.propagation)
+}
+
+/// A detached copy of the mount at `fd`.
+pub fn copy_tree(fd: impl AsFd, recursive: bool) -> Result<OwnedFd> {
+    let mut flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    flags.set(OpenTreeFlags::AT_RECURSIVE, recursive);
+    open_tree(fd, c"", flags | OpenTreeFlags::AT_EMPTY_PATH)
+}
+
+pub fn attach(tree: impl AsFd, target: impl AsFd) -> Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    move_mount(tree, c"", target, c"", flags)
+}
+
+pub fn propagate(mount: impl AsFd, to: Propagation) -> Result<()> {
+    let propagation = match to.kind {
+        PropagationKind::Private => libc::MS_PRIVATE,
+        PropagationKind::Slave => libc::MS_SLAVE,
+        PropagationKind::Shared => libc::MS_SHARED,
+        PropagationKind::Unbindable => libc::MS_UNBINDABLE,
+    };
+    let change = MountChange {
+        propagation,
+        ..MountChange::default()
+    };
+    change.apply(mount, to.recursive)
+}
+
+fn change(attributes: Attributes) -> MountChange {
+    MountChange {
+        set: attributes.set,
+        clear: attributes.clear,
+        ..MountChange::default()
+    }
+}
+
+/// The flags of `mount` that stand for these attributes.
+fn flags(attributes: Attributes) -> MountFlags {
+    let atime = match attributes.set & libc::MOUNT_ATTR__ATIME {
+        libc::MOUNT_ATTR_NOATIME => MountFlags::NOATIME,
+        libc::MOUNT_ATTR_STRICTATIME => MountFlags::STRICTATIME,
+        _ => MountFlags::empty(),
+    };
+    let pairs = [
+        (libc::MOUNT_ATTR_RDONLY, MountFlags::RDONLY),
+        (libc::MOUNT_ATTR_NOSUID, MountFlags::NOSUID),
+        (libc::MOUNT_ATTR_NODEV, MountFlags::NODEV),
+        (libc::MOUNT_ATTR_NOEXEC, MountFlags::NOEXEC),
+        (libc::MOUNT_ATTR_NODIRATIME, MountFlags::NODIRATIME),
+        (libc::MOUNT_ATTR_NOSYMFOLLOW, MountFlags::NOSYMFOLLOW),
+    ];
+    let set = pairs
+        .into_iter()
+        .filter(|(bit, _)| attributes.set & bit != 0);
+    set.fold(atime, |all, (_, flag)| all | flag)
+}
+
+/// Each mount, with the slot of its detached copy if it is a bind.
+pub struct Mounts<'a>(Vec<(&'a Mount, Option<Slot>)>);
+
+impl<'a> Mounts<'a> {
+    pub fn gather(plan: &mut Plan, mounts: &'a [Mount]) -> Compiled<Self> {
+        let gathered = mounts.iter().map(|mount| Ok((mount, gather(plan, mount)?)));
+        gathered.collect::<Compiled<_>>().map(Self)
+    }
+
+    /// Returns the mounts that are to become read-only once all else is made in them.
+    pub fn attach(self, plan: &mut Plan, root: Slot, user: bool) -> Compiled<Vec<Slot>> {
+        let mut read_only_later = Vec::new();
+        for (mount, tree) in self.0 {
+            match tree {
+                Some(tree) => attach_bind(plan, mount, tree, root)?,
+                None => read_only_later.extend(mount_new(plan, mount, root, user)?),
+            }
+        }
+        Ok(read_only_later)
+    }
+}
+
+fn gather(plan: &mut Plan, mount: &Mount) -> Compiled<Option<Slot>> {
+    let (base, path, recursive) = match &mount.source {
+        Source::Filesystem { .. } => return Ok(None),
+        Source::Bind { path, recursive } => (None, path, *recursive),
+        Source::Beneath { base, path } => (Some(text(base)?), path, false),
+    };
+    let (slot, name) = (plan.slot(), text(path)?);
+    let (own, mut all) = (change(mount.attributes), change(mount.recursive_attributes));
+    if is_private(mount.propagation) {
+        all.propagation = libc::MS_PRIVATE;
+    }
+    plan.step(format!("bind {path:?}"), move |context| {
+        let open = |path| open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+        let source = match &base {
+            Some(base) => resolve::open(open(base)?, &name)?,
+            None => open(&name)?,
+        };
+        let tree = copy_tree(source, recursive)?;
+        own.apply(&tree, false)?;
+        all.apply(&tree, true)?;
+        context.put(slot, tree)
+    });
+    Ok(Some(slot))
+}
+
+fn attach_bind(plan: &mut Plan, mount: &Mount, tree: Slot, root: Slot) -> Compiled {
+    let target = text(&mount.target)?;
+    let propagation = mount.propagation.filter(|&given| given != PRIVATE);
+    plan.step(format!("mount on {:?}", mount.target), move |context| {
+        let (root, tree) = (context.get(root), context.get(tree));
+        let kind = resolve::kind_of(tree)?;
+        let target = resolve::open_or_make(root, &target, kind)?;
+        match (kind, resolve::kind_of(&target)?) {
+            (Kind::Directory, Kind::File) => return Err(Errno::NOTDIR),
+            (Kind::File, Kind::Directory) => return Err(Errno::ISDIR),
+            _ => attach(tree, target)?,
+        }
+        propagation.map_or(Ok(()), |to| propagate(tree, to))
+    });
+    Ok(())
+}
+
+fn mount_new(plan: &mut Plan, mount: &Mount, root: Slot, user: bool) -> Compiled<Option<Slot>> {
+    let Source::Filesystem {
+        kind,
+        device,
+        options,
+    } = &mount.source
+    else {
+        return Ok(None);
+    };
+    let mut flags = flags(mount.attributes);
+    let later = (kind == "tmpfs" && flags.contains(MountFlags::RDONLY)).then(|| plan.slot());
+    if later.is_some() {
+        flags.remove(MountFlags::RDONLY);
+    }
+    // Behind a link, these could be put where the masks do not find them.
+    let no_links = kind == "proc" || kind == "sysfs";
+    let may_borrow_sysfs = user && kind == "sysfs";
+    let (all, propagation) = (change(mount.recursive_attributes), mount.propagation);
+    let revisit = later.is_some() || all != MountChange::default() || !is_private(propagation);
+    let what = format!("mount {kind} on {:?}", mount.target);
+    let (path, data) = (text(&mount.target)?, text(options.join(","))?);
+    let (kind, device) = (text(kind)?, text(device)?);
+    plan.step(what, move |context| {
+        let root = context.get(root);
+        let mut target = resolve::open_or_make(root, &path, Kind::Directory)?;
+        if no_links {
+            target = resolve::open_with(root, &path, OFlags::PATH, ResolveFlags::NO_SYMLINKS)?;
+        }
+        fchdir(&target)?;
+        match rustix::mount::mount(&device, c".", &kind, flags, &*data) {
+            Err(Errno::PERM) if may_borrow_sysfs => borrow_sysfs(&target)?,
+            mounted => mounted?,
+        }
+        if !revisit {
+            return Ok(());
+        }
+        let mounted = resolve::open(root, &path)?;
+        all.apply(&mounted, true)?;
+        propagation.map_or(Ok(()), |to| propagate(&mounted, to))?;
+        later.map_or(Ok(()), |slot| context.put(slot, mounted))
+    });
+    Ok(later)
+}
+
+/// Only the user namespace that owns a network namespace can mount its sysfs.
+fn borrow_sysfs(target: impl AsFd) -> Result<()> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let tree = open_tree(CWD, c"/sys", flags | OpenTreeFlags::AT_RECURSIVE)?;
+    MountChange::read_only().apply(&tree, true)?;
+    attach(tree, target)
+}

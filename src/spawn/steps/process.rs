@@ -1,0 +1,267 @@
+//! Makes the child the process that the blueprint describes, and takes its privileges away.
+
+use std::{
+    ffi::CStr,
+    os::fd::{AsRawFd, RawFd},
+    sync::{Arc, OnceLock},
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    fs::{CWD, Mode, OFlags, ResolveFlags, openat2},
+    io::{Errno, Result},
+    process::{Gid, Uid, fchdir, setsid, umask},
+    thread::{
+        CapabilitySet, CapabilitySets, set_capabilities, set_thread_groups, set_thread_res_gid,
+        set_thread_res_uid,
+    },
+};
+
+use super::{Passed, namespaces::Namespaces, resolve, scheduling, terminal};
+use crate::{
+    spawn::{
+        Options, Plan,
+        context::{Slot, borrow},
+        plan::{Compiled, text},
+        raw::{self, address},
+    },
+    spec::blueprint::{Capabilities, Filter, Namespace, Process, Rlimit},
+};
+
+/// What needs the host's `/proc`, or privileges that a user namespace takes away.
+pub fn prepare(plan: &mut Plan, process: &Process) -> Compiled {
+    plan.step("clear the umask", |_| {
+        umask(Mode::empty());
+        Ok(())
+    });
+    if let Some(score) = process.oom_score_adj {
+        let file = c"/proc/self/oom_score_adj";
+        write(plan, "set oom_score_adj", file, score.to_string());
+    }
+    if let Some(profile) = &process.apparmor_profile {
+        let file = c"/proc/self/attr/apparmor/exec";
+        write(
+            plan,
+            "set the AppArmor profile",
+            file,
+            format!("exec {profile}"),
+        );
+    }
+    if let Some(label) = &process.selinux_label {
+        let file = c"/proc/self/attr/exec";
+        write(plan, "set the SELinux label", file, label.clone());
+    }
+    for &limit in &process.rlimits {
+        plan.step(describe(limit), move |_| raise_ceiling(limit));
+    }
+    Ok(())
+}
+
+fn write(plan: &mut Plan, what: &'static str, file: &'static CStr, content: String) {
+    plan.step(what, move |_| {
+        raw::write_file(CWD, file, content.as_bytes())
+    });
+}
+
+fn describe(limit: Rlimit) -> String {
+    let Rlimit {
+        resource,
+        soft,
+        hard,
+    } = limit;
+    format!("set rlimit {resource} to {soft}:{hard}")
+}
+
+/// Returns the earlier soft and hard limit.
+fn prlimit(resource: u32, new: Option<&[u64; 2]>) -> Result<[u64; 2]> {
+    let mut old = [0; 2];
+    let (new, into) = (new.map_or(0, address), &raw mut old as usize);
+    // SAFETY: reads and writes a pair of limits each.
+    unsafe { raw::call(libc::SYS_prlimit64, [0, resource as usize, new, into]) }?;
+    Ok(old)
+}
+
+/// The limit itself comes last, since it could stop the plan or the init from working.
+fn raise_ceiling(limit: Rlimit) -> Result<()> {
+    match prlimit(limit.resource, None)? {
+        _ if limit.soft > limit.hard => Err(Errno::INVAL),
+        [soft, hard] if hard < limit.hard => {
+            prlimit(limit.resource, Some(&[soft, limit.hard])).map(drop)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Frees the child from its launcher's terminal, and from the signals that it ignores.
+pub fn detach(plan: &mut Plan) {
+    static IGNORED: OnceLock<Vec<i32>> = OnceLock::new();
+    let ignored = IGNORED.get_or_init(|| {
+        // While this one is ignored, the kernel throws away every child's status.
+        if raw::is_ignored(libc::SIGCHLD) {
+            let _ = raw::restore_default_action(libc::SIGCHLD);
+        }
+        (1..=64).filter(|&signal| raw::is_ignored(signal)).collect()
+    });
+    plan.step("start a session", move |_| {
+        (ignored.iter()).try_for_each(|&signal| raw::restore_default_action(signal))?;
+        setsid().map(drop)
+    });
+}
+
+pub fn enter_directory(plan: &mut Plan, process: &Process, root: Slot) -> Compiled {
+    let path = process.cwd.as_os_str();
+    let name = text(if path.is_empty() { "/".as_ref() } else { path })?;
+    plan.step(
+        format!("enter the working directory {name:?}"),
+        move |context| fchdir(resolve::open(context.get(root), &name)?),
+    );
+    Ok(())
+}
+
+pub fn open_null_streams(plan: &mut Plan) {
+    let streams = plan.null_streams;
+    if !streams.contains(&true) {
+        return;
+    }
+    plan.step("open /dev/null", move |_| {
+        let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let resolve = ResolveFlags::NO_MAGICLINKS;
+        let null = openat2(CWD, c"/dev/null", flags, Mode::empty(), resolve)?;
+        let mut wanted = (0..3).filter(|&stream| streams[stream as usize]);
+        // SAFETY: these streams hold a placeholder.
+        wanted.try_for_each(|stream| unsafe { raw::dup3(null.as_raw_fd(), stream, 0) })
+    });
+}
+
+pub fn restrict(
+    plan: &mut Plan,
+    process: &Process,
+    options: &Options,
+    namespaces: &Namespaces,
+    passed: &Passed,
+) -> Compiled {
+    open_null_streams(plan);
+    scheduling::add(plan, process);
+    let mask = Mode::from_raw_mode(process.umask.unwrap_or(0o022));
+    plan.step("set the umask", move |_| {
+        umask(mask);
+        Ok(())
+    });
+    if options.init.is_none() {
+        for &limit in &process.rlimits {
+            let pair = [limit.soft, limit.hard];
+            plan.step(describe(limit), move |_| {
+                prlimit(limit.resource, Some(&pair)).map(drop)
+            });
+        }
+    }
+    // Without no_new_privs, a filter takes a capability that is about to go.
+    if !process.no_new_privileges {
+        filter(plan, process, passed);
+    }
+    let capabilities = process.capabilities;
+    plan.step("drop capabilities", move |_| drop_bounding(capabilities));
+    change_ids(plan, process, namespaces.is_own(Namespace::User));
+    plan.step("set the capabilities", move |_| set(capabilities));
+    if process.no_new_privileges {
+        plan.step("set no_new_privs", |_| {
+            raw::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0)
+        });
+    }
+    tie_to_parent(plan, options);
+    Ok(())
+}
+
+fn bits(set: u64) -> impl Iterator<Item = usize> {
+    (0..64).filter(move |bit| set >> bit & 1 == 1)
+}
+
+fn drop_bounding(capabilities: Capabilities) -> Result<()> {
+    for capability in bits(!capabilities.bounding) {
+        match raw::prctl(libc::PR_CAPBSET_DROP, capability, 0) {
+            // Past the last that this kernel knows.
+            Err(Errno::INVAL) => break,
+            dropped => dropped?,
+        }
+    }
+    Ok(())
+}
+
+fn change_ids(plan: &mut Plan, process: &Process, user_namespace: bool) {
+    let (uid, gid) = (process.uid, process.gid);
+    let groups = process.groups.iter().copied();
+    let groups: Vec<_> = groups.map(Gid::from_raw_unchecked).collect();
+    plan.step(format!("become user {uid}:{gid}"), move |_| {
+        // To the kernel this number means "leave as it is", which would be root.
+        if uid == u32::MAX || gid == u32::MAX {
+            return Err(Errno::INVAL);
+        }
+        match set_thread_groups(&groups) {
+            // A namespace that was mapped without privilege cannot change its groups.
+            Err(Errno::PERM) if user_namespace => {}
+            set => set?,
+        }
+        let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+        raw::prctl(libc::PR_SET_KEEPCAPS, 1, 0)?;
+        set_thread_res_gid(gid, gid, gid)?;
+        set_thread_res_uid(uid, uid, uid)
+    });
+}
+
+/// No child can have a capability that its launcher lacks, so those are left out.
+fn set(capabilities: Capabilities) -> Result<()> {
+    let held = rustix::thread::capabilities(None)?.permitted;
+    let within = |bits| CapabilitySet::from_bits_retain(bits) & held;
+    let sets = CapabilitySets {
+        effective: within(capabilities.effective & capabilities.permitted),
+        permitted: within(capabilities.permitted),
+        inheritable: within(capabilities.inheritable & capabilities.bounding),
+    };
+    set_capabilities(None, sets)?;
+    let change = |how: i32, capability| raw::prctl(libc::PR_CAP_AMBIENT, how as usize, capability);
+    change(libc::PR_CAP_AMBIENT_CLEAR_ALL, 0)?;
+    let ambient = capabilities.ambient & (sets.permitted & sets.inheritable).bits();
+    bits(ambient).try_for_each(|capability| change(libc::PR_CAP_AMBIENT_RAISE, capability))
+}
+
+/// Comes after the change of ids, which would undo it.
+pub fn tie_to_parent(plan: &mut Plan, options: &Options) {
+    if !options.die_with_parent {
+        return;
+    }
+    plan.step("follow the launcher's end", |context| {
+        raw::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as usize, 0)?;
+        // A parent that died before that has closed its end of the pipe.
+        let report = borrow(context.report.ok_or(Errno::BADF)?);
+        let mut pipe = [PollFd::new(&report, PollFlags::empty())];
+        match poll(&mut pipe, Some(&Default::default()))? {
+            0 => Ok(()),
+            _ => Err(Errno::PIPE),
+        }
+    });
+}
+
+pub fn filter(plan: &mut Plan, process: &Process, passed: &Passed) {
+    if let Some(filter) = &process.seccomp {
+        let (filter, socket) = (Arc::clone(filter), passed.listener_socket);
+        plan.step("load the seccomp filter", move |_| load(&filter, socket));
+    }
+}
+
+fn load(filter: &Filter, listener_socket: Option<RawFd>) -> Result<()> {
+    let program = libc::sock_fprog {
+        len: u16::try_from(filter.instructions.len()).map_err(|_| Errno::TOOBIG)?,
+        filter: filter.instructions.as_ptr().cast_mut().cast(),
+    };
+    let mode = libc::SECCOMP_SET_MODE_FILTER as usize;
+    let arguments = [mode, filter.flags as usize, address(&program)];
+    // SAFETY: reads the program, whose instructions have the layout of `sock_filter`.
+    let listener = unsafe { raw::call(libc::SYS_seccomp, arguments) }?;
+    let listens = u64::from(filter.flags) & libc::SECCOMP_FILTER_FLAG_NEW_LISTENER != 0;
+    match listener_socket.filter(|_| listens) {
+        Some(socket) => {
+            terminal::send_descriptor(borrow(socket), b"seccomp", borrow(listener as _))
+        }
+        None => Ok(()),
+    }
+}

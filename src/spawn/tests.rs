@@ -1,0 +1,228 @@
+use std::{fs::File, io::Read, os::fd::OwnedFd, time::Duration};
+
+use super::*;
+use crate::{
+    ring,
+    spec::{Exit, Failure, Stage, blueprint::*},
+};
+
+fn mount(target: &str, source: Source) -> Mount {
+    Mount {
+        target: target.into(),
+        source,
+        attributes: Attributes::default(),
+        recursive_attributes: Attributes::default(),
+        propagation: None,
+    }
+}
+
+/// The host's programs on a tmpfs, running `script`.
+fn blueprint(script: &str) -> Blueprint {
+    use Namespace::*;
+    let new = |kind: &str, target| {
+        let options = Vec::from_iter((kind == "tmpfs").then(|| "mode=755".into()));
+        let (kind, device) = (kind.into(), kind.into());
+        mount(
+            target,
+            Source::Filesystem {
+                kind,
+                device,
+                options,
+            },
+        )
+    };
+    let bind = |path: &str| {
+        mount(
+            path,
+            Source::Bind {
+                path: path.into(),
+                recursive: true,
+            },
+        )
+    };
+    let programs = ["/usr", "/bin", "/lib", "/lib64"].map(bind);
+    Blueprint {
+        namespaces: [Pid, Network, Ipc, Uts, Cgroup, Mount]
+            .map(|kind| (kind, Membership::New))
+            .into(),
+        mounts: [&programs[..], &[new("proc", "/proc"), new("tmpfs", "/dev")]].concat(),
+        nodes: Node::standard().collect(),
+        masked_paths: vec!["/proc/uptime".into(), "/proc/tty".into(), "/absent".into()],
+        read_only_paths: vec!["/proc/sys".into()],
+        hostname: Some("inside".into()),
+        root_read_only: true,
+        process: Process {
+            args: ["sh", "-c", script].map(String::from).into(),
+            cwd: "/work/here".into(),
+            no_new_privileges: true,
+            ..Process::default()
+        },
+        ..Blueprint::default()
+    }
+}
+
+fn run(blueprint: &Blueprint, mut options: Options) -> Result<(Exit, String), Failure> {
+    let (mut reader, writer) = std::io::pipe().unwrap();
+    let writer = Shared::new(writer.into());
+    options.stdio = [None, Some(writer.clone()), Some(writer)];
+    let plan = Plan::compile(blueprint, &options)?;
+    drop(options);
+    let exit = ring::block_on(async { Ok(spawn(plan).await?.wait().await.unwrap()) }).unwrap()?;
+    let mut output = String::new();
+    reader.read_to_string(&mut output).unwrap();
+    Ok((exit, output))
+}
+
+fn every_way() -> [Options; 3] {
+    [(false, false), (true, false), (false, true)].map(|(fork, copy_mounts)| Options {
+        fork,
+        copy_mounts,
+        ..Options::default()
+    })
+}
+
+const LOOK_AROUND: &str = "echo $$ $(uname -n) $PWD; cat /proc/uptime; ls /proc/tty; \
+    echo $(ls /proc/self/fd); touch /x 2>/dev/null || echo read-only; \
+    grep -E 'SigIgn|CapBnd' /proc/self/status | cut -f2";
+const SEEN: &str = "1 inside /work/here\n0 1 2 3\nread-only\n0000000000000000\n0000000000000000\n";
+
+#[test]
+fn every_way_of_starting_gives_the_same_container() {
+    for options in every_way() {
+        let result = run(&blueprint(LOOK_AROUND), options);
+        assert_eq!(result, Ok((Exit::Code(0), SEEN.into())));
+    }
+}
+
+#[test]
+fn a_user_namespace_gives_the_same_container_with_or_without_a_respawn() {
+    let mut blueprint = blueprint(LOOK_AROUND);
+    let map = IdMap {
+        container: 0,
+        host: 100_000,
+        size: 1000,
+    };
+    (blueprint.uid_map, blueprint.gid_map) = (vec![map], vec![map]);
+    for kind in [Namespace::User, Namespace::Time] {
+        blueprint.namespaces.insert(kind, Membership::New);
+        let result = run(&blueprint, Options::default());
+        assert_eq!(result, Ok((Exit::Code(0), SEEN.into())));
+    }
+}
+
+#[test]
+fn an_overlay_takes_the_writes_and_a_dangling_link_stays_inside() {
+    for (memory, copy_mounts) in [(false, false), (false, true), (true, false)] {
+        let folder = tempfile::tempdir_in("/dev/shm").unwrap();
+        for name in ["lower", "upper", "work"] {
+            std::fs::create_dir(folder.path().join(name)).unwrap();
+        }
+        let lower = folder.path().join("lower");
+        std::os::unix::fs::symlink("../../elsewhere/deep", lower.join("work")).unwrap();
+        let mut blueprint = blueprint("pwd -P >/file; cat /file");
+        let upper = if memory { Upper::Memory } else { Upper::Disk }(folder.path().into());
+        blueprint.root = Root::Overlay {
+            lower: vec![lower.clone()],
+            upper,
+        };
+        blueprint.root_read_only = false;
+        let result = run(
+            &blueprint,
+            Options {
+                copy_mounts,
+                ..Options::default()
+            },
+        );
+        assert_eq!(result, Ok((Exit::Code(0), "/elsewhere/deep/here\n".into())));
+        assert_eq!(std::fs::read_dir(lower).unwrap().count(), 1);
+        assert_eq!(folder.path().join("upper/file").exists(), !memory);
+    }
+}
+
+#[test]
+fn a_failed_step_is_named() {
+    for options in every_way() {
+        let mut blueprint = blueprint("true");
+        let source = Source::Bind {
+            path: "/no/such".into(),
+            recursive: false,
+        };
+        blueprint.mounts.push(mount("/x", source));
+        let message = run(&blueprint, options).unwrap_err().message;
+        assert_eq!(
+            message,
+            r#"cannot bind "/no/such": no such file or directory"#
+        );
+    }
+}
+
+fn under_init(blueprint: &Blueprint) -> (Result<String, Failure>, Note) {
+    let note: File = tempfile::tempfile().unwrap();
+    let init = Some(OwnedFd::from(note.try_clone().unwrap()).into());
+    let result = run(
+        blueprint,
+        Options {
+            init,
+            ..Options::default()
+        },
+    );
+    let note = Note::from_length(note.metadata().unwrap().len());
+    (result.map(|(_, output)| output), note)
+}
+
+#[test]
+fn the_init_notes_the_true_end_of_the_command() {
+    let ended = |script| under_init(&blueprint(script)).1;
+    assert_eq!(ended("exit 137"), Note::Ended(Exit::Code(137)));
+    assert_eq!(ended("kill -KILL $$"), Note::Ended(Exit::Signal(9)));
+    let forwarded = "kill -TERM 1; exec sleep 100";
+    assert_eq!(ended(forwarded), Note::Ended(Exit::Signal(15)));
+
+    let mut limited = blueprint("ulimit -Sn; ulimit -Hn; echo $(ls /proc/self/fd)");
+    limited.process.rlimits = vec![Rlimit {
+        resource: libc::RLIMIT_NOFILE,
+        soft: 50,
+        hard: 60,
+    }];
+    assert_eq!(under_init(&limited).0.unwrap(), "50\n60\n0 1 2 3\n");
+
+    limited.process.args = vec!["absent".into()];
+    let (result, note) = under_init(&limited);
+    assert_eq!(result.unwrap_err().stage, Stage::Exec);
+    assert_eq!(
+        note,
+        Note::NotExecuted {
+            errno: libc::ENOENT
+        }
+    );
+}
+
+fn help(script: &str, deadline: Duration) -> Result<Output, HelperError> {
+    let helper = Helper {
+        program: "sh".into(),
+        args: vec!["-c".into(), script.into()],
+        stdin: "in".into(),
+        deadline,
+        max_output: 1000,
+        ..Helper::default()
+    };
+    ring::block_on(helper.run()).unwrap()
+}
+
+#[test]
+fn a_helper_ends_with_its_process_its_deadline_or_its_cap() {
+    let long = Duration::from_secs(60);
+    let holder = "cat; echo err >&2; (while kill -0 $PPID; do sleep 1; done) & exit 3";
+    let output = help(holder, long).unwrap();
+    assert_eq!(output.exit, Exit::Code(3));
+    assert_eq!([output.stdout, output.stderr], [&b"in"[..], b"err\n"]);
+    let short = Duration::from_millis(50);
+    assert!(matches!(
+        help("exec sleep 60", short),
+        Err(HelperError::TimedOut(_))
+    ));
+    assert!(matches!(
+        help("exec yes", long),
+        Err(HelperError::TooMuchOutput(1000))
+    ));
+}
