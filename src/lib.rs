@@ -16,3 +16,4 @@ mod rootfs;
 mod server;
 mod spawn;
 mod spec;
+mod sys;

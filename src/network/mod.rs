@@ -1,5 +1,15 @@
 //! Network namespaces, CNI networks and the ports isolator.
 
+mod cni;
+mod names;
+mod netns;
+mod pool;
 mod settings;
+#[cfg(test)]
+mod tests;
 
+pub use cni::{Attachment, Cni};
+pub use names::{Reach, write_names};
+pub use netns::Netns;
+pub use pool::Pool;
 pub use settings::Settings;

@@ -1,0 +1,219 @@
+//! Finds a network's configuration by its name, and the programs of its plugins.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::attachment::{Object, Plugin, Version};
+use crate::spec::text;
+
+const MAX_FILE_BYTES: usize = 1 << 20;
+const MAX_PLUGINS: usize = 64;
+
+#[derive(Debug, PartialEq)]
+pub struct Config {
+    pub version: Version,
+    pub disable_gc: bool,
+    pub plugins: Vec<Object>,
+}
+
+/// The first file, by folder and then by name, that describes the network. A damaged file may be
+/// the one that was meant, so it is named if no other fits.
+pub fn find(folders: &[PathBuf], name: &str) -> Result<Config, Missing> {
+    let mut missing = Missing::default();
+    for path in folders.iter().flat_map(|folder| files(folder)) {
+        match read(&path) {
+            Ok(file) if file.get("name").is_some_and(|it| it == name) => {
+                return parse(file, &path.with_file_name(name)).map_err(|reason| Missing {
+                    invalid: Some(format!("{path:?}: {reason}")),
+                    ..Missing::default()
+                });
+            }
+            Ok(file) => (missing.others).extend(file.get("name").map(Value::to_string)),
+            Err(reason) => missing.unreadable = missing.unreadable.or(Some(reason)),
+        }
+    }
+    Err(missing)
+}
+
+/// Why there is no configuration.
+#[derive(Debug, Default)]
+pub struct Missing {
+    /// What is wrong with the file that has the name.
+    pub invalid: Option<String>,
+    unreadable: Option<String>,
+    others: Vec<String>,
+}
+
+impl Missing {
+    pub fn explain(self, folders: &[PathBuf], name: &str) -> String {
+        let hint = match (self.invalid, self.unreadable) {
+            (Some(reason), _) => return format!("cannot use the CNI network {name:?}: {reason}"),
+            (_, Some(reason)) => format!("one file was skipped: {reason}"),
+            _ if self.others.is_empty() => "add one, or set --cni-conf-dir".into(),
+            _ => format!("there are: {}", self.others.join(", ")),
+        };
+        format!("no CNI network is named {name:?} in {folders:?} ({hint})")
+    }
+}
+
+fn files(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let is_config = |path: &PathBuf| {
+        let extension = path.extension().and_then(|it| it.to_str());
+        matches!(extension, Some("conf" | "conflist" | "json")) && path.is_file()
+    };
+    let mut paths: Vec<_> = entries.map(|it| it.path()).filter(is_config).collect();
+    paths.sort();
+    paths
+}
+
+fn read(path: &Path) -> Result<Object, String> {
+    let text = text::read_file(path, MAX_FILE_BYTES).map_err(|error| error.to_string())?;
+    serde_json::from_str(&text).map_err(|error| format!("{path:?}: {error}"))
+}
+
+/// `additions` is the folder whose files each add a plugin to a list.
+fn parse(mut file: Object, additions: &Path) -> Result<Config, String> {
+    let offered = file.get("cniVersions").and_then(Value::as_array);
+    let offered = offered.into_iter().flatten().chain(file.get("cniVersion"));
+    let version = offered.filter_map(|it| Version::deserialize(it).ok()).max();
+    let version = version.ok_or("set \"cniVersion\" to 0.3.0, 0.3.1, 0.4.0, 1.0.0 or 1.1.0")?;
+    let flag = |key| file.get(key).is_some_and(|it| it == true || it == "true");
+    let (disable_gc, only_inlined) = (flag("disableGC"), flag("loadOnlyInlinedPlugins"));
+    let mut plugins = match file.remove("plugins") {
+        Some(list) => Vec::deserialize(list).map_err(|error| format!("\"plugins\": {error}"))?,
+        None if file.contains_key("type") => vec![file],
+        None => Vec::new(),
+    };
+    if !only_inlined {
+        for path in files(additions) {
+            plugins.push(read(&path)?);
+        }
+    }
+    if !(1..=MAX_PLUGINS).contains(&plugins.len()) {
+        return Err(format!("list 1 to {MAX_PLUGINS} \"plugins\""));
+    }
+    Ok(Config {
+        version,
+        disable_gc,
+        plugins,
+    })
+}
+
+impl Config {
+    pub fn accepts(&self, capability: &str) -> bool {
+        self.plugins.iter().any(|it| accepts(it, capability))
+    }
+}
+
+fn accepts(plugin: &Object, capability: &str) -> bool {
+    let capabilities = plugin.get("capabilities");
+    capabilities.is_some_and(|it| it[capability] == true)
+}
+
+/// Finds the plugin's program, and gives it those `arguments` that it has the capability for.
+pub fn bind(
+    mut config: Object,
+    arguments: &BTreeMap<String, Value>,
+    search: &[PathBuf],
+) -> Result<Plugin, String> {
+    let kind = config.get("type").and_then(Value::as_str);
+    let kind = kind.ok_or("every CNI plugin needs a \"type\"")?.to_owned();
+    let program = program(&kind, search)?;
+    let taken = arguments.iter().filter(|(name, _)| accepts(&config, name));
+    let taken: Object = taken.map(|(name, it)| (name.clone(), it.clone())).collect();
+    if !taken.is_empty() {
+        config.insert("runtimeConfig".into(), taken.into());
+    }
+    config.remove("capabilities");
+    Ok(Plugin {
+        kind,
+        program,
+        config,
+    })
+}
+
+pub fn program(kind: &str, search: &[PathBuf]) -> Result<PathBuf, String> {
+    if kind.contains(|c: char| c == '/' || c.is_control()) {
+        return Err(format!("the CNI plugin type {kind:?} is not a file name"));
+    }
+    let mut candidates = search.iter().map(|folder| folder.join(kind));
+    candidates.find(|path| path.is_file()).ok_or_else(|| {
+        format!(
+            "CNI plugin {kind} is not in {search:?} \
+             (install it, as with the package containernetworking-plugins, or set --cni-bin-dir)"
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn found(files: &[(&str, &[u8])]) -> Result<Config, String> {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, content) in files {
+            let path = folder.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, content).unwrap();
+        }
+        let folders = [folder.path().to_owned()];
+        find(&folders, "n").map_err(|missing| missing.explain(&folders, "n"))
+    }
+
+    #[test]
+    fn a_file_is_read_however_it_was_saved() {
+        let text =
+            "\u{feff}{\"cniVersion\": \"1.0.0\",\r\n\r\n\"name\": \"n\", \"type\": \"a\"}\r\n";
+        let wide: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for content in [text.as_bytes(), &wide] {
+            let config = found(&[("0.conf", b"{"), ("n.conf", content)]).unwrap();
+            assert_eq!(config.plugins[0]["type"], "a");
+        }
+    }
+
+    #[test]
+    fn a_list_takes_its_newest_known_version_and_the_plugins_beside_it() {
+        let list = json!({
+            "name": "n", "cniVersion": "0.4.0", "cniVersions": ["1.1.0", "9.0.0"],
+            "plugins": [{"type": "a"}],
+        });
+        let list = list.to_string();
+        let files = [
+            ("n.conflist", list.as_bytes()),
+            ("n/b.conf", br#"{"type": "b"}"#),
+        ];
+        let config = found(&files).unwrap();
+        assert_eq!((config.version, config.plugins.len()), (Version::V1_1, 2));
+    }
+
+    #[test]
+    fn a_bad_file_is_named_with_its_fault() {
+        let cases = [
+            (r#"{"name": "n","#, "n.conf\": EOF"),
+            (r#"{"name": "m"}"#, "there are: \"m\""),
+            (
+                r#"{"name": "n", "cniVersion": "0.1.0"}"#,
+                "set \"cniVersion\"",
+            ),
+            (r#"{"name": "n", "cniVersion": "1.0.0"}"#, "list 1 to 64"),
+            (
+                r#"{"name": "n", "cniVersion": "1.0.0", "plugins": [1]}"#,
+                "\"plugins\": ",
+            ),
+        ];
+        for (content, words) in cases {
+            let error = found(&[("n.conf", content.as_bytes())]).unwrap_err();
+            assert!(error.contains(words), "{error}");
+        }
+        assert!(program("../sh", &["/bin/x".into()]).is_err());
+    }
+}

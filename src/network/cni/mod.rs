@@ -1,0 +1,316 @@
+//! CNI networks: resolves a name to an attachment, and runs its plugins for ADD, DEL and GC.
+
+mod attachment;
+mod bridge;
+mod config;
+mod invoke;
+mod publish;
+mod roll;
+
+use std::{
+    cell::RefCell,
+    collections::HashMap,
+    io,
+    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    path::{Path, PathBuf},
+    rc::{Rc, Weak},
+    time::Duration,
+};
+
+use serde_json::{Value, json};
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+pub use self::attachment::{Attachment, Dns};
+use self::{
+    attachment::{Object, Plugin, Version},
+    bridge::Bridge,
+    config::Config,
+    invoke::{Fault, Runner, Verb},
+    roll::Roll,
+};
+use super::{Netns, Settings};
+use crate::{
+    spawn::Placement,
+    spec::{Failure, Id, Spec, Stage},
+};
+
+/// GC is nobody's concern, so it may delay a container's end only this long for each plugin.
+const GC_DEADLINE: Duration = Duration::from_secs(5);
+
+/// One for each engine. Making it touches nothing on the host.
+pub struct Cni {
+    conf_dirs: Vec<PathBuf>,
+    bin_dirs: Vec<PathBuf>,
+    timeout: Duration,
+    concurrency: usize,
+    /// Tells this directory's containers from those of the same id in another.
+    suffix: u32,
+    bridge: Bridge,
+    lanes: RefCell<HashMap<String, Weak<Lanes>>>,
+    /// By `CNI_CONTAINERID`.
+    host_ports: RefCell<HashMap<String, Vec<OwnedFd>>>,
+}
+
+/// Bounds the plugins of one network. ADDs that hang must not keep DELs from running.
+struct Lanes {
+    add: Semaphore,
+    del: Semaphore,
+}
+
+impl Cni {
+    /// `directory` is sortie's own, in its canonical form.
+    pub fn new(settings: &Settings, directory: &Path) -> Self {
+        Self {
+            conf_dirs: settings.conf_dirs(),
+            bin_dirs: settings.bin_dirs(),
+            timeout: settings.plugin_timeout(),
+            concurrency: settings.concurrency(),
+            suffix: crc32fast::hash(directory.as_os_str().as_bytes()),
+            bridge: Bridge::new(settings.subnet(), directory),
+            lanes: RefCell::default(),
+            host_ports: RefCell::default(),
+        }
+    }
+
+    /// Reads the network's configuration as it is now. It changes nothing, so the attachment can
+    /// be recorded before [`Self::add`].
+    pub fn resolve(&self, id: &Id, network: &str, spec: &Spec) -> Result<Attachment, Failure> {
+        let attachment = self.attachment(id, network, spec);
+        attachment.map_err(|message| Failure::new(Stage::Isolating, message))
+    }
+
+    /// A file of the same name replaces the built-in network.
+    fn config(&self, network: &str) -> Result<(Config, bool), String> {
+        match config::find(&self.conf_dirs, network) {
+            Ok(config) => Ok((config, false)),
+            Err(missing) if network == bridge::NAME && missing.invalid.is_none() => {
+                config::program(bridge::IPAM, &self.bin_dirs)?;
+                Ok((self.bridge.config(), true))
+            }
+            Err(missing) => Err(missing.explain(&self.conf_dirs, network)),
+        }
+    }
+
+    fn attachment(&self, id: &Id, network: &str, spec: &Spec) -> Result<Attachment, String> {
+        let (mut config, built_in) = self.config(network)?;
+        let mut arguments = spec.network_args.clone();
+        if !spec.publish.is_empty() {
+            let mappings = spec.publish.iter().map(publish::mapping).collect();
+            arguments.insert(publish::CAPABILITY.into(), mappings);
+            if !config.accepts(publish::CAPABILITY) {
+                config.plugins.push(Object::from_iter([
+                    ("type".into(), "portmap".into()),
+                    ("capabilities".into(), json!({publish::CAPABILITY: true})),
+                ]));
+            }
+        }
+        if let Some(name) = arguments.keys().find(|name| !config.accepts(name)) {
+            return Err(format!(
+                "no plugin of the CNI network {network:?} takes the argument {name:?} \
+                 (add it to the \"capabilities\" of one)"
+            ));
+        }
+        let bind = |plugin| config::bind(plugin, &arguments, &self.bin_dirs);
+        Ok(Attachment {
+            network: network.into(),
+            version: config.version,
+            container: format!("{id}-{:08x}", self.suffix),
+            search: self.bin_dirs.clone(),
+            plugins: (config.plugins.into_iter().map(bind)).collect::<Result<_, _>>()?,
+            publish: spec.publish.clone(),
+            built_in,
+            collects_garbage: config.version >= Version::V1_1 && !config.disable_gc,
+            reached: None,
+            refusal: None,
+            result: None,
+        })
+    }
+
+    /// Runs ADD down the chain. However it ends, dropped included, [`Self::del`] must follow in
+    /// time with the same `attachment`. `progress` is told what is being waited for.
+    pub async fn add(
+        &self,
+        attachment: &mut Attachment,
+        netns: &Netns,
+        placement: &Placement,
+        progress: &dyn Fn(&str),
+    ) -> Result<(), Failure> {
+        attachment.reached = Some(0);
+        self.reserve_ports(attachment)?;
+        let lanes = self.lanes(&attachment.network);
+        let _turn = turn(&lanes.add, &attachment.plugins[0], Verb::Add, progress).await;
+        let runner = self.runner(placement);
+        let no_roll = |error| roll_failure(Stage::Isolating, error);
+        let roll = Roll::share(&attachment.network).await.map_err(no_roll)?;
+        if attachment.built_in {
+            progress("the firewall rules of the bridge network");
+            let config = self.bridge.prepare(runner).await;
+            attachment.plugins[0].config =
+                config.map_err(|it| Failure::new(Stage::Isolating, it))?;
+        }
+        roll.enter(&attachment.container).map_err(no_roll)?;
+        for index in 0..attachment.plugins.len() {
+            attachment.reached = Some(index + 1);
+            let plugin = &attachment.plugins[index];
+            progress(&step(plugin, Verb::Add));
+            let request = attachment.request(plugin, true);
+            let answer = runner.plugin(Verb::Add, attachment, plugin, Some(netns), request);
+            match answer.await.and_then(|stdout| invoke::result(&stdout)) {
+                Ok(result) => attachment.result = Some(result),
+                Err(fault) => {
+                    let failure = failure(plugin, Verb::Add, &fault);
+                    attachment.refusal = (!fault.timed_out).then_some(fault.message);
+                    return Err(failure);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes over the attachment of a live container from an engine that has died.
+    pub fn adopt(&self, attachment: &Attachment) {
+        if let Err(failure) = self.reserve_ports(attachment) {
+            tracing::warn!("{}: {}", attachment.container, failure.message);
+        }
+    }
+
+    /// One attempt at DEL, up the chain, which may be repeated. No process of an earlier ADD or
+    /// DEL may be left in `placement`.
+    pub async fn del(
+        &self,
+        attachment: &Attachment,
+        netns: Option<&Netns>,
+        placement: &Placement,
+        progress: &dyn Fn(&str),
+    ) -> Result<(), Failure> {
+        let plugins = &attachment.plugins;
+        let reached =
+            (attachment.reached.and_then(|count| plugins.get(..count))).unwrap_or(plugins);
+        if let Some(last) = reached.last() {
+            let lanes = self.lanes(&attachment.network);
+            let _turn = turn(&lanes.del, last, Verb::Del, progress).await;
+            let no_roll = |error| roll_failure(Stage::Destroying, error);
+            let roll = Roll::share(&attachment.network).await.map_err(no_roll)?;
+            let runner = self.runner(placement);
+            for plugin in reached.iter().rev() {
+                progress(&step(plugin, Verb::Del));
+                let request = attachment.request(plugin, attachment.version >= Version::V0_4);
+                let answer = runner.plugin(Verb::Del, attachment, plugin, netns, request);
+                if let Err(fault) = answer.await
+                    && !holds_nothing(attachment, std::ptr::eq(plugin, last), &fault)
+                {
+                    return Err(failure(plugin, Verb::Del, &fault));
+                }
+            }
+            roll.strike(&attachment.container).map_err(no_roll)?;
+        }
+        self.host_ports.borrow_mut().remove(&attachment.container);
+        if attachment.collects_garbage && !reached.is_empty() {
+            self.collect_garbage(attachment, placement, progress).await;
+        }
+        Ok(())
+    }
+
+    async fn collect_garbage(
+        &self,
+        attachment: &Attachment,
+        placement: &Placement,
+        progress: &dyn Fn(&str),
+    ) {
+        let Some(roll) = Roll::for_gc(&attachment.network) else {
+            return;
+        };
+        let Ok(containers) = roll.containers() else {
+            return;
+        };
+        let entry = |container| json!({"containerID": container, "ifname": invoke::INTERFACE});
+        let valid: Value = containers.into_iter().map(entry).collect();
+        let deadline = self.timeout.min(GC_DEADLINE);
+        let runner = Runner {
+            placement,
+            deadline,
+        };
+        for plugin in &attachment.plugins {
+            progress(&step(plugin, Verb::Gc));
+            let mut request = attachment.request(plugin, false);
+            request.remove("runtimeConfig");
+            // The specification has used both names.
+            for key in ["cni.dev/valid-attachments", "cni.dev/attachments"] {
+                request.insert(key.into(), valid.clone());
+            }
+            if let Err(fault) = (runner.plugin(Verb::Gc, attachment, plugin, None, request)).await {
+                tracing::warn!("{}: {}", step(plugin, Verb::Gc), fault.message);
+            }
+        }
+    }
+
+    fn runner<'a>(&self, placement: &'a Placement) -> Runner<'a> {
+        Runner {
+            placement,
+            deadline: self.timeout,
+        }
+    }
+
+    fn reserve_ports(&self, attachment: &Attachment) -> Result<(), Failure> {
+        let sockets = attachment.publish.iter().map(publish::reserve);
+        let sockets = sockets.filter_map(Result::transpose);
+        let sockets: Vec<_> = sockets.collect::<Result<_, _>>()?;
+        if !sockets.is_empty() {
+            (self.host_ports.borrow_mut()).insert(attachment.container.clone(), sockets);
+        }
+        Ok(())
+    }
+
+    fn lanes(&self, network: &str) -> Rc<Lanes> {
+        let mut all = self.lanes.borrow_mut();
+        all.get(network).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let lanes = Rc::new(Lanes {
+                add: Semaphore::new(self.concurrency),
+                del: Semaphore::new(self.concurrency),
+            });
+            all.retain(|_, lanes| lanes.strong_count() > 0);
+            all.insert(network.into(), Rc::downgrade(&lanes));
+            lanes
+        })
+    }
+}
+
+async fn turn<'a>(
+    lane: &'a Semaphore,
+    first: &Plugin,
+    verb: Verb,
+    progress: &dyn Fn(&str),
+) -> Option<SemaphorePermit<'a>> {
+    progress(&format!("a turn at {}", step(first, verb)));
+    lane.acquire().await.ok()
+}
+
+/// Whether a failed DEL means that the plugin has nothing to release. A configuration that it
+/// cannot use fails DEL just as it failed ADD, and would be retried for ever.
+fn holds_nothing(attachment: &Attachment, was_last_asked: bool, fault: &Fault) -> bool {
+    let refused = attachment.refusal.as_ref().filter(|_| was_last_asked);
+    let never_added = refused.is_some() || attachment.result.is_none();
+    fault.container_is_unknown()
+        || refused == Some(&fault.message)
+        || (never_added && fault.is_permanent())
+}
+
+fn step(plugin: &Plugin, verb: Verb) -> String {
+    format!("CNI plugin {} ({verb})", plugin.kind)
+}
+
+fn failure(plugin: &Plugin, verb: Verb, fault: &Fault) -> Failure {
+    let stage = match verb {
+        Verb::Add => Stage::Isolating,
+        Verb::Del | Verb::Gc => Stage::Destroying,
+    };
+    Failure::new(stage, format!("{}: {}", step(plugin, verb), fault.message))
+}
+
+fn roll_failure(stage: Stage, error: io::Error) -> Failure {
+    let mut failure = Failure::io(stage, format!("cannot use {}", roll::HOST_STATE), error);
+    if failure.errno == Some(libc::EACCES) {
+        failure.message += " (CNI networks need root; use --network none or host)";
+    }
+    failure
+}

@@ -1,0 +1,103 @@
+//! A network namespace, held by a descriptor. It is never bind-mounted, so it cannot outlive both
+//! its engine and its container.
+
+use std::{
+    fs::File,
+    io,
+    os::fd::{AsRawFd, OwnedFd},
+    path::PathBuf,
+    sync::{Arc, Weak},
+};
+
+use tokio::sync::{Semaphore, oneshot};
+
+use super::pool::Kit;
+use crate::{
+    spec::{Failure, Stage},
+    sys::net,
+};
+
+/// The kernel sets namespaces up largely one at a time, so more threads would only wait.
+static MAKERS: Semaphore = Semaphore::const_new(4);
+
+#[derive(Clone, Debug)]
+pub struct Netns {
+    pub(super) fd: Arc<OwnedFd>,
+    /// Owned by the pool, which bounds how many there are.
+    pub(super) kit: Weak<Kit>,
+}
+
+impl From<OwnedFd> for Netns {
+    fn from(fd: OwnedFd) -> Self {
+        Self {
+            fd: fd.into(),
+            kit: Weak::new(),
+        }
+    }
+}
+
+impl Netns {
+    /// A new one with loopback up, for use by one container.
+    pub async fn create() -> Result<Self, Failure> {
+        Ok(Self::create_with(|| ()).await?.0)
+    }
+
+    /// Also runs `inside` on a thread that is in the new namespace. Each namespace gets its own
+    /// thread, because one in a user namespace has no right to go back to where it came from.
+    pub(super) async fn create_with<T: Send + 'static>(
+        inside: fn() -> T,
+    ) -> Result<(Self, T), Failure> {
+        let turn = MAKERS.acquire().await;
+        let (sender, made) = oneshot::channel();
+        let make = move || {
+            net::enter_new_namespace()?;
+            net::raise_loopback()?;
+            let file = File::open("/proc/thread-self/ns/net")?;
+            io::Result::Ok((Self::from(OwnedFd::from(file)), inside()))
+        };
+        let thread = std::thread::Builder::new().stack_size(128 << 10);
+        let started = thread.spawn(move || {
+            let _ = sender.send(make());
+            drop(turn);
+        });
+        started.map_err(cannot_create)?;
+        let made = made
+            .await
+            .unwrap_or_else(|lost| Err(io::Error::other(lost)));
+        made.map_err(cannot_create)
+    }
+
+    /// The namespace that a process is in. The caller checks afterwards that its pidfd is still
+    /// of a live process: only then was the number not another's.
+    pub fn of_process(pid: i32) -> io::Result<Self> {
+        let file = File::open(format!("/proc/{pid}/ns/net"))?;
+        Ok(OwnedFd::from(file).into())
+    }
+
+    /// For `setns`.
+    pub fn fd(&self) -> &Arc<OwnedFd> {
+        &self.fd
+    }
+
+    /// A name that other processes can open for as long as `self` lives.
+    pub fn path(&self) -> PathBuf {
+        format!("/proc/{}/fd/{}", std::process::id(), self.fd.as_raw_fd()).into()
+    }
+
+    /// A detached mount of this namespace's sysfs (read-only, `nosuid`, `nodev`, `noexec`), if it
+    /// came from the pool a moment ago. While it lives, mounting sysfs needs no new superblock.
+    pub fn sysfs(&self) -> Option<Arc<OwnedFd>> {
+        self.kit.upgrade()?.sysfs.clone()
+    }
+}
+
+fn cannot_create(error: io::Error) -> Failure {
+    let mut failure = Failure::io(Stage::Isolating, "cannot create a network namespace", error);
+    failure.message += match failure.errno {
+        Some(libc::ENOSPC) => " (raise the sysctl user.max_net_namespaces)",
+        Some(libc::EPERM) => " (it takes CAP_SYS_ADMIN and CAP_NET_ADMIN; or use --network host)",
+        Some(libc::EMFILE) => " (raise the limit on descriptors with ulimit -n)",
+        _ => "",
+    };
+    failure
+}

@@ -1,0 +1,204 @@
+//! Used network namespaces, kept for the next container with `network: none`.
+//!
+//! A process without the spoiling capabilities can leave three things in a namespace: sockets,
+//! what the kernel learns from traffic (TIME_WAIT, TCP metrics, route exceptions), and IPv6 flow
+//! labels, which outlive their socket. A namespace is kept only if it has none of them.
+
+use std::{
+    cell::RefCell,
+    collections::VecDeque,
+    io,
+    os::fd::OwnedFd,
+    path::Path,
+    sync::{Arc, Weak},
+};
+
+use futures_util::future::try_join3;
+use rustix::{
+    fs::{Mode, OFlags},
+    mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen},
+};
+
+use super::Netns;
+use crate::{
+    ring::Fd,
+    spec::{
+        Failure,
+        blueprint::{Blueprint, Mount, Source},
+        capability,
+    },
+};
+
+/// Bounds both the idle namespaces and the kits of those in use.
+const CAPACITY: usize = 128;
+const SPOILING: u64 = capability::known(&[
+    "BPF",
+    "NET_ADMIN",
+    "NET_RAW",
+    "SYS_ADMIN",
+    "SYS_MODULE",
+    "SYS_RAWIO",
+]);
+
+/// What can be opened only from inside a namespace.
+#[derive(Debug)]
+pub(super) struct Kit {
+    pub sysfs: Option<Arc<OwnedFd>>,
+}
+
+/// The procfs files that show what is left in one namespace.
+struct Gauges {
+    sockets: Fd,
+    devices: Fd,
+    /// Absent without IPv6.
+    flow_labels: Option<Fd>,
+}
+
+struct Entry {
+    kit: Arc<Kit>,
+    gauges: Gauges,
+}
+
+#[derive(Default)]
+pub struct Pool {
+    idle: RefCell<Vec<(Netns, Entry)>>,
+    /// Oldest first. The namespace of a long-lived container drops out, and then costs one
+    /// descriptor and is not reused.
+    lent: RefCell<VecDeque<Entry>>,
+}
+
+impl Pool {
+    /// The most descriptors that a pool holds.
+    pub const DESCRIPTORS: usize = CAPACITY * (5 + 4);
+
+    /// Whether such a container lacks the means to change a namespace's settings. Root needs no
+    /// capability to write to `/proc/sys/net` or `/sys`, so those must be read-only.
+    pub fn may_reuse_after(blueprint: &Blueprint) -> bool {
+        let sets = blueprint.process.capabilities;
+        let held = sets.bounding | sets.permitted | sets.inheritable | sets.ambient;
+        let guarded = |path: &Path| blueprint.read_only_paths.iter().any(|it| it == path);
+        let opens_settings = |mount: &Mount| {
+            let set = mount.attributes.set | mount.recursive_attributes.set;
+            let writable = set & u64::from(MountAttrFlags::MOUNT_ATTR_RDONLY.bits()) == 0;
+            match &mount.source {
+                Source::Filesystem { kind, .. } if kind == "sysfs" => writable,
+                Source::Filesystem { kind, .. } if kind == "proc" => {
+                    writable && !guarded(&mount.target.join("sys"))
+                }
+                Source::Bind { path, .. } => path == Path::new("/") || path.starts_with("/proc"),
+                _ => false,
+            }
+        };
+        held & SPOILING == 0
+            && blueprint.sysctls.is_empty()
+            && !blueprint.mounts.iter().any(opens_settings)
+    }
+
+    /// A namespace that an earlier container has used. It makes no system call.
+    pub fn take(&self) -> Option<Netns> {
+        let (netns, entry) = self.idle.borrow_mut().pop()?;
+        self.lend(entry);
+        Some(netns)
+    }
+
+    /// A new namespace that can be given back.
+    pub async fn make(&self) -> Result<Netns, Failure> {
+        let open = || (mount_sysfs().ok(), open_gauges().ok());
+        let (mut netns, (sysfs, files)) = Netns::create_with(open).await?;
+        if let Some((sockets, devices, flow_labels)) = files {
+            let kit = Arc::new(Kit {
+                sysfs: sysfs.map(Arc::new),
+            });
+            netns.kit = Arc::downgrade(&kit);
+            let gauges = Gauges {
+                sockets: sockets.into(),
+                devices: devices.into(),
+                flow_labels: flow_labels.map(Fd::from),
+            };
+            self.lend(Entry { kit, gauges });
+        }
+        Ok(netns)
+    }
+
+    fn lend(&self, entry: Entry) {
+        let mut lent = self.lent.borrow_mut();
+        if lent.len() == CAPACITY {
+            lent.pop_front();
+        }
+        lent.push_back(entry);
+    }
+
+    fn reclaim(&self, kit: &Weak<Kit>) -> Option<Entry> {
+        let mut lent = self.lent.borrow_mut();
+        let is_it = |entry: &Entry| Arc::as_ptr(&entry.kit) == kit.as_ptr();
+        let index = lent.iter().rposition(is_it)?;
+        lent.remove(index)
+    }
+
+    /// Keeps the namespace if nothing is left in it, and says whether it did. Every process that
+    /// was in it must have ended, and have passed [`Self::may_reuse_after`].
+    pub async fn give_back(&self, netns: Netns) -> bool {
+        let Some(entry) = self.reclaim(&netns.kit) else {
+            return false;
+        };
+        let keep =
+            entry.gauges.read_clean().await.unwrap_or(false) && self.idle.borrow().len() < CAPACITY;
+        if keep {
+            self.idle.borrow_mut().push((netns, entry));
+        }
+        keep
+    }
+
+    /// Lets go of a namespace from the pool that must not be used again.
+    pub fn discard(&self, netns: Netns) {
+        self.reclaim(&netns.kit);
+    }
+}
+
+fn mount_sysfs() -> io::Result<OwnedFd> {
+    let context = fsopen("sysfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_create(&context)?;
+    let attributes = MountAttrFlags::MOUNT_ATTR_RDONLY
+        | MountAttrFlags::MOUNT_ATTR_NOSUID
+        | MountAttrFlags::MOUNT_ATTR_NODEV
+        | MountAttrFlags::MOUNT_ATTR_NOEXEC;
+    Ok(fsmount(context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
+}
+
+fn open_gauges() -> io::Result<(OwnedFd, OwnedFd, Option<OwnedFd>)> {
+    // Without `O_NONBLOCK` the ring would hand each read to a worker thread.
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
+    let folder = rustix::fs::open("/proc/thread-self/net", flags, Mode::empty())?;
+    let open = |name| rustix::fs::openat(&folder, name, flags, Mode::empty());
+    let flow_labels = match open("ip6_flowlabel") {
+        Err(rustix::io::Errno::NOENT) => None,
+        opened => Some(opened?),
+    };
+    Ok((open("sockstat")?, open("dev")?, flow_labels))
+}
+
+impl Gauges {
+    async fn read_clean(&self) -> io::Result<bool> {
+        let flow_labels = async {
+            match &self.flow_labels {
+                Some(file) => file.read_control().await,
+                None => Ok(String::new()),
+            }
+        };
+        let (sockets, devices) = (self.sockets.read_control(), self.devices.read_control());
+        let (sockets, devices, flow_labels) = try_join3(sockets, devices, flow_labels).await?;
+        // The count covers every family, and also sockets that are orphaned or in flight.
+        Ok(sockets.starts_with("sockets: used 0\n")
+            && carried_nothing(&devices)
+            && flow_labels.lines().count() <= 1)
+    }
+}
+
+/// `/proc/net/dev` has two lines of headings, then `name: counters` for each device.
+fn carried_nothing(devices: &str) -> bool {
+    let idle = |line: &str| {
+        let counters = line.split_once(':').map(|(_, counters)| counters);
+        counters.is_some_and(|it| it.bytes().all(|byte| matches!(byte, b' ' | b'0')))
+    };
+    devices.contains("lo:") && devices.lines().skip(2).all(idle)
+}

@@ -1,0 +1,3 @@
+//! Raw system calls that rustix lacks or marks unsafe.
+
+pub mod net;
