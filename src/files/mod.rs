@@ -1,1 +1,120 @@
-//! Bulk file work away from the engine: fetching into a sandbox, collecting from it, its size.
+//! Bulk file work away from the engine: fetching into a sandbox and collecting from it. The image
+//! store shares its threads, HTTP client and unpacking.
+
+pub mod archive;
+mod cache;
+mod collect;
+pub mod digest;
+pub mod error;
+mod fetch;
+pub mod http;
+pub mod job;
+pub mod lock;
+pub mod progress;
+
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+pub use self::{archive::Owner, job::idle, progress::Progress};
+use self::{cache::Cache, http::Bound, job::locked};
+use crate::spec::{Size, Span};
+
+/// What an operator may set about `fetch` and `collect`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, clap::Args)]
+#[serde(default, deny_unknown_fields)]
+#[group(skip)]
+pub struct Settings {
+    /// How much of what was fetched with a checksum is kept for later containers
+    #[arg(long, env = "SORTIE_FETCH_CACHE_SIZE", value_name = "SIZE")]
+    #[arg(default_value_t = Self::default().fetch_cache_size)]
+    pub fetch_cache_size: Size,
+    /// Give up a download when the server sends nothing for this long
+    #[arg(long, env = "SORTIE_FETCH_STALL", value_name = "TIME")]
+    #[arg(default_value_t = Self::default().fetch_stall)]
+    pub fetch_stall: Span,
+    /// The most that one fetch may download or unpack
+    #[arg(long, env = "SORTIE_MAX_FETCH_SIZE", value_name = "SIZE")]
+    #[arg(default_value_t = Self::default().max_fetch_size)]
+    pub max_fetch_size: Size,
+    /// The most that one collect without max_bytes may copy
+    #[arg(long, env = "SORTIE_MAX_COLLECT_SIZE", value_name = "SIZE")]
+    #[arg(default_value_t = Self::default().max_collect_size)]
+    pub max_collect_size: Size,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            fetch_cache_size: Size(2 << 30),
+            fetch_stall: Span(Duration::from_secs(60)),
+            max_fetch_size: Size(32 << 30),
+            max_collect_size: Size(32 << 30),
+        }
+    }
+}
+
+impl Settings {
+    fn fetch_bound(&self) -> Bound<Size> {
+        Bound {
+            value: self.max_fetch_size,
+            flag: "--max-fetch-size",
+        }
+    }
+}
+
+/// Moves files into and out of sandboxes. Dropping one of its futures cancels the work.
+pub struct Files {
+    cache: Arc<Cache>,
+    settings: Settings,
+    /// By sandbox. A thread holds a receiver for as long as it may touch that sandbox.
+    visits: Mutex<HashMap<PathBuf, watch::Sender<()>>>,
+}
+
+impl Files {
+    /// For sortie's directory `dir`. Touches nothing until it is used.
+    pub fn new(dir: &Path, settings: Settings) -> Self {
+        Self {
+            cache: Arc::new(Cache::new(dir.join("cache"), settings.clone())),
+            settings,
+            visits: Mutex::default(),
+        }
+    }
+
+    /// Waits until cancelled work has left `sandbox`, so that nothing more is written there.
+    pub async fn settled(&self, sandbox: &Path) {
+        let visits = locked(&self.visits).get(sandbox).cloned();
+        if let Some(visits) = visits {
+            visits.closed().await;
+        }
+    }
+
+    fn visit(&self, sandbox: &Path) -> watch::Receiver<()> {
+        let mut visits = locked(&self.visits);
+        if visits.len() == visits.capacity() {
+            visits.retain(|_, visitors| !visitors.is_closed());
+        }
+        visits.entry(sandbox.to_owned()).or_default().subscribe()
+    }
+}
+
+/// A path of the spec as seen from the sandbox, which the job knows as `/sandbox`.
+fn in_sandbox(path: &Path) -> error::Result<&Path> {
+    let inside = path.strip_prefix("/sandbox").unwrap_or(path);
+    if inside.is_absolute() || inside.iter().any(|name| name == "..") {
+        return Err(error::failure(format!(
+            "{path:?} is not in the sandbox (give a path below /sandbox, without \"..\")"
+        )));
+    }
+    Ok(inside)
+}
+
+fn names_directory(path: &Path) -> bool {
+    path.as_os_str().as_encoded_bytes().ends_with(b"/")
+}

@@ -5,6 +5,7 @@
 //! the cancel have completed. So a descriptor's number is never free while the kernel may use it.
 #![allow(unsafe_code)]
 
+pub mod bulk;
 mod driver;
 mod fd;
 mod operation;

@@ -1,0 +1,388 @@
+//! Writes entries below one directory, and resolves every path as if that were the root.
+//!
+//! The kernel is given one name at a time, relative to an open directory, and never follows a link.
+
+use std::{
+    collections::BTreeSet,
+    ffi::{OsStr, OsString},
+    fs::File,
+    io::{Read, Write},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::ffi::{OsStrExt, OsStringExt},
+    },
+    path::{Component, Path, PathBuf},
+    rc::Rc,
+};
+
+use rustix::{
+    fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, Timespec},
+    io::Errno,
+};
+
+use super::{Attributes, Budget, Entry, Kind, Owner, attributes, damaged, lower::Lower, truncated};
+use crate::files::{
+    error::{Context, Result, failure},
+    job::Job,
+};
+
+pub const MAX_DEPTH: usize = 128;
+/// Leaves room for the directory's own path under the kernel's 4096.
+const MAX_PATH_BYTES: usize = 3072;
+const MAX_LINKS_FOLLOWED: u32 = 40;
+const DIRECTORY: OFlags = (OFlags::RDONLY.union(OFlags::DIRECTORY))
+    .union(OFlags::NOFOLLOW)
+    .union(OFlags::CLOEXEC);
+
+pub fn open_directory(parent: impl AsFd, name: &OsStr) -> rustix::io::Result<OwnedFd> {
+    fs::openat(parent, name, DIRECTORY, Mode::empty())
+}
+
+struct Directory {
+    /// From the root, with no link in it.
+    path: PathBuf,
+    fd: OwnedFd,
+    lower: Lower,
+}
+
+pub struct Tree<'a> {
+    path: PathBuf,
+    root: Rc<Directory>,
+    /// Set for a sandbox, whose files are all the job's and carry no privilege.
+    owner: Option<Owner>,
+    pub budget: &'a mut Budget,
+    job: &'a Job,
+    /// Most entries are in the same directory as the one before.
+    recent: Option<(PathBuf, Rc<Directory>)>,
+    /// What the layer deletes. That applies only to the layers below, wherever it is said.
+    deleted: BTreeSet<PathBuf>,
+    /// Of directories, which are set last since every new entry changes them.
+    times: Vec<(PathBuf, Timespec)>,
+    buffer: Vec<u8>,
+}
+
+impl<'a> Tree<'a> {
+    /// An image layer in `path`, to be mounted over `lower` (topmost first).
+    pub fn layer(
+        path: &Path,
+        lower: &[PathBuf],
+        budget: &'a mut Budget,
+        job: &'a Job,
+    ) -> Result<Self> {
+        let root = Directory {
+            path: PathBuf::new(),
+            fd: open_directory(fs::CWD, path.as_os_str()).cannot("open", path)?,
+            lower: Lower(lower.to_vec()),
+        };
+        Ok(Self {
+            path: path.to_owned(),
+            root: Rc::new(root),
+            owner: None,
+            budget,
+            job,
+            recent: None,
+            deleted: BTreeSet::new(),
+            times: Vec::new(),
+            buffer: vec![0; 128 << 10],
+        })
+    }
+
+    /// The directory `inside` of the sandbox at `path`, made if it is missing.
+    pub fn sandbox(
+        path: &Path,
+        inside: &Path,
+        owner: Owner,
+        budget: &'a mut Budget,
+        job: &'a Job,
+    ) -> Result<Self> {
+        let mut tree = Self::layer(path, &[], budget, job)?;
+        tree.owner = Some(owner);
+        let inside = tree.resolve(&contained(inside)?)?;
+        let mut tree = Self::layer(&path.join(&inside.path), &[], tree.budget, job)?;
+        tree.owner = Some(owner);
+        Ok(tree)
+    }
+
+    pub fn add(&mut self, entry: Entry, content: &mut impl Read) -> Result<()> {
+        self.job.check()?;
+        self.budget.count_entry()?;
+        let path = &entry.path;
+        let Some((parent, name)) = self.locate(path)? else {
+            return Ok(());
+        };
+        if self.owner.is_none() && self.note_deletion(&parent, &name, &entry.kind)? {
+            return Ok(());
+        }
+        let attributes = self.allowed(entry.attributes);
+        let made = match &entry.kind {
+            Kind::File { size } => {
+                self.budget.spend(*size)?;
+                let file = self.create(&parent, &name)?;
+                if self.write(&file, content.take(*size), path)? < *size {
+                    return Err(truncated());
+                }
+                attributes.apply(&file, 0o400)
+            }
+            Kind::Directory => return self.make_directory(&parent, &name, attributes).map(drop),
+            Kind::HardLink(target) => return self.link(target, &parent, &name),
+            Kind::Symlink(target) => {
+                self.replace(&parent, &name, || fs::symlinkat(target, &parent.fd, &name))?;
+                attributes.apply_at(&parent.fd, &name)
+            }
+            Kind::Fifo => {
+                let mode = Mode::from_raw_mode(attributes.mode & 0o777);
+                self.replace(&parent, &name, || fs::mkfifoat(&parent.fd, &name, mode))?;
+                (fs::chmodat(&parent.fd, &name, mode, AtFlags::empty()))
+                    .and(attributes.apply_at(&parent.fd, &name))
+            }
+            Kind::Device => Ok(()),
+        };
+        made.cannot("set the attributes of", path)
+    }
+
+    /// Adds one file, whose content `fill` writes.
+    pub fn add_file(
+        &mut self,
+        path: &Path,
+        mode: u32,
+        fill: impl FnOnce(&mut Self, &File) -> Result<()>,
+    ) -> Result<()> {
+        let unnamed = || failure(format!("{path:?} names no file"));
+        let (parent, name) = self.locate(path)?.ok_or_else(unnamed)?;
+        let file = self.create(&parent, &name)?;
+        fill(self, &file)?;
+        let attributes = self.allowed(Attributes::with_mode(mode));
+        (attributes.apply(&file, 0o400)).cannot("set the attributes of", path)
+    }
+
+    /// Writes all of `content`, and tells how much that was.
+    pub fn write(&mut self, mut file: &File, mut content: impl Read, path: &Path) -> Result<u64> {
+        let mut written = 0;
+        loop {
+            let read = content.read(&mut self.buffer).map_err(damaged)?;
+            if read == 0 {
+                return Ok(written);
+            }
+            self.job.check()?;
+            file.write_all(&self.buffer[..read]).cannot("write", path)?;
+            written += read as u64;
+        }
+    }
+
+    pub fn finish(self) -> Result<()> {
+        // Later entries may have put something else where a directory was.
+        let open = |path: &Path| {
+            let (path, how) = (Path::new(".").join(path), ResolveFlags::NO_SYMLINKS);
+            fs::openat2(&self.root.fd, path, DIRECTORY, Mode::empty(), how)
+        };
+        for path in &self.deleted {
+            self.job.check()?;
+            let (parent, name) = split(path).unwrap_or((path, OsStr::new(".")));
+            let lower = (parent.iter()).fold(self.root.lower.clone(), |all, name| all.enter(name));
+            let hidden = match open(parent) {
+                Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => continue,
+                upper => lower.hide(&upper.cannot("open", parent)?, name),
+            };
+            hidden
+                .cannot("mark as deleted", path)
+                .map_err(|mut error| {
+                    if error.errno == Some(libc::EPERM) {
+                        error.message += " (an overlay cannot hold layers; put --dir on a disk)";
+                    }
+                    error
+                })?;
+        }
+        for (path, time) in &self.times {
+            if let Ok(directory) = open(path) {
+                fs::futimens(directory, &attributes::both(*time)).cannot("date", path)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn allowed(&self, attributes: Attributes) -> Attributes {
+        match self.owner {
+            None => attributes,
+            Some(owner) => Attributes {
+                owner,
+                mode: attributes.mode & 0o777,
+                modified: attributes.modified,
+                xattrs: Vec::new(),
+            },
+        }
+    }
+
+    /// Whether the entry only deletes. A device does: it is left out, but covers what is below.
+    fn note_deletion(&mut self, parent: &Directory, name: &OsStr, kind: &Kind) -> Result<bool> {
+        let names = match name.as_bytes().strip_prefix(b".wh.") {
+            Some(b".wh..opq") => parent.lower.names().cannot("list", &parent.path)?,
+            Some(b"" | b"." | b"..") => return Err(failure(format!("{name:?} deletes nothing"))),
+            Some(name) => [OsStr::from_bytes(name).to_owned()].into(),
+            None if matches!(kind, Kind::Device) => [name.to_owned()].into(),
+            None => return Ok(false),
+        };
+        let shown = names
+            .iter()
+            .filter(|name| parent.lower.find(name).is_some());
+        self.deleted
+            .extend(shown.map(|name| parent.path.join(name)));
+        Ok(true)
+    }
+
+    /// The directory and the name of an entry; none for the root itself.
+    fn locate(&mut self, path: &Path) -> Result<Option<(Rc<Directory>, OsString)>> {
+        let path = contained(path)?;
+        let Some((parent, name)) = split(&path) else {
+            return Ok(None);
+        };
+        let directory = match self.recent.take() {
+            Some((recent, directory)) if recent == parent => directory,
+            _ => self.resolve(parent)?,
+        };
+        self.recent = Some((parent.to_owned(), directory.clone()));
+        Ok(Some((directory, name.to_owned())))
+    }
+
+    /// Opens a directory, and makes those on the way that are missing or only in lower layers.
+    fn resolve(&mut self, path: &Path) -> Result<Rc<Directory>> {
+        let mut ahead: Vec<OsString> = path.iter().rev().map(OsString::from).collect();
+        let (mut here, mut above) = (self.root.clone(), Vec::new());
+        let mut links = 0;
+        while let Some(name) = ahead.pop() {
+            match name.as_bytes() {
+                b"." => {}
+                b".." => here = above.pop().unwrap_or(here),
+                b"/" => (here, above) = (self.root.clone(), Vec::new()),
+                _ => match self.step(&here, &name)? {
+                    Step::Into(next) => above.push(std::mem::replace(&mut here, Rc::new(next))),
+                    Step::Link(target) => {
+                        links += 1;
+                        ahead.extend(target.iter().rev().map(OsString::from));
+                    }
+                },
+            }
+            let too_long = here.path.as_os_str().len() > MAX_PATH_BYTES;
+            if links > MAX_LINKS_FOLLOWED || above.len() > MAX_DEPTH || too_long {
+                return Err(failure(format!("{path:?} is too deep, or a loop of links")));
+            }
+        }
+        Ok(here)
+    }
+
+    fn step(&mut self, here: &Directory, name: &OsStr) -> Result<Step> {
+        let path = here.path.join(name);
+        let fd = match open_directory(&here.fd, name) {
+            Err(Errno::NOTDIR | Errno::LOOP) => {
+                let target = fs::readlinkat(&here.fd, name, []).map_err(|_| Errno::NOTDIR);
+                let target = target.cannot("enter", &path)?.into_bytes();
+                return Ok(Step::Link(OsString::from_vec(target).into()));
+            }
+            Err(Errno::NOENT) => {
+                let deleted = path.ancestors().any(|path| self.deleted.contains(path));
+                let attributes = match here.lower.find(name).filter(|_| !deleted) {
+                    Some((below, found)) if found.is_symlink() => {
+                        return Ok(Step::Link(below.read_link().cannot("read", &below)?));
+                    }
+                    Some((below, found)) if found.is_dir() => Attributes::of(&below, &found),
+                    _ => self.allowed(Attributes::with_mode(0o755)),
+                };
+                self.budget.count_entry()?;
+                self.make_directory(here, name, attributes)?
+            }
+            opened => opened.cannot("enter", &path)?,
+        };
+        let lower = here.lower.enter(name);
+        Ok(Step::Into(Directory { path, fd, lower }))
+    }
+
+    fn make_directory(
+        &mut self,
+        parent: &Directory,
+        name: &OsStr,
+        attributes: Attributes,
+    ) -> Result<OwnedFd> {
+        let path = parent.path.join(name);
+        let fd = match open_directory(&parent.fd, name) {
+            Ok(fd) => fd,
+            Err(_) => self.replace(parent, name, || {
+                fs::mkdirat(&parent.fd, name, Mode::RWXU)?;
+                open_directory(&parent.fd, name)
+            })?,
+        };
+        (attributes.apply(&fd, 0o700)).cannot("set the attributes of", &path)?;
+        // A directory takes a block. Counting it also bounds the memory behind `times`.
+        self.budget.spend(4096)?;
+        (self.times).extend(attributes.modified.map(|time| (path, time)));
+        Ok(fd)
+    }
+
+    fn create(&self, parent: &Directory, name: &OsStr) -> Result<File> {
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let open = || fs::openat(&parent.fd, name, flags, Mode::RUSR | Mode::WUSR);
+        self.replace(parent, name, open).map(File::from)
+    }
+
+    fn link(&mut self, target: &Path, parent: &Directory, name: &OsStr) -> Result<()> {
+        let missing = || failure(format!("{name:?} is a hard link to the missing {target:?}"));
+        let (home, original) = self.locate(target)?.ok_or_else(missing)?;
+        if home.path == parent.path && original == name {
+            return Ok(());
+        }
+        let source: PathBuf = match fs::statat(&home.fd, &original, AtFlags::SYMLINK_NOFOLLOW) {
+            Ok(_) => original.into(),
+            Err(_) => home.lower.find(&original).ok_or_else(missing)?.0,
+        };
+        let link = || fs::linkat(&home.fd, &source, &parent.fd, name, AtFlags::empty());
+        // The link may take the place of the target's directory.
+        self.recent = None;
+        self.replace(parent, name, link)
+    }
+
+    /// Calls `make`, and once more with the name freed if it is taken.
+    fn replace<T>(
+        &self,
+        parent: &Directory,
+        name: &OsStr,
+        make: impl Fn() -> rustix::io::Result<T>,
+    ) -> Result<T> {
+        let path = parent.path.join(name);
+        match make() {
+            Err(Errno::EXIST) => {}
+            made => return made.cannot("create", &path),
+        }
+        let old = fs::statat(&parent.fd, name, AtFlags::SYMLINK_NOFOLLOW).cannot("see", &path)?;
+        let removed = match FileType::from_raw_mode(old.st_mode) {
+            FileType::Directory => std::fs::remove_dir_all(self.path.join(&path)),
+            _ => fs::unlinkat(&parent.fd, name, AtFlags::empty()).map_err(Into::into),
+        };
+        removed.cannot("replace", &path)?;
+        make().cannot("create", &path)
+    }
+}
+
+enum Step {
+    Into(Directory),
+    Link(PathBuf),
+}
+
+fn split(path: &Path) -> Option<(&Path, &OsStr)> {
+    path.parent().zip(path.file_name())
+}
+
+/// An entry's path from the root, with no `.` or leading `/`.
+fn contained(path: &Path) -> Result<PathBuf> {
+    if path.as_os_str().len() > MAX_PATH_BYTES {
+        return Err(failure(format!("a path is over {MAX_PATH_BYTES} bytes")));
+    }
+    let mut inside = PathBuf::new();
+    for component in path.components() {
+        match component {
+            Component::Normal(name) => inside.push(name),
+            Component::ParentDir if !inside.pop() => {
+                return Err(failure(format!("{path:?} leads out of its directory")));
+            }
+            _ => {}
+        }
+    }
+    Ok(inside)
+}

@@ -1,0 +1,41 @@
+//! Failures of provisioning, with text from outside made safe to print.
+
+use std::{fmt::Display, io, path::Path};
+
+use crate::spec::{Failure, Stage};
+
+pub type Result<T, E = Failure> = std::result::Result<T, E>;
+
+pub fn failure(message: impl Into<String>) -> Failure {
+    Failure::new(Stage::Provisioning, message)
+}
+
+/// Puts `what` in front of a failure's message.
+pub fn within(what: impl Display, mut failure: Failure) -> Failure {
+    failure.message = format!("{what}: {}", failure.message);
+    failure
+}
+
+pub trait Context<T> {
+    /// Fails as `cannot VERB "PATH": CAUSE`.
+    fn cannot(self, verb: &str, path: impl AsRef<Path>) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn cannot(self, verb: &str, path: impl AsRef<Path>) -> Result<T> {
+        self.map_err(|error| {
+            let what = format!("cannot {verb} {:?}", path.as_ref());
+            let mut failure = Failure::io(Stage::Provisioning, what, error);
+            if matches!(failure.errno, Some(libc::ENOSPC | libc::EDQUOT)) {
+                failure.message += " (free some space on that file system)";
+            }
+            failure
+        })
+    }
+}
+
+/// A server's or an image's words as one short line without control characters.
+pub fn printable(text: &str) -> String {
+    let plain = |c: char| if c.is_control() { ' ' } else { c };
+    text.trim().chars().take(200).map(plain).collect()
+}

@@ -1,0 +1,152 @@
+//! Reads and copies regular files on a tokio-uring thread, away from the engine's ring.
+//!
+//! tokio-uring cannot cancel an operation, and frees buffers that are in flight when its runtime is
+//! dropped. So a job always runs to its end, whether or not its caller still waits, and the thread,
+//! which starts on first use, lasts as long as the process. Never give it a pipe or a socket.
+
+use std::{
+    fs::File,
+    io,
+    sync::{Mutex, PoisonError},
+    thread,
+};
+
+use tokio::sync::{mpsc, oneshot};
+use tokio_uring::buf::BoundedBuf;
+
+const CHUNK_BYTES: u64 = 256 << 10;
+
+type Job = Box<dyn FnOnce() + Send>;
+
+static QUEUE: Mutex<Option<mpsc::UnboundedSender<Job>>> = Mutex::new(None);
+
+/// Up to `length` bytes from `offset`; none at the end of the file.
+pub async fn read_at(file: &File, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+    let file = file.try_clone()?;
+    let answer = submit(move || async move {
+        let file = tokio_uring::fs::File::from_std(file);
+        let (read, mut bytes) = file.read_at(Vec::with_capacity(length), offset).await;
+        file.close().await?;
+        bytes.truncate(length);
+        read.map(|_| bytes)
+    });
+    answer?.await.map_err(io::Error::other)?
+}
+
+/// Copies the first `length` bytes of `from`, and blocks until nothing more will be written.
+/// `before_chunk` is told how many are done, and ends the copy by failing.
+pub fn copy(
+    from: &File,
+    to: &File,
+    length: u64,
+    before_chunk: impl Fn(u64) -> io::Result<()> + Send + 'static,
+) -> io::Result<()> {
+    let files = [from.try_clone()?, to.try_clone()?];
+    let answer = submit(move || async move {
+        let [from, to] = files.map(tokio_uring::fs::File::from_std);
+        let copied = copy_chunks(&from, &to, length, before_chunk).await;
+        // A file that is still open for writing cannot be executed.
+        copied.and(to.close().await).and(from.close().await)
+    });
+    answer?.blocking_recv().map_err(io::Error::other)?
+}
+
+async fn copy_chunks(
+    from: &tokio_uring::fs::File,
+    to: &tokio_uring::fs::File,
+    length: u64,
+    before_chunk: impl Fn(u64) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut buffer = Vec::with_capacity(length.min(CHUNK_BYTES) as usize);
+    let mut done = 0;
+    while done < length {
+        before_chunk(done)?;
+        let wanted = (length - done).min(CHUNK_BYTES) as usize;
+        let (read, chunk) = from.read_at(buffer.slice(..wanted), done).await;
+        let read = read?;
+        if read == 0 {
+            return Err(io::Error::other("the file shrank while it was copied"));
+        }
+        let chunk = chunk.into_inner().slice(..read);
+        let (written, chunk) = to.write_all_at(chunk, done).await;
+        written?;
+        buffer = chunk.into_inner();
+        done += read as u64;
+    }
+    Ok(())
+}
+
+fn submit<F>(job: impl FnOnce() -> F + Send + 'static) -> io::Result<oneshot::Receiver<F::Output>>
+where
+    F: Future<Output: Send> + 'static,
+{
+    let (reply, answer) = oneshot::channel();
+    let job = Box::new(move || {
+        tokio_uring::spawn(async move { drop(reply.send(job().await)) });
+    });
+    let mut queue = QUEUE.lock().unwrap_or_else(PoisonError::into_inner);
+    let queue = match &mut *queue {
+        Some(queue) => queue,
+        empty => empty.insert(start()?),
+    };
+    match queue.send(job) {
+        Ok(()) => Ok(answer),
+        Err(_) => Err(io::Error::other("the thread for file work has ended")),
+    }
+}
+
+fn start() -> io::Result<mpsc::UnboundedSender<Job>> {
+    let (queue, mut jobs) = mpsc::unbounded_channel::<Job>();
+    let (report, started) = std::sync::mpsc::channel();
+    thread::Builder::new().name("bulk".into()).spawn(move || {
+        match tokio_uring::Runtime::new(&tokio_uring::builder()) {
+            Err(error) => drop(report.send(Err(error))),
+            Ok(runtime) => runtime.block_on(async {
+                drop(report.send(Ok(())));
+                while let Some(job) = jobs.recv().await {
+                    job();
+                }
+            }),
+        }
+    })?;
+    started.recv().map_err(io::Error::other)??;
+    Ok(queue)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+
+    use super::*;
+
+    fn file_of(bytes: &[u8]) -> File {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(bytes).unwrap();
+        file
+    }
+
+    #[test]
+    fn reads_give_their_own_bytes_after_others_were_dropped() {
+        let file = file_of(b"0123456789");
+        let reads = async {
+            for _ in 0..100 {
+                futures_util::FutureExt::now_or_never(read_at(&file, 0, 10));
+                assert_eq!(read_at(&file, 3, 4).await.unwrap(), b"3456");
+            }
+            assert_eq!(read_at(&file, 10, 4).await.unwrap(), b"");
+        };
+        crate::ring::block_on(reads).unwrap();
+    }
+
+    #[test]
+    fn a_copy_takes_exactly_its_length_or_fails() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let bytes: Vec<u8> = (0..700_000).map(|_| random.u8(..)).collect();
+        let (from, mut to) = (file_of(&bytes), file_of(b""));
+        copy(&from, &to, 600_001, |_| Ok(())).unwrap();
+        let mut copied = Vec::new();
+        to.read_to_end(&mut copied).unwrap();
+        assert!(copied == bytes[..600_001]);
+        assert!(copy(&from, &to, 700_001, |_| Ok(())).is_err());
+    }
+}
