@@ -120,16 +120,18 @@ impl Cache {
                 request = request.header("range", range);
             }
             let response = request.call().map_err(|error| client.fault(error))?;
-            match response.status().as_u16() {
-                206 if range.is_some() => Ok(response),
-                200 | 203 | 204 => Ok(response),
-                401 | 403 => Err(Fault::of_status(
-                    &response,
-                    " (check the URL's credentials)",
-                )),
-                404 | 410 => Err(Fault::of_status(&response, " (check the URL)")),
-                _ => Err(Fault::of_status(&response, "")),
-            }
+            let remedy = match response.status().as_u16() {
+                206 if range.is_some() => return Ok(response),
+                200 | 203 | 204 => return Ok(response),
+                401 | 403 => " (check the URL's credentials)",
+                404 | 410 => " (check the URL)",
+                _ => "",
+            };
+            Err(Fault::of_status(
+                response.status(),
+                response.headers(),
+                remedy,
+            ))
         })
     }
 

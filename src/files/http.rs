@@ -12,6 +12,7 @@ use sha2::{Digest as _, Sha256};
 use ureq::{
     Agent,
     config::RedirectAuthHeaders,
+    http::{HeaderMap, StatusCode},
     tls::{RootCerts, TlsConfig},
 };
 
@@ -47,10 +48,11 @@ impl From<Failure> for Fault {
 
 impl Fault {
     /// For an answer that is not a success. `detail` is appended as it is.
-    pub fn of_status(response: &Response, detail: &str) -> Self {
-        let status = response.status();
+    pub fn of_status(status: StatusCode, headers: &HeaderMap, detail: &str) -> Self {
         let failure = failure(format!("the server answered {status}{detail}"));
-        let pause = header(response, "retry-after").and_then(|text| text.trim().parse().ok());
+        let pause = headers
+            .get("retry-after")
+            .and_then(|value| value.to_str().ok()?.parse().ok());
         match status.as_u16() {
             408 | 429 | 500 | 502..=504 => Self::Passing(failure, pause.map(Duration::from_secs)),
             _ => Self::Final(failure),

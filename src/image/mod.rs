@@ -1,1 +1,74 @@
 //! One kind of resource: images, from a registry or an archive, in a content-addressed store.
+
+mod credentials;
+mod import;
+mod install;
+mod layout;
+mod manifest;
+mod pull;
+mod reference;
+mod registry;
+mod settings;
+mod store;
+mod usage;
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+pub use self::{
+    import::Import,
+    reference::Reference,
+    settings::Settings,
+    store::Store,
+    usage::{Listing, release},
+};
+use crate::{
+    files::digest::Digest,
+    spec::{Signal, Spec},
+};
+
+/// An image that is ready to be mounted.
+#[derive(Debug, PartialEq)]
+pub struct Image {
+    /// The digest of its configuration, which stands for all of its content.
+    pub id: Digest,
+    /// The lower directories of an overlay, topmost first. They all have the same parent.
+    pub lower: Vec<PathBuf>,
+    pub entrypoint: Vec<String>,
+    pub cmd: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub user: Option<String>,
+    pub cwd: Option<PathBuf>,
+    pub stop_signal: Option<Signal>,
+}
+
+impl Image {
+    fn new(id: Digest, lower: Vec<PathBuf>, defaults: manifest::Defaults) -> Self {
+        let given = |text: Option<String>| text.filter(|text| !text.is_empty());
+        let variables = defaults.env.iter().flatten();
+        let variables = variables.filter_map(|variable| variable.split_once('='));
+        Self {
+            id,
+            lower,
+            entrypoint: defaults.entrypoint.unwrap_or_default(),
+            cmd: defaults.cmd.unwrap_or_default(),
+            env: variables.map(|(k, v)| (k.into(), v.into())).collect(),
+            user: given(defaults.user),
+            cwd: given(defaults.working_dir).map(|cwd| PathBuf::from("/").join(cwd)),
+            stop_signal: defaults.stop_signal.and_then(|name| name.parse().ok()),
+        }
+    }
+
+    /// What `spec` runs in this image; empty if neither says. As in Docker, a command replaces the
+    /// image's, and an entrypoint replaces both.
+    pub fn arguments(&self, spec: &Spec) -> Vec<String> {
+        let entrypoint = spec.entrypoint.as_ref().unwrap_or(&self.entrypoint);
+        let inherits = spec.command.is_empty() && spec.entrypoint.is_none();
+        let command = if inherits { &self.cmd } else { &spec.command };
+        let entrypoint = if entrypoint == &[""] {
+            &[][..]
+        } else {
+            entrypoint
+        };
+        [entrypoint, command].concat()
+    }
+}

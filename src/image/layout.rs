@@ -1,0 +1,245 @@
+//! The store on disk, under `DIR/images/v1`:
+//!
+//! | | |
+//! |---|---|
+//! | `names/HASH` | a [`Name`], under the hash of its reference |
+//! | `records/ID` | a [`Record`], under the digest of the image's configuration |
+//! | `layers/KEY`, `layers/KEY.json` | an unpacked layer, and its [`Layer`] |
+//! | `tmp/` | work in progress, each directory locked by its writer |
+//! | `lock` | shared by those who add, and held alone to remove |
+//!
+//! Each file appears whole, by a rename, and only after all that it refers to is on disk.
+
+use std::{
+    fs::{self, DirBuilder, File, Metadata},
+    io::{self, BufReader, Write},
+    os::unix::fs::{DirBuilderExt, MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::{manifest::Defaults, reference::Reference};
+use crate::{
+    files::{
+        digest::Digest,
+        error::{Context, Result, failure},
+        job::Job,
+        lock,
+    },
+    spec::Timestamp,
+};
+
+const FORMAT: &str = "v1";
+/// Short, since all of an image's layers are named in one page of mount options.
+const KEY_DIGITS: usize = 20;
+
+#[derive(Serialize, Deserialize)]
+pub struct Name {
+    pub name: String,
+    pub id: Digest,
+    /// Of the manifest or index; for an archive without one, the id.
+    pub digest: Digest,
+    pub added: Timestamp,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Record {
+    /// Chain ids, lowest first.
+    pub layers: Vec<Digest>,
+    pub size_bytes: u64,
+    pub defaults: Defaults,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Layer {
+    /// Stands for this layer and all below it, since what is unpacked depends on those.
+    pub chain_id: Digest,
+    pub size_bytes: u64,
+}
+
+/// Tells a file from any that replaces it.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Stamp(u64, i64, i64);
+
+impl From<Metadata> for Stamp {
+    fn from(metadata: Metadata) -> Self {
+        Self(metadata.ino(), metadata.mtime(), metadata.mtime_nsec())
+    }
+}
+
+pub struct Layout {
+    pub names: PathBuf,
+    pub records: PathBuf,
+    pub layers: PathBuf,
+    pub tmp: PathBuf,
+    pub lock: PathBuf,
+    pub containers: PathBuf,
+}
+
+impl Layout {
+    pub fn new(dir: &Path) -> Self {
+        let dir = std::path::absolute(dir).unwrap_or_else(|_| dir.to_owned());
+        let root = dir.join("images").join(FORMAT);
+        Self {
+            names: root.join("names"),
+            records: root.join("records"),
+            layers: root.join("layers"),
+            tmp: root.join("tmp"),
+            lock: root.join("lock"),
+            containers: dir.join("containers"),
+        }
+    }
+
+    pub fn name(&self, reference: &Reference) -> PathBuf {
+        self.names.join(Digest::of(reference.to_string()).hex())
+    }
+
+    pub fn record(&self, id: Digest) -> PathBuf {
+        self.records.join(id.hex())
+    }
+
+    pub fn layer(&self, chain_id: Digest) -> PathBuf {
+        self.layers.join(&chain_id.hex()[..KEY_DIGITS])
+    }
+
+    pub fn find_layer(&self, chain_id: Digest) -> Result<Option<Layer>> {
+        let path = self.layer(chain_id);
+        match read::<Layer>(&path.with_extension("json"))? {
+            Some((layer, _)) if layer.chain_id != chain_id => Err(failure(format!(
+                "{path:?} holds another layer with the same key (remove the image that has it)"
+            ))),
+            found => Ok(found.map(|(layer, _)| layer).filter(|_| path.exists())),
+        }
+    }
+
+    /// Begins an addition. Nothing is removed from the store while it lasts.
+    pub fn begin(&self, job: &Job) -> Result<Addition> {
+        self.create()?;
+        let store = lock::open(&self.lock)?;
+        let shared = || lock::taken(store.try_lock_shared(), &self.lock);
+        lock::wait(job, || Ok(shared()?.then_some(())))?;
+        Ok(Addition {
+            scratch: self.scratch()?,
+            _store: store,
+        })
+    }
+
+    /// Layers hold set-uid programs from strangers, so no other user may reach them.
+    pub fn create(&self) -> Result<()> {
+        if let Some(dir) = self.containers.parent() {
+            fs::create_dir_all(dir).cannot("create", dir)?;
+        }
+        let mut builder = DirBuilder::new();
+        builder.recursive(true).mode(0o700);
+        [&self.names, &self.records, &self.layers, &self.tmp]
+            .iter()
+            .try_for_each(|path| builder.create(path).cannot("create", path))
+    }
+
+    pub fn scratch(&self) -> Result<Scratch> {
+        loop {
+            let path = self.tmp.join(format!("{:016x}", fastrand::u64(..)));
+            fs::create_dir(&path).cannot("create", &path)?;
+            // Until it is locked, a sweep can take it for abandoned.
+            if let Some(scratch) = Scratch::try_take(path)? {
+                return Ok(scratch);
+            }
+        }
+    }
+
+    /// Removes what killed processes had begun.
+    pub fn sweep(&self) -> Result<()> {
+        for path in entries(&self.tmp)? {
+            match path.is_dir() {
+                true => drop(Scratch::try_take(path)?),
+                false => drop(lock::Claim::try_take(&path)?),
+            }
+        }
+        Ok(())
+    }
+}
+
+pub struct Addition {
+    pub scratch: Scratch,
+    _store: File,
+}
+
+/// A locked directory that is removed when dropped.
+pub struct Scratch {
+    pub path: PathBuf,
+    directory: File,
+}
+
+impl Scratch {
+    fn try_take(path: PathBuf) -> Result<Option<Self>> {
+        let Some(directory) = existing(File::open(&path)).cannot("open", &path)? else {
+            return Ok(None);
+        };
+        let held = lock::taken(directory.try_lock(), &path)? && path.exists();
+        Ok(held.then(|| Self { path, directory }))
+    }
+
+    /// A new empty directory in this one.
+    pub fn directory(&self) -> Result<PathBuf> {
+        let path = self.path.join(format!("{:08x}", fastrand::u32(..)));
+        let made = DirBuilder::new().mode(0o755).create(&path);
+        made.cannot("create", &path).map(|()| path)
+    }
+
+    /// One call is far quicker than syncing every file of a layer.
+    pub fn sync(&self) -> Result<()> {
+        rustix::fs::syncfs(&self.directory).cannot("sync", &self.path)
+    }
+
+    /// Replaces the file `path` in one step that outlasts a power cut.
+    pub fn publish(&self, path: &Path, value: &impl Serialize) -> Result<()> {
+        let write = || {
+            let mut file = tempfile::NamedTempFile::new_in(&self.path)?;
+            file.write_all(&serde_json::to_vec(value)?)?;
+            file.as_file().sync_all()?;
+            file.persist(path)?;
+            sync_directory(path.parent().unwrap_or(path))
+        };
+        write().cannot("write", path)
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if let Err(error) = fs::remove_dir_all(&self.path) {
+            tracing::warn!("cannot remove {:?}: {error}", self.path);
+        }
+    }
+}
+
+pub fn sync_directory(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
+}
+
+pub fn existing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<(T, Stamp)>> {
+    let Some(file) = existing(File::open(path)).cannot("open", path)? else {
+        return Ok(None);
+    };
+    let stamp = file.metadata().cannot("open", path)?.into();
+    match serde_json::from_reader(BufReader::new(file)) {
+        Ok(value) => Ok(Some((value, stamp))),
+        Err(error) => Err(failure(format!(
+            "cannot read {path:?}: {error} (delete it, and pull the image again)"
+        ))),
+    }
+}
+
+/// Empty if the directory does not exist.
+pub fn entries(directory: &Path) -> Result<Vec<PathBuf>> {
+    let list = existing(fs::read_dir(directory)).cannot("list", directory)?;
+    let paths = list.into_iter().flatten().map(|entry| Ok(entry?.path()));
+    paths.collect::<io::Result<_>>().cannot("list", directory)
+}

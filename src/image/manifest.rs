@@ -1,0 +1,154 @@
+//! The parts of OCI's and Docker's JSON documents that sortie reads.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{
+    files::{
+        digest::Digest,
+        error::{Result, failure, printable},
+    },
+    spec::Size,
+};
+
+pub const MAX_DOCUMENT: Size = Size(8 << 20);
+pub const MAX_LAYERS: usize = 128;
+const MAX_INDEX_DEPTH: usize = 4;
+const ARCHITECTURE: &str = "amd64";
+
+pub fn parse<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T> {
+    serde_json::from_slice(json).map_err(|error| {
+        let error = printable(&error.to_string());
+        failure(format!("its {what} is not valid: {error}"))
+    })
+}
+
+/// A manifest, or an index of them.
+#[derive(Deserialize)]
+pub struct Document {
+    pub manifests: Option<Vec<Descriptor>>,
+    config: Option<Descriptor>,
+    layers: Option<Vec<Descriptor>>,
+}
+
+#[derive(Clone, Deserialize)]
+pub struct Descriptor {
+    pub digest: Digest,
+    pub size: u64,
+    #[serde(default, rename = "mediaType")]
+    media_type: String,
+    platform: Option<Platform>,
+    pub annotations: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct Platform {
+    os: String,
+    architecture: String,
+    variant: Option<String>,
+}
+
+impl Platform {
+    /// What is not stated is taken to fit.
+    fn fits(&self) -> bool {
+        matches!(&*self.os, "" | "linux")
+            && matches!(&*self.architecture, "" | ARCHITECTURE | "x86_64")
+    }
+
+    fn name(&self) -> String {
+        format!("{}/{}", self.os, self.architecture)
+    }
+}
+
+fn wrong_platform<'a>(offered: impl Iterator<Item = &'a Platform>) -> crate::spec::Failure {
+    let offered: Vec<_> = offered.map(Platform::name).collect();
+    let offered = printable(&offered.join(", "));
+    failure(format!(
+        "it is built for [{offered}], not linux/{ARCHITECTURE} (build it for this platform)"
+    ))
+}
+
+pub struct Manifest {
+    pub config: Descriptor,
+    pub layers: Vec<Descriptor>,
+}
+
+impl Document {
+    /// Follows indexes down to this platform's manifest. `load` gives a verified document.
+    pub fn resolve(mut self, load: impl Fn(Digest) -> Result<Vec<u8>>) -> Result<Manifest> {
+        for _ in 0..=MAX_INDEX_DEPTH {
+            let Some(choices) = &self.manifests else {
+                return self.into_manifest();
+            };
+            // The lowest variant runs on every processor.
+            let fitting = (choices.iter())
+                .filter(|choice| choice.platform.as_ref().is_none_or(Platform::fits))
+                .min_by_key(|choice| {
+                    let platform = choice.platform.as_ref();
+                    (platform.is_none(), platform.map(|p| &p.variant))
+                });
+            let offered = choices.iter().filter_map(|choice| choice.platform.as_ref());
+            let chosen = fitting.ok_or_else(|| wrong_platform(offered))?;
+            self = parse("manifest", &load(chosen.digest)?)?;
+        }
+        Err(failure("its indexes are nested too deeply"))
+    }
+
+    fn into_manifest(self) -> Result<Manifest> {
+        let old = "its manifest is neither OCI nor Docker schema 2 (push it with a current tool)";
+        let config = self.config.ok_or_else(|| failure(old))?;
+        let layers = self.layers.unwrap_or_default();
+        let is_tar =
+            |kind: &str| kind.is_empty() || kind.contains(".tar") && !kind.contains("+enc");
+        if let Some(other) = layers.iter().find(|layer| !is_tar(&layer.media_type)) {
+            let kind = printable(&other.media_type);
+            return Err(failure(format!("it holds {kind}, which is no plain layer")));
+        }
+        Ok(Manifest { config, layers })
+    }
+}
+
+/// An image's configuration.
+#[derive(Deserialize)]
+pub struct Configuration {
+    #[serde(flatten)]
+    platform: Platform,
+    pub config: Option<Defaults>,
+    pub rootfs: RootFs,
+}
+
+#[derive(Deserialize)]
+pub struct RootFs {
+    /// The digests of the uncompressed layers, lowest first.
+    pub diff_ids: Option<Vec<Digest>>,
+}
+
+impl Configuration {
+    pub fn parse(json: &[u8]) -> Result<Self> {
+        let configuration: Self = parse("configuration", json)?;
+        if !configuration.platform.fits() {
+            return Err(wrong_platform([&configuration.platform].into_iter()));
+        }
+        Ok(configuration)
+    }
+
+    /// For an image that is nothing but one layer.
+    pub fn bare(diff_id: Digest) -> Vec<u8> {
+        let rootfs = format!(r#"{{"type":"layers","diff_ids":["{diff_id}"]}}"#);
+        format!(r#"{{"architecture":"{ARCHITECTURE}","os":"linux","rootfs":{rootfs}}}"#).into()
+    }
+}
+
+/// What an image says about running it. Writers use null, empty and absent alike.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Defaults {
+    pub entrypoint: Option<Vec<String>>,
+    pub cmd: Option<Vec<String>>,
+    pub env: Option<Vec<String>>,
+    pub user: Option<String>,
+    pub working_dir: Option<String>,
+    pub stop_signal: Option<String>,
+}
