@@ -17,3 +17,5 @@ mod server;
 mod spawn;
 mod spec;
 mod sys;
+
+pub use cli::main;

@@ -2,6 +2,8 @@
 
 mod client;
 pub mod protocol;
+mod settings;
 mod wire;
 
 pub use client::{Changes, Client, Connection, greet};
+pub use settings::Settings;

@@ -2,17 +2,109 @@
 
 use serde::de::DeserializeOwned;
 
+use super::{Size, Spec, text};
+
 /// Why a spec was refused, in one line.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct SpecError(pub String);
 
+/// An error quotes what it was given, which may be most of a spec.
+const MAX_MESSAGE_CHARS: usize = 400;
+
+/// What other launchers and sortie's own flags call the fields of a spec.
+const SYNONYMS: [(&str, &[&str]); 13] = [
+    ("command", &["args", "argv", "cmd"]),
+    ("cwd", &["dir", "workdir", "working_dir"]),
+    ("env", &["environment"]),
+    ("id", &["name"]),
+    ("limits", &["resources"]),
+    ("limits.cpu_time", &["cpu_time"]),
+    ("limits.cpus", &["cpu", "cpus"]),
+    ("limits.disk", &["disk", "max_disk"]),
+    ("limits.memory", &["mem", "memory"]),
+    ("limits.output", &["max_output"]),
+    ("limits.pids", &["pids", "pids_limit"]),
+    ("limits.time", &["time", "timeout"]),
+    ("mounts", &["volume", "volumes"]),
+];
+
+impl SpecError {
+    /// Keeps the two ends of a long message, and escapes what would break its line.
+    pub(super) fn at(field: &str, reason: &str) -> Self {
+        let whole = match field {
+            "" | "." | "?" => reason.to_owned(),
+            _ => format!("{field}: {reason}"),
+        };
+        let kept: String = match whole.chars().count().checked_sub(MAX_MESSAGE_CHARS) {
+            None | Some(0) => whole,
+            Some(excess) => {
+                let half = MAX_MESSAGE_CHARS / 2;
+                let head = whole.chars().take(half).chain("...".chars());
+                head.chain(whole.chars().skip(half + excess)).collect()
+            }
+        };
+        Self(text::printable(&kept).into())
+    }
+}
+
 /// Parses a spec, an update or another request.
 pub fn from_json<T: DeserializeOwned>(json: &[u8]) -> Result<T, SpecError> {
-    let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
-    let mut input = serde_json::Deserializer::from_slice(json);
-    let value = serde_path_to_error::deserialize(&mut input)
-        .map_err(|error| SpecError(format!("{}: {}", error.path(), error.inner())))?;
-    input.end().map_err(|error| SpecError(error.to_string()))?;
-    Ok(value)
+    if json.len() > Spec::MAX_BYTES {
+        let limit = Size(Spec::MAX_BYTES as u64);
+        return Err(SpecError(format!("it is larger than the limit of {limit}")));
+    }
+    let json = text::decode(json)?;
+    // Serde would fill a struct from a list, by position.
+    if !json.trim_start().starts_with('{') {
+        let example = r#"{"command": ["echo", "hello"]}"#;
+        return Err(SpecError(format!(
+            "expected a JSON object, as in {example}"
+        )));
+    }
+    // Tracking the path costs an allocation for each field, so it is done only for an error.
+    serde_json::from_str(&json).map_err(|plain| {
+        let mut input = serde_json::Deserializer::from_str(&json);
+        match serde_path_to_error::deserialize::<_, T>(&mut input) {
+            Err(error) => explain(&error.path().to_string(), error.inner()),
+            Ok(_) => explain("", &plain),
+        }
+    })
+}
+
+fn explain(field: &str, error: &serde_json::Error) -> SpecError {
+    let text = error.to_string();
+    let (reason, _) = text.rsplit_once(" at line ").unwrap_or((&text, ""));
+    if !error.is_data() {
+        let place = match (error.line(), error.column()) {
+            (1, column) => format!("column {column}"),
+            (line, column) => format!("line {line}, column {column}"),
+        };
+        return SpecError::at("", &format!("invalid JSON at {place}: {reason}"));
+    }
+    if matches!(field, "command" | "entrypoint") && reason.ends_with("expected a sequence") {
+        let reason = r#"write a list of words, such as ["sh", "-c", "echo hello"]"#;
+        return SpecError::at(field, reason);
+    }
+    SpecError::at(field, &suggest(reason).unwrap_or_else(|| reason.into()))
+}
+
+/// Rewrites serde's "unknown field `a`, expected one of `b`, `c`" to name the nearest only.
+pub fn suggest(reason: &str) -> Option<String> {
+    let rest = reason.strip_prefix("unknown field `")?;
+    let (given, expected) = rest.rsplit_once("`, expected ")?;
+    let known: Vec<&str> = expected.split('`').skip(1).step_by(2).collect();
+    let plain: String = given.chars().take(64).collect();
+    let plain = plain.trim().to_lowercase().replace('-', "_");
+    let synonyms = SYNONYMS
+        .iter()
+        .filter(|(_, names)| names.contains(&&*plain));
+    let synonym = synonyms.map(|(field, _)| *field).find_map(|field| {
+        let (outer, inner) = field.split_once('.').unwrap_or((field, field));
+        let here = |name, shown| known.contains(&name).then_some(shown);
+        here(outer, field).or(here(inner, inner))
+    });
+    let likeness = |name: &&str| (strsim::jaro_winkler(name, &plain) * 1e6) as u32;
+    let nearest = synonym.or_else(|| known.iter().copied().max_by_key(likeness))?;
+    Some(format!("unknown field; did you mean {nearest}?"))
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
     Id, Limits, Network, PortRange, Publish, Signal, Size, Span, Timestamp, blueprint::IdMap,
@@ -12,6 +12,13 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
+/// Many languages write `null` for a list or flag that was never set.
+fn null_as_unset<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    input: D,
+) -> Result<T, D::Error> {
+    Ok(Option::deserialize(input)?.unwrap_or_default())
+}
+
 /// Declares a struct whose fields are all optional, and left out of JSON when unset.
 macro_rules! sparse {
     ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $field:ident: $type:ty,)* }) => {
@@ -19,7 +26,11 @@ macro_rules! sparse {
         #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
         #[serde(default, deny_unknown_fields)]
         pub struct $name {
-            $($(#[$doc])* #[serde(skip_serializing_if = "is_default")] pub $field: $type,)*
+            $(
+                $(#[$doc])*
+                #[serde(skip_serializing_if = "is_default", deserialize_with = "null_as_unset")]
+                pub $field: $type,
+            )*
         }
     };
 }
@@ -75,6 +86,8 @@ sparse! {
 }
 
 impl Spec {
+    /// Of its JSON, and of any other request's.
+    pub const MAX_BYTES: usize = 1 << 20;
     pub const DEFAULT_PIDS: u64 = 4096;
     pub const DEFAULT_STOP_GRACE: Duration = Duration::from_secs(10);
     pub const UNCONFINED: &str = "unconfined";
@@ -192,6 +205,28 @@ pub struct Collect {
 pub struct Ulimit {
     pub soft: i64,
     pub hard: i64,
+}
+
+impl Ulimit {
+    /// In the order of their `RLIMIT_*` numbers.
+    pub const NAMES: [&str; 16] = [
+        "cpu",
+        "fsize",
+        "data",
+        "stack",
+        "core",
+        "rss",
+        "nproc",
+        "nofile",
+        "memlock",
+        "as",
+        "locks",
+        "sigpending",
+        "msgqueue",
+        "nice",
+        "rtprio",
+        "rttime",
+    ];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

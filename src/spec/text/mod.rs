@@ -2,6 +2,7 @@
 //! mark, with any line ending, and never without a bound on its size.
 
 use std::{
+    borrow::Cow,
     fs::File,
     io::{self, ErrorKind, Read},
     path::Path,
@@ -81,6 +82,20 @@ pub fn read_file(path: &Path, max_bytes: usize) -> Result<String, SpecError> {
         decode(&bytes)
     };
     read().map_err(|reason| SpecError(format!("cannot read {path:?}: {reason}")))
+}
+
+/// Users' text with escapes for whatever a terminal would act on instead of showing.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let reorders = |c| matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let acts = |c: char| c.is_control() || reorders(c);
+    if !text.contains(acts) {
+        return text.into();
+    }
+    let shown = |c: char| match acts(c) {
+        true => c.escape_default().to_string(),
+        false => c.to_string(),
+    };
+    text.chars().map(shown).collect()
 }
 
 /// A line that is not blank, without the space around it.

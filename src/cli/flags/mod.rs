@@ -1,0 +1,246 @@
+//! The flags that make a spec, shared by the commands that take one.
+
+mod environment;
+mod limits;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueHint};
+
+pub use environment::EnvFlags;
+pub use limits::LimitFlags;
+
+use super::Result;
+use crate::spec::{
+    Collect, Device, Fetch, Id, LogRotate, Mount, Network, Publish, Signal, Size, Span, Spec,
+    Stdin, Timestamp, Tmpfs, Ulimit, Update, Userns, blueprint::IdMap,
+};
+
+/// What relative paths start from. If it has been removed they stay relative, and are refused.
+pub fn here() -> PathBuf {
+    std::env::current_dir().unwrap_or_default()
+}
+
+#[derive(Args)]
+pub struct SpecFlags {
+    /// The program and its arguments; an image or bundle can supply them
+    #[arg(trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    command: Vec<String>,
+    /// Its name: 1 to 128 of A-Za-z0-9_.- [default: generated]
+    #[arg(long, alias = "name")]
+    id: Option<Id>,
+    /// Attach a label; repeatable
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = values::label)]
+    label: Vec<(String, String)>,
+    /// Keep its record, logs and sandbox until `sortie rm`
+    #[arg(long)]
+    keep: bool,
+    /// Never start it after this RFC 3339 time
+    #[arg(long, value_name = "TIME")]
+    start_by: Option<Timestamp>,
+    #[command(flatten)]
+    process: ProcessFlags,
+    #[command(flatten)]
+    files: FileFlags,
+    #[command(flatten)]
+    limits: LimitFlags,
+    #[command(flatten)]
+    network: NetworkFlags,
+    #[command(flatten)]
+    privileges: PrivilegeFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Process")]
+struct ProcessFlags {
+    /// Replace the image's entrypoint; '' clears it
+    #[arg(long, value_name = "PROGRAM")]
+    entrypoint: Option<String>,
+    #[command(flatten)]
+    env: EnvFlags,
+    /// Where the command starts [default: the image's, else /sandbox]
+    #[arg(short, long, alias = "cwd", value_name = "DIR")]
+    workdir: Option<PathBuf>,
+    /// By number, or by a name in the container's root [default: the image's, else root]
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    user: Option<String>,
+    /// Its host name [default: the id]
+    #[arg(long, value_name = "NAME")]
+    hostname: Option<String>,
+    /// Take stdin from this file
+    #[arg(long, value_name = "FILE")]
+    stdin: Option<PathBuf>,
+    /// Give the command a terminal
+    #[arg(short, long)]
+    tty: bool,
+    /// Make the command itself PID 1
+    #[arg(long)]
+    no_init: bool,
+    /// Put the init under a bundle's command too
+    #[arg(long, conflicts_with = "no_init")]
+    init: bool,
+    /// What a stop sends first [default: TERM]
+    #[arg(long, value_name = "SIGNAL")]
+    stop_signal: Option<Signal>,
+    /// How long a stop waits before it kills [default: 10s]
+    #[arg(long, alias = "stop-timeout", value_name = "TIME")]
+    stop_grace: Option<Span>,
+    /// Set a resource limit, such as nofile=1024:4096; repeatable
+    #[arg(long, value_name = "NAME=SOFT[:HARD]", value_parser = values::ulimit)]
+    ulimit: Vec<(String, Ulimit)>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Files")]
+struct FileFlags {
+    /// Take the root from an image, which is pulled if it is missing
+    #[arg(long, value_name = "REF")]
+    image: Option<String>,
+    /// Take the root from a directory, which is never written to [default: the host's programs]
+    #[arg(long, value_name = "DIR")]
+    rootfs: Option<PathBuf>,
+    /// Run an OCI bundle exactly as its config.json says
+    #[arg(long, value_name = "DIR")]
+    bundle: Option<PathBuf>,
+    /// Make an image or rootfs read-only
+    #[arg(long)]
+    read_only: bool,
+    /// Mount a host path; the options are ro, and parent for a path in the parent's sandbox;
+    /// repeatable
+    #[arg(short, long, value_name = "SOURCE:TARGET[:OPTIONS]", value_parser = values::volume)]
+    volume: Vec<Mount>,
+    /// Mount a tmpfs, such as /cache:size=64m; repeatable
+    #[arg(long, value_name = "TARGET[:OPTIONS]", value_parser = values::tmpfs)]
+    tmpfs: Vec<Tmpfs>,
+    /// Put a URL or host file into the sandbox first; add ,sha256=HEX ,extract or ,to=PATH;
+    /// repeatable
+    #[arg(long, value_name = "URL[,OPTIONS]", value_parser = values::fetch)]
+    fetch: Vec<Fetch>,
+    /// Copy files out of the sandbox at the end; repeatable
+    #[arg(long, value_name = "PATH:TO[,max=SIZE]", value_parser = values::collect)]
+    collect: Vec<Collect>,
+    /// Rotate each log at this size
+    #[arg(long, value_name = "SIZE")]
+    log_size: Option<Size>,
+    /// How many files of each log to keep [default: 2]
+    #[arg(long, value_name = "N", requires = "log_size")]
+    log_files: Option<u32>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Network and pod")]
+struct NetworkFlags {
+    /// none, host, bridge or the name of a CNI network
+    #[arg(long, alias = "net", value_name = "NAME", default_value_t)]
+    network: Network,
+    /// Forward a host port, such as 8080:80 or 127.0.0.1:53:53/udp; repeatable
+    #[arg(short, long, value_name = "MAPPING")]
+    publish: Vec<Publish>,
+    /// Pass a capability argument to the CNI plugins; repeatable
+    #[arg(long, value_name = "NAME=JSON", value_parser = values::network_arg)]
+    network_arg: Vec<(String, serde_json::Value)>,
+    /// Start a parent for other containers, with no command of its own
+    #[arg(long)]
+    pod: bool,
+    /// Share this container's network and IPC, and live under its limits
+    #[arg(long, value_name = "ID")]
+    parent: Option<Id>,
+    /// End the parent when this container ends
+    #[arg(long)]
+    essential: bool,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Privileges")]
+struct PrivilegeFlags {
+    /// Add capabilities, or ALL; repeatable
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    cap_add: Vec<String>,
+    /// Drop capabilities, or ALL; repeatable
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    cap_drop: Vec<String>,
+    /// A seccomp profile in Docker's or OCI's format, or unconfined
+    #[arg(long, value_name = "FILE")]
+    seccomp: Option<PathBuf>,
+    /// Pass in a host device; repeatable
+    #[arg(long, value_name = "SOURCE[:TARGET][:rwm]", value_parser = values::device)]
+    device: Vec<Device>,
+    /// Run in a user namespace with this range of ids, such as 0:100000:65536; repeatable
+    #[arg(long, alias = "uidmap", value_name = "CONTAINER:HOST:COUNT")]
+    #[arg(value_delimiter = ',', value_parser = values::id_map)]
+    userns: Vec<IdMap>,
+    /// Map groups otherwise than users; repeatable
+    #[arg(long, value_name = "CONTAINER:HOST:COUNT", requires = "userns")]
+    #[arg(value_delimiter = ',', value_parser = values::id_map)]
+    gidmap: Vec<IdMap>,
+}
+
+impl SpecFlags {
+    /// A valid spec, with absolute host paths.
+    pub fn into_spec(self) -> Result<Spec> {
+        let mut spec = self.assemble()?;
+        spec.make_absolute(&here());
+        spec.validate()?;
+        if serde_json::to_vec(&spec).is_ok_and(|json| json.len() > Spec::MAX_BYTES) {
+            let limit = Size(Spec::MAX_BYTES as u64);
+            return Err(format!("the spec is larger than the limit of {limit}").into());
+        }
+        Ok(spec)
+    }
+
+    fn assemble(self) -> Result<Spec> {
+        let (process, files) = (self.process, self.files);
+        let (network, privileges) = (self.network, self.privileges);
+        let Update { limits, ports } = self.limits.into_update()?;
+        let one_word = |word: String| Vec::from_iter((!word.is_empty()).then_some(word));
+        Ok(Spec {
+            id: self.id,
+            command: self.command,
+            entrypoint: process.entrypoint.map(one_word),
+            rootfs: files.rootfs,
+            image: files.image,
+            bundle: files.bundle,
+            env: process.env.into_variables()?,
+            cwd: process.workdir,
+            user: process.user,
+            hostname: process.hostname,
+            stdin: process.stdin.map(Stdin::Path),
+            tty: process.tty,
+            mounts: files.volume,
+            tmpfs: files.tmpfs,
+            devices: privileges.device,
+            read_only: files.read_only,
+            fetch: files.fetch,
+            collect: files.collect,
+            limits,
+            ulimits: process.ulimit.into_iter().collect(),
+            log_rotate: files.log_size.map(|size| LogRotate {
+                size,
+                files: files.log_files.unwrap_or_else(LogRotate::default_files),
+            }),
+            network: network.network,
+            publish: network.publish,
+            network_args: network.network_arg.into_iter().collect(),
+            ports,
+            parent: network.parent,
+            essential: network.essential,
+            pod: network.pod,
+            init: (process.init || process.no_init).then_some(process.init),
+            cap_add: privileges.cap_add,
+            cap_drop: privileges.cap_drop,
+            seccomp: privileges.seccomp,
+            userns: (!privileges.userns.is_empty()).then_some(Userns {
+                uid_map: privileges.userns,
+                gid_map: privileges.gidmap,
+            }),
+            stop_signal: process.stop_signal,
+            stop_grace: process.stop_grace,
+            keep: self.keep,
+            start_by: self.start_by,
+            labels: self.label.into_iter().collect(),
+        })
+    }
+}

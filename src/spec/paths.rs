@@ -1,0 +1,63 @@
+//! The host paths in a spec, which another process will open from another directory.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use super::{Fetch, Limits, MountFrom, Spec, Stdin};
+
+/// An empty path stays empty, to be refused, instead of becoming `base`.
+fn resolve(base: &Path, path: &mut PathBuf) {
+    if path.is_relative() && !path.as_os_str().is_empty() {
+        *path = base.join(&path).components().collect();
+    }
+}
+
+fn resolve_keys<T>(base: &Path, rates: &mut Option<BTreeMap<PathBuf, T>>) {
+    let Some(rates) = rates else { return };
+    for (mut device, rate) in std::mem::take(rates) {
+        resolve(base, &mut device);
+        rates.insert(device, rate);
+    }
+}
+
+impl Fetch {
+    /// Its `url`, if that is a plain path.
+    pub(super) fn host_path(&self) -> Option<&Path> {
+        (!self.url.contains("://")).then(|| Path::new(&self.url))
+    }
+}
+
+impl Limits {
+    pub fn make_absolute(&mut self, base: &Path) {
+        resolve_keys(base, &mut self.device_read_bps);
+        resolve_keys(base, &mut self.device_write_bps);
+        resolve_keys(base, &mut self.device_read_iops);
+        resolve_keys(base, &mut self.device_write_iops);
+    }
+}
+
+impl Spec {
+    /// Takes each relative host path as starting from `base`.
+    pub fn make_absolute(&mut self, base: &Path) {
+        let profile = self.seccomp.iter_mut();
+        let mounts = self.mounts.iter_mut();
+        let paths = (self.rootfs.iter_mut().chain(&mut self.bundle))
+            .chain(profile.filter(|path| path.as_os_str() != Self::UNCONFINED))
+            .chain(mounts.filter_map(|it| (it.from == MountFrom::Host).then_some(&mut it.source)))
+            .chain(self.devices.iter_mut().map(|device| &mut device.source))
+            .chain(self.collect.iter_mut().map(|collect| &mut collect.to));
+        paths.for_each(|path| resolve(base, path));
+        if let Some(Stdin::Path(path)) = &mut self.stdin {
+            resolve(base, path);
+        }
+        for fetch in &mut self.fetch {
+            if let Some(mut path) = fetch.host_path().map(PathBuf::from) {
+                resolve(base, &mut path);
+                fetch.url = path.to_string_lossy().into();
+            }
+        }
+        self.limits.make_absolute(base);
+    }
+}

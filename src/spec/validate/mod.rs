@@ -1,0 +1,309 @@
+//! The checks that a request passes before anything is recorded. None of them looks at the host.
+
+mod values;
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use values::*;
+
+use super::{
+    ExecSpec, Fetch, Limits, MountFrom, Network, Size, Span, Spec, SpecError, Stdin, Ulimit,
+    Update, Userns, blueprint::IdMap, capability,
+};
+
+const MAX_LABELS: usize = 256;
+const MAX_NAME_BYTES: usize = 256;
+const MAX_VALUE_BYTES: usize = 8192;
+const MAX_NESTING: usize = 16;
+/// These three are the kernel's.
+const MAX_HOSTNAME_BYTES: usize = 64;
+const MAX_ID_RANGES: usize = 340;
+const MAX_PIDS: u64 = 4 << 20;
+
+impl Spec {
+    /// Host paths must be absolute by now: see [`Spec::make_absolute`].
+    pub fn validate(&self) -> Checked {
+        self.check_root()?;
+        self.check_process()?;
+        self.check_mounts()?;
+        self.check_files()?;
+        self.check_network()?;
+        self.check_pod()?;
+        self.check_privileges()?;
+        self.limits.validate()?;
+        count("labels", self.labels.len(), MAX_LABELS)?;
+        self.labels.iter().try_for_each(|(name, value)| {
+            key("labels", name, MAX_NAME_BYTES)?;
+            text("labels", value, MAX_VALUE_BYTES)
+        })
+    }
+
+    fn check_root(&self) -> Checked {
+        let given = [
+            self.rootfs.is_some(),
+            self.image.is_some(),
+            self.bundle.is_some(),
+        ];
+        let reason = "give only one of rootfs, image and bundle";
+        require(given.iter().filter(|it| **it).count() <= 1, "", reason)?;
+        each("rootfs", &self.rootfs, |path| absolute("rootfs", path))?;
+        each("bundle", &self.bundle, |path| absolute("bundle", path))?;
+        each("image", &self.image, |it| name("image", it, 1024))
+    }
+
+    fn check_process(&self) -> Checked {
+        let entrypoint = self.entrypoint.as_deref().unwrap_or_default();
+        match entrypoint.first().or(self.command.first()) {
+            Some(program) => {
+                require(!program.is_empty(), "command", "its first word is empty")?;
+                let reason = "a pod has no command: leave out one of the two";
+                require(!self.pod, "pod", reason)?;
+            }
+            None => {
+                let supplied = self.image.is_some() || self.bundle.is_some() || self.pod;
+                require(supplied, "command", "there is nothing to run")?;
+            }
+        }
+        words("entrypoint", entrypoint)?;
+        check_command(&self.command, &self.env, &self.cwd, &self.user)?;
+        each("hostname", &self.hostname, |hostname| {
+            name("hostname", hostname, MAX_HOSTNAME_BYTES)?;
+            let allowed = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
+            require(
+                hostname.chars().all(allowed),
+                "hostname",
+                "use only A-Za-z0-9_.-",
+            )
+        })
+    }
+
+    fn check_mounts(&self) -> Checked {
+        each("mounts", &self.mounts, |mount| {
+            target("mounts.target", &mount.target)?;
+            if mount.from == MountFrom::Host {
+                return absolute("mounts.source", &mount.source);
+            }
+            require(self.parent.is_some(), "mounts.from", "there is no parent")?;
+            below("mounts.source", &mount.source)
+        })?;
+        each("tmpfs", &self.tmpfs, |tmpfs| {
+            target("tmpfs.target", &tmpfs.target)?;
+            let field = "tmpfs.options";
+            each(field, &tmpfs.options, |it| name(field, it, MAX_NAME_BYTES))
+        })?;
+        each("devices", &self.devices, |device| {
+            absolute("devices.source", &device.source)?;
+            each("", &device.target, |path| target("devices.target", path))?;
+            let letters = device.permissions.as_deref().unwrap_or("rwm");
+            let known =
+                (1..=3).contains(&letters.len()) && letters.chars().all(|c| "rwm".contains(c));
+            require(known, "devices.permissions", "write some of r, w and m")
+        })
+    }
+
+    fn check_files(&self) -> Checked {
+        if let Some(Stdin::Path(path)) = &self.stdin {
+            absolute("stdin.path", path)?;
+        }
+        if let Some(rotate) = self.log_rotate {
+            above_zero("log_rotate.size", Some(rotate.size.0))?;
+            within("log_rotate.files", Some(rotate.files), 1..=1000)?;
+        }
+        each("fetch", &self.fetch, check_fetch)?;
+        each("collect", &self.collect, |collect| {
+            below("collect.path", &collect.path)?;
+            absolute("collect.to", &collect.to)
+        })
+    }
+
+    fn check_network(&self) -> Checked {
+        let cni = matches!(self.network, Network::Cni(_));
+        let reason = "it needs a CNI network, such as bridge";
+        require(cni || self.publish.is_empty(), "publish", reason)?;
+        require(cni || self.network_args.is_empty(), "network_args", reason)?;
+        each("publish", &self.publish, |_| Ok(()))?;
+        each("network_args", &self.network_args, |(capability, value)| {
+            name("network_args", capability, MAX_NAME_BYTES)?;
+            let reason = format_args!("it is nested deeper than the limit of {MAX_NESTING}");
+            require(depth(value) <= MAX_NESTING, "network_args", reason)
+        })?;
+        each("ports", self.ports.as_deref().unwrap_or_default(), |_| {
+            Ok(())
+        })?;
+        let on_host = self.network == Network::Host || self.parent.is_some();
+        let reason = "only the host network is checked: set network to host, or use publish";
+        require(on_host || self.ports.is_none(), "ports", reason)
+    }
+
+    fn check_pod(&self) -> Checked {
+        if self.parent.is_none() {
+            return require(!self.essential, "essential", "there is no parent");
+        }
+        require(
+            self.parent != self.id,
+            "parent",
+            "it is the container itself",
+        )?;
+        let reason = "a child shares its parent's: set it there";
+        require(self.network == Network::None, "network", reason)
+    }
+
+    fn check_privileges(&self) -> Checked {
+        for (field, names) in [("cap_add", &self.cap_add), ("cap_drop", &self.cap_drop)] {
+            each(field, names, |name| match capability::parse(name) {
+                Ok(_) => Ok(()),
+                Err(reason) => Err(SpecError::at(field, &reason)),
+            })?;
+        }
+        each("seccomp", &self.seccomp, |profile| {
+            match profile.as_os_str() == Self::UNCONFINED {
+                true => Ok(()),
+                false => absolute("seccomp", profile),
+            }
+        })?;
+        each("userns", &self.userns, check_userns)?;
+        each("ulimits", &self.ulimits, |(name, limit)| {
+            check_ulimit(name, *limit)
+        })
+    }
+}
+
+impl ExecSpec {
+    pub fn validate(&self) -> Checked {
+        let has_program = self.command.first().is_some_and(|word| !word.is_empty());
+        require(has_program, "command", "there is nothing to run")?;
+        check_command(&self.command, &self.env, &self.cwd, &self.user)
+    }
+}
+
+impl Update {
+    pub fn validate(&self) -> Checked {
+        each("ports", self.ports.as_deref().unwrap_or_default(), |_| {
+            Ok(())
+        })?;
+        self.limits.validate()
+    }
+}
+
+impl Limits {
+    fn validate(&self) -> Checked {
+        let nanoseconds = |span: Span| span.0.as_nanos() as u64;
+        above_zero("limits.memory", self.memory.map(|size| size.0))?;
+        above_zero("limits.disk", self.disk.map(|size| size.0))?;
+        above_zero("limits.time", self.time.map(nanoseconds))?;
+        above_zero("limits.cpu_time", self.cpu_time.map(nanoseconds))?;
+        within("limits.pids", self.pids, 1..=MAX_PIDS)?;
+        within("limits.cpu_shares", self.cpu_shares, 2..=262_144)?;
+        within("limits.blkio_weight", self.blkio_weight, 10..=1000)?;
+        if let (Some(kept), Some(most)) = (self.memory_reservation, self.memory) {
+            let reason = format_args!("{kept} is above the memory limit of {most}");
+            require(kept <= most, "limits.memory_reservation", reason)?;
+        }
+        check_cpu_list("limits.cpuset_cpus", self.cpuset_cpus.as_deref())?;
+        check_cpu_list("limits.cpuset_mems", self.cpuset_mems.as_deref())?;
+        check_rates("limits.device_read_bps", &self.device_read_bps)?;
+        check_rates("limits.device_write_bps", &self.device_write_bps)?;
+        check_rates("limits.device_read_iops", &self.device_read_iops)?;
+        check_rates("limits.device_write_iops", &self.device_write_iops)?;
+        let pages = self.hugetlb.as_ref().map(BTreeMap::keys);
+        each("limits.hugetlb", pages.unwrap_or_default(), |page| {
+            let known = page
+                .parse()
+                .is_ok_and(|Size(bytes)| bytes > 4096 && bytes.is_power_of_two());
+            let reason = format_args!("{page:?} is not a page size such as 2MB");
+            require(known, "limits.hugetlb", reason)
+        })
+    }
+}
+
+/// Elsewhere zero often means no limit, so it is not taken to mean the tightest one.
+fn above_zero(field: &str, value: Option<u64>) -> Checked {
+    require(
+        value != Some(0),
+        field,
+        "it must be above 0; for no limit, leave it out",
+    )
+}
+
+fn check_command(
+    command: &[String],
+    env: &BTreeMap<String, String>,
+    cwd: &Option<PathBuf>,
+    name: &Option<String>,
+) -> Checked {
+    words("command", command)?;
+    environment(env)?;
+    each("cwd", cwd, |path| absolute("cwd", path))?;
+    each("user", name, |name| user(name))
+}
+
+fn check_cpu_list(field: &str, list: Option<&str>) -> Checked {
+    let Some(list) = list else { return Ok(()) };
+    text(field, list, MAX_VALUE_BYTES)?;
+    let reason = format_args!("{list:?} is not a list such as 0-3,7");
+    require(is_cpu_list(list), field, reason)
+}
+
+fn check_rates<T>(field: &str, rates: &Option<BTreeMap<PathBuf, T>>) -> Checked {
+    let Some(rates) = rates else { return Ok(()) };
+    each(field, rates.keys(), |device| absolute(field, device))
+}
+
+fn check_fetch(fetch: &Fetch) -> Checked {
+    name("fetch.url", &fetch.url, MAX_VALUE_BYTES)?;
+    each("", fetch.host_path(), |path| absolute("fetch.url", path))?;
+    if let Some((scheme, _)) = fetch.url.split_once("://") {
+        let known = ["http", "https", "file"].contains(&scheme.to_lowercase().as_str());
+        require(
+            known,
+            "fetch.url",
+            "use http://, https://, file:// or a path",
+        )?;
+    }
+    each("", &fetch.to, |path| below("fetch.to", path))?;
+    each("", &fetch.sha256, |sum| {
+        let digits = sum.strip_prefix("sha256:").unwrap_or(sum);
+        let whole = digits.len() == 64 && digits.chars().all(|c| c.is_ascii_hexdigit());
+        require(whole, "fetch.sha256", "write 64 hexadecimal digits")
+    })
+}
+
+fn check_userns(userns: &Userns) -> Checked {
+    for (field, map) in [
+        ("userns.uid_map", &userns.uid_map),
+        ("userns.gid_map", &userns.gid_map),
+    ] {
+        count(field, map.len(), MAX_ID_RANGES)?;
+        let fits =
+            |it: &IdMap| it.size > 0 && it.container.max(it.host).checked_add(it.size).is_some();
+        require(
+            map.iter().all(fits),
+            field,
+            "a range is empty or ends past 4294967294",
+        )?;
+        for side in [|it: &IdMap| it.container, |it: &IdMap| it.host] {
+            let mut ranges: Vec<_> = map
+                .iter()
+                .map(|it| (side(it), side(it) + it.size))
+                .collect();
+            ranges.sort_unstable();
+            let apart = ranges.windows(2).all(|pair| pair[0].1 <= pair[1].0);
+            require(apart, field, "two ranges overlap")?;
+        }
+    }
+    Ok(())
+}
+
+fn check_ulimit(name: &str, Ulimit { soft, hard }: Ulimit) -> Checked {
+    if !Ulimit::NAMES.contains(&name) {
+        let reason = format!("{name:?} is not one of {}", Ulimit::NAMES.join(", "));
+        return Err(SpecError::at("ulimits", &reason));
+    }
+    require(
+        soft.min(hard) >= -1,
+        "ulimits",
+        "write a number, or -1 for no limit",
+    )?;
+    let reason = format_args!("the soft limit of {name} is above its hard limit");
+    require(soft as u64 <= hard as u64, "ulimits", reason)
+}
