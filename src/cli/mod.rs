@@ -2,6 +2,7 @@
 
 mod error;
 mod flags;
+mod manual;
 mod outcome;
 mod print;
 
@@ -30,7 +31,12 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Print a completion script for a shell
+    Completions(manual::Completions),
+    /// Write the man pages
+    Man(manual::Man),
+}
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Global options")]
@@ -77,5 +83,8 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch(command: Command, global: &Global) -> Result<ExitCode> {
-    match command {}
+    match command {
+        Command::Completions(command) => command.run(),
+        Command::Man(command) => command.run(),
+    }
 }
