@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::network;
+use crate::{files, image, network};
 
 /// What is unset is left out of the serialized form, so that flags can be laid over a file.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, clap::Args)]
@@ -25,4 +25,10 @@ pub struct Settings {
 
     #[command(flatten)]
     pub network: network::Settings,
+
+    #[command(flatten)]
+    pub image: image::Settings,
+
+    #[command(flatten)]
+    pub files: files::Settings,
 }

@@ -7,10 +7,10 @@ use std::{
 
 use super::{Fetch, Limits, MountFrom, Spec, Stdin};
 
-/// An empty path stays empty, to be refused, instead of becoming `base`.
+/// A final slash stays. So does an empty path, to be refused instead of becoming `base`.
 fn resolve(base: &Path, path: &mut PathBuf) {
     if path.is_relative() && !path.as_os_str().is_empty() {
-        *path = base.join(&path).components().collect();
+        *path = std::path::absolute(base.join(&path)).unwrap_or_default();
     }
 }
 
