@@ -1,3 +1,4 @@
 //! Raw system calls that rustix lacks or marks unsafe.
 
+pub mod bpf;
 pub mod net;

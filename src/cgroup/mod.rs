@@ -1,1 +1,33 @@
 //! One kind of resource: cgroups, on v1, hybrid and v2 hosts.
+//!
+//! A [`Parent`] says where cgroups may be made. An engine keeps its own in a [`Tree`] below that,
+//! and `sortie-oci` places one anywhere through a [`Handle`]. Either way the result is a [`Cgroup`]:
+//! one name, with a directory in each hierarchy that it has joined.
+
+mod controller;
+mod destroy;
+mod details;
+mod devices;
+mod directory;
+mod discover;
+mod file;
+mod group;
+mod handle;
+mod mounts;
+mod oom;
+mod parent;
+mod pool;
+mod settings;
+mod systemd;
+#[cfg(test)]
+mod tests;
+mod tree;
+mod update;
+mod usage;
+
+pub use controller::Controller;
+pub use group::{Cgroup, Lease};
+pub use handle::Handle;
+pub use parent::{Mode, Parent};
+pub use tree::Tree;
+pub use usage::Counters;

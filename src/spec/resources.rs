@@ -1,9 +1,16 @@
 //! What a cgroup enforces, in the terms of the OCI runtime specification. Both a spec's limits and
 //! a bundle's `linux.resources` become this. What is `None` or empty is left as it is.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    fmt,
+    os::unix::fs::{FileTypeExt, MetadataExt},
+    path::Path,
+};
 
 use serde::{Deserialize, Serialize};
+
+use super::{Cpus, Failure, Limits, Size, Stage};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Bound {
@@ -38,16 +45,113 @@ pub struct Resources {
     pub throttles: Vec<Throttle>,
     /// Bytes by page size, spelled as the kernel does: `2MB`, `1GB`.
     pub hugetlb: BTreeMap<String, u64>,
+    pub net_class_id: Option<u32>,
+    /// By interface.
+    pub net_priorities: Vec<(String, u32)>,
+    /// Handles and objects, by device.
+    pub rdma: BTreeMap<String, (Option<u32>, Option<u32>)>,
     /// Applied in order, starting from all denied. `None` leaves device access alone.
     pub devices: Option<Vec<DeviceRule>>,
     /// cgroup v2 files by name.
     pub unified: BTreeMap<String, String>,
 }
 
+impl Resources {
+    /// What a cgroup enforces of `limits`, with no defaults. Looks up the devices that they name.
+    pub fn from_limits(limits: &Limits) -> Result<Self, Failure> {
+        Self::default().overlaid(limits)
+    }
+
+    /// These resources, with every one that `limits` sets replaced.
+    pub fn overlaid(mut self, limits: &Limits) -> Result<Self, Failure> {
+        let bytes = |size: Option<Size>| size.map(|size| Bound::At(size.0));
+        self.memory = bytes(limits.memory).or(self.memory);
+        self.memory_and_swap = bytes(limits.memory).or(self.memory_and_swap);
+        self.memory_reservation = bytes(limits.memory_reservation).or(self.memory_reservation);
+        if let Some(cpus) = limits.cpus {
+            self.cpu_quota_us = Some(Bound::At(cpus.quota_us));
+            self.cpu_period_us = Some(Cpus::PERIOD_US);
+        }
+        self.cpu_shares = limits.cpu_shares.or(self.cpu_shares);
+        self.cpuset_cpus = limits.cpuset_cpus.clone().or(self.cpuset_cpus);
+        self.cpuset_mems = limits.cpuset_mems.clone().or(self.cpuset_mems);
+        self.pids = limits.pids.map(Bound::At).or(self.pids);
+        self.blkio_weight = limits.blkio_weight.or(self.blkio_weight);
+        for (path, rate) in limits.device_read_bps.iter().flatten() {
+            self.throttle(path, ThrottleKind::ReadBytes, rate.0)?;
+        }
+        for (path, rate) in limits.device_write_bps.iter().flatten() {
+            self.throttle(path, ThrottleKind::WriteBytes, rate.0)?;
+        }
+        for (path, &rate) in limits.device_read_iops.iter().flatten() {
+            self.throttle(path, ThrottleKind::ReadOperations, rate)?;
+        }
+        for (path, &rate) in limits.device_write_iops.iter().flatten() {
+            self.throttle(path, ThrottleKind::WriteOperations, rate)?;
+        }
+        for (page, bytes) in limits.hugetlb.iter().flatten() {
+            self.hugetlb.insert(page_size(page)?, bytes.0);
+        }
+        Ok(self)
+    }
+
+    fn throttle(&mut self, path: &Path, kind: ThrottleKind, rate: u64) -> Result<(), Failure> {
+        let device = BlockDevice::at(path)?;
+        self.throttles
+            .retain(|old| (old.device, old.kind) != (device, kind));
+        self.throttles.push(Throttle { device, kind, rate });
+        Ok(())
+    }
+
+    /// Makes room for the init, which does not count against the limit on processes.
+    pub fn allow_for_init(&mut self) {
+        if let Some(Bound::At(pids)) = &mut self.pids {
+            *pids = pids.saturating_add(1);
+        }
+    }
+}
+
+/// Any spelling of a page size, as the kernel has it in the names of its files.
+fn page_size(text: &str) -> Result<String, Failure> {
+    match text.parse() {
+        Ok(Size(bytes)) if bytes.is_power_of_two() && bytes >= 1 << 10 => {
+            let step = (bytes.ilog2() / 10).min(3);
+            let unit = ["B", "KB", "MB", "GB"][step as usize];
+            Ok(format!("{}{unit}", bytes >> (10 * step)))
+        }
+        _ => {
+            let message = format!("limits.hugetlb: {text:?} is not a page size such as 2MB");
+            Err(Failure::new(Stage::Validating, message))
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BlockDevice {
     pub major: u32,
     pub minor: u32,
+}
+
+impl BlockDevice {
+    fn at(path: &Path) -> Result<Self, Failure> {
+        let what = format!("cannot limit I/O on {path:?}");
+        let node = path.metadata();
+        let node = node.map_err(|error| Failure::io(Stage::Validating, &what, error))?;
+        if !node.file_type().is_block_device() {
+            let message = format!("{what}: name a block device, such as /dev/sda");
+            return Err(Failure::new(Stage::Validating, message));
+        }
+        Ok(Self {
+            major: libc::major(node.rdev()),
+            minor: libc::minor(node.rdev()),
+        })
+    }
+}
+
+impl fmt::Display for BlockDevice {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}:{}", self.major, self.minor)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,0 +1,299 @@
+//! One container's cgroup: its name, the hierarchies that it has joined, and its creation.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeSet,
+    io::{self, ErrorKind},
+    path::{Path, PathBuf},
+    rc::Rc,
+    sync::Arc,
+};
+
+use rustix::fs::OFlags;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Controller, Parent, devices,
+    directory::{self, OWN},
+    file,
+    oom::Watch,
+    parent::Hierarchy,
+    pool::Reuse,
+    settings::{self, Setting},
+    tree::Shared,
+    update::Age,
+};
+use crate::{
+    spawn::Placement,
+    spec::{Failure, Stage, resources::Resources},
+};
+
+/// What an engine records to find a cgroup again after a crash.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lease {
+    /// Relative to the tree.
+    pub name: String,
+    /// Of a recycled v2 cgroup, whose counter cannot be reset: what earlier containers used.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) cpu_before_us: Option<u64>,
+}
+
+/// Hierarchies by their index in the parent.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Joined(u64);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Purpose {
+    Container,
+    /// Only keeps track of processes.
+    Helper,
+    /// Outside any tree. Its callers expect it in every hierarchy.
+    Standalone,
+}
+
+/// Dropping it removes nothing: [`Cgroup::release`] does.
+#[derive(Debug)]
+pub struct Cgroup {
+    pub(super) parent: Parent,
+    pub(super) name: String,
+    pub(super) purpose: Purpose,
+    /// As first asked for.
+    pub(super) resources: Rc<Resources>,
+    /// `None` where others may add to it, as a pod's members do, so only the kernel knows.
+    pub(super) joined: Cell<Option<Joined>>,
+    pub(super) tree: Option<Rc<Shared>>,
+    pub(super) reuse: Reuse,
+    pub(super) watch: RefCell<Watch>,
+    /// Forks refused before [`Cgroup::kill`] began to refuse all of them.
+    pub(super) refused_forks: Cell<Option<u64>>,
+}
+
+impl Cgroup {
+    pub(super) fn new(parent: Parent, name: String, purpose: Purpose) -> Self {
+        Self {
+            parent,
+            name,
+            purpose,
+            resources: Rc::default(),
+            joined: Cell::new(None),
+            tree: None,
+            reuse: Reuse::default(),
+            watch: RefCell::default(),
+            refused_forks: Cell::new(None),
+        }
+    }
+
+    /// Record it before [`create`](Self::create), and again before the first process starts.
+    pub fn lease(&self) -> Lease {
+        Lease {
+            name: self.name.clone(),
+            cpu_before_us: self.reuse.cpu_before_us.get(),
+        }
+    }
+
+    pub(super) fn is_nested(&self) -> bool {
+        self.name.contains('/')
+    }
+
+    pub(super) fn directory(&self, hierarchy: &Hierarchy) -> PathBuf {
+        hierarchy.path.join(&self.name)
+    }
+
+    pub(super) fn path(&self, controller: Controller, file: &str) -> Option<PathBuf> {
+        let mut path = self.directory(self.parent.hierarchy(controller)?);
+        path.push(file);
+        Some(path)
+    }
+
+    pub(super) fn is_v2(&self, controller: Controller) -> bool {
+        self.parent.hierarchy(controller).is_some_and(|h| h.unified)
+    }
+
+    pub(super) async fn read(&self, controller: Controller, file: &str) -> Option<String> {
+        file::read(&self.path(controller, file)?).await.ok()
+    }
+
+    pub(super) async fn number(&self, controller: Controller, file: &str) -> Option<u64> {
+        file::number(&self.read(controller, file).await?)
+    }
+
+    pub(super) async fn field(&self, controller: Controller, file: &str, key: &str) -> Option<u64> {
+        file::field(&self.read(controller, file).await?, key)
+    }
+
+    pub(super) fn write(&self, controller: Controller, file: &str, value: &str) -> io::Result<()> {
+        file::write(
+            &self.path(controller, file).ok_or(ErrorKind::NotFound)?,
+            value,
+        )
+    }
+
+    /// The hierarchies in which it has a directory now, whoever made that.
+    pub(super) fn present(&self) -> impl Iterator<Item = &Hierarchy> {
+        let all = self.parent.hierarchies.iter();
+        all.filter(|hierarchy| self.directory(hierarchy).exists())
+    }
+
+    pub(super) fn members(&self) -> impl Iterator<Item = &Hierarchy> {
+        let joined = self.joined.get();
+        let is_member = move |index: usize, hierarchy| match joined {
+            Some(Joined(bits)) => bits >> index & 1 == 1,
+            None => self.directory(hierarchy).exists(),
+        };
+        let all = self.parent.hierarchies.iter().enumerate();
+        all.filter_map(move |(index, hierarchy)| is_member(index, hierarchy).then_some(hierarchy))
+    }
+
+    pub(super) fn note_joined(&self, index: usize) {
+        let add = |Joined(bits)| Joined(bits | 1 << index);
+        self.joined.set(self.joined.get().map(add));
+    }
+
+    /// The hierarchy that every process is put in, whatever its limits.
+    pub(super) fn tracker(&self) -> Option<&Hierarchy> {
+        let preferred = [Controller::Pids].into_iter().chain(Controller::BASE);
+        let mut preferred = preferred.filter_map(|controller| self.parent.hierarchy(controller));
+        preferred.next().or(self.parent.hierarchies.first())
+    }
+
+    /// Its directory in each hierarchy that it has joined, after where that hierarchy is mounted.
+    pub fn directories(&self) -> Vec<(&Path, PathBuf)> {
+        let members = self.members();
+        members
+            .map(|h| (h.mount.as_path(), self.directory(h)))
+            .collect()
+    }
+
+    /// Makes it and sets its limits. After a failure, release it as usual.
+    pub async fn create(&self) -> Result<(), Failure> {
+        if self.renew().await? {
+            return Ok(());
+        }
+        let settings = settings::of(&self.parent, &self.resources)?;
+        let wanted = self.wanted(&settings);
+        for (index, hierarchy) in self.parent.hierarchies.iter().enumerate() {
+            if self.needs(hierarchy, &wanted) {
+                self.note_joined(index);
+                self.make(hierarchy, &wanted).await?;
+            }
+        }
+        let age = match self.purpose {
+            Purpose::Standalone => Age::Used,
+            _ => Age::New,
+        };
+        self.write_settings(&settings, age, Stage::Isolating)
+            .await?;
+        if let Some(rules) = &self.resources.devices {
+            let hierarchy = self.parent.enforcer(Controller::Devices, devices::LIMIT)?;
+            devices::restrict(&self.directory(hierarchy), hierarchy.unified, rules)?;
+        }
+        self.reuse.is_complete.set(true);
+        Ok(())
+    }
+
+    fn wanted(&self, settings: &[Setting]) -> BTreeSet<Controller> {
+        let mut wanted = match self.purpose {
+            Purpose::Standalone => self.parent.controllers(),
+            _ => Controller::BASE.into(),
+        };
+        wanted.extend(settings.iter().map(|setting| setting.controller));
+        wanted.extend(self.resources.devices.as_ref().map(|_| Controller::Devices));
+        wanted
+    }
+
+    fn needs(&self, hierarchy: &Hierarchy, wanted: &BTreeSet<Controller>) -> bool {
+        let is_tracker = self.tracker().is_some_and(|it| std::ptr::eq(it, hierarchy));
+        let holds_pod = || match self.name.split_once('/') {
+            Some((pod, _)) => hierarchy.path.join(pod).exists(),
+            None => false,
+        };
+        match self.purpose {
+            Purpose::Standalone => true,
+            Purpose::Helper => is_tracker,
+            Purpose::Container => {
+                let is_wanted = !hierarchy.controllers.is_disjoint(wanted);
+                let is_pinned = hierarchy.pinned && !hierarchy.controllers.is_empty();
+                is_wanted || is_tracker || is_pinned || holds_pod()
+            }
+        }
+    }
+
+    /// One `mkdir` where all above is known to be ready, else the walk from the top.
+    async fn make(
+        &self,
+        hierarchy: &Hierarchy,
+        wanted: &BTreeSet<Controller>,
+    ) -> Result<(), Failure> {
+        let path = self.directory(hierarchy);
+        let enabled = self.tree.as_ref().map(|tree| &tree.enabled);
+        let is_ready = if hierarchy.unified {
+            !self.is_nested() && enabled.is_some_and(|enabled| enabled.borrow().is_superset(wanted))
+        } else {
+            !hierarchy.controllers.contains(&Controller::Cpuset)
+        };
+        if is_ready {
+            match file::mkdir(&path) {
+                Ok(_) => return Ok(()),
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) => return Err(directory::creation_failure(&path, error)),
+            }
+        }
+        // The tree may have been deleted, and then comes back with only what is wanted now.
+        let mut all = wanted.clone();
+        if let Some(enabled) = enabled.filter(|_| is_ready) {
+            all.extend(enabled.borrow().iter());
+        }
+        directory::make_all(hierarchy, &path, &all).await?;
+        if let Some(enabled) = enabled.filter(|_| hierarchy.unified) {
+            enabled.borrow_mut().extend(wanted);
+        }
+        Ok(())
+    }
+
+    /// Where its own processes belong in a hierarchy.
+    pub(super) fn home(&self, hierarchy: &Hierarchy) -> PathBuf {
+        let directory = self.directory(hierarchy);
+        let may_be_pod = self.purpose == Purpose::Container && self.joined.get().is_none();
+        if hierarchy.unified && may_be_pod && directory.join(OWN).exists() {
+            return directory.join(OWN);
+        }
+        directory
+    }
+
+    /// Descriptors that put a new process in it. Drop them once that has started.
+    pub fn placement(&self) -> Result<Placement, Failure> {
+        let mut placement = Placement::default();
+        for hierarchy in self.members() {
+            let home = self.home(hierarchy);
+            let open = |path: &Path, flags| {
+                file::open(path, flags).map(Arc::new).map_err(|error| {
+                    let what = format!("cannot open cgroup {}", home.display());
+                    Failure::io(Stage::Starting, what, error)
+                })
+            };
+            if hierarchy.unified {
+                placement.unified = Some(open(&home, OFlags::DIRECTORY)?);
+            } else {
+                placement
+                    .tasks
+                    .push(open(&home.join("tasks"), OFlags::WRONLY)?);
+            }
+        }
+        if placement.unified.is_none() && placement.tasks.is_empty() && self.tracker().is_some() {
+            let message = format!("cgroup {} was removed from outside", self.name);
+            return Err(Failure::new(Stage::Starting, message));
+        }
+        Ok(placement)
+    }
+
+    /// Moves a process in. The caller must keep `pid` from being reused, as its parent does.
+    pub fn attach(&self, pid: i32) -> Result<(), Failure> {
+        self.members().try_for_each(|hierarchy| {
+            let home = self.home(hierarchy);
+            file::write(&home.join("cgroup.procs"), &pid.to_string()).map_err(|error| {
+                let what = format!("cannot move process {pid} into cgroup {}", home.display());
+                Failure::io(Stage::Starting, what, error)
+            })
+        })
+    }
+}

@@ -1,0 +1,187 @@
+//! Whether the kernel killed for memory, and whose limit it was.
+//!
+//! The verdict rests on the kill counter, which is raised before the victim dies and needs no
+//! watcher. Watching only adds a `memory.stat` from the moment itself.
+
+use std::{
+    future::pending,
+    io,
+    os::fd::{AsFd, AsRawFd},
+    path::Path,
+    rc::Rc,
+    time::Duration,
+};
+
+use rustix::{
+    event::{EventfdFlags, PollFlags, eventfd},
+    fs::OFlags,
+};
+
+use super::{Cgroup, Controller::Memory, directory::OWN, file, parent::Hierarchy};
+use crate::{
+    ring::Fd,
+    spec::{Oom, OomScope},
+};
+
+/// The kernel charges up to 64 pages at once, so a peak this close to a limit has met it.
+const CHARGE_BATCH_BYTES: u64 = 256 << 10;
+/// v1 shows no limit as the largest number of pages.
+const NO_LIMIT: u64 = 1 << 62;
+/// The alarm comes before the kill is counted, and also when the victim is somebody else.
+const RECOUNT_AFTER_MS: [u64; 3] = [0, 10, 200];
+
+#[derive(Debug, Default)]
+pub(super) struct Watch {
+    /// An eventfd on v1, `memory.events` on v2.
+    pub alarm: Option<Rc<Fd>>,
+    /// `memory.stat` at the latest alarm.
+    snapshot: Option<String>,
+    kills_reported: u64,
+}
+
+impl Cgroup {
+    /// The report, if any of its own processes was killed for memory. Read it before the release.
+    pub async fn oom(&self) -> Option<Oom> {
+        let kills = self.count_oom_kills().await.filter(|&kills| kills > 0)?;
+        let snapshot = self.watch.borrow().snapshot.clone();
+        let stat = match snapshot {
+            Some(stat) => stat,
+            None => self.read(Memory, "memory.stat").await.unwrap_or_default(),
+        };
+        let (scope, limit_bytes) = self.blame(self.parent.hierarchy(Memory)?, &stat).await;
+        let memory_stat = file::fields(&stat).map(|(key, value)| (key.to_owned(), value));
+        Some(Oom {
+            scope,
+            limit_bytes,
+            peak_bytes: self.peak_memory_bytes().await,
+            kills,
+            memory_stat: memory_stat.collect(),
+        })
+    }
+
+    /// Kills count in the victim's cgroup. v2 adds them up the tree, which a pod has to undo.
+    pub async fn count_oom_kills(&self) -> Option<u64> {
+        let count = async |name: &str| self.field(Memory, name, "oom_kill").await;
+        if !self.is_v2(Memory) {
+            return count("memory.oom_control").await;
+        }
+        if self.joined.get().is_none()
+            && let Some(in_leaf) = count(&format!("{OWN}/memory.events")).await
+        {
+            return Some(in_leaf + count("memory.events.local").await?);
+        }
+        count("memory.events").await
+    }
+
+    /// The nearest cgroup that has met its limit.
+    async fn blame(&self, hierarchy: &Hierarchy, stat: &str) -> (OomScope, Option<u64>) {
+        let own = self.directory(hierarchy);
+        let mut lowest = NO_LIMIT;
+        for cgroup in own
+            .ancestors()
+            .take_while(|it| it.starts_with(&hierarchy.mount))
+        {
+            let Some((limit, was_met)) = limit_of(cgroup, hierarchy.unified).await else {
+                continue;
+            };
+            match (was_met, cgroup == own) {
+                (true, true) => return (OomScope::Container, Some(limit)),
+                (true, false) => return (OomScope::Parent, Some(limit)),
+                (false, _) => lowest = lowest.min(limit),
+            }
+        }
+        // v1 also tells of a limit above the root of this cgroup namespace.
+        match file::field(stat, "hierarchical_memory_limit") {
+            Some(hidden) if hidden < lowest => (OomScope::Parent, Some(hidden)),
+            _ => (OomScope::Host, None),
+        }
+    }
+
+    /// Returns after each new kill among its own processes, and otherwise never. It holds one
+    /// descriptor from the first poll until the release, and no timer. Drop it to cancel.
+    pub async fn watch_oom(&self) -> Oom {
+        match self.await_kill().await {
+            Some(report) => report,
+            None => pending().await,
+        }
+    }
+
+    async fn await_kill(&self) -> Option<Oom> {
+        let alarm = self.alarm().ok()?;
+        loop {
+            if self.is_v2(Memory) {
+                await_event(&alarm).await.ok()?;
+            } else {
+                alarm.read(size_of::<u64>()).await.ok()?;
+            }
+            // Removing a v1 cgroup sounds the alarm too, and then this read fails.
+            let stat = self.read(Memory, "memory.stat").await?;
+            for pause in RECOUNT_AFTER_MS.map(Duration::from_millis) {
+                let earlier = self.watch.borrow_mut().snapshot.replace(stat.clone());
+                if !pause.is_zero() {
+                    tokio::time::sleep(pause).await;
+                }
+                let reported = self.watch.borrow().kills_reported;
+                if let Some(report) = self.oom().await.filter(|report| report.kills > reported) {
+                    self.watch.borrow_mut().kills_reported = report.kills;
+                    return Some(report);
+                }
+                self.watch.borrow_mut().snapshot = earlier;
+            }
+        }
+    }
+
+    fn alarm(&self) -> io::Result<Rc<Fd>> {
+        if let Some(alarm) = &self.watch.borrow().alarm {
+            return Ok(alarm.clone());
+        }
+        let open = |name| {
+            let path = self.path(Memory, name).ok_or(io::ErrorKind::NotFound)?;
+            file::open(&path, OFlags::RDONLY)
+        };
+        let alarm = if self.is_v2(Memory) {
+            open("memory.events")?
+        } else {
+            let alarm = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            let control = open("memory.oom_control")?;
+            let request = format!("{} {}", alarm.as_fd().as_raw_fd(), control.as_raw_fd());
+            self.write(Memory, "cgroup.event_control", &request)?;
+            alarm
+        };
+        let alarm = Rc::new(Fd::from(alarm));
+        self.watch.borrow_mut().alarm = Some(alarm.clone());
+        Ok(alarm)
+    }
+}
+
+/// Waits for a change of the OOM counters in `memory.events`, which also changes on every reclaim.
+async fn await_event(events: &Fd) -> io::Result<()> {
+    let counts = async || {
+        let text = events.read_control().await?;
+        io::Result::Ok([file::field(&text, "oom"), file::field(&text, "oom_kill")])
+    };
+    let before = counts().await?;
+    loop {
+        events.poll(PollFlags::PRI).await?;
+        if counts().await? != before {
+            return Ok(());
+        }
+    }
+}
+
+/// A cgroup's memory limit, and whether it was ever met.
+async fn limit_of(cgroup: &Path, unified: bool) -> Option<(u64, bool)> {
+    let number = async |name: &str| file::read_number(&cgroup.join(name)).await;
+    if unified {
+        let limit = number("memory.max").await?;
+        let events = file::read(&cgroup.join("memory.events.local")).await.ok()?;
+        return Some((limit, file::field(&events, "oom")? > 0));
+    }
+    // `failcnt` would be the natural witness, but a charge that fails on `memsw` does not raise it.
+    let limit = number("memory.limit_in_bytes")
+        .await
+        .filter(|&limit| limit < NO_LIMIT)?;
+    let peak = number("memory.max_usage_in_bytes").await;
+    let peak = peak.max(number("memory.memsw.max_usage_in_bytes").await)?;
+    Some((limit, peak + CHARGE_BATCH_BYTES >= limit))
+}

@@ -1,0 +1,301 @@
+//! Emptied cgroups, kept for the next container that asks for the same resources. That launch
+//! makes no directory and writes no limit, and the last one removed none.
+//!
+//! A cgroup is kept only if nothing happened to it that the next container could notice, and is
+//! handed out only if next to nothing is still charged to it.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::VecDeque,
+    io,
+    os::unix::fs::MetadataExt,
+    rc::{Rc, Weak},
+    time::Duration,
+};
+
+use futures_util::future::{join, join_all, join4};
+use rustix::fs::OFlags;
+use tokio::{
+    sync::Notify,
+    task::JoinHandle,
+    time::{Instant, sleep_until},
+};
+
+use super::{
+    Cgroup,
+    Controller::{Cpuacct, Memory},
+    file,
+    group::{Joined, Purpose},
+    tree::Shared,
+};
+use crate::{
+    ring::Fd,
+    spec::{
+        Failure,
+        resources::{Bound, Resources},
+    },
+};
+
+const CAPACITY: usize = 256;
+/// The kernel frees a container's namespaces and tasks a few RCU periods after its end.
+const REST: Duration = Duration::from_millis(50);
+/// A spare that nobody took for this long is removed.
+const LIFETIME: Duration = Duration::from_secs(2);
+/// What may still be charged: page cache, directory entries, and the 256 KiB that each CPU
+/// charges ahead.
+const MAX_LEFTOVER_BYTES: u64 = 1 << 20;
+/// And no more than this part of the memory limit.
+const LEFTOVER_PARTS: u64 = 16;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Fate {
+    #[default]
+    Remove,
+    /// May be kept, if its container leaves it clean.
+    Eligible,
+    /// Released, and a spare once it is dropped.
+    Retired,
+}
+
+/// A cgroup's part in recycling.
+#[derive(Debug, Default)]
+pub(super) struct Reuse {
+    fate: Cell<Fate>,
+    is_recycled: Cell<bool>,
+    /// All its limits are written.
+    pub is_complete: Cell<bool>,
+    pub cpu_before_us: Cell<Option<u64>>,
+    /// On v2, the `memory.peak` that was reset.
+    pub peak: RefCell<Option<Rc<Fd>>>,
+}
+
+impl Reuse {
+    pub fn allow(&self) {
+        self.fate.set(Fate::Eligible);
+    }
+
+    pub fn spoil(&self) {
+        self.fate.set(Fate::Remove);
+    }
+}
+
+#[derive(Debug)]
+struct Spare {
+    name: String,
+    /// `None` if it could not be removed, and only waits for another try.
+    resources: Option<Rc<Resources>>,
+    joined: Option<Joined>,
+    alarm: Option<Rc<Fd>>,
+    since: Instant,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Pool {
+    /// Oldest first.
+    spares: RefCell<VecDeque<Spare>>,
+    filled: Rc<Notify>,
+    janitor: RefCell<Option<JoinHandle<()>>>,
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.janitor.take().inspect(JoinHandle::abort);
+    }
+}
+
+impl Pool {
+    pub fn take(tree: &Rc<Shared>, resources: &Resources) -> Option<Cgroup> {
+        let mut spares = tree.pool.spares.borrow_mut();
+        let now = Instant::now();
+        let mut rested = spares.iter().take_while(|spare| spare.since + REST <= now);
+        let index = rested.position(|spare| spare.resources.as_deref() == Some(resources))?;
+        let cgroup = spares.remove(index)?.into_cgroup(tree);
+        cgroup.reuse.is_recycled.set(true);
+        Some(cgroup)
+    }
+
+    pub fn holds(&self, name: &str) -> bool {
+        self.spares.borrow().iter().any(|spare| spare.name == name)
+    }
+
+    pub fn clear(&self) {
+        self.spares.borrow_mut().clear();
+    }
+
+    fn put(&self, spare: Spare) {
+        self.spares.borrow_mut().push_back(spare);
+        self.filled.notify_one();
+    }
+}
+
+impl Spare {
+    fn into_cgroup(self, tree: &Rc<Shared>) -> Cgroup {
+        let mut cgroup = Shared::cgroup(tree, self.name, Purpose::Container);
+        cgroup.resources = self.resources.unwrap_or_default();
+        cgroup.joined.set(self.joined);
+        cgroup.watch.get_mut().alarm = self.alarm;
+        cgroup
+    }
+}
+
+/// Removes spares as they expire. With none left it needs no timer.
+async fn expire(tree: Weak<Shared>, filled: Rc<Notify>) -> Option<()> {
+    loop {
+        let oldest = tree
+            .upgrade()?
+            .pool
+            .spares
+            .borrow()
+            .front()
+            .map(|spare| spare.since);
+        match oldest {
+            None => filled.notified().await,
+            Some(since) if since.elapsed() < LIFETIME => sleep_until(since + LIFETIME).await,
+            Some(_) => {
+                let tree = tree.upgrade()?;
+                let spare = tree.pool.spares.borrow_mut().pop_front()?;
+                let cgroup = spare.into_cgroup(&tree);
+                if cgroup.remove().await.is_err() {
+                    tree.pool.put(cgroup.to_spare(None));
+                }
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+}
+
+impl Cgroup {
+    /// Whether an earlier container used it. Final once it is created.
+    pub fn recycled(&self) -> bool {
+        self.reuse.is_recycled.get()
+    }
+
+    /// Keeps it from being recycled, as when a process that could change it is let in.
+    pub fn spoil(&self) {
+        self.reuse.spoil();
+    }
+
+    fn to_spare(&self, resources: Option<Rc<Resources>>) -> Spare {
+        Spare {
+            name: self.name.clone(),
+            resources,
+            joined: self.joined.get(),
+            alarm: self.watch.borrow_mut().alarm.take(),
+            since: Instant::now(),
+        }
+    }
+
+    /// Whether it is kept instead of removed.
+    pub(super) async fn retire(&self) -> bool {
+        let Some(tree) = &self.tree else {
+            return false;
+        };
+        if self.reuse.fate.get() == Fate::Eligible
+            && self.reuse.is_complete.get()
+            && tree.pool.spares.borrow().len() < CAPACITY
+            && self.is_untouched().await
+            && self.reuse.fate.get() == Fate::Eligible
+        {
+            self.reuse.fate.set(Fate::Retired);
+            tree.pool.janitor.borrow_mut().get_or_insert_with(|| {
+                let janitor = expire(Rc::downgrade(tree), tree.pool.filled.clone());
+                tokio::task::spawn_local(async { _ = janitor.await })
+            });
+        }
+        self.reuse.fate.get() == Fate::Retired
+    }
+
+    /// It is empty, and no counter that cannot be reset tells of its container.
+    async fn is_untouched(&self) -> bool {
+        let is_empty = self.members().map(async |hierarchy| {
+            let directory = self.directory(hierarchy);
+            let has_no_children = directory.metadata().is_ok_and(|found| found.nlink() == 2);
+            has_no_children
+                && file::read_pids(&directory)
+                    .await
+                    .is_ok_and(|pids| pids.is_empty())
+        });
+        // What it used of the present period would throttle the next container.
+        let left_quota = async {
+            let Some(Bound::At(quota_us)) = self.resources.cpu_quota_us else {
+                return true;
+            };
+            let used = self.cpu_time().await;
+            used.is_some_and(|used| used < Duration::from_micros(quota_us / 2))
+        };
+        let events = join(self.count_oom_kills(), self.count_refused_forks());
+        let all = join4(join_all(is_empty), left_quota, events, self.task_count());
+        let (is_empty, left_quota, (kills, refused_forks), tasks) = all.await;
+        // A zombie is in no list, but still counts against the limit.
+        let counts = [kills.unwrap_or(0), refused_forks, tasks.unwrap_or(0)];
+        !is_empty.contains(&false) && left_quota && counts == [0; 3]
+    }
+
+    /// Readies a spare for its new container. One that will not do is removed, to be made anew.
+    pub(super) async fn renew(&self) -> Result<bool, Failure> {
+        if !self.recycled() {
+            return Ok(false);
+        }
+        if self.is_discharged().await && self.reset_counters().await.is_ok() {
+            self.reuse.is_complete.set(true);
+            return Ok(true);
+        }
+        self.reuse.is_recycled.set(false);
+        self.reuse.cpu_before_us.set(None);
+        let fate = self.reuse.fate.get();
+        self.destroy(Duration::from_secs(1)).await?;
+        self.reuse.fate.set(fate);
+        self.joined.set(Some(Joined::default()));
+        Ok(false)
+    }
+
+    /// Little is charged to it, and nothing of a kind that reclaim could not take back.
+    async fn is_discharged(&self) -> bool {
+        if !self.parent.has(Memory) {
+            return true;
+        }
+        let allowed = match self.resources.memory {
+            Some(Bound::At(limit)) => MAX_LEFTOVER_BYTES.min(limit / LEFTOVER_PARTS),
+            _ => MAX_LEFTOVER_BYTES,
+        };
+        let (used, stat) = join(self.memory_bytes(), self.read(Memory, "memory.stat")).await;
+        let is_stuck = |(key, bytes): (&str, u64)| {
+            matches!(key, "shmem" | "unevictable" | "swap") && bytes > 0
+        };
+        used.is_some_and(|used| used <= allowed)
+            && stat.is_some_and(|stat| !file::fields(&stat).any(is_stuck))
+    }
+
+    async fn reset_counters(&self) -> io::Result<()> {
+        if self.is_v2(Cpuacct) {
+            let used = self.field(Cpuacct, "cpu.stat", "usage_usec").await;
+            self.reuse
+                .cpu_before_us
+                .set(Some(used.ok_or(io::ErrorKind::NotFound)?));
+        } else if self.parent.has(Cpuacct) {
+            self.write(Cpuacct, "cpuacct.usage", "0")?;
+        }
+        let Some(peak) = self.path(Memory, "memory.peak") else {
+            return Ok(());
+        };
+        if !self.is_v2(Memory) {
+            self.write(Memory, "memory.max_usage_in_bytes", "0")?;
+            return match self.write(Memory, "memory.memsw.max_usage_in_bytes", "0") {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+                written => written,
+            };
+        }
+        let peak = file::open(&peak, OFlags::RDWR)?;
+        rustix::io::write(&peak, b"reset")?;
+        self.reuse.peak.replace(Some(Rc::new(peak.into())));
+        Ok(())
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        if let (Fate::Retired, Some(tree)) = (self.reuse.fate.get(), &self.tree) {
+            tree.pool.put(self.to_spare(Some(self.resources.clone())));
+        }
+    }
+}
