@@ -1,4 +1,5 @@
 //! Raw system calls that rustix lacks or marks unsafe.
 
 pub mod bpf;
+pub mod mount;
 pub mod net;

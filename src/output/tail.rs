@@ -1,18 +1,17 @@
-//! Reads and follows logs on a thread of their own, so that a slow disk delays no engine or client.
+//! Reads and follows logs by offsets that rotation does not change.
 
 use std::{
     fs::{self, File},
     io::{self, ErrorKind},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    sync::{Mutex, PoisonError},
     time::Duration,
 };
 
 use bytes::Bytes;
-use tokio::sync::mpsc;
 
 use super::{Stream, segments};
+use crate::ring::bulk;
 
 const CHUNK_BYTES: u64 = 256 << 10;
 /// A follower polls, because inotify instances are few. It slows down while nothing comes.
@@ -22,10 +21,13 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// Says whether the container may still write.
 type IsLive = Box<dyn Fn() -> bool + Send>;
 
-/// The bytes of one stream from an offset on. Dropping it stops the reading.
+/// The bytes of one stream from an offset on.
 pub struct Tail {
+    log: PathBuf,
     start: u64,
-    chunks: mpsc::Receiver<io::Result<Bytes>>,
+    offset: u64,
+    piece: Option<Piece>,
+    follow: Option<IsLive>,
 }
 
 impl Tail {
@@ -38,19 +40,17 @@ impl Tail {
         follow: Option<IsLive>,
     ) -> io::Result<Self> {
         let log = stream.path(dir);
-        let first = Piece::find(&log, offset)?;
-        let start = first
+        let piece = Piece::find(&log, offset)?;
+        let start = piece
             .as_ref()
             .map_or(offset, |piece| piece.start.max(offset));
-        let (sender, chunks) = mpsc::channel(1);
-        submit(Job {
+        Ok(Self {
             log,
-            first,
+            start,
             offset: start,
+            piece,
             follow,
-            sender,
-        })?;
-        Ok(Self { start, chunks })
+        })
     }
 
     /// The offset of the first byte: later than was asked for if rotation has removed that.
@@ -58,13 +58,57 @@ impl Tail {
         self.start
     }
 
+    /// Dropping the future loses nothing. A container that was removed has no more to say.
     pub async fn next(&mut self) -> Option<io::Result<Bytes>> {
-        self.chunks.recv().await
+        let chunk = unless_missing(self.wait_and_read().await);
+        chunk.map(Option::flatten).transpose()
     }
 
     /// For a thread that runs no async runtime.
     pub fn blocking_next(&mut self) -> Option<io::Result<Bytes>> {
-        self.chunks.blocking_recv()
+        match tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .build()
+        {
+            Ok(runtime) => runtime.block_on(self.next()),
+            Err(error) => Some(Err(error)),
+        }
+    }
+
+    async fn wait_and_read(&mut self) -> io::Result<Option<Bytes>> {
+        let mut pause = FIRST_PAUSE;
+        loop {
+            if let Some(chunk) = self.read().await? {
+                return Ok(Some(chunk));
+            }
+            // Asked first, so that the last look comes after the last write.
+            let live = self.follow.as_ref().is_some_and(|is_live| is_live());
+            self.piece = Piece::find(&self.log, self.offset)?;
+            match self.read().await? {
+                None if live => tokio::time::sleep(pause).await,
+                last => return Ok(last),
+            }
+            pause = (pause * 2).min(LONGEST_PAUSE);
+        }
+    }
+
+    /// The next bytes of the file that is open.
+    async fn read(&mut self) -> io::Result<Option<Bytes>> {
+        let Some(Piece { file, start }) = &self.piece else {
+            return Ok(None);
+        };
+        let position = self.offset.saturating_sub(*start);
+        let length = file
+            .metadata()?
+            .len()
+            .saturating_sub(position)
+            .min(CHUNK_BYTES);
+        if length == 0 {
+            return Ok(None);
+        }
+        let bytes = bulk::read_at(file, position, length as usize).await?;
+        self.offset = start + position + bytes.len() as u64;
+        Ok((!bytes.is_empty()).then(|| bytes.into()))
     }
 }
 
@@ -110,106 +154,4 @@ impl Piece {
             }
         }
     }
-
-    /// Sends what it holds from `offset` on, and returns the offset after that.
-    async fn send(self, mut offset: u64, sender: &Sender) -> io::Result<u64> {
-        let end = self.start + self.file.metadata()?.len();
-        let file = tokio_uring::fs::File::from_std(self.file);
-        offset = offset.max(self.start);
-        while offset < end {
-            let Ok(permit) = sender.reserve().await else {
-                break;
-            };
-            let buffer = Vec::with_capacity((end - offset).min(CHUNK_BYTES) as usize);
-            let (count, buffer) = file.read_at(buffer, offset - self.start).await;
-            if count? == 0 {
-                break;
-            }
-            offset += buffer.len() as u64;
-            permit.send(Ok(buffer.into()));
-        }
-        Ok(offset)
-    }
-}
-
-type Sender = mpsc::Sender<io::Result<Bytes>>;
-
-struct Job {
-    log: PathBuf,
-    first: Option<Piece>,
-    offset: u64,
-    follow: Option<IsLive>,
-    sender: Sender,
-}
-
-impl Job {
-    async fn run(mut self) {
-        // A container that was removed meanwhile has no more to say.
-        if let Err(error) = unless_missing(self.read().await) {
-            let _ = self.sender.send(Err(error)).await;
-        }
-    }
-
-    async fn read(&mut self) -> io::Result<()> {
-        if let Some(first) = self.first.take() {
-            self.offset = first.send(self.offset, &self.sender).await?;
-        }
-        let mut pause = FIRST_PAUSE;
-        while !self.sender.is_closed() {
-            // Asked first, so that the last look comes after the last write.
-            let live = self.follow.as_ref().is_some_and(|is_live| is_live());
-            let before = self.offset;
-            if let Some(piece) = Piece::find(&self.log, before)? {
-                self.offset = piece.send(before, &self.sender).await?;
-            }
-            if self.offset > before {
-                pause = FIRST_PAUSE;
-            } else if live {
-                tokio::time::sleep(pause).await;
-                pause = (pause * 2).min(LONGEST_PAUSE);
-            } else {
-                break;
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Hands `job` to the reading thread, which starts with the first and never ends: tokio-uring frees
-/// buffers that are still in flight when its runtime is dropped.
-fn submit(job: Job) -> io::Result<()> {
-    static JOBS: Mutex<Option<mpsc::UnboundedSender<Job>>> = Mutex::new(None);
-    let mut jobs = JOBS.lock().unwrap_or_else(PoisonError::into_inner);
-    let jobs = match &mut *jobs {
-        Some(jobs) => jobs,
-        none => none.insert(start_thread()?),
-    };
-    jobs.send(job).map_err(|_| thread_gone())
-}
-
-fn start_thread() -> io::Result<mpsc::UnboundedSender<Job>> {
-    let (jobs, mut queue) = mpsc::unbounded_channel::<Job>();
-    let (started, outcome) = std::sync::mpsc::channel();
-    let serve = async move {
-        while let Some(job) = queue.recv().await {
-            tokio_uring::spawn(job.run());
-        }
-    };
-    let thread = std::thread::Builder::new().name("logs".into());
-    thread.spawn(
-        move || match tokio_uring::Runtime::new(&tokio_uring::builder()) {
-            Ok(runtime) => {
-                let _ = started.send(Ok(()));
-                runtime.block_on(serve);
-            }
-            Err(error) => drop(started.send(Err(error))),
-        },
-    )?;
-    let outcome = outcome.recv().map_err(|_| thread_gone())?;
-    outcome.map_err(|error| io::Error::other(crate::ring::Unavailable::from(error)))?;
-    Ok(jobs)
-}
-
-fn thread_gone() -> io::Error {
-    io::Error::other("the thread that reads logs has ended")
 }

@@ -1,0 +1,98 @@
+//! How much a container keeps on disk, for `limits.disk`.
+
+use std::{
+    collections::HashSet,
+    ffi::CStr,
+    os::fd::BorrowedFd,
+    path::{Path, PathBuf},
+};
+
+use rustix::{
+    fs::{self, AtFlags, CWD, FileType, Mode, Statx, StatxFlags},
+    io::{Errno, Result},
+};
+
+use super::{
+    files::{SANDBOX, TMP, UPPER, WORK, holds_upper},
+    tree::{self, Visitor},
+};
+
+const BLOCK_BYTES: u64 = 512;
+
+#[derive(Default)]
+struct Counter {
+    bytes: u64,
+    /// Inodes that may be met again: by another hard link, or through another descriptor.
+    seen: HashSet<u64>,
+}
+
+impl Counter {
+    /// An empty file counts as a block, or a job could use up the inodes for free.
+    fn add(&mut self, file: &Statx) {
+        if file.stx_nlink == 1 || self.seen.insert(file.stx_ino) {
+            self.bytes += file.stx_blocks.max(1) * BLOCK_BYTES;
+        }
+    }
+}
+
+fn stat(parent: BorrowedFd, name: impl rustix::path::Arg, flags: AtFlags) -> Result<Statx> {
+    let wanted = StatxFlags::BASIC_STATS | StatxFlags::MNT_ID;
+    fs::statx(parent, name, flags | AtFlags::STATX_DONT_SYNC, wanted)
+}
+
+impl Visitor for Counter {
+    const NEEDS: Mode = Mode::RUSR.union(Mode::XUSR);
+    const RESTORES: bool = true;
+
+    fn file(&mut self, parent: BorrowedFd, name: &CStr) -> Result<()> {
+        let file = stat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        if FileType::from_raw_mode(file.stx_mode.into()) == FileType::Directory {
+            return Err(Errno::ISDIR);
+        }
+        self.add(&file);
+        Ok(())
+    }
+
+    fn directory(&mut self, parent: BorrowedFd, name: &CStr) -> Result<()> {
+        self.bytes += stat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?.stx_blocks * BLOCK_BYTES;
+        Ok(())
+    }
+}
+
+/// The bytes in the sandbox, `/tmp` and the writable layer of the container in `dir`. With the
+/// `pid` of its first process, also those that have no name on the host. For a blocking thread.
+pub fn disk_usage(dir: &Path, pid: Option<i32>) -> u64 {
+    let mut counter = Counter::default();
+    for name in [SANDBOX, TMP, UPPER] {
+        // The tree changes under the walk. What one check misses, the next one sees.
+        let _ = tree::walk(&dir.join(name), &mut counter);
+    }
+    if let Some(pid) = pid {
+        let root = PathBuf::from(format!("/proc/{pid}/root/"));
+        let layer = dir.join(WORK).exists();
+        let in_memory = layer && !holds_upper(dir);
+        if in_memory && let Ok(tmpfs) = fs::statvfs(&root) {
+            counter.bytes += tmpfs.f_blocks.saturating_sub(tmpfs.f_bfree) * tmpfs.f_frsize;
+        }
+        let places = [SANDBOX, TMP]
+            .into_iter()
+            .chain((layer && !in_memory).then_some("."));
+        let mounts = places.flat_map(|place| stat(CWD, root.join(place), AtFlags::empty()));
+        let mounts: Vec<u64> = mounts.map(|place| place.stx_mnt_id).collect();
+        for file in open_files(&root) {
+            if file.stx_nlink == 0 && mounts.contains(&file.stx_mnt_id) {
+                counter.add(&file);
+            }
+        }
+    }
+    counter.bytes
+}
+
+/// What the processes of a container hold open. Its own procfs lists them and no others.
+fn open_files(root: &Path) -> impl Iterator<Item = Statx> {
+    let entries = |path: PathBuf| std::fs::read_dir(path).into_iter().flatten().flatten();
+    entries(root.join("proc"))
+        .filter(|entry| entry.file_name().as_encoded_bytes()[0].is_ascii_digit())
+        .flat_map(move |process| entries(process.path().join("fd")))
+        .flat_map(|descriptor| stat(CWD, descriptor.path(), AtFlags::empty()))
+}

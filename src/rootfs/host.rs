@@ -1,0 +1,114 @@
+//! The default root: the host's programs and libraries, and nothing else of the host.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use super::{
+    account::{Account, Accounts},
+    etc,
+    mounts::{self, NODEV, NOSUID, READ_ONLY},
+};
+use crate::spec::blueprint::{Blueprint, Entry, Mount};
+
+/// Each is bound if it is a directory, and linked if it is a link.
+const PROGRAMS: [&str; 7] = [
+    "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32",
+];
+/// Where the copy of the host's `/etc` is mounted. `/etc` itself is the container's own, so that
+/// anything can be mounted in it.
+const HOST_ETC: &str = "/etc/.host";
+const PASSWD: &str =
+    "root:x:0:0:root:/sandbox:/bin/sh\nnobody:x:65534:65534:nobody:/sandbox:/bin/sh\n";
+const GROUP: &str = "root:x:0:\ntty:x:5:\nnogroup:x:65534:\nnobody:x:65534:\n";
+const NOBODY: u32 = 65_534;
+
+/// What is the same for all default roots.
+pub struct HostRoot {
+    skeleton: Vec<Entry>,
+    mounts: Vec<Mount>,
+}
+
+fn link(path: impl Into<PathBuf>, to: impl Into<PathBuf>) -> Entry {
+    let (path, to) = (path.into(), to.into());
+    Entry::Symlink { path, to }
+}
+
+fn etc_file(name: &str, content: &str) -> Entry {
+    Entry::File {
+        path: Path::new("/etc").join(name),
+        content: content.as_bytes().into(),
+    }
+}
+
+impl HostRoot {
+    /// Keeps its copy of `/etc` below `store`.
+    pub fn survey(store: &Path) -> io::Result<Self> {
+        let bind =
+            |path: PathBuf, target: &str| mounts::bind(path, target, READ_ONLY | NOSUID | NODEV);
+        let mut skeleton = vec![
+            Entry::Directory("/etc".into()),
+            Entry::Directory("/var".into()),
+            link("/var/tmp", "../tmp"),
+        ];
+        let mut mounts = Vec::new();
+        for path in PROGRAMS {
+            match fs::read_link(path) {
+                Ok(to) => skeleton.push(link(path, to)),
+                Err(_) if Path::new(path).is_dir() => mounts.push(bind(path.into(), path)),
+                Err(_) => {}
+            }
+        }
+        let snapshot = etc::snapshot(Path::new("/etc"), store)?;
+        for entry in fs::read_dir(&snapshot)? {
+            let entry = entry?;
+            let name = entry.file_name();
+            // Programs read the time zone's name off the link itself.
+            let to =
+                fs::read_link(entry.path()).unwrap_or_else(|_| Path::new(HOST_ETC).join(&name));
+            skeleton.push(link(Path::new("/etc").join(name), to));
+        }
+        mounts.push(bind(snapshot, HOST_ETC));
+        Ok(Self { skeleton, mounts })
+    }
+
+    pub fn accounts() -> Accounts {
+        Accounts {
+            passwd: PASSWD.into(),
+            group: GROUP.into(),
+        }
+    }
+
+    /// Whether the host's `path` shows in this root.
+    pub fn shows(&self, path: &Path) -> bool {
+        let mut programs = self
+            .mounts
+            .iter()
+            .filter(|mount| mount.target != Path::new(HOST_ETC));
+        programs.any(|mount| path.starts_with(&mount.target))
+    }
+
+    pub fn furnish(&self, blueprint: &mut Blueprint, account: &Account, files: &[(&str, String)]) {
+        let Accounts {
+            mut passwd,
+            mut group,
+        } = Self::accounts();
+        // Many programs refuse to run for a uid without a name.
+        let Account { uid, gid, .. } = account;
+        if ![0, NOBODY].contains(uid) {
+            passwd += &format!("user:x:{uid}:{gid}:user:/sandbox:/bin/sh\n");
+        }
+        if ![0, 5, NOBODY].contains(gid) {
+            group += &format!("user:x:{gid}:\n");
+        }
+        let own = [("passwd", passwd), ("group", group)];
+        let own = own
+            .iter()
+            .chain(files)
+            .map(|(name, content)| etc_file(name, content));
+        blueprint.skeleton = self.skeleton.iter().cloned().chain(own).collect();
+        blueprint.mounts.extend(self.mounts.iter().cloned());
+        blueprint.root_read_only = true;
+    }
+}

@@ -1,0 +1,172 @@
+//! The volumes, tmpfs and devices that a spec asks for.
+
+use std::{
+    fs,
+    os::unix::fs::{FileTypeExt, MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use super::{failure, refusal};
+use crate::spec::{
+    self, Device, Failure, MountFrom, Spec, Tmpfs,
+    blueprint::{Attributes, Blueprint, Mount, Node, Source},
+    resources::{DeviceKind, DeviceRule},
+};
+
+pub const READ_ONLY: u64 = libc::MOUNT_ATTR_RDONLY;
+pub const NOSUID: u64 = libc::MOUNT_ATTR_NOSUID;
+pub const NODEV: u64 = libc::MOUNT_ATTR_NODEV;
+pub const NOEXEC: u64 = libc::MOUNT_ATTR_NOEXEC;
+
+fn mount(source: Source, target: PathBuf, own: u64, recursive: u64) -> Mount {
+    let [attributes, recursive_attributes] =
+        [own, recursive].map(|set| Attributes { set, clear: 0 });
+    Mount {
+        target,
+        source,
+        attributes,
+        recursive_attributes,
+        propagation: None,
+    }
+}
+
+/// With all that is mounted below it, to which `attributes` apply too.
+pub fn bind(path: PathBuf, target: impl Into<PathBuf>, attributes: u64) -> Mount {
+    let recursive = true;
+    mount(
+        Source::Bind { path, recursive },
+        target.into(),
+        0,
+        attributes,
+    )
+}
+
+pub fn filesystem(
+    kind: &str,
+    target: impl Into<PathBuf>,
+    attributes: u64,
+    options: &[&str],
+) -> Mount {
+    let source = Source::Filesystem {
+        kind: kind.into(),
+        device: kind.into(),
+        options: options.iter().map(|&option| option.into()).collect(),
+    };
+    mount(source, target.into(), attributes, 0)
+}
+
+/// Adds them after the blueprint's own, outermost first, and returns the rules for the devices.
+pub fn add(
+    blueprint: &mut Blueprint,
+    spec: &Spec,
+    parent_sandbox: Option<&Path>,
+) -> Result<Vec<DeviceRule>, Failure> {
+    let volumes = spec
+        .mounts
+        .iter()
+        .map(|asked| volume(asked, parent_sandbox));
+    let asked = volumes.chain(spec.tmpfs.iter().map(|asked| Ok(tmpfs(asked))));
+    let mut asked = asked.collect::<Result<Vec<_>, _>>()?;
+    asked.sort_by_key(|mount| mount.target.components().count());
+    blueprint.mounts.extend(asked);
+    let mut rules = Vec::new();
+    for asked in &spec.devices {
+        let (node, rule) = device(asked)?;
+        blueprint.nodes.retain(|other| other.path != node.path);
+        blueprint.nodes.push(node);
+        rules.push(rule);
+    }
+    Ok(rules)
+}
+
+fn volume(asked: &spec::Mount, parent_sandbox: Option<&Path>) -> Result<Mount, Failure> {
+    let (path, target) = (asked.source.clone(), asked.target.clone());
+    let read_only = if asked.read_only { READ_ONLY } else { 0 };
+    if asked.from == MountFrom::Host {
+        fs::metadata(&path)
+            .map_err(|error| failure(format!("cannot mount {path:?} on {target:?}"), error))?;
+        return Ok(bind(path, target, read_only));
+    }
+    let base = parent_sandbox.map(Path::to_owned).ok_or_else(|| {
+        refusal(format!(
+            "cannot mount {path:?} from the parent: give a parent that has a sandbox"
+        ))
+    })?;
+    let source = Source::Beneath { base, path };
+    Ok(mount(source, target, 0, read_only | NOSUID | NODEV))
+}
+
+fn tmpfs(asked: &Tmpfs) -> Mount {
+    /// The words that set and that clear each attribute.
+    const FLAGS: [(&str, &str, u64); 5] = [
+        ("ro", "rw", READ_ONLY),
+        ("nosuid", "suid", NOSUID),
+        ("nodev", "dev", NODEV),
+        ("noexec", "exec", NOEXEC),
+        ("noatime", "relatime", libc::MOUNT_ATTR_NOATIME),
+    ];
+    let mut attributes = NOSUID | NODEV | NOEXEC;
+    let mut options = Vec::new();
+    for word in asked
+        .options
+        .iter()
+        .flat_map(|words| words.split(','))
+        .map(str::trim)
+    {
+        match FLAGS
+            .iter()
+            .find(|(set, clear, _)| [*set, *clear].contains(&word))
+        {
+            Some((set, _, bit)) if *set == word => attributes |= bit,
+            Some((_, _, bit)) => attributes &= !bit,
+            None if ["", "defaults"].contains(&word) => {}
+            None => options.push(word),
+        }
+    }
+    filesystem("tmpfs", &asked.target, attributes, &options)
+}
+
+fn device(asked: &Device) -> Result<(Node, DeviceRule), Failure> {
+    let source = &asked.source;
+    let found = fs::metadata(source)
+        .map_err(|error| failure(format!("cannot use the device {source:?}"), error))?;
+    let kind = match found.file_type() {
+        kind if kind.is_char_device() => DeviceKind::Char,
+        kind if kind.is_block_device() => DeviceKind::Block,
+        _ => {
+            return Err(refusal(format!(
+                "{source:?} is not a device: mount it instead"
+            )));
+        }
+    };
+    let (major, minor) = (
+        rustix::fs::major(found.rdev()),
+        rustix::fs::minor(found.rdev()),
+    );
+    let node = Node {
+        path: asked.target.as_ref().unwrap_or(source).clone(),
+        host_path: source.clone(),
+        mode: found.mode(),
+        major,
+        minor,
+        uid: found.uid(),
+        gid: found.gid(),
+    };
+    let allows = |letter| {
+        asked
+            .permissions
+            .as_ref()
+            .is_none_or(|some| some.contains(letter))
+    };
+    let rule = DeviceRule {
+        allow: true,
+        kind: Some(kind),
+        major: Some(major),
+        minor: Some(minor),
+        read: allows('r'),
+        write: allows('w'),
+        // The child makes the node from within its cgroup. The job would also need `CAP_MKNOD`.
+        mknod: true,
+    };
+    Ok((node, rule))
+}
