@@ -1,0 +1,178 @@
+//! A case: one point of a sweep, which says who launches what, and how hard.
+
+use std::{fmt, path::PathBuf, str::FromStr, time::Duration};
+
+use clap::ValueEnum;
+
+use crate::options;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Case {
+    pub via: Via,
+    /// One kind, except where a scenario mixes them.
+    pub jobs: Vec<Job>,
+    pub concurrency: u32,
+    pub rate: Option<f64>,
+    /// Whether the launcher was told to reuse no kernel object.
+    pub no_recycle: bool,
+}
+
+impl Case {
+    pub fn job_names(&self) -> String {
+        let names: Vec<_> = self.jobs.iter().map(Job::to_string).collect();
+        names.join("+")
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            f,
+            "{} {} c={}",
+            self.via,
+            self.job_names(),
+            self.concurrency
+        )?;
+        if let Some(rate) = self.rate {
+            write!(f, " r={rate}")?;
+        }
+        if self.no_recycle {
+            f.write_str(" no-recycle")?;
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Via {
+    Server,
+    Batch,
+    Floor,
+    /// A program with runc's command line, by name or path.
+    Runtime(PathBuf),
+}
+
+impl Via {
+    pub fn is_sortie(&self) -> bool {
+        matches!(self, Self::Server | Self::Batch)
+    }
+}
+
+impl FromStr for Via {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Ok(match text.trim() {
+            "" => return Err("give server, batch, floor or an OCI runtime"),
+            "server" => Self::Server,
+            "batch" => Self::Batch,
+            "floor" => Self::Floor,
+            program => Self::Runtime(program.into()),
+        })
+    }
+}
+
+impl fmt::Display for Via {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Server => f.write_str("server"),
+            Self::Batch => f.write_str("batch"),
+            Self::Floor => f.write_str("floor"),
+            Self::Runtime(program) => program.display().fmt(f),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum)]
+pub enum Root {
+    Bundle,
+    Host,
+    Rootfs,
+    Image,
+}
+
+/// A kind of container.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Job {
+    pub root: Root,
+    pub seccomp: bool,
+}
+
+impl Job {
+    /// With a seccomp profile where sortie applies one unasked, which is everywhere but in a bundle.
+    pub fn usual(root: Root) -> Self {
+        let seccomp = root != Root::Bundle;
+        Self { root, seccomp }
+    }
+}
+
+impl FromStr for Job {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const HINT: &str =
+            "give bundle, host, rootfs or image, optionally followed by :seccomp or :unconfined";
+        let (root, profile) = text.trim().split_once(':').unwrap_or((text.trim(), ""));
+        let usual = Self::usual(Root::from_str(root, true).map_err(|_| HINT)?);
+        let seccomp = match profile {
+            "" => usual.seccomp,
+            "seccomp" => true,
+            "unconfined" => false,
+            _ => return Err(HINT),
+        };
+        Ok(Self { seccomp, ..usual })
+    }
+}
+
+impl fmt::Display for Job {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&name_of(&self.root))?;
+        match self.seccomp {
+            _ if *self == Self::usual(self.root) => Ok(()),
+            true => f.write_str(":seccomp"),
+            false => f.write_str(":unconfined"),
+        }
+    }
+}
+
+/// A value as it is spelled on the command line.
+pub fn name_of(value: &impl ValueEnum) -> String {
+    let value = value.to_possible_value();
+    value.map_or_else(String::new, |value| value.get_name().to_owned())
+}
+
+/// What the containers of a churn do.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Work {
+    True,
+    /// Print to both streams, sleep this long, and exit with a code.
+    Echo(Duration),
+}
+
+impl FromStr for Work {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.trim() {
+            "true" => Ok(Self::True),
+            "echo" => Ok(Self::Echo(Duration::ZERO)),
+            span => options::span(span)
+                .map(Self::Echo)
+                .map_err(|_| "give true, echo or a duration such as 1s"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_is_printed_as_it_is_read() {
+        for text in ["bundle", "bundle:seccomp", "image", "rootfs:unconfined"] {
+            assert_eq!(text.parse::<Job>().unwrap().to_string(), text);
+        }
+        assert_eq!("host:seccomp".parse(), Ok(Job::usual(Root::Host)));
+        assert!("host:off".parse::<Job>().is_err());
+    }
+}

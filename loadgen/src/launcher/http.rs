@@ -1,0 +1,80 @@
+//! HTTP/1.1 on a Unix socket, over connections that are kept for the next request.
+
+use std::{cell::RefCell, path::PathBuf};
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper::{
+    Method, Request, StatusCode,
+    client::conn::http1::{SendRequest, handshake},
+    header,
+};
+use hyper_util::rt::TokioIo;
+use tokio::net::UnixStream;
+
+pub struct Client {
+    socket: PathBuf,
+    idle: RefCell<Vec<SendRequest<Full<Bytes>>>>,
+}
+
+pub struct Reply {
+    pub code: StatusCode,
+    pub body: Bytes,
+}
+
+impl Client {
+    pub fn new(socket: PathBuf) -> Self {
+        let idle = RefCell::default();
+        Self { socket, idle }
+    }
+
+    pub async fn connect(&self) -> Result<UnixStream> {
+        loop {
+            match UnixStream::connect(&self.socket).await {
+                // The listener's backlog is full.
+                Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {
+                    tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+                }
+                other => {
+                    let socket = self.socket.display();
+                    return other.with_context(|| format!("cannot connect to {socket}"));
+                }
+            }
+        }
+    }
+
+    async fn connection(&self) -> Result<SendRequest<Full<Bytes>>> {
+        while let Some(mut kept) = self.take_idle() {
+            if kept.ready().await.is_ok() {
+                return Ok(kept);
+            }
+        }
+        let (sender, connection) = handshake(TokioIo::new(self.connect().await?)).await?;
+        tokio::spawn(connection);
+        Ok(sender)
+    }
+
+    fn take_idle(&self) -> Option<SendRequest<Full<Bytes>>> {
+        self.idle.borrow_mut().pop()
+    }
+
+    pub fn close_idle(&self) {
+        self.idle.borrow_mut().clear();
+    }
+
+    pub async fn send(&self, method: &Method, path: &str, body: Bytes) -> Result<Reply> {
+        let request = Request::builder()
+            .method(method)
+            .uri(path)
+            .header(header::HOST, "sortie")
+            .header(header::CONTENT_TYPE, "application/json")
+            .body(Full::new(body))?;
+        let mut connection = self.connection().await?;
+        let response = connection.send_request(request).await?;
+        let code = response.status();
+        let body = response.into_body().collect().await?.to_bytes();
+        self.idle.borrow_mut().push(connection);
+        Ok(Reply { code, body })
+    }
+}

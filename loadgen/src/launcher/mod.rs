@@ -1,0 +1,170 @@
+//! The things that can launch a container, behind one call.
+
+mod batch;
+mod floor;
+mod http;
+mod runtime;
+mod server;
+
+use std::{
+    ffi::OsString,
+    fs::File,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result};
+pub use server::{Launched, Server};
+
+use crate::{
+    case::{Case, Root, Via},
+    host::{self, processes::Process},
+    roots::Roots,
+    settings::Settings,
+    status::Status,
+    task::Task,
+};
+
+pub enum Launcher {
+    Server(Box<Server>),
+    Batch(batch::Batch),
+    Runtime(runtime::Runtime),
+    Floor(floor::Floor),
+}
+
+/// How to call sortie in one trial.
+#[derive(Clone)]
+pub struct Sortie {
+    program: PathBuf,
+    pub dir: PathBuf,
+    /// For `serve` and `batch`.
+    pub flags: Vec<OsString>,
+    /// A cgroup v1 directory for it to start in.
+    pub cgroup: Option<PathBuf>,
+    log: PathBuf,
+}
+
+impl Sortie {
+    pub fn new(settings: &Settings, case: &Case, trial_dir: &Path) -> Result<Self> {
+        let mut flags = settings.common.sortie_args.clone();
+        flags.extend(case.no_recycle.then(|| "--no-recycle".into()));
+        let dir = match &settings.common.server {
+            Some(dir) if case.via == Via::Server => std::path::absolute(dir)?,
+            _ => trial_dir.join("sortie"),
+        };
+        Ok(Self {
+            program: settings.sortie.clone(),
+            dir,
+            flags,
+            cgroup: None,
+            log: log_path(trial_dir),
+        })
+    }
+
+    fn command(&self, name: &str) -> Command {
+        let mut command = Command::new(&self.program);
+        command.arg(name).env("SORTIE_DIR", &self.dir);
+        command
+    }
+
+    /// `serve` or `batch`, with its flags, in its cgroup and writing to the log.
+    fn daemon(&self, name: &str) -> Result<Command> {
+        let mut command = match &self.cgroup {
+            None => self.command(name),
+            Some(cgroup) => {
+                let mut shell = Command::new("sh");
+                shell.args(["-c", r#"echo $$ >"$0/cgroup.procs" && exec "$@""#]);
+                shell.arg(cgroup).arg(&self.program).arg(name);
+                shell.env("SORTIE_DIR", &self.dir);
+                shell
+            }
+        };
+        command
+            .args(&self.flags)
+            .stdin(Stdio::null())
+            .stdout(Stdio::null());
+        command.stderr(open_log(&self.log)?);
+        Ok(command)
+    }
+}
+
+/// Where a trial's launcher writes its own complaints.
+pub fn log_path(trial_dir: &Path) -> PathBuf {
+    trial_dir.join("launcher.log")
+}
+
+fn open_log(path: &Path) -> Result<File> {
+    let log = File::options().create(true).append(true).open(path);
+    log.with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn last_words(log: &Path) -> String {
+    let log = host::read(log);
+    log.trim()
+        .lines()
+        .next_back()
+        .unwrap_or("it said nothing")
+        .into()
+}
+
+impl Launcher {
+    pub async fn start(
+        settings: &Settings,
+        roots: &Roots,
+        case: &Case,
+        sortie: Sortie,
+        trial_dir: &Path,
+    ) -> Result<Self> {
+        if case.jobs.iter().any(|job| job.root == Root::Image) {
+            roots.import_image(&sortie.program, &sortie.dir).await?;
+        }
+        Ok(match &case.via {
+            Via::Server => Self::Server(Box::new(Server::start(settings, sortie).await?)),
+            Via::Batch => Self::Batch(batch::Batch::start(sortie, case.concurrency)?),
+            Via::Floor => Self::Floor(floor::Floor::new(roots.rootfs(), !case.no_recycle)?),
+            Via::Runtime(name) => Self::Runtime(runtime::Runtime::new(
+                settings.find_runtime(name)?,
+                trial_dir,
+            )?),
+        })
+    }
+
+    /// Creates the container, runs it to its end and has it cleaned up.
+    pub async fn run(&self, roots: &Roots, task: &Task) -> Result<Status> {
+        match self {
+            Self::Server(server) => server.run(&task.id, roots.spec(task)?.into()).await,
+            Self::Batch(batch) => batch.run(&task.id, roots.spec(task)?).await,
+            Self::Runtime(runtime) => runtime.run(task, &roots.bundle(task)?).await,
+            Self::Floor(floor) => floor.run(&task.id).await,
+        }
+    }
+
+    pub fn server(&self) -> Result<&Server> {
+        match self {
+            Self::Server(server) => Ok(server),
+            _ => anyhow::bail!("this scenario needs --via server"),
+        }
+    }
+
+    /// The launcher's own long-lived processes.
+    pub async fn processes(&self) -> Vec<Process> {
+        match self {
+            Self::Server(server) => server.processes().await.unwrap_or_default(),
+            Self::Batch(batch) => batch.processes(),
+            Self::Runtime(_) | Self::Floor(_) => Vec::new(),
+        }
+    }
+
+    /// Has it give back all that it holds, pools included, and end.
+    pub async fn stop(&self) -> Result<()> {
+        match self {
+            Self::Server(server) => server.stop().await,
+            Self::Batch(batch) => batch.stop().await,
+            Self::Runtime(runtime) => runtime.stop(),
+            Self::Floor(floor) => {
+                floor.stop();
+                Ok(())
+            }
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! The system calls that have no safe wrapper. This is loadgen's only unsafe code.
+
+use std::{
+    arch::asm,
+    ffi::CStr,
+    io,
+    os::fd::{AsRawFd, BorrowedFd},
+    ptr,
+};
+
+use rustix::{process::Pid, thread::UnshareFlags};
+
+const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
+/// What a child exits with when it does not reach its program.
+pub const SETUP_FAILED: i32 = 126;
+
+/// Moves this thread into a new network namespace.
+pub fn unshare_network() -> io::Result<()> {
+    // SAFETY: only unsharing the descriptor table can invalidate what other threads hold.
+    Ok(unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?)
+}
+
+/// Moves this thread into a new mount namespace.
+pub fn unshare_mounts() -> io::Result<()> {
+    // SAFETY: as above.
+    Ok(unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?)
+}
+
+pub struct Child<'a> {
+    /// `CLONE_NEW*` flags.
+    pub namespaces: i32,
+    /// The cgroup v2 directory to be born in.
+    pub cgroup: Option<BorrowedFd<'a>>,
+    /// Runs in the child, on the parent's memory, while the calling thread is suspended.
+    pub setup: &'a dyn Fn() -> rustix::io::Result<()>,
+    pub program: &'a CStr,
+}
+
+/// Starts `child` by clone3 on `stack`, and returns once it has executed its program or failed to.
+pub fn spawn(child: &Child, stack: &mut [u128; 4096]) -> io::Result<Pid> {
+    let shared = (libc::CLONE_VM | libc::CLONE_VFORK | child.namespaces) as u64;
+    let placed = child.cgroup.map_or(0, |_| CLONE_INTO_CGROUP);
+    let arguments = libc::clone_args {
+        flags: shared | placed | CLONE_CLEAR_SIGHAND,
+        pidfd: 0,
+        child_tid: 0,
+        parent_tid: 0,
+        exit_signal: libc::SIGCHLD as u64,
+        stack: stack.as_mut_ptr() as u64,
+        stack_size: size_of_val(stack) as u64,
+        tls: 0,
+        set_tid: 0,
+        set_tid_size: 0,
+        cgroup: child.cgroup.map_or(0, |dir| dir.as_raw_fd() as u64),
+    };
+    let result: i64;
+    // SAFETY: the child runs on its own aligned stack and never returns into this frame.
+    // CLONE_VFORK suspends this thread until the child is done with the stack and with `child`.
+    unsafe {
+        asm!(
+            "syscall",
+            "test rax, rax",
+            "jnz 2f",
+            "mov rdi, r12",
+            "call {enter}",
+            "2:",
+            enter = sym enter,
+            inlateout("rax") libc::SYS_clone3 => result,
+            in("rdi") &raw const arguments,
+            in("rsi") size_of_val(&arguments),
+            in("r12") ptr::from_ref(child),
+            out("rcx") _,
+            out("r11") _,
+        );
+    }
+    Pid::from_raw(result.max(0) as i32).ok_or_else(|| io::Error::from_raw_os_error(-result as i32))
+}
+
+extern "C" fn enter(child: &Child) -> ! {
+    if (child.setup)().is_ok() {
+        let arguments = [child.program.as_ptr(), ptr::null()];
+        // SAFETY: both lists end with a null pointer, and the one string ends with a NUL.
+        unsafe { libc::execve(arguments[0], arguments.as_ptr(), arguments[1..].as_ptr()) };
+    }
+    // SAFETY: `_exit` runs no handler, so it leaves the parent's memory alone.
+    unsafe { libc::_exit(SETUP_FAILED) }
+}

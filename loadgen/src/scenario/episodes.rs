@@ -1,0 +1,268 @@
+//! The episodes of a mix: each is one container or pod, and what is done to it.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use fastrand::Rng;
+use serde_json::json;
+use tokio::time::sleep;
+
+use super::{
+    Scenario,
+    fixtures::{CRASHING, HANGING, SUBNET_PREFIX, Tmpfs, WORKING},
+    mix::Scene,
+};
+use crate::{
+    case::Work,
+    host::{cgroups, processes::Process},
+    launcher::Launched,
+    task::{Ending, Task},
+};
+
+const STOPPED: Ending = Ending::Outcome("stopped");
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Episode {
+    Echo,
+    Network,
+    Oom,
+    Stop,
+    Pod,
+    Limit,
+    Mishap,
+    BadPlugin,
+    Frozen,
+    Busy,
+}
+
+/// How often each episode comes in a storm and in a soak.
+const WEIGHTS: [(Episode, u32, u32); 10] = [
+    (Episode::Echo, 20, 114),
+    (Episode::Network, 25, 8),
+    (Episode::Oom, 15, 8),
+    (Episode::Stop, 25, 24),
+    (Episode::Pod, 15, 12),
+    (Episode::Limit, 0, 12),
+    (Episode::Mishap, 0, 14),
+    (Episode::BadPlugin, 0, 2),
+    (Episode::Frozen, 0, 4),
+    (Episode::Busy, 0, 2),
+];
+
+pub fn choose(scenario: Scenario, rng: &mut Rng) -> Episode {
+    let weighted = WEIGHTS.map(|(episode, storm, soak)| match scenario {
+        Scenario::Storm => (episode, storm),
+        Scenario::Soak => (episode, soak),
+        _ => (episode, u32::from(episode == Episode::Echo)),
+    });
+    let mut left = rng.u32(..weighted.iter().map(|(_, weight)| weight).sum::<u32>());
+    for (episode, weight) in weighted {
+        match left.checked_sub(weight) {
+            Some(rest) => left = rest,
+            None => return episode,
+        }
+    }
+    Episode::Echo
+}
+
+impl Episode {
+    pub async fn play(self, scene: &Scene<'_>, rng: &mut Rng) -> Result<()> {
+        match self {
+            Self::Echo => scene.run(&echo(scene, rng)).await.map(drop),
+            Self::Network => network(scene, rng).await,
+            Self::Oom => scene
+                .run(&Task::hungry(scene.new_id(), scene.job))
+                .await
+                .map(drop),
+            Self::Stop => {
+                let task = sometimes_networked(sleeper(scene), scene, rng);
+                stop_at_random(scene, &task, rng).await
+            }
+            Self::Pod => pod(scene, rng).await,
+            Self::Limit => scene.run(&over_a_limit(scene, rng)).await.map(drop),
+            Self::Mishap => scene.run(&mishap(scene, rng)).await.map(drop),
+            Self::BadPlugin => bad_plugin(scene, rng).await,
+            Self::Frozen => frozen(scene).await,
+            Self::Busy => busy(scene, rng).await,
+        }
+    }
+}
+
+/// Half end at once, and half live long enough for a fault to find them running.
+fn echo(scene: &Scene, rng: &mut Rng) -> Task {
+    let pause = Duration::from_millis(if rng.bool() { rng.u64(1..60) } else { 0 });
+    Task::working(scene.new_id(), scene.job, Work::Echo(pause), rng.u64(..))
+}
+
+fn sleeper(scene: &Scene) -> Task {
+    Task::sleeping(scene.new_id(), scene.job, STOPPED).with("stop_grace", "200ms")
+}
+
+/// One in eight also publishes a port, which no other live container has.
+fn networked(task: Task, scene: &Scene, rng: &mut Rng) -> Task {
+    let task = task.with("network", WORKING);
+    let port = 1024 + scene.ticket.number % 60_000;
+    match rng.u8(..8) {
+        0 => task.with("publish", json!([format!("{port}:80/tcp")])),
+        _ => task,
+    }
+}
+
+fn sometimes_networked(task: Task, scene: &Scene, rng: &mut Rng) -> Task {
+    match rng.u8(..4) {
+        0 => networked(task, scene, rng),
+        _ => task,
+    }
+}
+
+async fn network(scene: &Scene<'_>, rng: &mut Rng) -> Result<()> {
+    let task = networked(echo(scene, rng), scene, rng);
+    let status = scene.run(&task).await?;
+    let addressed = status
+        .addresses
+        .iter()
+        .any(|it| it.starts_with(SUBNET_PREFIX));
+    ensure!(
+        addressed || status.outcome() != "exited",
+        "{}: it has no address",
+        task.id
+    );
+    Ok(())
+}
+
+/// As likely within the first millisecond as within the first hundred.
+async fn random_moment(rng: &mut Rng) {
+    if let Some(exponent) = rng.u32(..10).checked_sub(2) {
+        sleep(Duration::from_millis(rng.u64(..1 << exponent))).await;
+    }
+}
+
+async fn stop(scene: &Scene<'_>, task: &Task) -> Result<()> {
+    scene.act(task, "stop").await?;
+    scene.finish(task).await.map(drop)
+}
+
+async fn stop_at_random(scene: &Scene<'_>, task: &Task, rng: &mut Rng) -> Result<()> {
+    scene.launch(task, "").await?.status()?;
+    random_moment(rng).await;
+    stop(scene, task).await
+}
+
+/// A pod with a sleeping child, which is stopped or is ended by an essential child.
+async fn pod(scene: &Scene<'_>, rng: &mut Rng) -> Result<()> {
+    let pod = Task {
+        ending: STOPPED,
+        ..Task::nothing(scene.new_id(), scene.job)
+    };
+    let pod = pod
+        .with("pod", true)
+        .with("limits", json!({"memory": "256m"}));
+    let pod = sometimes_networked(pod.with("stop_grace", "200ms"), scene, rng);
+    if scene.start(&pod).await?.is_none() {
+        return Ok(());
+    }
+    let child = sleeper(scene).with("parent", pod.id.as_str());
+    let refused = matches!(scene.launch(&child, "").await?, Launched::ParentGone);
+    ensure!(
+        !refused,
+        "{}: its running parent {} was denied",
+        child.id,
+        pod.id
+    );
+    if rng.bool() {
+        let essential = echo(scene, rng).with("parent", pod.id.as_str());
+        scene.run(&essential.with("essential", true)).await?;
+    } else {
+        random_moment(rng).await;
+        scene.act(&pod, "stop").await?;
+    }
+    scene.finish(&child).await?;
+    scene.finish(&pod).await.map(drop)
+}
+
+fn over_a_limit(scene: &Scene, rng: &mut Rng) -> Task {
+    let (script, limits, outcome) = match rng.u8(..5) {
+        0 => (
+            "while :; do :; done",
+            json!({"cpu_time": "20ms"}),
+            "cpu_time_exceeded",
+        ),
+        1 | 2 => ("exec yes", json!({"output": "64k"}), "output_exceeded"),
+        _ => ("exec sleep 3600", json!({"time": "30ms"}), "timed_out"),
+    };
+    Task::shell(scene.new_id(), scene.job, script, Ending::Outcome(outcome)).with("limits", limits)
+}
+
+/// Endings that are easily mistaken for others.
+fn mishap(scene: &Scene, rng: &mut Rng) -> Task {
+    let shell = |script, ending| Task::shell(scene.new_id(), scene.job, script, ending);
+    match rng.u8(..5) {
+        0 => shell("kill -KILL $$", Ending::Signal(libc::SIGKILL)),
+        1 => shell("kill -USR1 $$", Ending::Signal(libc::SIGUSR1)),
+        2 => shell("exit 137", Ending::Code(137)),
+        3 => shell("sleep 3600 & exit 3", Ending::Code(3)),
+        _ => {
+            shell("exit 0", Ending::Outcome("start_failed")).with("entrypoint", json!(["/missing"]))
+        }
+    }
+}
+
+async fn bad_plugin(scene: &Scene<'_>, rng: &mut Rng) -> Result<()> {
+    if rng.bool() {
+        let mut task = sleeper(scene).with("network", CRASHING);
+        task.ending = Ending::Outcome("start_failed");
+        return scene.run(&task).await.map(drop);
+    }
+    let task = sleeper(scene).with("network", HANGING);
+    scene.launch(&task, "").await?.status()?;
+    sleep(Duration::from_millis(rng.u64(..500))).await;
+    stop(scene, &task).await
+}
+
+/// Starts a sleeper, and returns its cgroup for `controller` if it runs.
+async fn sleeper_cgroup(
+    scene: &Scene<'_>,
+    task: &Task,
+    controller: &str,
+) -> Result<Option<std::path::PathBuf>> {
+    let Some(pid) = scene.start(task).await?.and_then(|status| status.pid) else {
+        return Ok(None);
+    };
+    let cgroup = cgroups::of(&pid.to_string(), controller)?;
+    let apart = Process(pid).is_ours() && cgroup != cgroups::of("self", controller)?;
+    ensure!(
+        apart,
+        "{}: it has no {controller} cgroup of its own",
+        task.id
+    );
+    Ok(Some(cgroup))
+}
+
+/// A stop of a container that somebody else has frozen.
+async fn frozen(scene: &Scene<'_>) -> Result<()> {
+    let task = sleeper(scene);
+    let Some(cgroup) = sleeper_cgroup(scene, &task, "freezer").await? else {
+        return Ok(());
+    };
+    match cgroups::is_v2() {
+        true => cgroups::write(&cgroup, "cgroup.freeze", "1")?,
+        false => cgroups::write(&cgroup, "freezer.state", "FROZEN")?,
+    }
+    stop(scene, &task).await
+}
+
+/// A stop while a foreign cgroup inside the container's cannot be removed, being a mount point.
+async fn busy(scene: &Scene<'_>, rng: &mut Rng) -> Result<()> {
+    let task = sleeper(scene);
+    let Some(cgroup) = sleeper_cgroup(scene, &task, "memory").await? else {
+        return Ok(());
+    };
+    let foreign = cgroup.join("foreign");
+    std::fs::create_dir(&foreign)?;
+    let obstacle = Tmpfs::mount(&foreign)?;
+    let lift = async {
+        sleep(Duration::from_millis(rng.u64(..300))).await;
+        drop(obstacle);
+    };
+    tokio::join!(stop(scene, &task), lift).0
+}

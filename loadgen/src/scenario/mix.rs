@@ -1,0 +1,221 @@
+//! Runs a seeded mix of episodes while faults strike, and judges each container.
+//!
+//! Every command first appends its id to a shared file, the ledger, which so tells how often it ran.
+
+use std::{cell::RefCell, collections::HashMap, fs, path::PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use fastrand::Rng;
+use serde_json::json;
+
+use super::{
+    Fault, episodes,
+    faults::{self, History, Mark},
+};
+use crate::{
+    case::Job,
+    launcher::{Launched, Server},
+    pace::{Pace, Ticket},
+    status::Status,
+    task::{Ending, Task},
+    trial::Bench,
+};
+
+const ENGINE_DEATHS: [Fault; 2] = [Fault::Engine, Fault::All];
+const SHORTAGES: [Fault; 3] = [Fault::Disk, Fault::Descriptors, Fault::Pids];
+
+struct Mix<'a> {
+    bench: &'a Bench<'a>,
+    server: &'a Server,
+    history: History,
+    ledger: PathBuf,
+    /// What the ledger must say of each container that has been judged.
+    claims: RefCell<HashMap<String, Claim>>,
+}
+
+/// What a status implies about how often the command ran.
+#[derive(Debug, PartialEq)]
+enum Claim {
+    Once,
+    AtMostOnce,
+    /// With the status that says so.
+    Never(String),
+}
+
+pub async fn run<'a>(bench: &'a Bench<'a>, pace: &Pace) -> Result<()> {
+    let mix = Mix {
+        bench,
+        server: bench.launcher.server()?,
+        history: History::default(),
+        ledger: bench.dir.join("ledger"),
+        claims: RefCell::default(),
+    };
+    fs::create_dir(&mix.ledger)?;
+    fs::write(mix.ledger.join("ran"), "")?;
+    let play = async |ticket: Ticket| {
+        let mut rng = Rng::with_seed(bench.settings.seed.rotate_left(32) ^ ticket.number);
+        let jobs = &bench.case.jobs;
+        let scene = Scene {
+            mix: &mix,
+            ticket,
+            job: jobs[rng.usize(..jobs.len())],
+            mark: mix.history.mark(),
+        };
+        let episode = episodes::choose(bench.settings.scenario, &mut rng);
+        let result = episode.play(&scene, &mut rng).await;
+        bench.note(&format!("{episode:?}").to_lowercase(), result)
+    };
+    tokio::try_join!(pace.drive(play), faults::inject(bench, pace, &mix.history))?;
+    bench.figure("requests_retried", mix.server.retries() as f64);
+    let ledger = fs::read_to_string(mix.ledger.join("ran"))?;
+    for (id, fault) in audit(&ledger, &mix.claims.borrow()) {
+        bench.note::<()>(id, Err(anyhow::anyhow!(fault)))?;
+    }
+    Ok(())
+}
+
+/// The containers whose status disagrees with the ledger, and how.
+fn audit<'a>(ledger: &'a str, claims: &'a HashMap<String, Claim>) -> Vec<(&'a str, String)> {
+    let mut runs: HashMap<&str, u32> = claims.keys().map(|id| (id.as_str(), 0)).collect();
+    for id in ledger.lines() {
+        *runs.entry(id).or_default() += 1;
+    }
+    let disagreement = |(id, runs)| match (runs, claims.get(id)) {
+        (2.., _) => Some((id, format!("it ran {runs} times"))),
+        (0, Some(Claim::Once)) => Some((id, "it has a result, but never ran".into())),
+        (1, Some(Claim::Never(status))) => Some((id, format!("it ran, but it is {status}"))),
+        _ => None,
+    };
+    runs.into_iter().filter_map(disagreement).collect()
+}
+
+/// What one episode works with.
+pub struct Scene<'a> {
+    mix: &'a Mix<'a>,
+    pub ticket: Ticket,
+    pub job: Job,
+    mark: Mark,
+}
+
+impl Scene<'_> {
+    pub fn new_id(&self) -> String {
+        self.mix.bench.new_id()
+    }
+
+    /// Whether a fault may have kept a container of this episode from starting.
+    pub fn is_disturbed(&self) -> bool {
+        self.saw(&ENGINE_DEATHS) || self.saw(&SHORTAGES)
+    }
+
+    fn saw(&self, kinds: &[Fault]) -> bool {
+        self.mix.history.any_since(self.mark, kinds)
+    }
+
+    async fn step<T>(&self, task: &Task, step: impl Future<Output = Result<T>>) -> Result<T> {
+        self.mix
+            .bench
+            .in_time(task, step)
+            .await
+            .context(task.id.clone())
+    }
+
+    /// Launches the task, with `query` as for [`Server::launch`].
+    pub async fn launch(&self, task: &Task, query: &str) -> Result<Launched> {
+        let mounts = json!([{"source": self.mix.ledger.to_str(), "target": "/ledger"}]);
+        let mut entered = task.clone();
+        if let Some(script) = &task.script {
+            entered.script = Some(format!("echo {} >>/ledger/ran; {script}", task.id));
+            entered = entered.with("mounts", mounts);
+        }
+        let spec = self.mix.bench.roots.spec(&entered)?.into();
+        self.step(task, self.mix.server.launch(&task.id, spec, query))
+            .await
+    }
+
+    /// Returns the status if the container got to run, and otherwise sees it to its end.
+    pub async fn start(&self, task: &Task) -> Result<Option<Status>> {
+        let status = self.launch(task, "?wait=running").await?.status()?;
+        if status.state == "running" {
+            return Ok(Some(status));
+        }
+        self.finish(task).await.map(|_| None)
+    }
+
+    pub async fn act(&self, task: &Task, action: &str) -> Result<()> {
+        self.step(task, self.mix.server.act(&task.id, action)).await
+    }
+
+    /// Waits for the end, judges it, and has the record removed.
+    pub async fn finish(&self, task: &Task) -> Result<Status> {
+        let (bench, server) = (self.mix.bench, self.mix.server);
+        let status = self.step(task, server.finished(&task.id)).await?;
+        bench.recorder.borrow_mut().record(self.ticket.due, &status);
+        let claim = self.judge(task, &status).context(task.id.clone())?;
+        bench.count(format!("outcome {}", status.outcome()));
+        self.mix.claims.borrow_mut().insert(task.id.clone(), claim);
+        self.step(task, server.forget(&task.id)).await?;
+        Ok(status)
+    }
+
+    fn judge(&self, task: &Task, status: &Status) -> Result<Claim> {
+        let never = || Claim::Never(status.to_string());
+        if let Err(wrong) = task.check_ending(status) {
+            return match status.outcome() {
+                "start_failed" if self.is_disturbed() => Ok(never()),
+                "lost" if self.saw(&ENGINE_DEATHS) && status.times.running.is_none() => Ok(never()),
+                // The shell could not fork.
+                "exited" if self.saw(&[Fault::Pids]) && status.exit_code == Some(2) => {
+                    Ok(Claim::Once)
+                }
+                _ => Err(wrong),
+            };
+        }
+        if status.output_complete {
+            task.check_output(status)?;
+        } else {
+            let excused = self.is_disturbed();
+            ensure!(excused, "its output is marked incomplete: it is {status}");
+            self.mix.bench.count("output incomplete");
+        }
+        Ok(match task.ending {
+            Ending::Code(_) | Ending::Signal(_) => Claim::Once,
+            Ending::Outcome("start_failed") => never(),
+            _ => Claim::AtMostOnce,
+        })
+    }
+
+    /// Launches the task twice, as a scheduler that missed the first answer would.
+    pub async fn run(&self, task: &Task) -> Result<Status> {
+        self.launch(task, "")
+            .await?
+            .status()
+            .context(task.id.clone())?;
+        if let Launched::New(_) = self.launch(task, "?wait=finished").await? {
+            bail!(
+                "{}: its launch was acknowledged, but a retry made it anew",
+                task.id
+            );
+        }
+        self.finish(task).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ledger_exposes_a_double_start_a_made_up_result_and_a_denied_run() {
+        let claims = HashMap::from([
+            ("fine".into(), Claim::Once),
+            ("stopped".into(), Claim::AtMostOnce),
+            ("twice".into(), Claim::AtMostOnce),
+            ("made-up".into(), Claim::Once),
+            ("denied".into(), Claim::Never("lost".into())),
+        ]);
+        let faults = audit("fine\ntwice\ndenied\ntwice\n", &claims);
+        let mut ids: Vec<_> = faults.into_iter().map(|(id, _)| id).collect();
+        ids.sort_unstable();
+        assert_eq!(ids, ["denied", "made-up", "twice"]);
+    }
+}

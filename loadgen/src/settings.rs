@@ -1,0 +1,245 @@
+//! The command line with each scenario's defaults filled in, and the cases that it asks for.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::ValueEnum;
+
+use crate::{
+    case::{Case, Job, Root, Via, Work, name_of},
+    options::{Common, Faulty, Invocation, MAX_COUNT},
+    scenario::{Fault, Scenario},
+};
+
+const PEERS: [&str; 3] = ["sortie-oci", "crun", "runc"];
+
+pub struct Settings {
+    pub scenario: Scenario,
+    pub common: Common,
+    pub cases: Vec<Case>,
+    pub count: u64,
+    pub time: Option<Duration>,
+    pub rounds: u32,
+    pub work: Work,
+    pub output_mib: u64,
+    pub faults: Vec<Fault>,
+    pub fault_count: u64,
+    pub seed: u64,
+    pub sortie: PathBuf,
+}
+
+impl Settings {
+    pub fn new(invocation: Invocation) -> Result<Self> {
+        let plain = |scenario, common| Self::with_defaults(scenario, common, Work::True);
+        let mut settings = match invocation {
+            Invocation::Churn(it) => Self::with_defaults(Scenario::Churn, it.common, it.work)?,
+            Invocation::Compare(it) => Self::with_defaults(Scenario::Compare, it.common, it.work)?,
+            Invocation::Burst(it) => Self::with_defaults(Scenario::Burst, it.common, it.work)?,
+            Invocation::Density(common) => plain(Scenario::Density, common)?,
+            Invocation::Oom(common) => plain(Scenario::Oom, common)?,
+            Invocation::Output { mib, common } => Self {
+                output_mib: mib,
+                ..plain(Scenario::Output, common)?
+            },
+            Invocation::Crash(it) => Self::with_faults(Scenario::Crash, it)?,
+            Invocation::Storm(it) => Self::with_faults(Scenario::Storm, it)?,
+            Invocation::Soak(it) => Self::with_faults(Scenario::Soak, it)?,
+        };
+        settings.cases = settings.sweep();
+        for case in &settings.cases {
+            settings.check(case)?;
+        }
+        Ok(settings)
+    }
+
+    fn with_defaults(scenario: Scenario, common: Common, work: Work) -> Result<Self> {
+        let (count, time) = match (common.count, common.time, scenario) {
+            (count, Some(_), Scenario::Density) => (count.unwrap_or(5000), common.time),
+            (None, None, Scenario::Churn) => (MAX_COUNT, Some(Duration::from_secs(10))),
+            (None, None, Scenario::Compare) => (MAX_COUNT, Some(Duration::from_secs(3))),
+            (None, None, Scenario::Burst | Scenario::Oom | Scenario::Output) => (1000, None),
+            (None, None, _) => (5000, None),
+            (count, time, _) => (count.unwrap_or(MAX_COUNT), time),
+        };
+        let sortie = match &common.sortie {
+            Some(path) => std::path::absolute(path)?,
+            None => env::current_exe()?.with_file_name("sortie"),
+        };
+        let usual_rounds = if scenario == Scenario::Compare { 3 } else { 1 };
+        Ok(Self {
+            scenario,
+            cases: Vec::new(),
+            count,
+            time,
+            rounds: common.rounds.unwrap_or(usual_rounds),
+            work,
+            output_mib: 0,
+            faults: Vec::new(),
+            fault_count: 0,
+            seed: 0,
+            sortie,
+            common,
+        })
+    }
+
+    fn with_faults(scenario: Scenario, options: Faulty) -> Result<Self> {
+        let base = Self::with_defaults(scenario, options.common, Work::True)?;
+        let (usual, spacing) = match scenario {
+            Scenario::Crash => (&[Fault::Front][..], 50),
+            Scenario::Storm => (&[Fault::Front, Fault::Engine, Fault::All][..], 200),
+            _ => (Fault::value_variants(), 200),
+        };
+        let usual_count = match base.time {
+            Some(time) => time.as_secs().div_ceil(2).min(base.count.div_ceil(spacing)),
+            None => base.count.div_ceil(spacing),
+        };
+        Ok(Self {
+            faults: or(&options.faults, usual),
+            fault_count: options.fault_count.unwrap_or(usual_count),
+            seed: options.seed,
+            ..base
+        })
+    }
+
+    fn sweep(&self) -> Vec<Case> {
+        let usual_concurrency = match self.scenario {
+            Scenario::Burst => 1000,
+            Scenario::Output => 1,
+            _ => 16,
+        };
+        let rates: Vec<_> = self.common.rate.iter().copied().map(Some).collect();
+        let vias = match self.common.via.as_slice() {
+            [] => self.usual_launchers(),
+            given => given.to_vec(),
+        };
+        let mut cases = Vec::new();
+        for concurrency in or(&self.common.concurrency, &[usual_concurrency]) {
+            for rate in or(&rates, &[None]) {
+                for jobs in self.job_sets() {
+                    for via in &vias {
+                        let recycles = !matches!(via, Via::Runtime(_));
+                        let case = Case {
+                            via: via.clone(),
+                            jobs: jobs.iter().map(|job| nearest(*job, via)).collect(),
+                            concurrency,
+                            rate,
+                            no_recycle: self.common.no_recycle && recycles,
+                        };
+                        if !cases.contains(&case) {
+                            cases.push(case);
+                        }
+                    }
+                }
+            }
+        }
+        cases
+    }
+
+    fn usual_launchers(&self) -> Vec<Via> {
+        let mut vias = vec![Via::Server];
+        if self.scenario == Scenario::Compare {
+            vias.push(Via::Batch);
+            for peer in PEERS {
+                match self.find_runtime(Path::new(peer)) {
+                    Ok(_) => vias.push(Via::Runtime(peer.into())),
+                    Err(_) => eprintln!("loadgen: leaving out {peer}, which is not on PATH"),
+                }
+            }
+            vias.extend(
+                (self.work == Work::True && self.common.bundle.is_none()).then_some(Via::Floor),
+            );
+        }
+        vias
+    }
+
+    fn job_sets(&self) -> Vec<Vec<Job>> {
+        let usual: &[Root] = match self.scenario {
+            Scenario::Churn | Scenario::Compare | Scenario::Burst => &[Root::Bundle],
+            Scenario::Soak => &[Root::Host, Root::Rootfs, Root::Image],
+            _ => &[Root::Rootfs],
+        };
+        let usual: Vec<_> = usual.iter().copied().map(Job::usual).collect();
+        let jobs = or(&self.common.job, &usual);
+        if self.scenario.injects_faults() {
+            return vec![jobs];
+        }
+        jobs.into_iter().map(|job| vec![job]).collect()
+    }
+
+    fn check(&self, case: &Case) -> Result<()> {
+        let name = name_of(&self.scenario);
+        let open_to_all = self.scenario.is_churn();
+        let bundled = case.jobs.iter().any(|job| job.root == Root::Bundle);
+        match &case.via {
+            Via::Server => {}
+            Via::Batch if open_to_all || self.scenario == Scenario::Oom => {}
+            via if !open_to_all => bail!("{name} cannot run via {via}: use --via server"),
+            Via::Runtime(program) => drop(self.find_runtime(program)?),
+            _ => ensure!(
+                self.work == Work::True && self.common.bundle.is_none(),
+                "the floor runs only the built-in bundle with --work true"
+            ),
+        }
+        ensure!(
+            !case.via.is_sortie() || self.sortie.is_file(),
+            "there is no {}: build the workspace, or give --sortie",
+            self.sortie.display()
+        );
+        ensure!(
+            !bundled || open_to_all || self.scenario == Scenario::Density,
+            "{name} sets limits that a bundle does not take: use --job host, rootfs or image"
+        );
+        if self.common.bundle.is_some() {
+            let as_it_is = case.jobs == [Job::usual(Root::Bundle)] && self.work == Work::True;
+            ensure!(
+                open_to_all && as_it_is,
+                "--bundle runs as it is: use churn, compare or burst, without --job and --work"
+            );
+        }
+        ensure!(
+            self.common.server.is_none() || !self.scenario.kills_the_server(),
+            "{name} kills its server, so it starts its own: leave out --server"
+        );
+        ensure!(
+            self.scenario != Scenario::Burst || case.rate.is_none(),
+            "a burst is due all at once: leave out --rate, or use churn"
+        );
+        Ok(())
+    }
+
+    /// Looks for a bare name beside sortie, and then on `PATH`.
+    pub fn find_runtime(&self, program: &Path) -> Result<PathBuf> {
+        let found = if program.components().count() > 1 {
+            fs::canonicalize(program).ok()
+        } else {
+            let path = env::var_os("PATH").unwrap_or_default();
+            let beside = self.sortie.with_file_name(program);
+            let elsewhere = env::split_paths(&path).map(|dir| dir.join(program));
+            [beside]
+                .into_iter()
+                .chain(elsewhere)
+                .find(|it| it.is_file())
+        };
+        found.with_context(|| {
+            let program = program.display();
+            format!("cannot find {program}: --via takes server, batch, floor or an OCI runtime")
+        })
+    }
+}
+
+fn or<T: Clone>(given: &[T], usual: &[T]) -> Vec<T> {
+    if given.is_empty() { usual } else { given }.to_vec()
+}
+
+/// The peers know only bundles, and stand beside any other job with the plain one.
+fn nearest(job: Job, via: &Via) -> Job {
+    match via {
+        Via::Server | Via::Batch => job,
+        Via::Runtime(_) if job.root == Root::Bundle => job,
+        _ => Job::usual(Root::Bundle),
+    }
+}

@@ -1,0 +1,302 @@
+//! One trial: start a launcher, run a scenario on it, stop it, and look for what it left.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    path::Path,
+    time::{Duration, Instant, SystemTime},
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rustix::process::Signal;
+use tempfile::TempDir;
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    case::{Case, Job},
+    host::{
+        self, Spent, cgroups,
+        leaks::{self, Inventory},
+        processes::{self, Process},
+    },
+    launcher::{self, Launcher, Sortie},
+    pace::Pace,
+    recorder::Recorder,
+    report::{Sample, Trial},
+    roots::Roots,
+    scenario::{self, Fixtures},
+    settings::Settings,
+    status::Status,
+    task::Task,
+};
+
+/// After so many, the rest of the load would only repeat them.
+const MAX_PROBLEMS: usize = 20;
+/// How long something may linger before it is a leak.
+const LINGER: Duration = Duration::from_secs(10);
+const LOG_LINES: usize = 20;
+
+/// What a scenario works with.
+pub struct Bench<'a> {
+    pub settings: &'a Settings,
+    pub roots: &'a Roots,
+    pub case: &'a Case,
+    pub launcher: Launcher,
+    pub fixtures: Fixtures,
+    pub dir: &'a Path,
+    pub recorder: RefCell<Recorder>,
+    /// Keeps ids apart from those of other runs on the same server.
+    id_prefix: String,
+    ids_made: Cell<u64>,
+    trial: RefCell<Trial>,
+}
+
+/// Returns nothing if `interrupted` came first.
+pub async fn run(
+    settings: &Settings,
+    roots: &Roots,
+    case: &Case,
+    round: u32,
+    interrupted: impl Future<Output = ()>,
+) -> Result<Option<Trial>> {
+    let dir = TempDir::with_prefix_in("t", roots.scratch())?;
+    let mut sortie = Sortie::new(settings, case, dir.path())?;
+    let (sortie_dir, fixtures) = (
+        sortie.dir.clone(),
+        Fixtures::new(settings, dir.path(), &mut sortie)?,
+    );
+    let mut before = Inventory::take();
+    before.allow_interface(scenario::BRIDGE);
+    let launcher = Launcher::start(settings, roots, case, sortie, dir.path()).await;
+    let bench = Bench {
+        settings,
+        roots,
+        case,
+        launcher: launcher.inspect_err(|_| kill_leftovers())?,
+        fixtures,
+        dir: dir.path(),
+        recorder: RefCell::new(Recorder::start()),
+        id_prefix: format!("lg{:x}", SystemTime::UNIX_EPOCH.elapsed()?.as_millis()),
+        ids_made: Cell::new(0),
+        trial: RefCell::new(Trial::new(settings.scenario, case, round)),
+    };
+    let start = tokio::select! {
+        start = bench.load() => Some(start),
+        () = interrupted => None,
+    };
+    let loaded = bench.recorder.borrow().elapsed();
+    let idle = start.is_some() && bench.trial.borrow().problems.is_empty();
+    bench.clean_up(&before, idle.then_some(&sortie_dir)).await;
+    start
+        .map(|start| bench.conclude(&start, loaded))
+        .transpose()
+}
+
+fn kill_leftovers() {
+    Process::signal_all(&processes::descendants(), Signal::KILL);
+}
+
+impl Bench<'_> {
+    pub fn new_id(&self) -> String {
+        let number = self.ids_made.replace(self.ids_made.get() + 1);
+        format!("{}-{number}", self.id_prefix)
+    }
+
+    pub fn job(&self) -> Job {
+        self.case.jobs[0]
+    }
+
+    /// The load that the command line asks for.
+    pub fn pace(&self) -> Pace {
+        let mut pace = Pace::new(self.settings.count, self.case.concurrency);
+        (pace.time, pace.rate) = (self.settings.time, self.case.rate);
+        pace
+    }
+
+    pub fn figure(&self, name: &str, value: f64) {
+        if value.is_finite() {
+            self.trial.borrow_mut().figures.insert(name.into(), value);
+        }
+    }
+
+    pub fn count(&self, name: impl Into<String>) {
+        *self
+            .trial
+            .borrow_mut()
+            .counts
+            .entry(name.into())
+            .or_default() += 1;
+    }
+
+    fn problem(&self, problem: String) {
+        self.trial.borrow_mut().problems.push(problem);
+    }
+
+    /// Notes what went wrong with a container, and fails only once there is no point in going on.
+    pub fn note<T>(&self, id: &str, result: Result<T>) -> Result<()> {
+        if let Err(error) = result {
+            self.problem(format!("{id}: {error:#}"));
+        }
+        let problems = self.trial.borrow().problems.len();
+        ensure!(problems < MAX_PROBLEMS, "gave up after {problems} problems");
+        Ok(())
+    }
+
+    /// Gives `step` its deadline, and past it asks the server what the container is waiting for.
+    pub async fn in_time<T>(
+        &self,
+        task: &Task,
+        step: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let deadline = self.settings.common.deadline + task.takes;
+        if let Ok(result) = timeout(deadline, step).await {
+            return result;
+        }
+        let ask = async { self.launcher.server()?.status(&task.id).await };
+        let known = timeout(Duration::from_secs(5), ask)
+            .await
+            .ok()
+            .and_then(Result::ok);
+        let known = known
+            .map(|status| format!(": it is {status}"))
+            .unwrap_or_default();
+        Err(anyhow!("stuck for {deadline:?}{known}"))
+    }
+
+    /// Runs a task to its end, checks the result and records its times in `recorder`.
+    pub async fn launch(
+        &self,
+        task: &Task,
+        due: Instant,
+        recorder: &RefCell<Recorder>,
+    ) -> Result<()> {
+        let result = self
+            .in_time(task, self.launcher.run(self.roots, task))
+            .await;
+        let check = |status: Status| {
+            recorder.borrow_mut().record(due, &status);
+            task.check(&status)
+        };
+        self.note(&task.id, result.and_then(check))
+    }
+
+    /// Warms up, starts the clock and runs the scenario. Returns what had been spent at the start.
+    async fn load(&self) -> Spent {
+        let warm_up = Pace::new(self.settings.common.warmup, self.case.concurrency);
+        let nothing = || Task::nothing(self.new_id(), self.job());
+        let launch = async |_| {
+            self.launch(&nothing(), Instant::now(), &self.recorder)
+                .await
+        };
+        let warm = warm_up.drive(launch).await;
+        let start = Spent::now();
+        self.recorder.replace(Recorder::start());
+        let scenario = async {
+            warm?;
+            self.settings.scenario.run(self).await
+        };
+        tokio::select! {
+            result = scenario => result.unwrap_or_else(|error| self.problem(format!("{error:#}"))),
+            () = self.sample() => (),
+        }
+        start
+    }
+
+    /// Never ends. Samples ever more seldom, so that a long run keeps few and costs little.
+    async fn sample(&self) {
+        let cgroups_before = cgroups::held();
+        let mut launcher: Vec<Process> = Vec::new();
+        loop {
+            let changes = self.settings.scenario.kills_the_server();
+            if launcher.is_empty() || changes {
+                launcher = self.launcher.processes().await;
+            }
+            let elapsed = self.recorder.borrow().elapsed();
+            let sum = |measure: fn(Process) -> u64| launcher.iter().copied().map(measure).sum();
+            let sample = Sample {
+                seconds: elapsed.as_secs_f64(),
+                launches: self.recorder.borrow().count(),
+                memory_kib: sum(Process::memory_kib),
+                descriptors: sum(Process::descriptor_count),
+                memory_cgroups: cgroups::held() as i64 - cgroups_before as i64,
+            };
+            self.trial.borrow_mut().timeline.push(sample);
+            sleep((elapsed / 50).max(self.settings.scenario.sampling_interval())).await;
+        }
+    }
+
+    /// `idle_dir` is the sortie directory, if all its containers are known to have finished.
+    async fn clean_up(&self, before: &Inventory, idle_dir: Option<&Path>) {
+        // Somebody else's server keeps its pools, and may have other work.
+        let own = self.settings.common.server.is_none() || self.launcher.server().is_err();
+        let deadline = self.settings.common.deadline;
+        let linger = LINGER.min(deadline);
+        let mut left = Vec::new();
+        if own && let Some(sortie_dir) = idle_dir {
+            let launcher = timeout(deadline, self.launcher.processes())
+                .await
+                .unwrap_or_default();
+            let held = async || leaks::container_descriptors(&launcher, sortie_dir);
+            left = host::until_none(linger, held).await;
+        }
+        let stopped = timeout(deadline, self.launcher.stop()).await;
+        if let Err(error) = stopped.context("it did not end").flatten() {
+            self.problem(format!("stopping the launcher: {error:#}"));
+        }
+        if own {
+            left.extend(host::until_none(linger, async || before.added_since()).await);
+            left.extend(self.fixtures.leaks().await);
+            kill_leftovers();
+        }
+        let more = left.len().saturating_sub(MAX_PROBLEMS);
+        left.truncate(MAX_PROBLEMS);
+        left.extend((more > 0).then(|| format!("{more} more")));
+        left.iter()
+            .for_each(|leak| self.problem(format!("leaked: {leak}")));
+        if let Err(error) = host::await_network_teardown().await {
+            eprintln!("loadgen: the clock does not wait for network namespaces to go: {error:#}");
+        }
+    }
+
+    /// Stops the clock.
+    fn conclude(self, start: &Spent, loaded: Duration) -> Result<Trial> {
+        let (end, recorder) = (Spent::now(), self.recorder.borrow());
+        let (seconds, launches) = (recorder.elapsed().as_secs_f64(), recorder.count());
+        let mut trial = self.trial.borrow_mut();
+        (trial.launches, trial.seconds) = (launches, seconds);
+        trial.latencies = recorder.latencies();
+        trial.interval_log = recorder.interval_log()?;
+        if self.settings.scenario.is_sustained() && launches > 0 {
+            let each = |total: f64| total / launches as f64;
+            let switches = (end.context_switches - start.context_switches) as f64;
+            let mut figures = BTreeMap::from([
+                (Trial::RATE, launches as f64 / seconds),
+                ("cleanup_seconds", seconds - loaded.as_secs_f64()),
+                ("context_switches_per_launch", each(switches)),
+                (
+                    "cpu_ms_per_launch",
+                    each(end.machine_seconds - start.machine_seconds) * 1e3,
+                ),
+                (
+                    "cpu_ms_per_launch_of_loadgen",
+                    each(end.loadgen_seconds - start.loadgen_seconds) * 1e3,
+                ),
+            ]);
+            if let [first, .., last] = recorder.tenths()[..] {
+                figures.insert("launches_per_second_first_tenth", first);
+                figures.insert("launches_per_second_last_tenth", last);
+            }
+            trial.figures.extend(
+                figures
+                    .into_iter()
+                    .map(|(name, value)| (name.into(), value)),
+            );
+        }
+        if !trial.problems.is_empty() {
+            let log = host::read(launcher::log_path(self.dir));
+            let skipped = log.lines().count().saturating_sub(LOG_LINES);
+            trial.log = log.lines().skip(skipped).map(String::from).collect();
+        }
+        Ok(std::mem::take(&mut trial))
+    }
+}
