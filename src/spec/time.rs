@@ -18,6 +18,10 @@ impl Timestamp {
         Self(SystemTime::UNIX_EPOCH + Duration::from_micros(micros.as_micros() as u64))
     }
 
+    pub fn earlier_by(self, span: Duration) -> Self {
+        Self(self.0.checked_sub(span).unwrap_or(SystemTime::UNIX_EPOCH))
+    }
+
     /// Zero if `earlier` is not earlier.
     pub fn since(self, earlier: Self) -> Duration {
         self.0.duration_since(earlier.0).unwrap_or_default()

@@ -111,8 +111,10 @@ fn start(mut launch: Launch) -> isize {
         unsafe { x86_64::clone_onto_stack(CLONE, arguments, child, &raw mut launch as usize) };
     let errno = if pid < 0 { -pid as usize } else { launch.errno };
     if errno != 0 {
+        // The report gets this process killed, so the note comes first.
+        call!(FTRUNCATE, NOTE_FD, NOTE_NOT_EXECUTED + errno);
         call!(WRITE, REPORT_FD, [EXEC_STEP, errno as u32].as_ptr(), 8);
-        finish(NOTE_NOT_EXECUTED + errno, 126);
+        exit(126);
     }
     pid
 }

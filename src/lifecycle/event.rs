@@ -1,0 +1,78 @@
+//! What goes into the machine, and what comes out.
+
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::Step;
+use crate::spec::{Exit, Failure, Limit, Oom, Signal, Timestamp};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Now {
+    /// For the status.
+    pub wall: Timestamp,
+    /// For deadlines: since the host started, so it means the same to every engine.
+    pub clock: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    /// The work of the present step has succeeded.
+    Done,
+    Failed(Failure),
+    /// In place of `Done` for [`Step::Spawn`].
+    Started {
+        pid: i32,
+    },
+    /// In place of `Done` for [`Step::Measure`].
+    Measured(Box<Measured>),
+    /// The container's first process is gone. `at` is given if that was some time ago.
+    Ended {
+        end: End,
+        at: Option<Timestamp>,
+    },
+    Exceeded(Limit),
+    Stop(Stop),
+    /// The machine's deadline has come.
+    Timer,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum End {
+    Exit(Exit),
+    NeverRan(Failure),
+    Unknown(Failure),
+}
+
+/// What is unset comes from the spec.
+#[derive(Clone, Debug)]
+pub struct Stop {
+    /// As in the status.
+    pub by: String,
+    pub signal: Option<Signal>,
+    pub grace: Option<Duration>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Measured {
+    pub cpu: Option<Duration>,
+    pub peak_memory_bytes: Option<u64>,
+    pub oom: Option<Oom>,
+    /// Those that the counters show to have been reached.
+    pub limits_hit: Vec<Limit>,
+}
+
+/// To be carried out in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Write the machine's state to the journal.
+    Record,
+    /// Cancel the work under way, and start on this step's.
+    Begin(Step),
+    /// Kill the child of the spawn under way, which then ends by itself.
+    AbortSpawn,
+    /// Tell the front.
+    Publish,
+}
+
+pub type Actions = SmallVec<[Action; 4]>;

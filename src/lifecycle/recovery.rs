@@ -1,0 +1,52 @@
+//! How a machine goes on from a dead engine's record.
+
+use super::{Action, Actions, End, Machine, Now, Step, verdict::Cause};
+use crate::spec::{Failure, State, Timestamp};
+
+/// What became of a recorded container's process.
+#[derive(Clone, Debug)]
+pub enum Found {
+    /// The record has none, and the container may go on.
+    Nothing,
+    Alive {
+        pid: i32,
+    },
+    Ended {
+        end: End,
+        at: Option<Timestamp>,
+    },
+}
+
+impl Machine {
+    /// The first actions of a machine that has nothing to recover.
+    pub fn launch(&mut self, now: Now) -> Actions {
+        self.enter(Step::Queue, now);
+        self.take_actions()
+    }
+
+    /// A spawn that was recorded is never repeated, whatever was found.
+    pub fn resume(&mut self, found: Found, now: Now) -> Actions {
+        let step = self.step();
+        match found {
+            _ if step > Step::Kill => self.enter(step, now),
+            Found::Nothing if step < Step::Spawn => self.enter(Step::Undo, now),
+            Found::Nothing => {
+                let failure = Failure::new(Step::Undo.stage(), "its process was not found");
+                self.give_up(Cause::Lost, failure, now);
+            }
+            Found::Alive { pid } if step == Step::Spawn => self.started(pid, now),
+            // Its deadlines run on from when they were set.
+            Found::Alive { .. } => self.act(Action::Begin(step)),
+            Found::Ended { end, at } => {
+                let times = &self.status.times;
+                let started = times.get(&State::Running).or(times.get(&State::Starting));
+                let started = started.copied();
+                if let (End::Exit(_), Some(started)) = (&end, started) {
+                    self.status.times.insert(State::Running, started);
+                }
+                self.ended(end, at.zip(started).map(|(at, from)| at.since(from)), now);
+            }
+        }
+        self.take_actions()
+    }
+}

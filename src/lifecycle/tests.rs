@@ -1,0 +1,108 @@
+use std::{sync::Arc, time::Duration};
+
+use super::{simulator::at, *};
+use crate::spec::{Exit, Id, Oom, OomScope, Outcome, Span, Spec, Status};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+fn machine_in(step: Step, spec: Spec) -> Machine {
+    let now = at(Duration::ZERO);
+    let mut machine = Machine::new(
+        Status::queued(Id::generate(), Arc::new(spec), now.wall),
+        now,
+    );
+    machine.launch(now);
+    while machine.step() < step {
+        machine.handle(Event::Done, now);
+        if machine.step() == Step::Spawn && step > Step::Spawn {
+            machine.handle(Event::Started { pid: 7 }, now);
+        }
+    }
+    machine
+}
+
+fn stop(grace: Option<Duration>) -> Event {
+    let (by, signal) = ("client".into(), None);
+    Event::Stop(Stop { by, signal, grace })
+}
+
+/// Fires timers until `wanted` holds, and returns when that was.
+fn wait_until(machine: &mut Machine, wanted: impl Fn(&Machine) -> bool) -> Duration {
+    loop {
+        let deadline = machine.deadline().unwrap();
+        machine.handle(Event::Timer, at(deadline));
+        if wanted(machine) {
+            return deadline;
+        }
+    }
+}
+
+#[test]
+fn the_outcome_follows_from_the_exit_and_the_counters() {
+    let oom = Some(Oom {
+        scope: OomScope::Container,
+        limit_bytes: None,
+        peak_bytes: None,
+        kills: 1,
+        memory_stat: Default::default(),
+    });
+    for (exit, oom, cpu, outcome) in [
+        (Exit::Code(137), None, SECOND, Outcome::Exited),
+        (Exit::Signal(9), None, SECOND, Outcome::Signaled),
+        (Exit::Signal(9), oom.clone(), SECOND, Outcome::OutOfMemory),
+        (Exit::Code(137), oom, SECOND, Outcome::Exited),
+        (Exit::Code(0), None, 2 * SECOND, Outcome::CpuTimeExceeded),
+    ] {
+        let mut spec = Spec::default();
+        spec.limits.cpu_time = Some(Span(SECOND));
+        let mut machine = machine_in(Step::Run, spec);
+        let measured = Measured {
+            oom,
+            cpu: Some(cpu),
+            ..Measured::default()
+        };
+        let ended = Event::Ended {
+            end: End::Exit(exit),
+            at: None,
+        };
+        for event in [
+            ended,
+            Event::Done,
+            Event::Done,
+            Event::Measured(measured.into()),
+        ] {
+            machine.handle(event, at(SECOND));
+        }
+        assert_eq!(machine.status.outcome, Some(outcome), "{exit:?}");
+    }
+}
+
+#[test]
+fn a_second_stop_shortens_the_grace_and_never_lengthens_it() {
+    let mut machine = machine_in(Step::Run, Spec::default());
+    for event in [
+        stop(None),
+        Event::Done,
+        stop(Some(3 * SECOND)),
+        stop(Some(60 * SECOND)),
+    ] {
+        machine.handle(event, at(SECOND));
+    }
+    assert_eq!(
+        wait_until(&mut machine, |it| it.step() == Step::Kill),
+        4 * SECOND
+    );
+}
+
+#[test]
+fn a_stop_settles_a_launch_within_two_seconds_though_its_network_hangs_both_ways() {
+    let mut machine = machine_in(Step::Isolate, Spec::default());
+    machine.handle(stop(None), at(Duration::ZERO));
+    assert_eq!(machine.status.outcome, Some(Outcome::Stopped));
+    while machine.step() < Step::Network {
+        machine.handle(Event::Done, at(Duration::ZERO));
+    }
+    let settled = wait_until(&mut machine, Machine::is_settled);
+    assert!(settled < 2 * SECOND);
+    assert!(machine.snapshot(at(settled), None).is_settled());
+}
