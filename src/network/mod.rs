@@ -4,6 +4,7 @@ mod cni;
 mod names;
 mod netns;
 mod pool;
+mod ports;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -12,4 +13,5 @@ pub use cni::{Attachment, Cni};
 pub use names::{Reach, write_names};
 pub use netns::Netns;
 pub use pool::Pool;
+pub use ports::{Ports, Watch};
 pub use settings::Settings;

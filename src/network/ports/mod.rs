@@ -1,0 +1,152 @@
+//! The ports isolator: finds host-network containers that listen outside their allocation.
+
+mod diag;
+mod holders;
+mod scan;
+
+use std::{
+    cell::{Cell, RefCell},
+    io,
+    path::PathBuf,
+    rc::{Rc, Weak},
+    time::Duration,
+};
+
+use tokio::sync::Notify;
+
+use super::Settings;
+use crate::spec::{Failure, PortRange, PortViolation, Stage};
+
+/// Bounds the status of a container that is only reported.
+const MAX_VIOLATIONS: usize = 64;
+
+/// One for each engine. It runs a task, and a timer, only while a container is watched.
+pub struct Ports(Rc<Shared>);
+
+struct Shared {
+    interval: Duration,
+    checked: Option<PortRange>,
+    report_only: bool,
+    /// Oldest first.
+    tenants: RefCell<Vec<Weak<Tenant>>>,
+    scanning: Cell<bool>,
+    supported: Cell<bool>,
+}
+
+struct Tenant {
+    cgroup: PathBuf,
+    /// On cgroup v2, where a socket names the cgroup that made it.
+    cgroup_id: Option<u64>,
+    allowed: RefCell<Vec<PortRange>>,
+    /// Counts the changes of `allowed`, so that no scan judges by an allocation that is past.
+    revision: Cell<u64>,
+    /// The revision that every listener of the host was last checked against.
+    checked: Cell<Option<u64>>,
+    violations: RefCell<Vec<PortViolation>>,
+    delivered: Cell<usize>,
+    found: Notify,
+}
+
+/// A container's allocation. Dropping it ends the checks.
+pub struct Watch(Rc<Tenant>);
+
+impl Ports {
+    pub fn new(settings: &Settings) -> Self {
+        Self(Rc::new(Shared {
+            interval: settings.scan_interval(),
+            checked: settings.ports_checked,
+            report_only: settings.ports_report_only,
+            tenants: RefCell::default(),
+            scanning: Cell::new(false),
+            supported: Cell::new(false),
+        }))
+    }
+
+    /// Whether a violation ends the container, besides being put into its status.
+    pub fn enforces(&self) -> bool {
+        !self.0.report_only
+    }
+
+    /// Starts to check the processes in `cgroup`, a folder in any hierarchy that holds those of
+    /// one container. There is no watch without an allocation, so unknown is never read as empty.
+    pub fn watch(&self, cgroup: PathBuf, allowed: &[PortRange]) -> Result<Watch, Failure> {
+        if !self.0.supported.get() {
+            diag::listeners().map_err(unsupported)?;
+            self.0.supported.set(true);
+        }
+        let unified = rustix::fs::statfs(&cgroup)
+            .is_ok_and(|system| system.f_type == libc::CGROUP2_SUPER_MAGIC);
+        let folder = unified.then(|| rustix::fs::stat(&cgroup).ok()).flatten();
+        let tenant = Rc::new(Tenant {
+            cgroup,
+            cgroup_id: folder.map(|folder| folder.st_ino),
+            allowed: RefCell::new(allowed.to_vec()),
+            revision: Cell::new(0),
+            checked: Cell::new(None),
+            violations: RefCell::default(),
+            delivered: Cell::new(0),
+            found: Notify::new(),
+        });
+        self.0.tenants.borrow_mut().push(Rc::downgrade(&tenant));
+        if !self.0.scanning.replace(true) {
+            tokio::task::spawn_local(scan::run(self.0.clone()));
+        }
+        Ok(Watch(tenant))
+    }
+}
+
+fn unsupported(error: io::Error) -> Failure {
+    let mut failure = Failure::io(Stage::Isolating, "cannot list sockets for `ports`", error);
+    failure.message += " (the kernel needs the modules tcp_diag and udp_diag)";
+    failure
+}
+
+impl Watch {
+    /// Replaces the allocation. A violation that is not yet delivered and now allowed is forgotten.
+    pub fn allow(&self, allowed: &[PortRange]) {
+        let tenant = &self.0;
+        tenant.allowed.replace(allowed.to_vec());
+        tenant.revision.set(tenant.revision.get() + 1);
+        let mut violations = tenant.violations.borrow_mut();
+        let waiting = violations.split_off(tenant.delivered.get());
+        violations.extend(waiting.into_iter().filter(|it| !tenant.allows(it.port)));
+    }
+
+    /// Waits for a violation; each is given once. Nothing is lost if it is cancelled.
+    pub async fn violation(&self) -> PortViolation {
+        let tenant = &self.0;
+        loop {
+            if let Some(next) = tenant.violations.borrow().get(tenant.delivered.get()) {
+                tenant.delivered.set(tenant.delivered.get() + 1);
+                return *next;
+            }
+            tenant.found.notified().await;
+        }
+    }
+}
+
+impl Tenant {
+    fn allows(&self, port: u16) -> bool {
+        self.allowed.borrow().iter().any(|it| it.contains(port))
+    }
+
+    /// Whether holding this socket would be a violation that is worth reporting.
+    fn is_news(&self, listener: &diag::Listener) -> bool {
+        let violations = self.violations.borrow();
+        let known =
+            |it: &PortViolation| (it.port, it.protocol) == (listener.port, listener.protocol);
+        let foreign = matches!((self.cgroup_id, listener.cgroup), (Some(a), Some(b)) if a != b);
+        !foreign
+            && !self.allows(listener.port)
+            && violations.len() < MAX_VIOLATIONS
+            && !violations.iter().any(known)
+    }
+
+    fn report(&self, listener: &diag::Listener) {
+        if self.is_news(listener) {
+            let diag::Listener { port, protocol, .. } = *listener;
+            (self.violations.borrow_mut()).push(PortViolation { port, protocol });
+            self.found.notify_one();
+        }
+    }
+}
