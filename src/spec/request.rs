@@ -5,7 +5,8 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
-    Id, Limits, Network, PortRange, Publish, Signal, Size, Span, Timestamp, blueprint::IdMap,
+    Id, Limits, Network, PortRange, Publish, Signal, Size, Span, Timestamp,
+    blueprint::{IdMap, TerminalSize},
 };
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -105,7 +106,11 @@ sparse! {
         env: BTreeMap<String, String>,
         cwd: Option<PathBuf>,
         user: Option<String>,
+        /// Text for the command's standard input.
+        stdin: Option<String>,
         tty: bool,
+        /// The first size of the terminal.
+        terminal_size: Option<TerminalSize>,
     }
 }
 
