@@ -1,5 +1,6 @@
 //! A way in: the command line.
 
+mod client;
 mod error;
 mod flags;
 mod manual;
@@ -32,6 +33,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    #[command(flatten)]
+    Client(client::Command),
     /// Print a completion script for a shell
     Completions(manual::Completions),
     /// Write the man pages
@@ -84,6 +87,7 @@ pub fn main() -> ExitCode {
 
 fn dispatch(command: Command, global: &Global) -> Result<ExitCode> {
     match command {
+        Command::Client(command) => command.run(global),
         Command::Completions(command) => command.run(),
         Command::Man(command) => command.run(),
     }

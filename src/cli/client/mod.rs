@@ -1,0 +1,278 @@
+//! The commands that talk to the server.
+
+mod events;
+pub mod http;
+pub mod live;
+
+use std::process::ExitCode;
+
+use clap::Subcommand;
+use futures_util::future::join_all;
+use hyper::Method;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use self::http::{Server, Trouble};
+use super::{
+    Error, Global, Result,
+    error::warn,
+    flags::{LimitFlags, SpecFlags},
+    outcome::{OWN_FAILURE, conclude},
+    print,
+};
+use crate::spec::{Id, Outcome, Signal, Span, Stats, Status, Update};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Hand a container to the server, and print its id once it has started
+    #[command(after_help = "Examples:\n  sortie launch -m 64m sleep 60\n  \
+        sortie launch --id job-7 --image alpine sh -c 'echo hello'")]
+    Launch(Box<SpecFlags>),
+
+    /// Wait for a container to finish, and exit as it did
+    #[command(after_help = "Examples:\n  sortie wait job-7\n  sortie wait --json job-7")]
+    Wait { id: Id },
+
+    /// Signal containers, kill them after their grace, and wait for their end
+    #[command(after_help = "Examples:\n  sortie stop job-7\n  sortie stop -t 1 -s INT job-7 job-8")]
+    Stop {
+        /// What to send first [default: the container's stop signal]
+        #[arg(short, long)]
+        signal: Option<Signal>,
+        /// How long to wait before the kill [default: the container's stop grace]
+        #[arg(short = 't', long, aliases = ["timeout", "time"], value_name = "TIME")]
+        grace: Option<Span>,
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<Id>,
+    },
+
+    /// Send containers a signal
+    #[command(after_help = "Examples:\n  sortie kill job-7\n  sortie kill -s HUP job-7")]
+    Kill {
+        /// By name or number
+        #[arg(short, long, default_value_t = Signal::KILL)]
+        signal: Signal,
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<Id>,
+    },
+
+    /// Change the limits or ports of live containers
+    #[command(after_help = "Examples:\n  sortie update -m 1g --cpus 2 job-7")]
+    Update {
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<Id>,
+        #[command(flatten)]
+        limits: Box<LimitFlags>,
+    },
+
+    /// Show what live containers use now
+    #[command(after_help = "Examples:\n  sortie stats job-7 job-8\n  sortie stats --json job-7")]
+    Stats {
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<Id>,
+    },
+
+    /// Freeze all processes of containers
+    #[command(after_help = "Examples:\n  sortie pause job-7")]
+    Pause {
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<Id>,
+    },
+
+    /// Let paused containers go on
+    #[command(alias = "unpause", after_help = "Examples:\n  sortie resume job-7")]
+    Resume {
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<Id>,
+    },
+
+    /// Print the changes of the server's containers as they happen
+    #[command(after_help = "Examples:\n  sortie events\n  \
+        sortie events --json --since oldest --no-follow")]
+    Events(events::Events),
+
+    /// Stop every container, and end the engines and the server
+    #[command(after_help = "Examples:\n  sortie shutdown\n  sortie shutdown -t 0")]
+    Shutdown {
+        /// How long to wait before the kill [default: each container's stop grace]
+        #[arg(short = 't', long, value_name = "TIME")]
+        grace: Option<Span>,
+    },
+}
+
+/// A client needs no ring, so it also works where io_uring is refused.
+fn block_on<T>(job: impl Future<Output = Result<T>>) -> Result<T> {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_all().build();
+    (runtime.map_err(|error| Error::io("cannot start", error))?).block_on(job)
+}
+
+impl Command {
+    pub fn run(self, global: &Global) -> Result<ExitCode> {
+        let client = Client {
+            server: Server::new(global.path()?),
+            json: global.json,
+        };
+        block_on(client.run(self))
+    }
+}
+
+struct Client {
+    server: Server,
+    json: bool,
+}
+
+/// Bounds the connections of a command with many ids.
+const AT_ONCE: usize = 256;
+
+impl Client {
+    async fn run(&self, command: Command) -> Result<ExitCode> {
+        let post = async |ids: &[Id], route: &str, body: Value| {
+            self.act(ids, Method::POST, route, body).await
+        };
+        match command {
+            Command::Launch(flags) => self.launch(*flags).await,
+            Command::Wait { id } => {
+                let status = self
+                    .server
+                    .get(&format!("/v1/containers/{id}/wait"))
+                    .await?;
+                if self.json {
+                    print::json(&status)?;
+                }
+                Ok(conclude(&status))
+            }
+            Command::Stop { signal, grace, ids } => {
+                let body = json!({"signal": signal, "grace": grace});
+                post(&ids, "/stop?wait=finished", body).await
+            }
+            Command::Kill { signal, ids } => post(&ids, "/kill", json!({"signal": signal})).await,
+            Command::Pause { ids } => post(&ids, "/pause", json!({})).await,
+            Command::Resume { ids } => post(&ids, "/resume", json!({})).await,
+            Command::Update { ids, limits } => {
+                let update = limits.into_update()?;
+                if update == Update::default() {
+                    return Err("there is nothing to change: give a limit such as -m 1g".into());
+                }
+                let body = serde_json::to_value(update).map_err(|error| error.to_string())?;
+                self.act(&ids, Method::PATCH, "", body).await
+            }
+            Command::Stats { ids } => self.stats(&ids).await,
+            Command::Events(events) => events.run(&self.server, self.json).await,
+            Command::Shutdown { grace } => self.shutdown(grace).await,
+        }
+    }
+
+    fn show(&self, status: &Status) -> Result {
+        match self.json {
+            true => print::json(status),
+            false => print::line(&status.id),
+        }
+    }
+
+    async fn launch(&self, flags: SpecFlags) -> Result<ExitCode> {
+        let mut spec = flags.into_spec()?;
+        // With the id chosen here, a repeat cannot start a second container.
+        let id = spec.id.get_or_insert_with(Id::generate);
+        let path = format!("/v1/containers/{id}?wait=running");
+        let status: Status = self.server.insist(Method::PUT, &path, &spec).await?;
+        let failed = status.outcome == Some(Outcome::StartFailed);
+        if self.json || !failed {
+            self.show(&status)?;
+        }
+        Ok(match failed {
+            true => conclude(&status),
+            false => ExitCode::SUCCESS,
+        })
+    }
+
+    /// Does the same to each container. A failure is reported and does not stop the others.
+    async fn act(&self, ids: &[Id], method: Method, route: &str, body: Value) -> Result<ExitCode> {
+        let act = async |id: &Id| {
+            let (path, method) = (format!("/v1/containers/{id}{route}"), method.clone());
+            match route {
+                // A signal must not arrive twice.
+                "/kill" => self.server.ask(method, &path, &body).await,
+                _ => self.server.insist(method, &path, &body).await,
+            }
+        };
+        each(ids, act, |_, status: Status| self.show(&status)).await
+    }
+
+    async fn stats(&self, ids: &[Id]) -> Result<ExitCode> {
+        let mut rows = Vec::new();
+        let ask = async |id: &Id| self.server.get(&format!("/v1/containers/{id}/stats")).await;
+        let code = each(ids, ask, |id, stats: Stats| {
+            if self.json {
+                let mut stats = json!(stats);
+                stats["id"] = json!(id);
+                return print::json(&stats);
+            }
+            let known = |value: Option<String>| value.unwrap_or_else(|| "-".into());
+            rows.push([
+                id.to_string(),
+                format!("{:.1}s", stats.usage.wall_seconds),
+                known(stats.usage.cpu_seconds.map(|it| format!("{it:.2}s"))),
+                known(stats.memory_bytes.map(print::bytes)),
+                known(stats.usage.peak_memory_bytes.map(print::bytes)),
+                known(stats.pids.map(|count| count.to_string())),
+                print::bytes(stats.output_bytes),
+            ]);
+            Ok(())
+        });
+        let code = code.await?;
+        if !rows.is_empty() {
+            let header = ["ID", "WALL", "CPU", "MEMORY", "PEAK", "PIDS", "OUTPUT"];
+            print::table(header, rows)?;
+        }
+        Ok(code)
+    }
+
+    async fn shutdown(&self, grace: Option<Span>) -> Result<ExitCode> {
+        #[derive(Deserialize)]
+        struct Ended {
+            left: Vec<Status>,
+        }
+        let body = json!({"grace": grace});
+        let answer = self.server.insist(Method::POST, "/v1/shutdown", &body);
+        let Ended { left } = answer.await?;
+        if self.json {
+            print::json(&json!({"left": left}))?;
+        }
+        for status in &left {
+            let step = status
+                .blocked_on
+                .as_ref()
+                .map_or("its engine", |on| &on.step);
+            let id = &status.id;
+            warn(format_args!(
+                "{id} is blocked on {step}; the next server will clean it up"
+            ));
+        }
+        Ok(ExitCode::from(if left.is_empty() {
+            0
+        } else {
+            OWN_FAILURE
+        }))
+    }
+}
+
+/// Asks about many containers at once, and takes the answers in order.
+async fn each<T>(
+    ids: &[Id],
+    ask: impl AsyncFn(&Id) -> std::result::Result<T, Trouble>,
+    mut take: impl FnMut(&Id, T) -> Result,
+) -> Result<ExitCode> {
+    let mut code = ExitCode::SUCCESS;
+    for ids in ids.chunks(AT_ONCE) {
+        let answers = join_all(ids.iter().map(|id| ask(id))).await;
+        for (id, answer) in ids.iter().zip(answers) {
+            match answer {
+                Ok(answer) => take(id, answer)?,
+                Err(Trouble::Refused(error)) => code = Error::from(error.message).report(),
+                Err(trouble) => return Err(trouble.into()),
+            }
+        }
+    }
+    Ok(code)
+}
