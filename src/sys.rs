@@ -3,3 +3,4 @@
 pub mod bpf;
 pub mod mount;
 pub mod net;
+pub mod quota;

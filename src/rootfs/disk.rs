@@ -14,6 +14,7 @@ use rustix::{
 
 use super::{
     files::{SANDBOX, TMP, UPPER, WORK, holds_upper},
+    quota,
     tree::{self, Visitor},
 };
 
@@ -85,7 +86,7 @@ pub fn disk_usage(dir: &Path, pid: Option<i32>) -> u64 {
             }
         }
     }
-    counter.bytes
+    counter.bytes.max(quota::usage(dir))
 }
 
 /// What the processes of a container hold open. Its own procfs lists them and no others.

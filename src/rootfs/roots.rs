@@ -17,7 +17,7 @@ use super::{
     host::HostRoot,
     ids::{self, Owner},
     mounts::{self, NODEV, NOSUID},
-    process, standard,
+    process, quota, standard,
 };
 use crate::spec::{
     Failure, Id, Network, Spec,
@@ -121,6 +121,9 @@ impl Roots {
             device_rules.extend(DeviceRule::standard());
         }
         device_rules.extend(mounts::add(&mut blueprint, spec, request.parent_sandbox)?);
+        if let Some(limit) = spec.limits.disk {
+            quota::start(request.dir, limit.0);
+        }
         Ok(Prepared {
             blueprint,
             device_rules,

@@ -1,0 +1,55 @@
+//! A hard stop for `limits.disk`, where the file system has project quotas.
+//!
+//! It ends a fast writer between two checks, and sees files that have no name. It does not replace
+//! the walk, because the owner of a file may move it to another project.
+
+use std::{
+    fs::File,
+    io,
+    os::{fd::AsFd, unix::fs::MetadataExt},
+    path::Path,
+};
+
+use super::files::{SANDBOX, TMP, UPPER, WORK};
+use crate::sys::quota;
+
+/// Above the projects that people number by hand.
+const FIRST_PROJECT: u32 = 1 << 31;
+/// Lets a job get past its limit, which is what gives it the verdict.
+const MARGIN_BYTES: u64 = 1 << 20;
+
+/// The inode of a container's directory is a number that no other container has, in any engine.
+fn project_of(dir: &Path) -> io::Result<(File, u32)> {
+    let dir = File::open(dir)?;
+    let inode = u32::try_from(dir.metadata()?.ino()).ok();
+    let project = inode.and_then(|inode| inode.checked_add(FIRST_PROJECT));
+    let project = project.filter(|&project| project != u32::MAX);
+    Ok((dir, project.ok_or(io::ErrorKind::Unsupported)?))
+}
+
+fn set(dir: &Path, limit: Option<u64>) -> io::Result<u32> {
+    let (dir, project) = project_of(dir)?;
+    let bytes = limit.map_or(0, |limit| limit.saturating_add(MARGIN_BYTES));
+    quota::set_limit(dir.as_fd(), project, bytes).map(|()| project)
+}
+
+/// Puts a new container's directories under a quota, if it can have one.
+pub fn start(dir: &Path, limit: u64) {
+    let Ok(project) = set(dir, Some(limit)) else {
+        return;
+    };
+    for name in [SANDBOX, TMP, UPPER, "upper/etc", WORK] {
+        let _ = File::open(dir.join(name)).and_then(|it| quota::assign(it.as_fd(), project));
+    }
+}
+
+/// Follows a change of `limits.disk`; `None` when the container has ended.
+pub fn set_disk_quota(dir: &Path, limit: Option<u64>) {
+    let _ = set(dir, limit);
+}
+
+/// 0 without a quota.
+pub fn usage(dir: &Path) -> u64 {
+    let usage = project_of(dir).and_then(|(dir, project)| quota::usage(dir.as_fd(), project));
+    usage.unwrap_or(0)
+}
