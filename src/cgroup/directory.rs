@@ -43,11 +43,13 @@ pub fn creation_failure(path: &Path, error: io::Error) -> Failure {
 }
 
 /// Makes `target` and whatever is missing above it, with `wanted` controllers on the way down.
+/// Tells whether `target` is new.
 pub async fn make_all(
     hierarchy: &Hierarchy,
     target: &Path,
     wanted: &BTreeSet<Controller>,
-) -> Result<(), Failure> {
+) -> Result<bool, Failure> {
+    let mut is_new = false;
     let chain = target
         .ancestors()
         .take_while(|it| it.starts_with(&hierarchy.top));
@@ -58,7 +60,7 @@ pub async fn make_all(
             enable(hierarchy, above, wanted).await?;
         }
         let made = async {
-            file::mkdir(cgroup)?;
+            is_new = file::mkdir(cgroup)?;
             if !hierarchy.unified && hierarchy.controllers.contains(&Controller::Cpuset) {
                 inherit_cpuset(above, cgroup).await?;
             }
@@ -67,7 +69,7 @@ pub async fn make_all(
         made.await
             .map_err(|error| creation_failure(cgroup, error))?;
     }
-    Ok(())
+    Ok(is_new)
 }
 
 /// A new v1 cpuset has no CPUs and no nodes, and takes no process until it has both.

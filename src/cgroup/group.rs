@@ -171,16 +171,15 @@ impl Cgroup {
         }
         let settings = settings::of(&self.parent, &self.resources)?;
         let wanted = self.wanted(&settings);
+        let mut age = Age::New;
         for (index, hierarchy) in self.parent.hierarchies.iter().enumerate() {
             if self.needs(hierarchy, &wanted) {
                 self.note_joined(index);
-                self.make(hierarchy, &wanted).await?;
+                if !self.make(hierarchy, &wanted).await? {
+                    age = Age::Used;
+                }
             }
         }
-        let age = match self.purpose {
-            Purpose::Standalone => Age::Used,
-            _ => Age::New,
-        };
         self.write_settings(&settings, age, Stage::Isolating)
             .await?;
         if let Some(rules) = &self.resources.devices {
@@ -218,12 +217,13 @@ impl Cgroup {
         }
     }
 
-    /// One `mkdir` where all above is known to be ready, else the walk from the top.
+    /// One `mkdir` where all above is known to be ready, else the walk from the top. Tells whether
+    /// the directory is new.
     async fn make(
         &self,
         hierarchy: &Hierarchy,
         wanted: &BTreeSet<Controller>,
-    ) -> Result<(), Failure> {
+    ) -> Result<bool, Failure> {
         let path = self.directory(hierarchy);
         let enabled = self.tree.as_ref().map(|tree| &tree.enabled);
         let is_ready = if hierarchy.unified {
@@ -233,7 +233,7 @@ impl Cgroup {
         };
         if is_ready {
             match file::mkdir(&path) {
-                Ok(_) => return Ok(()),
+                Ok(is_new) => return Ok(is_new),
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 Err(error) => return Err(directory::creation_failure(&path, error)),
             }
@@ -243,11 +243,11 @@ impl Cgroup {
         if let Some(enabled) = enabled.filter(|_| is_ready) {
             all.extend(enabled.borrow().iter());
         }
-        directory::make_all(hierarchy, &path, &all).await?;
+        let is_new = directory::make_all(hierarchy, &path, &all).await?;
         if let Some(enabled) = enabled.filter(|_| hierarchy.unified) {
             enabled.borrow_mut().extend(wanted);
         }
-        Ok(())
+        Ok(is_new)
     }
 
     /// Where its own processes belong in a hierarchy.
@@ -284,16 +284,5 @@ impl Cgroup {
             return Err(Failure::new(Stage::Starting, message));
         }
         Ok(placement)
-    }
-
-    /// Moves a process in. The caller must keep `pid` from being reused, as its parent does.
-    pub fn attach(&self, pid: i32) -> Result<(), Failure> {
-        self.members().try_for_each(|hierarchy| {
-            let home = self.home(hierarchy);
-            file::write(&home.join("cgroup.procs"), &pid.to_string()).map_err(|error| {
-                let what = format!("cannot move process {pid} into cgroup {}", home.display());
-                Failure::io(Stage::Starting, what, error)
-            })
-        })
     }
 }

@@ -44,7 +44,7 @@ impl Handle {
     }
 
     /// For `--systemd-cgroup`: starts the scope that `slice:prefix:name` stands for, which systemd
-    /// does only with a process. Then create the cgroup, and attach `pid` to that too.
+    /// does only with a process. That one has to live until the container has started.
     pub async fn in_scope(cgroups_path: &str, pid: i32) -> Result<Self, Failure> {
         let scope = Scope::parse(cgroups_path)?;
         let path = scope.start(pid).await.map_err(|why| {
@@ -117,17 +117,6 @@ impl Handle {
 
     pub fn open(&self) -> Cgroup {
         Cgroup::new(self.parent.clone(), self.name.clone(), Purpose::Standalone)
-    }
-
-    /// A cgroup that somebody made below it, in the hierarchies where they did.
-    pub fn open_below(&self, path: &str) -> Result<Cgroup, Failure> {
-        let name = format!("{}/{}", self.name, path.trim_matches('/'));
-        let cgroup = Cgroup::new(self.parent.clone(), name, Purpose::Standalone);
-        if path.split('/').any(|step| step == "..") || cgroup.members().next().is_none() {
-            let message = format!("{path:?} is not a sub cgroup path of the container");
-            return Err(Failure::new(Stage::Validating, message));
-        }
-        Ok(cgroup)
     }
 
     /// Kills its processes, removes it and ends its scope.

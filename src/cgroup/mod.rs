@@ -11,6 +11,7 @@ mod devices;
 mod directory;
 mod discover;
 mod file;
+mod freezer;
 mod group;
 mod handle;
 mod mounts;

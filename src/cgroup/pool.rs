@@ -38,7 +38,7 @@ use crate::{
 
 const CAPACITY: usize = 256;
 /// The kernel frees a container's namespaces and tasks a few RCU periods after its end.
-const REST: Duration = Duration::from_millis(50);
+pub(super) const REST: Duration = Duration::from_millis(50);
 /// A spare that nobody took for this long is removed.
 const LIFETIME: Duration = Duration::from_secs(2);
 /// What may still be charged: page cache, directory entries, and the 256 KiB that each CPU

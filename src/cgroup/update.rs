@@ -1,13 +1,10 @@
-//! Changes to a cgroup that exists: its limits, and whether it is frozen.
+//! Writes a cgroup's limits, when it is new and while it is in use.
 
 use std::{
     collections::BTreeSet,
     io::{self, ErrorKind},
     path::{Path, PathBuf},
-    time::Duration,
 };
-
-use tokio::time::{Instant, sleep};
 
 use super::{
     Cgroup, Controller,
@@ -20,8 +17,6 @@ use crate::spec::{
     Failure, Stage,
     resources::{Bound, Resources},
 };
-
-const FREEZE_DEADLINE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Age {
@@ -65,7 +60,7 @@ impl Cgroup {
     }
 
     /// Joins the hierarchies of `wanted`, with the processes that it has, nested ones included.
-    async fn widen(&self, wanted: &BTreeSet<Controller>) -> Result<(), Failure> {
+    pub(super) async fn widen(&self, wanted: &BTreeSet<Controller>) -> Result<(), Failure> {
         for (index, hierarchy) in self.parent.hierarchies.iter().enumerate() {
             if hierarchy.controllers.is_disjoint(wanted) {
                 continue;
@@ -181,7 +176,13 @@ impl Cgroup {
         if old.as_ref().is_some_and(|old| old.trim() == value) {
             return Ok(());
         }
-        match (file::write(&path, value), &setting.otherwise) {
+        let mut written = file::write(&path, value);
+        if let (Controller::Cpuset, Err(error), Some(old)) = (controller, &written, &old)
+            && error.kind() == ErrorKind::ResourceBusy
+        {
+            written = shift_cpuset(&path, old, value, undo).await;
+        }
+        match (written, &setting.otherwise) {
             (Ok(()), _) => undo.extend(old.map(|old| (path.clone(), old))),
             (Err(error), _) if error.kind() != ErrorKind::NotFound => return Err(error),
             (Err(_), Some((name, value))) => self.write(*controller, name, value)?,
@@ -197,61 +198,36 @@ impl Cgroup {
         }
         Ok(())
     }
-
-    /// Stops every process, those of nested cgroups included, or none.
-    pub async fn freeze(&self) -> Result<(), Failure> {
-        self.reuse.spoil();
-        self.parent.require(Controller::Freezer, "a pause")?;
-        self.widen(&[Controller::Freezer].into()).await?;
-        let deadline = Instant::now() + FREEZE_DEADLINE;
-        let mut pause = Duration::from_millis(1);
-        while Instant::now() < deadline {
-            // On v1 each write also tries again the processes that were missed.
-            self.set_frozen(true)
-                .map_err(|error| freezer_failure("pause", error))?;
-            if self.is_frozen().await {
-                return Ok(());
-            }
-            sleep(pause).await;
-            pause = (pause * 2).min(Duration::from_millis(100));
-        }
-        self.thaw()?;
-        let message = "cannot pause: a process is stuck in the kernel; try again";
-        Err(Failure::new(Stage::Running, message))
-    }
-
-    pub fn thaw(&self) -> Result<(), Failure> {
-        match self.set_frozen(false) {
-            Err(error) if !file::is_gone(&error) => Err(freezer_failure("resume", error)),
-            _ => Ok(()),
-        }
-    }
-
-    /// Also true while a cgroup above is frozen.
-    pub async fn is_frozen(&self) -> bool {
-        if self.is_v2(Controller::Freezer) {
-            return self
-                .field(Controller::Freezer, "cgroup.events", "frozen")
-                .await
-                == Some(1);
-        }
-        let state = self.read(Controller::Freezer, "freezer.state").await;
-        state.is_some_and(|state| state.trim() == "FROZEN")
-    }
-
-    fn set_frozen(&self, frozen: bool) -> io::Result<()> {
-        let (name, value) = match (self.is_v2(Controller::Freezer), frozen) {
-            (true, true) => ("cgroup.freeze", "1"),
-            (true, false) => ("cgroup.freeze", "0"),
-            (false, true) => ("freezer.state", "FROZEN"),
-            (false, false) => ("freezer.state", "THAWED"),
-        };
-        self.write(Controller::Freezer, name, value)
-    }
 }
 
-fn freezer_failure(verb: &str, error: io::Error) -> Failure {
-    Failure::io(Stage::Running, format!("cannot {verb}"), error)
+/// A v1 cpuset must always contain those of its children. So it and all that inherited its set are
+/// first widened to both sets from the top, and then narrowed from the bottom.
+async fn shift_cpuset(
+    path: &Path,
+    old: &str,
+    new: &str,
+    undo: &mut Vec<(PathBuf, String)>,
+) -> io::Result<()> {
+    let (Some(cgroup), Some(name)) = (path.parent(), path.file_name()) else {
+        return Err(ErrorKind::NotFound.into());
+    };
+    let both = format!("{},{new}", old.trim());
+    let mut followers = Vec::new();
+    for path in file::subtree(cgroup.to_owned())
+        .iter()
+        .map(|it| it.join(name))
+    {
+        if file::read(&path).await? == old {
+            file::write(&path, &both)?;
+            undo.push((path.clone(), old.to_owned()));
+            followers.push(path);
+        }
+    }
+    for path in followers.into_iter().rev() {
+        file::write(&path, new)?;
+        undo.push((path, both.clone()));
+    }
+    Ok(())
 }
 
 /// Whether a setting whose file this kernel lacks holds all the same: a swap limit without swap.
