@@ -60,6 +60,13 @@ impl Visitor for Counter {
     }
 }
 
+/// The bytes of all that is in `path`, mounts aside. For a blocking thread.
+pub fn tree_usage(path: &Path) -> u64 {
+    let mut counter = Counter::default();
+    let _ = tree::walk(path, &mut counter);
+    counter.bytes
+}
+
 /// The bytes in the sandbox, `/tmp` and the writable layer of the container in `dir`. With the
 /// `pid` of its first process, also those that have no name on the host. For a blocking thread.
 pub fn disk_usage(dir: &Path, pid: Option<i32>) -> u64 {

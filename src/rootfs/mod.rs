@@ -20,7 +20,7 @@ mod tree;
 
 use std::{fmt::Display, io};
 
-pub use disk::disk_usage;
+pub use disk::{disk_usage, tree_usage};
 pub use files::{release, release_quickly};
 pub use process::exec_process;
 pub use quota::set_disk_quota;
