@@ -17,10 +17,12 @@ use crate::{
 
 pub type Result<T = ()> = std::result::Result<T, Error>;
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
 pub enum Error {
+    #[error("{0}")]
     Message(String),
     /// Whoever read the output has gone, as `head` does, which is no news to anybody.
+    #[error("the output was closed")]
     ReaderGone,
 }
 

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use super::error::warn;
-use crate::spec::{OomScope, Outcome, Size, Stage, Status};
+use crate::spec::{Failure, OomScope, Outcome, Size, Stage, Status};
 
 const TIME_LIMIT: u8 = 124;
 pub const OWN_FAILURE: u8 = 125;
@@ -13,10 +13,17 @@ const KILLED: u8 = 128 + libc::SIGKILL as u8;
 
 /// Explains on stderr whatever the container's own exit does not, and gives the exit code.
 pub fn conclude(status: &Status) -> ExitCode {
-    let error = status.error.as_ref().map(ToString::to_string);
+    let error = status.error.as_ref().map(|error| match error.stage {
+        Stage::Validating | Stage::Queued | Stage::Exec => error.message.clone(),
+        _ => error.to_string(),
+    });
     let lines = [limit_reached(status), error, blocked(status)];
     for line in lines.into_iter().flatten() {
-        warn(format_args!("{}: {line}", status.id));
+        // A generated id that is on no record would tell nobody anything.
+        match status.spec.id.is_some() || status.stdout_path.is_some() {
+            true => warn(format_args!("{}: {line}", status.id)),
+            false => warn(line),
+        }
     }
     ExitCode::from(exit_code(status))
 }
@@ -28,18 +35,21 @@ pub fn exit_code(status: &Status) -> u8 {
     let own = own.map(|code| code as u8);
     match (status.outcome, &status.error) {
         (Some(Outcome::TimedOut | Outcome::CpuTimeExceeded), _) => TIME_LIMIT,
-        (Some(Outcome::StartFailed), Some(error)) if error.stage == Stage::Exec => {
-            match error.errno {
-                Some(libc::ENOENT) => NOT_FOUND,
-                _ => CANNOT_RUN,
-            }
-        }
+        (Some(Outcome::StartFailed), Some(error)) => start_failure_code(error),
         (None | Some(Outcome::StartFailed | Outcome::Lost), _) => OWN_FAILURE,
         // Success would hide that its output or its collected files are incomplete.
         (_, Some(_)) if own == Some(0) => OWN_FAILURE,
         (Some(Outcome::Exited | Outcome::Signaled | Outcome::Stopped), _) => own.unwrap_or(KILLED),
         // A command can pass a limit and exit 0 before the kill arrives.
         _ => own.filter(|code| *code != 0).unwrap_or(KILLED),
+    }
+}
+
+pub fn start_failure_code(error: &Failure) -> u8 {
+    match (error.stage, error.errno) {
+        (Stage::Exec, Some(libc::ENOENT)) => NOT_FOUND,
+        (Stage::Exec, _) => CANNOT_RUN,
+        _ => OWN_FAILURE,
     }
 }
 

@@ -69,6 +69,19 @@ impl Status {
         }
     }
 
+    /// Of a launch that no engine took, and that is on no record.
+    pub fn refused(id: Id, spec: Arc<Spec>, failure: Failure) -> Self {
+        let now = Timestamp::now();
+        let mut status = Self::queued(id, spec, now);
+        status.times.insert(State::Finished, now);
+        Self {
+            state: State::Finished,
+            outcome: Some(Outcome::StartFailed),
+            error: Some(failure),
+            ..status
+        }
+    }
+
     /// Whether those who wait are answered: it is finished, or its cleanup is past its deadline.
     pub fn is_settled(&self) -> bool {
         let overdue = self.blocked_on.as_ref().is_some_and(|on| on.overdue);

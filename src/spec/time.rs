@@ -12,9 +12,13 @@ use super::text_form::serde_as_text;
 pub struct Timestamp(pub SystemTime);
 
 impl Timestamp {
-    /// Cut to microseconds, so that it is the same after being stored.
     pub fn now() -> Self {
-        let micros = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self::cut(SystemTime::now())
+    }
+
+    /// To microseconds, so that it is the same after being stored.
+    fn cut(time: SystemTime) -> Self {
+        let micros = Self(time).since(Self(SystemTime::UNIX_EPOCH));
         Self(SystemTime::UNIX_EPOCH + Duration::from_micros(micros.as_micros() as u64))
     }
 
@@ -54,7 +58,7 @@ impl FromStr for Timestamp {
         const YEAR_10000: Duration = Duration::from_secs(253_402_300_800);
         let printable = SystemTime::UNIX_EPOCH..SystemTime::UNIX_EPOCH + YEAR_10000;
         let time = parse(text).filter(|time| printable.contains(time));
-        time.map(Self).ok_or_else(|| {
+        time.map(Self::cut).ok_or_else(|| {
             format!("{text:?} is not an RFC 3339 time with a zone, such as 2026-01-05T10:00:00Z")
         })
     }

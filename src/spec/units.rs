@@ -77,7 +77,11 @@ impl FromStr for Span {
             _ => humantime::parse_duration(&text.trim().to_lowercase()).ok(),
         };
         match duration {
-            Some(duration) if duration <= Self::MAX => Ok(Self(duration)),
+            // Whole microseconds are the same after being stored as seconds in floating point.
+            Some(duration) if duration <= Self::MAX => {
+                let micros = (duration.as_nanos() as u64 + 500) / 1000;
+                Ok(Self(Duration::from_micros(micros)))
+            }
             Some(_) => Err(format!("{text:?} is too long: times end at 3650 days")),
             None => Err(format!(
                 "{text:?} is not a time: write seconds, or 250ms, 30s, 1m30s"

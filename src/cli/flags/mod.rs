@@ -179,6 +179,10 @@ struct PrivilegeFlags {
 }
 
 impl SpecFlags {
+    pub fn id(&self) -> Option<&Id> {
+        self.id.as_ref()
+    }
+
     /// A valid spec, with absolute host paths.
     pub fn into_spec(self) -> Result<Spec> {
         let mut spec = self.assemble()?;
