@@ -3,6 +3,7 @@
 mod client;
 mod error;
 mod flags;
+mod image;
 mod manual;
 mod outcome;
 mod print;
@@ -35,6 +36,9 @@ struct Cli {
 enum Command {
     #[command(flatten)]
     Client(client::Command),
+    /// Pull, import, list and remove images
+    #[command(subcommand)]
+    Image(image::Image),
     /// Print a completion script for a shell
     Completions(manual::Completions),
     /// Write the man pages
@@ -88,6 +92,7 @@ pub fn main() -> ExitCode {
 fn dispatch(command: Command, global: &Global) -> Result<ExitCode> {
     match command {
         Command::Client(command) => command.run(global),
+        Command::Image(command) => command.run(global),
         Command::Completions(command) => command.run(),
         Command::Man(command) => command.run(),
     }

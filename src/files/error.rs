@@ -36,6 +36,6 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
 
 /// A server's or an image's words as one short line without control characters.
 pub fn printable(text: &str) -> String {
-    let plain = |c: char| if c.is_control() { ' ' } else { c };
-    text.trim().chars().take(200).map(plain).collect()
+    let start: String = text.trim().chars().take(200).collect();
+    crate::spec::text::printable(&start).into_owned()
 }

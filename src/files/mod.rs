@@ -11,6 +11,8 @@ pub mod http;
 pub mod job;
 pub mod lock;
 pub mod progress;
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::HashMap,

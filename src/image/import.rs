@@ -16,7 +16,7 @@ use serde::Deserialize;
 use super::{
     Settings,
     install::{self, Installer},
-    layout::{Layer, Layout, Scratch},
+    layout::{Layer, Layout, Scratch, entries},
     manifest::{self, Configuration, Document, MAX_DOCUMENT},
     reference::Reference,
 };
@@ -178,7 +178,7 @@ fn adopt(
     layout: &Layout,
     scratch: &Scratch,
 ) -> Result<Found> {
-    if size_bytes == 0 {
+    if entries(directory)?.is_empty() {
         return Err(failure("the archive holds no files"));
     }
     let layer = Layer {

@@ -10,6 +10,8 @@ mod reference;
 mod registry;
 mod settings;
 mod store;
+#[cfg(test)]
+mod tests;
 mod usage;
 
 use std::{collections::BTreeMap, path::PathBuf};

@@ -6,4 +6,6 @@
 
 #[macro_use]
 mod harness;
+mod files;
+mod images;
 mod server;

@@ -1,0 +1,186 @@
+//! `sortie image`: the store, without a server.
+
+use std::{path::PathBuf, process::ExitCode, time::Duration};
+
+use clap::Subcommand;
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{Error, Global, Result, error::warn, outcome::OWN_FAILURE, print};
+use crate::{
+    files::{self, Progress},
+    image::{Import, Listing, Reference, Settings, Store},
+    spec::Timestamp,
+};
+
+/// How long an interrupted command may take to remove what it had begun.
+const CLEANUP: Duration = Duration::from_secs(5);
+
+#[derive(Subcommand)]
+#[command(after_help = "Examples:\n  sortie image pull debian:12\n  sortie image ls")]
+pub enum Image {
+    /// Download images, or update them to what their tags mean now
+    #[command(after_help = "Examples:\n  sortie image pull debian:12 ghcr.io/team/app:1.4")]
+    Pull {
+        #[arg(required = true, value_name = "IMAGE")]
+        images: Vec<Reference>,
+        #[command(flatten)]
+        settings: Settings,
+    },
+    /// Add an OCI layout, a `docker save` archive or a tarball of a root
+    #[command(after_help = "Examples:\n  sortie image import app.tar.gz app:1.4")]
+    Import {
+        /// A tar archive, plain or with gzip or zstd; a directory; or - for stdin
+        file: PathBuf,
+        /// The name to run it by
+        name: Reference,
+        /// The tag or name of the image to take, if the file has several
+        #[arg(long, value_name = "TAG")]
+        select: Option<String>,
+        #[command(flatten)]
+        settings: Settings,
+    },
+    /// List the images
+    #[command(after_help = "Examples:\n  sortie image ls --json")]
+    Ls,
+    /// Remove images; the files of one in use stay until a later prune, pull or import
+    #[command(after_help = "Examples:\n  sortie image rm debian:12")]
+    Rm {
+        #[arg(required = true, value_name = "IMAGE")]
+        images: Vec<Reference>,
+    },
+    /// Free the space of images that have neither a name nor a container
+    #[command(after_help = "Examples:\n  sortie image prune")]
+    Prune,
+}
+
+impl Image {
+    pub fn run(self, global: &Global) -> Result<ExitCode> {
+        let open = |settings| Ok::<_, Error>(Store::new(global.directory()?.path(), settings));
+        match self {
+            Self::Pull { images, settings } => {
+                let store = open(settings)?;
+                interruptible(async {
+                    for name in &images {
+                        store.pull(name, bars()).await?;
+                        print_added(&store, name, global)?;
+                    }
+                    Ok(())
+                })
+            }
+            Self::Import {
+                file,
+                name,
+                select,
+                settings,
+            } => {
+                let (store, import) = (open(settings)?, Import { path: file, select });
+                interruptible(async {
+                    store.import(import, &name, bars()).await?;
+                    print_added(&store, &name, global)
+                })
+            }
+            Self::Ls => list(&Store::new(&global.path()?, Settings::default()), global),
+            Self::Rm { images } => remove(&open(Settings::default())?, &images, global),
+            Self::Prune => prune(&open(Settings::default())?, global),
+        }
+    }
+}
+
+fn print_added(store: &Store, name: &Reference, global: &Global) -> Result {
+    let name = name.to_string();
+    let image = store.list()?.into_iter().find(|image| image.name == name);
+    let image = image.ok_or_else(|| format!("{name} was added, and at once removed by another"))?;
+    match global.json {
+        true => print::json(&image),
+        false => print::line(format_args!("{name} {}", image.digest)),
+    }
+}
+
+fn list(store: &Store, global: &Global) -> Result<ExitCode> {
+    let row = |image: Listing| {
+        [
+            image.name,
+            image.id.short(),
+            image.layers.to_string(),
+            print::bytes(image.size_bytes),
+            print::age(Timestamp::now().since(image.added)),
+            image.containers.to_string(),
+        ]
+    };
+    let header = ["NAME", "ID", "LAYERS", "SIZE", "AGE", "CONTAINERS"];
+    match global.json {
+        true => store.list()?.iter().try_for_each(print::json)?,
+        false => print::table(header, store.list()?.into_iter().map(row))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn remove(store: &Store, names: &[Reference], global: &Global) -> Result<ExitCode> {
+    let mut code = ExitCode::SUCCESS;
+    for name in names {
+        match store.remove(name) {
+            Ok(()) if global.json => print::json(&json!({"removed": name.to_string()}))?,
+            Ok(()) => print::line(name)?,
+            Err(failure) => {
+                warn(failure.message);
+                code = OWN_FAILURE.into();
+            }
+        }
+    }
+    store.prune()?;
+    Ok(code)
+}
+
+fn prune(store: &Store, global: &Global) -> Result<ExitCode> {
+    let busy = "the store is busy with a pull, import or removal (try again after it)";
+    let freed = store.prune()?.ok_or(busy)?;
+    match global.json {
+        true => print::json(&json!({"freed_bytes": freed}))?,
+        false => print::line(format_args!("freed {}", print::bytes(freed)))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Runs `work` until it ends or a signal cancels it.
+fn interruptible(work: impl Future<Output = Result>) -> Result<ExitCode> {
+    let cannot = |error| Error::io("cannot wait for signals", error);
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build();
+    runtime.map_err(cannot)?.block_on(async {
+        let mut interrupt = signal(SignalKind::interrupt()).map_err(cannot)?;
+        let mut terminate = signal(SignalKind::terminate()).map_err(cannot)?;
+        let number = tokio::select! {
+            done = work => return done.map(|()| ExitCode::SUCCESS),
+            _ = interrupt.recv() => libc::SIGINT,
+            _ = terminate.recv() => libc::SIGTERM,
+        };
+        drop(tokio::time::timeout(CLEANUP, files::idle()).await);
+        Ok(ExitCode::from(128 + number as u8))
+    })
+}
+
+/// Draws a bar for each part, if stderr is a terminal. They are erased when it is dropped.
+fn bars() -> impl FnMut(&Progress) {
+    let (screen, mut bars) = (MultiProgress::new(), Vec::new());
+    move |progress| {
+        bars.resize_with(progress.parts.len(), || {
+            screen.add(ProgressBar::no_length())
+        });
+        for (bar, part) in bars.iter().zip(&progress.parts) {
+            let template = match (part.total_bytes, part.done_bytes) {
+                (None, 0) => "{msg}",
+                (None, _) => "{msg:31} {bytes}",
+                (Some(_), _) => "{msg:31} {wide_bar} {bytes}/{total_bytes}",
+            };
+            if let Ok(style) = ProgressStyle::with_template(template) {
+                bar.set_style(style);
+            }
+            bar.set_length(part.total_bytes.unwrap_or(0));
+            bar.set_position(part.done_bytes);
+            bar.set_message(format!("{} {}", part.action, part.name));
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! Names, logins and pins. Pulls and imports are in the integration tests.
+
+use std::{fs, sync::atomic::AtomicBool, sync::atomic::Ordering::Relaxed, thread};
+
+use serde_json::json;
+
+use super::{
+    credentials::{Challenge, Credentials},
+    settings::Pull,
+    *,
+};
+use crate::{files::archive::tests::tar, ring::block_on};
+
+#[test]
+fn names_mean_what_they_do_in_docker() {
+    let digest = Digest::of("");
+    for (written, full) in [
+        ("debian", "docker.io/library/debian:latest"),
+        (
+            "docker://index.docker.io/debian:12",
+            "docker.io/library/debian:12",
+        ),
+        (" me/app:V1.0 ", "docker.io/me/app:V1.0"),
+        ("localhost/app", "localhost/app:latest"),
+        ("localhost:5000", "docker.io/library/localhost:5000"),
+        ("Example.COM:5000/a/b__c", "example.com:5000/a/b__c:latest"),
+        ("[::1]:5000/a", "[::1]:5000/a:latest"),
+        (&format!("a.b/c:d@{digest}"), &format!("a.b/c@{digest}")),
+    ] {
+        assert_eq!(written.parse::<Reference>().unwrap().to_string(), full);
+    }
+    for bad in [
+        "",
+        "App",
+        "a:",
+        "a//b",
+        "a/../b",
+        "a@md5:0",
+        "http://a.b/c",
+        "a.b:x/c",
+        "a:b?c",
+    ] {
+        assert!(bad.parse::<Reference>().is_err(), "{bad}");
+    }
+}
+
+#[test]
+fn a_random_name_is_refused_or_reads_back_the_same() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let pieces = [
+        "a",
+        "b0",
+        "localhost",
+        "/",
+        "/",
+        ".",
+        ":",
+        "-",
+        "5",
+        "@",
+        "[::1]",
+        "é",
+        "\n",
+        "A",
+    ];
+    for _ in 0..20_000 {
+        let count = random.usize(..8);
+        let text: String = (0..count).filter_map(|_| random.choice(pieces)).collect();
+        match text.parse::<Reference>() {
+            Ok(name) => assert_eq!(name.to_string().parse(), Ok(name), "{text:?}"),
+            Err(message) => assert!(!message.contains('\n')),
+        }
+    }
+}
+
+#[test]
+fn a_challenge_may_have_commas_in_quotes_and_values_without() {
+    let challenge = Challenge::parse(r#"BEARER scope="r:a:pull,push", Realm=x,service="y""#);
+    let values: Vec<_> = challenge.parameters.values().collect();
+    assert_eq!(challenge.scheme, "bearer");
+    assert_eq!(values, ["x", "r:a:pull,push", "y"]);
+}
+
+#[test]
+fn a_login_goes_only_to_its_own_registry() {
+    let config = json!({"credsStore": "desktop", "auths": {
+        "https://index.docker.io/v1/": {"auth": "hub"},
+        "a.example": {"username": "u", "password": "p"},
+        "a.example/team": {"auth": "team"},
+        "b.example": {},
+    }});
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, format!("\u{feff}{config:#}").replace('\n', "\r\n")).unwrap();
+    let load = |name: &str| Credentials::load(Some(file.path()), &name.parse().unwrap()).unwrap();
+    assert_eq!(load("debian").basic().unwrap(), "Basic hub");
+    assert_eq!(load("a.example/teammate").basic().unwrap(), "Basic dTpw");
+    assert_eq!(load("a.example/team/app").basic().unwrap(), "Basic team");
+    assert_eq!(load("a.example:5000/app").basic(), None);
+    assert!(
+        load("b.example/app")
+            .remedy
+            .contains("no credential helper")
+    );
+}
+
+#[test]
+fn commands_join_as_in_docker() {
+    let defaults = json!({"Entrypoint": ["e"], "Cmd": ["c"], "Env": null, "User": ""});
+    let image = Image::new(
+        Digest::of(""),
+        Vec::new(),
+        serde_json::from_value(defaults).unwrap(),
+    );
+    assert_eq!(image.user, None);
+    for (spec, expected) in [
+        (json!({}), "e c"),
+        (json!({"command": ["x"]}), "e x"),
+        (json!({"entrypoint": ["y"]}), "y"),
+        (json!({"entrypoint": [], "command": ["x"]}), "x"),
+        (json!({"entrypoint": [""], "command": ["x"]}), "x"),
+    ] {
+        let spec = serde_json::from_value(spec).unwrap();
+        assert_eq!(image.arguments(&spec).join(" "), expected);
+    }
+}
+
+#[test]
+fn an_acquired_image_stays_whole_while_its_name_is_moved_and_removed() {
+    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+    let container = dir.path().join("containers/one");
+    fs::create_dir_all(&container).unwrap();
+    let settings = Settings {
+        pull: Pull::Never,
+        ..Settings::default()
+    };
+    let open = || Store::new(dir.path(), settings.clone());
+    let (name, enough) = ("localhost/app", AtomicBool::new(false));
+    let churn = async || {
+        let (store, name, path) = (open(), name.parse().unwrap(), dir.path().join("tar"));
+        for round in (0..100_000).take_while(|_| !enough.load(Relaxed)) {
+            fs::write(&path, tar(&[format!("version={round}")])).unwrap();
+            let import = Import {
+                path: path.clone(),
+                select: None,
+            };
+            store.import(import, &name, |_| {}).await.unwrap();
+            if round % 2 == 1 {
+                store.remove(&name).and(store.prune()).unwrap();
+            }
+        }
+    };
+    thread::scope(|scope| {
+        let churner = scope.spawn(|| block_on(churn()).unwrap());
+        let launches = async {
+            let (store, mut seen) = (open(), std::collections::HashSet::new());
+            while seen.len() < 100 && !churner.is_finished() {
+                if let Ok(image) = store.acquire(name, &container, |_| {}).await {
+                    thread::yield_now();
+                    seen.insert(fs::read(image.lower[0].join("version"))?);
+                    release(&container).unwrap();
+                }
+            }
+            std::io::Result::Ok(())
+        };
+        let launched = block_on(launches).unwrap();
+        enough.store(true, Relaxed);
+        launched.unwrap();
+    });
+    drop(open().remove(&name.parse().unwrap()));
+    open().prune().unwrap();
+    assert_eq!(
+        fs::read_dir(dir.path().join("images/v1/layers"))
+            .unwrap()
+            .count(),
+        0
+    );
+}

@@ -1,0 +1,84 @@
+//! `sortie image import` of plain tarballs. Those that real tools write are in `registry`.
+
+use super::{mock::*, *};
+
+#[test]
+fn a_root_tarball_is_the_same_image_however_it_arrives() {
+    let rig = rig();
+    let archive = tar(&[("a", b"1"), ("manifest.json", b"{}")]);
+    rig.write("root.zst", zstd::encode_all(&archive[..], 1).unwrap());
+    rig.write("root.tar", archive);
+    let script = "sortie image import root.tar a && sortie image import root.zst b &&
+        gzip <root.tar | sortie image import - c";
+    rig.shell(script).ok();
+    let list = image(&rig, &["ls", "--json"]).finish().json_lines();
+    assert_eq!(list.len(), 3);
+    assert!(list.iter().all(|image| image["id"] == list[0]["id"]));
+
+    rig.write("root.tar", tar(&[("a", b"2")]));
+    rig.shell("sortie image rm b c && sortie image import root.tar a")
+        .ok();
+    assert_eq!((layers(&rig), stored(&rig, "records")), (1, 1));
+}
+
+#[test]
+fn a_bad_archive_is_one_clear_line_and_leaves_nothing() {
+    let rig = rig();
+    let whole = tar(&[("a", &[1; 512]), ("b", &[2; 5000])]);
+    let saved = json!([{"Config": "c.json", "Layers": ["../../../../../../../outside.tar"]}]);
+    let config = json!({"rootfs": {"diff_ids": [digest(&whole)]}}).to_string();
+    rig.write("outside.tar", &whole);
+    let escaping = tar(&[
+        ("manifest.json", saved.to_string().as_bytes()),
+        ("c.json", config.as_bytes()),
+    ]);
+    for (archive, reason) in [
+        (&whole[..1024], "truncated"),
+        (&whole[..2000], "truncated"),
+        (
+            &tar(&[("a", &[1; 20_000])]),
+            "larger than 10 KiB (raise --max-image-size)",
+        ),
+        (&tar(&[]), "holds no files"),
+        (&tar(&[("oci-layout", b"{}")]), "index.json"),
+        (&escaping, "no such file"),
+        (b"", "not a tar archive"),
+        (b"FROM debian\n", "not a tar archive"),
+    ] {
+        let args = [
+            "import",
+            &rig.write("bad", archive),
+            "app",
+            "--max-image-size=10k",
+        ];
+        image(&rig, &args).finish().fails(125, reason);
+        assert_store_is_empty(&rig);
+    }
+    image(&rig, &["import", ".", "app"])
+        .finish()
+        .fails(125, "--rootfs");
+    image(&rig, &["import", "none", "app"])
+        .finish()
+        .fails(125, "no such file");
+    image(&rig, &["import", "bad", "App"])
+        .finish()
+        .fails(125, "lower-case");
+}
+
+#[test]
+fn a_user_who_is_not_root_imports_and_removes_whatever_the_modes() {
+    let rig = rig();
+    let script = "set -e
+        mkdir -p root/closed && echo x >root/closed/f && mknod root/disk b 8 0
+        chown 5:5 root/closed && chmod 0 root/closed/f root/closed && tar -C root -cf root.tar .
+        cp $(which sortie) . && chmod 777 memory
+        as_user() { setpriv --reuid 1000 --regid 1000 --clear-groups ./sortie image \"$@\"; }
+        as_user import root.tar app >/dev/null
+        cd $SORTIE_DIR/images/v1/layers/*/ && find * -printf '%p %U %m\n' && cd - >/dev/null
+        as_user rm app >/dev/null";
+    assert_eq!(
+        rig.shell(script).ok(),
+        "closed 1000 700\nclosed/f 1000 400\n"
+    );
+    assert_store_is_empty(&rig);
+}

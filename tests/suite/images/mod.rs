@@ -1,0 +1,44 @@
+//! Images: pulling them, importing them and running them.
+
+mod imports;
+mod launches;
+pub mod mock;
+mod pulls;
+mod registry;
+
+use crate::harness::*;
+
+/// A rig whose sortie directory is in memory, since every layer syncs its file system.
+fn rig() -> Rig {
+    let mut rig = Rig::new();
+    rig.tmpfs(&rig.path("memory"), "");
+    rig.dir = rig.path("memory/dir");
+    rig
+}
+
+/// `sortie image`, with no login but what the test writes to `config.json`.
+fn image(rig: &Rig, args: &[&str]) -> std::process::Command {
+    let mut command = rig.sortie(&["image"]);
+    command
+        .args(args)
+        .env("DOCKER_CONFIG", &rig.root)
+        .env("NO_PROXY", "*");
+    command
+}
+
+/// How many entries a folder of the store has.
+fn stored(rig: &Rig, folder: &str) -> usize {
+    let folder = format!("{}/images/v1/{folder}", rig.dir);
+    std::fs::read_dir(folder).map_or(0, Iterator::count)
+}
+
+/// Each has a directory and a description.
+fn layers(rig: &Rig) -> usize {
+    stored(rig, "layers").div_ceil(2)
+}
+
+#[track_caller]
+fn assert_store_is_empty(rig: &Rig) {
+    let counts = ["names", "records", "layers", "tmp"].map(|folder| stored(rig, folder));
+    assert_eq!(counts, [0; 4]);
+}
