@@ -1,6 +1,7 @@
 //! Carries out the lifecycle's actions for many containers.
 
 mod client;
+pub mod exec;
 pub mod protocol;
 mod settings;
 mod wire;

@@ -1,0 +1,223 @@
+//! Runs a further command in a running container, for the client of one connection.
+
+mod frame;
+mod start;
+mod terminal;
+
+use std::{cell::RefCell, io, rc::Rc};
+
+use bytes::Bytes;
+use rustix::event::{PollFd, PollFlags};
+use tokio::{
+    net::{
+        UnixStream,
+        unix::{ReadHalf, WriteHalf},
+    },
+    sync::{Mutex, Semaphore, mpsc},
+};
+
+use self::start::Streams;
+pub use self::{
+    frame::{CHUNK_BYTES, Control, Ending, Frame, UPGRADE},
+    terminal::resize,
+};
+use super::protocol::{Reason, Refusal};
+use crate::{
+    ring::Fd,
+    spawn::{Child, Placement},
+    spec::{ExecSpec, Exit, blueprint::Process},
+};
+
+/// How many commands an engine runs at once. Each takes five descriptors.
+const MAX_COMMANDS: usize = 256;
+static COMMANDS: Semaphore = Semaphore::const_new(MAX_COMMANDS);
+/// The most that a pipe holds. More than this, after the command's end, is from its children.
+const LEFTOVER_BYTES: usize = 1 << 20;
+
+/// A running container, as far as a further command needs it.
+pub struct Target {
+    pub first: Rc<Child>,
+    pub placement: Placement,
+    /// The container's own, with all its restrictions.
+    pub process: Process,
+}
+
+/// Serves the connection to its end. The command is killed if the client goes first.
+pub async fn serve(mut socket: UnixStream, target: Result<Target, Refusal>, spec: ExecSpec) {
+    let (reader, writer) = socket.split();
+    let client = Client(Mutex::new(writer));
+    let full = |_| {
+        let message = format!("this engine already runs {MAX_COMMANDS} commands; let some end");
+        Reason::Ceiling.because(message)
+    };
+    let admitted = target.and_then(|target| Ok((target, COMMANDS.try_acquire().map_err(full)?)));
+    // An error means that the client has gone, so there is nobody to tell.
+    let _ = match admitted {
+        Ok((target, _place)) => run(target, spec, reader, &client).await,
+        Err(refusal) => client.tell(Control::Refused(refusal)).await,
+    };
+}
+
+struct Client<'a>(Mutex<WriteHalf<'a>>);
+
+impl Client<'_> {
+    async fn send(&self, frame: Frame) -> io::Result<()> {
+        frame.write(&mut *self.0.lock().await).await
+    }
+
+    async fn tell(&self, control: Control) -> io::Result<()> {
+        self.send(Frame::Control(control)).await
+    }
+}
+
+async fn run(
+    target: Target,
+    spec: ExecSpec,
+    reader: ReadHalf<'_>,
+    client: &Client<'_>,
+) -> io::Result<()> {
+    client.tell(Control::Accepted).await?;
+    let (running, streams) = match start::start(target, &spec).await {
+        Ok(started) => started,
+        Err(failure) => {
+            let error = Some(failure);
+            let ending = Ending {
+                error,
+                ..Ending::default()
+            };
+            return client.tell(Control::Ended(ending)).await;
+        }
+    };
+    let child = &*running.0;
+    let (input, stdout, stderr) = match streams {
+        Streams::Terminal(master) => {
+            let master = Rc::new(master);
+            (Input::Terminal(master.clone()), master, None)
+        }
+        Streams::Pipes {
+            stdin,
+            stdout,
+            stderr,
+        } => (
+            Input::Pipe(RefCell::new(Some(stdin.into()))),
+            stdout.into(),
+            Some(stderr),
+        ),
+    };
+    let (queue, queued) = mpsc::channel(1);
+    let follow = async {
+        tokio::try_join!(
+            pump(Some(&stdout), Frame::Stdout, child, client),
+            pump(stderr.as_ref(), Frame::Stderr, child, client),
+        )?;
+        let mut ending = Ending::default();
+        match child.wait().await? {
+            Exit::Code(code) => ending.exit_code = Some(code),
+            Exit::Signal(signal) => ending.signal = Some(signal),
+        }
+        client.tell(Control::Ended(ending)).await
+    };
+    tokio::select! {
+        ended = follow => ended,
+        gone = listen(reader, child, &input, queue) => gone,
+        gone = feed(&input, spec.stdin, queued, client) => gone,
+    }
+}
+
+enum Input {
+    /// `None` once it is closed.
+    Pipe(RefCell<Option<Rc<Fd>>>),
+    Terminal(Rc<Fd>),
+}
+
+impl Input {
+    /// No bytes end the input. What a command no longer reads is dropped.
+    async fn give(&self, bytes: Bytes) {
+        let _ = match self {
+            Self::Terminal(master) if bytes.is_empty() => terminal::end_input(master).await,
+            Self::Terminal(master) => master.write_all(bytes).await,
+            Self::Pipe(pipe) if bytes.is_empty() => return drop(pipe.take()),
+            Self::Pipe(pipe) => {
+                let Some(pipe) = pipe.borrow().clone() else {
+                    return;
+                };
+                pipe.write_all(bytes).await
+            }
+        };
+    }
+}
+
+/// Ends only with the connection.
+async fn listen(
+    mut reader: ReadHalf<'_>,
+    child: &Child,
+    input: &Input,
+    queue: mpsc::Sender<Bytes>,
+) -> io::Result<()> {
+    loop {
+        match (Frame::read(&mut reader).await?, input) {
+            (Frame::Stdin(bytes), _) => queue.send(bytes).await.map_err(io::Error::other)?,
+            (Frame::Control(Control::Signal { signal }), _) => child.signal(signal)?,
+            (Frame::Control(Control::Resize(size)), Input::Terminal(master)) => {
+                resize(master, size)
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Ends only with the connection.
+async fn feed(
+    input: &Input,
+    text: Option<String>,
+    mut queued: mpsc::Receiver<Bytes>,
+    client: &Client<'_>,
+) -> io::Result<()> {
+    if let Some(text) = text.filter(|text| !text.is_empty()) {
+        input.give(text.into()).await;
+    }
+    while let Some(bytes) = queued.recv().await {
+        input.give(bytes).await;
+        client.tell(Control::Taken).await?;
+    }
+    Ok(())
+}
+
+/// Sends a stream until it ends, or until the command has ended and the stream is empty: a child
+/// that was left behind may hold it open.
+async fn pump(
+    stream: Option<&Fd>,
+    frame: fn(Bytes) -> Frame,
+    child: &Child,
+    client: &Client<'_>,
+) -> io::Result<()> {
+    let Some(stream) = stream else {
+        return Ok(());
+    };
+    let mut leftover = LEFTOVER_BYTES;
+    while leftover > 0 {
+        let ended = tokio::select! {
+            biased;
+            _ = child.wait() => true,
+            ready = stream.poll(PollFlags::IN) => ready.map(|_| false)?,
+        };
+        if ended && !is_readable(stream) {
+            break;
+        }
+        // A terminal reports its end as an error.
+        let bytes = stream.read(CHUNK_BYTES).await.unwrap_or_default();
+        if bytes.is_empty() {
+            break;
+        }
+        if ended {
+            leftover = leftover.saturating_sub(bytes.len());
+        }
+        client.send(frame(bytes)).await?;
+    }
+    Ok(())
+}
+
+fn is_readable(stream: &Fd) -> bool {
+    let mut stream = [PollFd::new(stream, PollFlags::IN)];
+    rustix::event::poll(&mut stream, Some(&Default::default())) == Ok(1)
+}
