@@ -1,10 +1,32 @@
 //! Carries out the lifecycle's actions for many containers.
 
 mod client;
+mod commands;
+mod container;
+mod driver;
+mod ending;
 pub mod exec;
+mod isolate;
+mod launch;
+mod ledger;
+mod pods;
+mod process;
 pub mod protocol;
+mod provision;
+mod recovery;
+mod release;
 mod settings;
+mod start;
+mod state;
+mod sweep;
+mod update;
+mod watch;
 mod wire;
 
 pub use client::{Changes, Client, Connection, greet};
+pub use container::{Attached, AttachedTerminal};
+pub use process::{process_main, start};
+pub use release::forget;
 pub use settings::Settings;
+pub use state::{Engine, Setup};
+pub use sweep::{recorded, sweep};

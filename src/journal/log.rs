@@ -209,6 +209,11 @@ impl Journal {
     }
 }
 
+pub(super) fn is_blank(folder: &Path) -> bool {
+    let length = |name| fs::metadata(folder.join(name)).map_or(0, |file| file.len());
+    length(PREVIOUS) + length(CURRENT) == 0
+}
+
 fn open_file(folder: &Path) -> io::Result<Rc<Fd>> {
     let mut options = File::options();
     let file = (options.write(true).create(true).truncate(false)).open(folder.join(CURRENT))?;

@@ -14,6 +14,9 @@ pub struct Record {
     /// The spec before its first update.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub submitted: Option<Arc<Spec>>,
+    /// It was launched through the server, whose retention and events cover it.
+    #[serde(default)]
+    pub served: bool,
 }
 
 #[derive(Serialize)]

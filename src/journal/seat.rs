@@ -8,7 +8,7 @@ use std::{
         fd::{AsFd, BorrowedFd},
         unix::fs::{FileExt, MetadataExt},
     },
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use rustix::{
@@ -19,6 +19,7 @@ use rustix::{
 use super::{
     Directory, EngineName, Lookup, Record,
     directory::{OWNER, RESULT},
+    log,
 };
 use crate::spec::Id;
 
@@ -30,7 +31,7 @@ pub struct Seat {
     directory: Directory,
     name: EngineName,
     folder: File,
-    _lock: File,
+    lock: File,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -75,7 +76,7 @@ impl Seat {
             directory: directory.clone(),
             name: name.clone(),
             folder: File::open(path)?,
-            _lock: lock,
+            lock,
         }))
     }
 
@@ -127,6 +128,24 @@ impl Seat {
         }
     }
 
+    /// How many ids it has claimed and not yet given up.
+    pub fn claims(&self) -> io::Result<usize> {
+        Ok(self.lock.metadata()?.nlink().saturating_sub(1) as usize)
+    }
+
+    /// Whether nothing was ever written down in it.
+    pub fn is_unused(&self) -> bool {
+        self.claims().is_ok_and(|count| count == 0) && log::is_blank(&self.path())
+    }
+
+    /// All in a live container's folder but the claim.
+    pub fn contents(folder: &Path) -> io::Result<Vec<PathBuf>> {
+        let paths = fs::read_dir(folder)?.map(|entry| Ok(entry?.path()));
+        let is_claim =
+            |path: &io::Result<PathBuf>| path.as_ref().is_ok_and(|it| it.ends_with(OWNER));
+        paths.filter(|path| !is_claim(path)).collect()
+    }
+
     /// Stores a result and gives up the container, which anybody may then remove.
     pub fn store(&self, record: &Record) -> io::Result<()> {
         let (containers, id) = (self.directory.containers(), &record.status.id);
@@ -142,6 +161,13 @@ impl Seat {
 
     /// Removes the seat, once nothing is left that its journal would be needed for.
     pub fn vacate(&self) -> io::Result<()> {
-        fs::remove_dir_all(self.path())
+        // The lock goes last, or another could take the seat and find half a journal.
+        Self::contents(&self.path())?
+            .iter()
+            .try_for_each(fs::remove_file)?;
+        fs::remove_file(self.path().join(OWNER))?;
+        // Whoever has taken it in between removes it in turn.
+        let _ = fs::remove_dir(self.path());
+        Ok(())
     }
 }

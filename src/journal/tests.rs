@@ -36,6 +36,7 @@ fn a_seat_has_one_holder_and_an_id_one_owner() {
     let record = Record {
         status: Status::queued(id.clone(), Arc::default(), Timestamp::now()),
         submitted: None,
+        served: false,
     };
     seat.store(&record).unwrap();
     assert!(matches!(directory.lookup(&id), Lookup::Finished(stored) if *stored == record));

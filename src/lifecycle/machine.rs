@@ -8,7 +8,9 @@ use super::{
     Action, Actions, End, Event, Measured, Now, Step, Stop,
     verdict::{self, Cause},
 };
-use crate::spec::{BlockedOn, Exit, Failure, Limit, Signal, Spec, State, Status, Usage};
+use crate::spec::{
+    BlockedOn, Exit, Failure, Limit, PortViolation, Signal, Spec, State, Status, Timestamp, Usage,
+};
 
 /// A step that takes longer shows in `blocked_on`.
 const SLOW: Duration = Duration::from_millis(250);
@@ -39,6 +41,8 @@ pub struct Machine {
     pub(super) intent: Intent,
     /// The caller takes the output at its own pace, so draining has no deadline.
     pub attached: bool,
+    /// As in the stored result.
+    finished_at: Option<Timestamp>,
     wait: Wait,
     actions: Actions,
 }
@@ -75,6 +79,7 @@ impl Machine {
             status,
             intent,
             attached: false,
+            finished_at: None,
             wait: Wait {
                 attempt: now.clock,
                 ..Wait::default()
@@ -95,8 +100,33 @@ impl Machine {
         self.wait.overdue || self.step() == Step::Finished
     }
 
-    pub fn stop_signal(&self) -> Signal {
-        (self.intent.signal.or(self.status.spec.stop_signal)).unwrap_or(Signal::TERM)
+    pub fn stop_signal(&self) -> Option<Signal> {
+        self.intent.signal.or(self.status.spec.stop_signal)
+    }
+
+    /// Whether the status has a `blocked_on`.
+    pub fn is_slow(&self) -> bool {
+        self.wait.slow || self.wait.overdue
+    }
+
+    pub fn note_limit(&mut self, limit: Limit) {
+        verdict::note_limit(&mut self.status, limit);
+    }
+
+    pub fn note_port(&mut self, violation: PortViolation) {
+        self.note_limit(Limit::Ports);
+        if !self.status.port_violations.contains(&violation) {
+            self.status.port_violations.push(violation);
+        }
+    }
+
+    /// The status that it will have once [`Step::Store`] is done.
+    pub fn result(&mut self, now: Now) -> Status {
+        self.finished_at = Some(now.wall);
+        let mut status = self.status.clone();
+        status.state = State::Finished;
+        status.times.insert(State::Finished, now.wall);
+        status
     }
 
     fn grace(&self) -> Duration {
@@ -112,7 +142,7 @@ impl Machine {
     pub fn snapshot(&self, now: Now, detail: Option<&str>) -> Status {
         let waited = now.clock.saturating_sub(self.intent.entered);
         let mut status = self.status.clone();
-        status.blocked_on = (self.wait.slow || self.wait.overdue).then(|| BlockedOn {
+        status.blocked_on = self.is_slow().then(|| BlockedOn {
             step: detail.unwrap_or(self.step().describe()).into(),
             since: now.wall.earlier_by(waited),
             seconds: waited.as_secs_f64(),
@@ -211,7 +241,8 @@ impl Machine {
         };
         (self.intent.step, self.intent.entered) = (step, now.clock);
         self.status.state = step.state();
-        self.status.times.entry(step.state()).or_insert(now.wall);
+        let moment = self.finished_at.unwrap_or(now.wall);
+        self.status.times.entry(step.state()).or_insert(moment);
         // The other steps can be repeated from the last of these.
         if (Step::Spawn..=Step::Kill).contains(&step) || step == Step::Collect {
             self.act(Action::Record);
@@ -289,10 +320,10 @@ impl Machine {
     pub(super) fn ended(&mut self, end: End, wall: Option<Duration>, now: Now) {
         let limit = self.status.spec.limits.time;
         if wall.zip(limit).is_some_and(|(wall, limit)| wall > limit.0) {
-            verdict::note_limit(&mut self.status, Limit::Time);
+            self.note_limit(Limit::Time);
         }
         self.status.paused = false;
-        self.status.usage = Some(Usage {
+        self.status.usage = matches!(end, End::Exit(_)).then(|| Usage {
             wall_seconds: wall.unwrap_or(self.wall_time(now)).as_secs_f64(),
             ..Usage::default()
         });
@@ -302,6 +333,7 @@ impl Machine {
             End::NeverRan(failure) => return self.give_up(Cause::StartFailed, failure, now),
             End::Unknown(failure) => return self.give_up(Cause::Lost, failure, now),
         }
+        self.act(Action::Record);
         self.enter(Step::Children, now);
     }
 
@@ -314,7 +346,7 @@ impl Machine {
 
     fn exceeded(&mut self, limit: Limit, now: Now) {
         if self.step().has_process() {
-            verdict::note_limit(&mut self.status, limit);
+            self.note_limit(limit);
             self.intent.cause.get_or_insert(Cause::Exceeded(limit));
             self.kill(now);
         }

@@ -1,7 +1,7 @@
 //! How a machine goes on from a dead engine's record.
 
 use super::{Action, Actions, End, Machine, Now, Step, verdict::Cause};
-use crate::spec::{Failure, State, Timestamp};
+use crate::spec::{Failure, State, Status, Timestamp};
 
 /// What became of a recorded container's process.
 #[derive(Clone, Debug)]
@@ -18,6 +18,13 @@ pub enum Found {
 }
 
 impl Machine {
+    /// A container that has its result, of which only the storing is left.
+    pub fn to_store(status: Status, now: Now) -> Self {
+        let mut machine = Self::new(status, now);
+        machine.intent.step = Step::Store;
+        machine
+    }
+
     /// The first actions of a machine that has nothing to recover.
     pub fn launch(&mut self, now: Now) -> Actions {
         self.enter(Step::Queue, now);

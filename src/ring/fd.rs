@@ -176,7 +176,8 @@ impl Fd {
 
 /// Reads a control file of cgroupfs or procfs. `path` is relative to `directory` unless absolute.
 pub async fn read_file(directory: impl AsFd, path: impl rustix::path::Arg) -> io::Result<String> {
-    let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+    // Without `O_NONBLOCK` the ring would hand the read to a worker thread.
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
     let file = rustix::fs::openat(directory, path, flags, Mode::empty())?;
     Fd::from(file).read_control().await
 }

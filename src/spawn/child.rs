@@ -88,12 +88,23 @@ impl Child {
     /// Waits for the end, and reaps a child. It can be cancelled and repeated. The error is
     /// `NotFound` for an adopted process that ended and whose status nothing can tell.
     pub async fn wait(&self) -> io::Result<Exit> {
+        self.peek().await.inspect(|_| self.reap())
+    }
+
+    /// Does nothing unless it is a child that has ended.
+    pub fn reap(&self) {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
+        let _ = waitid(WaitId::PidFd(self.as_fd()), options);
+    }
+
+    /// As [`wait`](Self::wait), but leaves the zombie.
+    pub async fn peek(&self) -> io::Result<Exit> {
         loop {
             if let Some(exit) = self.exit.get() {
                 return Ok(exit);
             }
             self.pidfd.poll(PollFlags::IN).await?;
-            let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
+            let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
             let exit = match waitid(WaitId::PidFd(self.as_fd()), options) {
                 Ok(Some(status)) => (status.exit_status().map(Exit::Code))
                     .or(status.terminating_signal().map(Exit::Signal)),

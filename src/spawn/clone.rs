@@ -66,7 +66,7 @@ impl Abort {
         }
     }
 
-    pub(super) fn is_wanted(&self) -> bool {
+    pub fn is_wanted(&self) -> bool {
         self.0.wanted.load(SeqCst)
     }
 }

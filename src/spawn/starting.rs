@@ -65,12 +65,29 @@ impl Starting {
     /// Lets the child run to its next gate. `None` means that it has executed the command, or was
     /// killed. After an error it is dead and reaped.
     pub async fn advance(&mut self) -> Result<Option<Gate>, Failure> {
-        let progress = self.follow().await;
+        self.advance_unless(std::future::pending()).await
+    }
+
+    /// As [`advance`](Self::advance), and kills the child if `unwanted` comes first.
+    pub async fn advance_unless(
+        &mut self,
+        unwanted: impl Future<Output = ()>,
+    ) -> Result<Option<Gate>, Failure> {
+        let progress = tokio::select! {
+            biased;
+            progress = self.follow() => progress,
+            () = unwanted => Ok(self.child.signal(Signal::KILL).ok().and(None)),
+        };
         if progress.is_err() {
-            let _ = self.child.signal(Signal::KILL);
-            let _ = self.child.wait().await;
+            self.abandon().await;
         }
         progress
+    }
+
+    /// Kills and reaps the child.
+    pub async fn abandon(&self) {
+        let _ = self.child.signal(Signal::KILL);
+        let _ = self.child.wait().await;
     }
 
     async fn follow(&mut self) -> Result<Option<Gate>, Failure> {

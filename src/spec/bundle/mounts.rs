@@ -232,7 +232,7 @@ pub enum CgroupView {
     Hierarchies(Vec<(String, PathBuf)>),
 }
 
-pub(super) fn show_cgroups(blueprint: &mut Blueprint, view: &CgroupView) {
+pub fn show_cgroups(blueprint: &mut Blueprint, view: &CgroupView) {
     let own_namespace = blueprint.namespaces.get(&Namespace::Cgroup) == Some(&Membership::New);
     let filesystem = |kind: &str, options: &[&str]| Source::Filesystem {
         kind: kind.into(),

@@ -1,0 +1,181 @@
+//! Carries out the commands of the protocol.
+
+use std::{rc::Rc, time::Duration};
+
+use futures_util::future::{FutureExt, LocalBoxFuture, ready};
+
+use super::{
+    Engine,
+    container::{Container, now},
+    ending, exec,
+    launch::unwritable,
+    protocol::{Answer, Command, Reason, Refusal, Reply},
+    update,
+};
+use crate::{
+    lifecycle::{Event, Step, Stop},
+    spec::{Failure, Id, Signal, Stats, Usage},
+};
+
+/// How long a command that needs a running container waits for its start.
+const START_PATIENCE: Duration = Duration::from_secs(10);
+
+type Later = LocalBoxFuture<'static, Reply>;
+
+pub fn failed(failure: Failure) -> Refusal {
+    Reason::Failed.because(failure.message)
+}
+
+fn by_client(signal: Option<Signal>, grace: Option<Duration>) -> Event {
+    let by = "client".into();
+    Event::Stop(Stop { by, signal, grace })
+}
+
+impl Container {
+    /// Waits out a start that is under way.
+    pub async fn require_running(&self) -> Result<(), Refusal> {
+        let started = self.until(|it| it.step() >= Step::Run);
+        let _ = tokio::time::timeout(START_PATIENCE, started).await;
+        match self.step() {
+            Step::Run => Ok(()),
+            step => {
+                let message = format!("{} is {}, not running", self.id, step.state());
+                Err(Reason::WrongState.because(message))
+            }
+        }
+    }
+}
+
+impl Engine {
+    /// Launches, stops and signals take effect before this returns.
+    pub fn call(&self, command: Command) -> Later {
+        (self.begin(command)).unwrap_or_else(|refusal| ready(Err(refusal)).boxed_local())
+    }
+
+    pub(super) fn find(&self, id: &Id) -> Result<Rc<Container>, Refusal> {
+        let found = self.containers.borrow().get(id).cloned();
+        found.ok_or_else(|| Reason::NotFound.because(format!("{id} is not a live container")))
+    }
+
+    fn begin(&self, command: Command) -> Result<Later, Refusal> {
+        let answer = match command {
+            Command::Launch { id, spec } => {
+                self.launch(id, spec, None)?;
+                let engine = self.clone();
+                return Ok(async move { engine.sync().await.map(|()| Answer::Done) }.boxed_local());
+            }
+            Command::Stop { id, signal, grace } => {
+                let container = self.find(&id)?;
+                container.send(self, by_client(signal, grace.map(|span| span.0)));
+                self.show(&container)
+            }
+            Command::Kill { id, signal } => self.kill(&*self.find(&id)?, signal)?,
+            Command::Inspect { id } => self.show(&*self.find(&id)?),
+            Command::Stats { id } => return Ok(stats(self.find(&id)?).boxed_local()),
+            Command::Update { id, update } => {
+                return self.change(&id, async move |engine, it| {
+                    update::update(engine, it, &update).await
+                });
+            }
+            Command::Pause { id } => return self.change(&id, update::pause),
+            Command::Resume { id } => return self.change(&id, update::resume),
+            Command::Retire => self.retire(),
+            Command::Shutdown { grace } => {
+                self.shutting_down.set(true);
+                for container in self.all() {
+                    container.send(self, by_client(None, grace.map(|span| span.0)));
+                }
+                self.retire()
+            }
+        };
+        Ok(ready(Ok(answer)).boxed_local())
+    }
+
+    pub(super) async fn exec_target(&self, id: &Id) -> Result<exec::Target, Refusal> {
+        let container = self.find(id)?;
+        container.require_running().await?;
+        if container.machine.borrow().status.paused {
+            return Err(Reason::WrongState.because(format!("{id} is paused (resume it first)")));
+        }
+        let unknown = || Reason::Failed.because(format!("the record of {id} is damaged"));
+        let cgroup = container.cgroup.get().ok_or_else(unknown)?;
+        Ok(exec::Target {
+            first: container.child.get().ok_or_else(unknown)?,
+            placement: cgroup.placement().map_err(failed)?,
+            process: Rc::unwrap_or_clone(container.process.get().ok_or_else(unknown)?),
+        })
+    }
+
+    /// A foreground engine promises nothing past the death of the host.
+    pub(super) async fn sync(&self) -> Result<(), Refusal> {
+        match self.serves() {
+            true => (self.ledger.sync().await).map_err(|error| unwritable(self, &error)),
+            false => Ok(()),
+        }
+    }
+
+    fn show(&self, container: &Container) -> Answer {
+        Answer::Record(container.record(self).into())
+    }
+
+    fn retire(&self) -> Answer {
+        self.retiring.set(true);
+        self.settling.notify_waiters();
+        Answer::Done
+    }
+
+    fn kill(&self, container: &Container, signal: Signal) -> Result<Answer, Refusal> {
+        if container.step() < Step::Run {
+            container.send(self, by_client(Some(signal), None));
+        }
+        ending::signal(container, signal).map_err(failed)?;
+        if signal == Signal::KILL {
+            ending::thaw(container).map_err(failed)?;
+        }
+        Ok(self.show(container))
+    }
+
+    /// Changes a running container, one change at a time.
+    fn change(
+        &self,
+        id: &Id,
+        change: impl AsyncFnOnce(&Engine, &Container) -> Result<(), Refusal> + 'static,
+    ) -> Result<Later, Refusal> {
+        let (engine, container) = (self.clone(), self.find(id)?);
+        let changed = async move {
+            let _alone = container.changing.lock().await;
+            container.require_running().await?;
+            change(&engine, &container).await?;
+            if container.step() != Step::Finished {
+                container.publish(&engine);
+            }
+            Ok(engine.show(&container))
+        };
+        Ok(changed.boxed_local())
+    }
+}
+
+async fn stats(container: Rc<Container>) -> Reply {
+    let mut stats = Stats {
+        output_bytes: container.capture.get().map_or(0, |capture| capture.bytes()),
+        usage: container.machine.borrow().status.usage.unwrap_or_default(),
+        ..Stats::default()
+    };
+    if let Some(cgroup) = container
+        .cgroup
+        .get()
+        .filter(|_| container.step().has_process())
+    {
+        let counters;
+        (counters, stats.memory_bytes, stats.pids) =
+            tokio::join!(cgroup.usage(), cgroup.memory_bytes(), cgroup.task_count());
+        let init = u64::from(container.spec().has_init());
+        stats.pids = stats.pids.map(|pids| pids.saturating_sub(init));
+        stats.usage = Usage {
+            wall_seconds: container.machine.borrow().wall_time(now()).as_secs_f64(),
+            cpu_seconds: counters.cpu_time.map(|time| time.as_secs_f64()),
+            peak_memory_bytes: counters.peak_memory_bytes,
+        };
+    }
+    Ok(Answer::Stats(stats))
+}

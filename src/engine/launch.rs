@@ -1,0 +1,114 @@
+//! Accepts a container: records it, claims its id, and starts its task.
+
+use std::{io, rc::Rc, sync::Arc};
+
+use super::{
+    Attached, Engine,
+    container::{Container, now},
+    driver,
+    ledger::{Entry, Holdings},
+    pods,
+    protocol::{Reason, Refusal},
+};
+use crate::{
+    journal::Claim,
+    lifecycle::Machine,
+    output::Stream,
+    spec::{Id, Spec, Status, cause},
+};
+
+pub fn unwritable(engine: &Engine, error: &io::Error) -> Refusal {
+    let (directory, cause) = (engine.seat.directory().path(), cause(error));
+    let message = format!("cannot write to {directory:?}: {cause}");
+    match error.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+            Reason::StorageFull.because(format!("{message} (free some space, as with sortie rm)"))
+        }
+        _ => Reason::Failed.because(message),
+    }
+}
+
+impl Engine {
+    /// Launches a container on the caller's streams. Without `keep` it leaves no record.
+    pub fn launch_attached(&self, id: Id, spec: Arc<Spec>, to: Attached) -> Result<(), Refusal> {
+        self.launch(id, spec, Some(to))
+    }
+
+    pub(super) fn launch(
+        &self,
+        id: Id,
+        spec: Arc<Spec>,
+        attached: Option<Attached>,
+    ) -> Result<(), Refusal> {
+        if self.containers.borrow().contains_key(&id) {
+            return Err(taken(&id));
+        }
+        let parent = spec.parent.as_ref().map(|id| pods::find_parent(self, id));
+        let parent = parent.transpose()?;
+        self.check_room(parent.is_some())?;
+
+        let holdings = Holdings {
+            fleeting: attached.is_some() && !spec.keep,
+            ..Holdings::default()
+        };
+        let now = now();
+        let mut status = Status::queued(id.clone(), spec, now.wall);
+        if !holdings.fleeting {
+            let folder = self.seat.directory().container(&id);
+            [status.stdout_path, status.stderr_path] =
+                Stream::BOTH.map(|it| Some(it.path(&folder)));
+        }
+        let mut machine = Machine::new(status, now);
+        machine.attached = attached.is_some();
+        let container = Rc::new(Container::new(self, machine, holdings));
+        container.attached.replace(attached.map(Box::new));
+        self.claim(&container)?;
+
+        if let Some(parent) = parent {
+            pods::link(&parent, &container);
+        }
+        self.containers.borrow_mut().insert(id, container.clone());
+        container.publish(self);
+        let actions = container.machine.borrow_mut().launch(now);
+        container.carry_out(self, actions);
+        driver::set_going(self, &container);
+        Ok(())
+    }
+
+    /// A pod cannot move, so its children are taken for as long as there is any way.
+    fn check_room(&self, is_child: bool) -> Result<(), Refusal> {
+        let count = self.containers.borrow().len();
+        if self.shutting_down.get() || (self.retiring.get() && !is_child) {
+            return Err(Reason::EngineFull.because("the engine takes no more containers"));
+        }
+        let (reason, room) = match is_child {
+            true => (Reason::Ceiling, self.capacity + self.capacity / 8),
+            false => (Reason::EngineFull, self.capacity),
+        };
+        if count >= room {
+            let message =
+                format!("an engine has descriptors for {room} containers (raise ulimit -n)");
+            return Err(reason.because(message));
+        }
+        Ok(())
+    }
+
+    fn claim(&self, container: &Container) -> Result<(), Refusal> {
+        let entries = [container.spec_entry(), container.state_entry()];
+        (self.ledger.append(entries)).map_err(|error| unwritable(self, &error))?;
+        let refusal = match self.seat.claim(&container.id) {
+            Ok(Claim::Won) => return Ok(()),
+            Ok(Claim::Taken) => taken(&container.id),
+            Err(error) => unwritable(self, &error),
+        };
+        let id = container.id.clone();
+        let _ = self.ledger.append([Entry::Dropped { id }]);
+        Err(refusal)
+    }
+}
+
+fn taken(id: &Id) -> Refusal {
+    Reason::IdTaken.because(format!(
+        "the id {id} is on record (choose another, or sortie rm {id})"
+    ))
+}

@@ -1,0 +1,216 @@
+//! What an engine writes into its journal, and what a later one reads from it.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::{HashMap, HashSet},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    io,
+    sync::Arc,
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    cgroup::{Lease, Parent},
+    journal::{Journal, Record, Replay, Seat},
+    lifecycle::Intent,
+    network::Attachment,
+    spawn::{self, Identity},
+    spec::{
+        Failure, Id, Signal, Spec, Stage, Status,
+        blueprint::{Filter, Process},
+    },
+};
+
+/// A later entry replaces an earlier one of its kind and id.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Entry {
+    Engine {
+        boot: String,
+        cgroups: Parent,
+    },
+    Spec {
+        id: Id,
+        spec: Arc<Spec>,
+        submitted: Option<Arc<Spec>>,
+    },
+    State(Box<State>),
+    /// What `exec` has to repeat. A filter is large and shared, so it stands apart.
+    Process {
+        id: Id,
+        process: Box<Process>,
+        filter: Option<u64>,
+    },
+    Filter {
+        key: u64,
+        filter: Arc<Filter>,
+    },
+    Finished(Box<Record>),
+    /// The launch was refused after all, or left no result.
+    Dropped {
+        id: Id,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct State {
+    /// With an empty spec.
+    pub status: Status,
+    pub intent: Intent,
+    pub holdings: Holdings,
+}
+
+/// What a container has, in the form in which it can be found again.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Holdings {
+    pub cgroup: Option<Lease>,
+    pub attachment: Option<Box<Attachment>>,
+    pub process: Option<Identity>,
+    /// The image's.
+    pub stop_signal: Option<Signal>,
+    /// It leaves no result.
+    pub fleeting: bool,
+}
+
+/// A live container, as far as the journal has it.
+#[derive(Default)]
+pub struct Saved {
+    pub specs: Option<(Arc<Spec>, Option<Arc<Spec>>)>,
+    pub state: Option<Box<State>>,
+    pub process: Option<Box<Process>>,
+}
+
+#[derive(Default)]
+pub struct Recovered {
+    /// Unless the host has restarted since.
+    pub cgroups: Option<Parent>,
+    pub rebooted: bool,
+    pub live: HashMap<Id, Saved>,
+    pub finished: HashMap<Id, Box<Record>>,
+    pub damage: Vec<String>,
+}
+
+impl Recovered {
+    /// Without `this_boot`, none is taken for a restart.
+    pub fn from_replay(replay: Replay<Entry>, this_boot: Option<&str>) -> Self {
+        let mut all = Self {
+            damage: replay.damage,
+            ..Self::default()
+        };
+        let mut filters = HashMap::new();
+        for entry in replay.entries {
+            match entry {
+                Entry::Engine { boot, cgroups } => {
+                    all.rebooted = this_boot.is_some_and(|this| this != boot);
+                    all.cgroups = (!all.rebooted).then_some(cgroups);
+                }
+                Entry::Spec {
+                    id,
+                    spec,
+                    submitted,
+                } => all.of(id).specs = Some((spec, submitted)),
+                Entry::State(state) => {
+                    let saved = all.of(state.status.id.clone());
+                    saved.state = Some(state);
+                }
+                Entry::Process {
+                    id,
+                    mut process,
+                    filter,
+                } => {
+                    process.seccomp = filter.and_then(|key| filters.get(&key).cloned());
+                    // One whose filter is lost must not be repeated without it.
+                    let whole = process.seccomp.is_some() == filter.is_some();
+                    all.of(id).process = whole.then_some(process);
+                }
+                Entry::Filter { key, filter } => drop(filters.insert(key, filter)),
+                Entry::Finished(record) => {
+                    all.live.remove(&record.status.id);
+                    all.finished.insert(record.status.id.clone(), record);
+                }
+                Entry::Dropped { id } => drop(all.live.remove(&id)),
+            }
+        }
+        all
+    }
+
+    fn of(&mut self, id: Id) -> &mut Saved {
+        self.live.entry(id).or_default()
+    }
+}
+
+pub struct Ledger {
+    journal: Journal,
+    boot: String,
+    /// The keys of those in the journal.
+    filters: RefCell<HashSet<u64>>,
+    compacting: Cell<bool>,
+}
+
+impl Ledger {
+    pub async fn open(seat: &Seat) -> Result<(Self, Recovered), Failure> {
+        let what = format!("cannot open the journal in {:?}", seat.path());
+        let failure = |error| Failure::io(Stage::Recovering, &what, error);
+        let boot = spawn::boot_id().await.map_err(failure)?;
+        let (journal, replay) = Journal::open(seat).map_err(failure)?;
+        let recovered = Recovered::from_replay(replay, Some(&boot));
+        let ledger = Self {
+            journal,
+            boot,
+            filters: RefCell::default(),
+            compacting: Cell::new(false),
+        };
+        Ok((ledger, recovered))
+    }
+
+    pub fn header(&self, cgroups: &Parent) -> Entry {
+        let (boot, cgroups) = (self.boot.clone(), cgroups.clone());
+        Entry::Engine { boot, cgroups }
+    }
+
+    /// The entries for a process, with its filter unless the journal has that.
+    pub fn process(&self, id: &Id, process: &Process) -> impl Iterator<Item = Entry> + use<> {
+        let mut process = Box::new(process.clone());
+        let hasher = BuildHasherDefault::<DefaultHasher>::new();
+        let keyed = |it: Arc<Filter>| (hasher.hash_one((&it.instructions, it.flags)), it);
+        let keyed = process.seccomp.take().map(keyed);
+        let (id, filter) = (id.clone(), keyed.as_ref().map(|(key, _)| *key));
+        let new = keyed.filter(|(key, _)| self.filters.borrow_mut().insert(*key));
+        let new = new.map(|(key, filter)| Entry::Filter { key, filter });
+        new.into_iter().chain([Entry::Process {
+            id,
+            process,
+            filter,
+        }])
+    }
+
+    pub fn append(&self, entries: impl IntoIterator<Item = Entry>) -> io::Result<()> {
+        let appended = self.journal.append(entries);
+        appended.inspect_err(|_| self.filters.borrow_mut().clear())
+    }
+
+    pub async fn sync(&self) -> io::Result<()> {
+        self.journal.sync().await
+    }
+
+    pub async fn make_results_durable(&self) -> io::Result<()> {
+        self.journal.sync_file_system().await
+    }
+
+    /// Whether the caller is now to [`compact`](Self::compact).
+    pub fn take_compaction(&self) -> bool {
+        self.journal.wants_compaction() && !self.compacting.replace(true)
+    }
+
+    pub async fn compact(&self, live: impl FnOnce() -> Vec<Entry>) {
+        self.filters.borrow_mut().clear();
+        if let Err(error) = self.journal.compact(live()).await {
+            tracing::warn!("cannot compact the journal: {error}");
+            self.filters.borrow_mut().clear();
+            tokio::time::sleep(std::time::Duration::from_secs(10)).await;
+        }
+        self.compacting.set(false);
+    }
+}

@@ -1,0 +1,113 @@
+//! Parents and children: who waits for whom, and whose end ends whom.
+
+use std::{
+    rc::{Rc, Weak},
+    time::Duration,
+};
+
+use super::{
+    Engine,
+    container::Container,
+    ending,
+    protocol::{Reason, Refusal},
+};
+use crate::{
+    lifecycle::{Event, Step, Stop},
+    spec::{Failure, Id, Stage},
+};
+
+/// Levels below a pod's top.
+const MAX_DEPTH: usize = 32;
+
+impl Container {
+    fn ancestors(&self) -> impl Iterator<Item = &Rc<Container>> {
+        std::iter::successors(self.parent.get(), |above| above.parent.get())
+    }
+
+    /// The container whose network it uses.
+    pub fn top(&self) -> &Container {
+        self.ancestors().last().map_or(self, |top| top)
+    }
+
+    fn live_children(&self) -> Vec<Rc<Container>> {
+        self.children
+            .borrow()
+            .iter()
+            .filter_map(Weak::upgrade)
+            .collect()
+    }
+}
+
+fn not_running(parent: &Id) -> String {
+    format!("its parent {parent} is not running")
+}
+
+pub fn find_parent(engine: &Engine, id: &Id) -> Result<Rc<Container>, Refusal> {
+    let parent = engine.containers.borrow().get(id).cloned();
+    let parent = parent.filter(|parent| parent.step() <= Step::Run);
+    let parent = parent.ok_or_else(|| Reason::ParentNotRunning.because(not_running(id)))?;
+    if parent.ancestors().count() >= MAX_DEPTH {
+        let message = format!("containers nest at most {MAX_DEPTH} deep (pick a higher parent)");
+        return Err(Reason::Invalid.because(message));
+    }
+    Ok(parent)
+}
+
+pub fn link(parent: &Rc<Container>, child: &Rc<Container>) {
+    let mut children = parent.children.borrow_mut();
+    if children.len() == children.capacity() {
+        children.retain(|child| child.strong_count() > 0);
+    }
+    children.push(Rc::downgrade(child));
+    child.parent.get_or_init(|| parent.clone());
+}
+
+pub async fn await_parent(container: &Container) -> Result<(), Failure> {
+    let Some(id) = container.spec().parent.clone() else {
+        return Ok(());
+    };
+    if let Some(parent) = container.parent.get() {
+        parent.until(|parent| parent.step() >= Step::Run).await;
+        if parent.step() == Step::Run {
+            return Ok(());
+        }
+    }
+    Err(Failure::new(Stage::Queued, not_running(&id)))
+}
+
+/// `grace` is each child's own unless given.
+pub fn stop_children(engine: &Engine, parent: &Container, grace: Option<Duration>) {
+    for child in parent.live_children() {
+        let (by, signal) = (format!("parent:{}", parent.id), None);
+        child.send(engine, Event::Stop(Stop { by, signal, grace }));
+    }
+}
+
+pub async fn dismiss_children(engine: &Engine, parent: &Container) -> Result<(), Failure> {
+    let (grace, never_ran) = {
+        let machine = parent.machine.borrow();
+        (
+            machine.intent().grace,
+            machine.status.pid.is_none() && machine.status.stopped_by.is_none(),
+        )
+    };
+    // Children that only waited for a parent that failed to start find that out by themselves.
+    if !never_ran {
+        stop_children(engine, parent, grace);
+    }
+    ending::thaw(parent)?;
+    for child in parent.live_children() {
+        child.until(Container::is_settled).await;
+    }
+    Ok(())
+}
+
+/// For a container that has its outcome.
+pub fn end_pod_if_essential(engine: &Engine, child: &Container) {
+    if let Some(parent) = child.parent.get().filter(|_| child.spec().essential) {
+        let (by, signal, grace) = (format!("child:{}", child.id), None, None);
+        if parent.step() <= Step::Run {
+            parent.send(engine, Event::Stop(Stop { by, signal, grace }));
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! An engine: what its containers share, and its own beginning and end.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashMap,
+    ops::Deref,
+    rc::Rc,
+    time::Duration,
+};
+
+use tokio::sync::{Notify, Semaphore};
+
+use super::{
+    Settings,
+    container::Container,
+    ledger::{Ledger, Recovered},
+    protocol::{self, Hello},
+    recovery,
+};
+use crate::{
+    cgroup::{Parent, Tree},
+    files::Files,
+    image,
+    journal::{Directory, EngineName, Record, Role, Seat},
+    network::{Cni, Pool, Ports},
+    rootfs::Roots,
+    spawn::{self, seccomp},
+    spec::{Failure, Id, Stage},
+};
+
+/// Two FIFOs, two logs, the pidfd, the OOM alarm, the network namespace, and one to spare.
+const DESCRIPTORS_EACH: u64 = 8;
+/// The hard links that mark a container's owner are bounded too.
+const MAX_CONTAINERS: u64 = 10_000;
+/// How many may hold the further descriptors of a spawn at once.
+const STARTING: usize = 16;
+const CLOSING_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub struct Setup {
+    pub directory: Directory,
+    pub name: EngineName,
+    pub settings: Settings,
+    pub cgroups: Parent,
+}
+
+#[derive(Clone)]
+pub struct Engine(Rc<Shared>);
+
+pub struct Shared {
+    pub(super) seat: Seat,
+    pub(super) ledger: Ledger,
+    pub(super) cgroups: Tree,
+    pub(super) recycles: bool,
+    pub(super) roots: Roots,
+    pub(super) filters: RefCell<seccomp::Cache>,
+    pub(super) images: image::Store,
+    pub(super) files: Files,
+    pub(super) namespaces: Pool,
+    pub(super) cni: Cni,
+    pub(super) ports: Ports,
+    pub(super) starting: Semaphore,
+    pub(super) containers: RefCell<HashMap<Id, Rc<Container>>>,
+    pub(super) capacity: usize,
+    pub(super) retiring: Cell<bool>,
+    /// It ends once its containers are settled, without waiting for overdue cleanups.
+    pub(super) shutting_down: Cell<bool>,
+    /// A container has settled, or one of the two flags was set.
+    pub(super) settling: Notify,
+    pub(super) warnings: RefCell<Vec<String>>,
+    pub(super) on_change: Box<dyn Fn(Record)>,
+}
+
+impl Deref for Engine {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}
+
+fn capacity(descriptors: u64) -> usize {
+    let reserved = (Pool::DESCRIPTORS as u64 + 500).min(descriptors / 3);
+    ((descriptors - reserved) / DESCRIPTORS_EACH).clamp(1, MAX_CONTAINERS) as usize
+}
+
+impl Engine {
+    /// Takes the named seat, and recovers whatever a dead engine left there.
+    pub async fn open(setup: Setup, on_change: impl Fn(Record) + 'static) -> Result<Self, Failure> {
+        let path = setup.directory.engine(&setup.name);
+        let unusable = |error| Failure::io(Stage::Queued, format!("cannot use {path:?}"), error);
+        let seat = Seat::take(&setup.directory, &setup.name).map_err(unusable)?;
+        let taken = || Failure::new(Stage::Recovering, format!("engine {} is alive", setup.name));
+        Self::in_seat(
+            seat.ok_or_else(taken)?,
+            setup.settings,
+            Some(setup.cgroups),
+            on_change,
+        )
+        .await
+    }
+
+    /// Without `cgroups` it can only recover.
+    pub(super) async fn in_seat(
+        seat: Seat,
+        settings: Settings,
+        cgroups: Option<Parent>,
+        on_change: impl Fn(Record) + 'static,
+    ) -> Result<Self, Failure> {
+        let descriptors = spawn::prepare();
+        let (ledger, recovered) = Ledger::open(&seat).await?;
+        let (parent, moved) = choose_parent(&recovered, cgroups).await?;
+        let directory = seat.directory().clone();
+        let tree = format!("{}{}", directory.cgroup_prefix(), seat.name());
+        let engine = Self(Rc::new(Shared {
+            seat,
+            ledger,
+            cgroups: Tree::new(&parent, &tree, !settings.no_recycle),
+            recycles: !settings.no_recycle,
+            roots: Roots::new(directory.path()),
+            filters: RefCell::default(),
+            images: image::Store::new(directory.path(), settings.image),
+            files: Files::new(directory.path(), settings.files),
+            namespaces: Pool::default(),
+            cni: Cni::new(&settings.network, directory.path()),
+            ports: Ports::new(&settings.network),
+            starting: Semaphore::new(STARTING),
+            containers: RefCell::default(),
+            capacity: capacity(descriptors),
+            retiring: Cell::new(moved),
+            shutting_down: Cell::new(false),
+            settling: Notify::new(),
+            warnings: RefCell::default(),
+            on_change: Box::new(on_change),
+        }));
+        recovery::recover(&engine, recovered).await?;
+        Ok(engine)
+    }
+
+    pub(super) fn serves(&self) -> bool {
+        self.seat.name().role() == Role::Server
+    }
+
+    pub(super) fn all(&self) -> Vec<Rc<Container>> {
+        self.containers.borrow().values().cloned().collect()
+    }
+
+    pub(super) fn hello(&self) -> Hello {
+        Hello {
+            protocol: protocol::VERSION,
+            name: self.seat.name().clone(),
+            pid: std::process::id() as i32,
+            version: env!("CARGO_PKG_VERSION").into(),
+            binary: protocol::this_binary(),
+            capacity: self.capacity,
+            retiring: self.retiring.get(),
+            warnings: self.warnings.borrow().clone(),
+            containers: self.all().iter().map(|it| it.record(self)).collect(),
+        }
+    }
+
+    /// Returns when it is retiring and has nothing left to wait for.
+    pub(super) async fn until_done(&self) {
+        let patient = || self.serves() && !self.shutting_down.get();
+        let is_over = |container: &Rc<Container>| !patient() && container.is_settled();
+        while !(self.retiring.get() && self.containers.borrow().values().all(is_over)) {
+            self.settling.notified().await;
+        }
+    }
+
+    /// Leaves the seat for a later engine unless everything is released.
+    pub async fn close(self) {
+        if !self.containers.borrow().is_empty() {
+            return;
+        }
+        let vacated = async {
+            self.cgroups.remove(CLOSING_PATIENCE).await?;
+            let unvacated =
+                |error| Failure::io(Stage::Destroying, "cannot remove a journal", error);
+            if self.serves() {
+                self.ledger
+                    .make_results_durable()
+                    .await
+                    .map_err(unvacated)?;
+            }
+            self.seat.vacate().map_err(unvacated)
+        };
+        if let Err(failure) = vacated.await {
+            tracing::warn!("engine {}: {}", self.seat.name(), failure.message);
+        }
+    }
+}
+
+/// An engine stays with the cgroups of its journal. If new containers belong elsewhere, it takes
+/// none, which the second value says.
+async fn choose_parent(
+    recovered: &Recovered,
+    wanted: Option<Parent>,
+) -> Result<(Parent, bool), Failure> {
+    match (recovered.cgroups.clone(), wanted) {
+        (Some(recorded), wanted) => {
+            let same = wanted.is_some_and(|wanted| wanted.paths().eq(recorded.paths()));
+            Ok((recorded, !same))
+        }
+        (None, Some(wanted)) => Ok((wanted, false)),
+        (None, None) => Ok((Parent::discover(None).await?, true)),
+    }
+}
