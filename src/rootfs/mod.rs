@@ -20,6 +20,7 @@ mod tree;
 
 use std::{fmt::Display, io};
 
+pub use account::Accounts;
 pub use disk::{disk_usage, tree_usage};
 pub use files::{release, release_quickly};
 pub use process::exec_process;
