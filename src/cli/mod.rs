@@ -1,5 +1,6 @@
 //! A way in: the command line.
 
+mod batch;
 mod client;
 mod error;
 mod flags;
@@ -7,12 +8,19 @@ mod image;
 mod manual;
 mod outcome;
 mod print;
+mod records;
+mod run;
+mod signals;
 
 use std::{env, path::PathBuf, process::ExitCode};
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::journal::Directory;
+use crate::{
+    engine,
+    journal::{Directory, Role},
+    ring,
+};
 use error::{Error, Result};
 
 const EXAMPLES: &str = "\
@@ -34,6 +42,18 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run one container in the foreground
+    Run(Box<run::Run>),
+    /// Run a container for each line of JSON Lines, many at a time
+    Batch(Box<batch::Batch>),
+    /// List containers, live and finished
+    Ls(records::Ls),
+    /// Print the status of containers
+    Inspect(records::Inspect),
+    /// Print what a container wrote
+    Logs(records::Logs),
+    /// Remove finished containers, with their logs and sandboxes
+    Rm(records::Rm),
     #[command(flatten)]
     Client(client::Command),
     /// Pull, import, list and remove images
@@ -78,10 +98,30 @@ impl Global {
     fn directory(&self) -> Result<Directory> {
         Ok(Directory::open(&self.path()?)?)
     }
+
+    /// [`sweep`] for a command that may work without the directory, or without io_uring.
+    fn sweep(&self) {
+        let in_use = self.path().is_ok_and(|path| path.join("engines").exists());
+        if let Some(Ok(directory)) = in_use.then(|| self.directory())
+            && let Ok(engines) = directory.engines()
+            && engines.iter().any(|name| name.role() == Role::Foreground)
+        {
+            let _ = ring::block_on(sweep(&directory));
+        }
+    }
+}
+
+/// Cleans up after every `run` and `batch` that was killed.
+async fn sweep(directory: &Directory) {
+    engine::sweep(directory).await.iter().for_each(error::warn);
 }
 
 /// The `sortie` program.
 pub fn main() -> ExitCode {
+    // How sortie starts itself. It is no part of the interface, so the parser does not know it.
+    if env::args_os().nth(1).is_some_and(|word| word == "__engine") {
+        return engine::process_main();
+    }
     let done = match Cli::try_parse() {
         Ok(cli) => dispatch(cli.command, &cli.global),
         Err(error) => error::usage(&error),
@@ -91,6 +131,17 @@ pub fn main() -> ExitCode {
 
 fn dispatch(command: Command, global: &Global) -> Result<ExitCode> {
     match command {
+        // These sweep on their own ring, or have no use for the directory.
+        Command::Run(_) | Command::Batch(_) | Command::Completions(_) | Command::Man(_) => {}
+        _ => global.sweep(),
+    }
+    match command {
+        Command::Run(command) => command.run(global),
+        Command::Batch(command) => command.run(global),
+        Command::Ls(command) => command.run(global),
+        Command::Inspect(command) => command.run(global),
+        Command::Logs(command) => command.run(global),
+        Command::Rm(command) => command.run(global),
         Command::Client(command) => command.run(global),
         Command::Image(command) => command.run(global),
         Command::Completions(command) => command.run(),

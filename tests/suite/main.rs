@@ -6,6 +6,12 @@
 
 #[macro_use]
 mod harness;
+
+mod batch;
 mod files;
 mod images;
+mod inputs;
+mod records;
+mod results;
+mod run;
 mod server;

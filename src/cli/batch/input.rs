@@ -1,0 +1,130 @@
+//! Turns the lines of a batch into jobs, reading no further ahead than a few of them.
+
+use std::{
+    fs::File,
+    io,
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use indicatif::ProgressBar;
+use serde::Deserialize;
+use tokio::sync::mpsc;
+
+use crate::{
+    cli::{Error, Result, flags::here},
+    ring::Fd,
+    spec::{
+        Id, Spec, SpecError, from_json,
+        text::{Line, Splitter},
+    },
+};
+
+const READ_BYTES: usize = 64 << 10;
+const READ_AHEAD: usize = 16;
+
+pub struct Job {
+    pub line: u64,
+    pub id: Id,
+    pub spec: std::result::Result<Arc<Spec>, SpecError>,
+}
+
+pub struct Input {
+    path: PathBuf,
+    file: File,
+    /// None for a pipe.
+    size: Option<u64>,
+}
+
+impl Input {
+    pub fn open(path: &Path) -> Result<Self> {
+        let open = || {
+            let file = match path == Path::new("-") {
+                true => io::stdin().as_fd().try_clone_to_owned()?.into(),
+                false => File::open(path)?,
+            };
+            let about = file.metadata()?;
+            if about.is_dir() {
+                return Err(io::Error::from_raw_os_error(libc::EISDIR));
+            }
+            let (path, size) = (path.into(), about.is_file().then_some(about.len()));
+            Ok(Self { path, file, size })
+        };
+        open().map_err(|error| cannot_read(path, error))
+    }
+
+    /// Starts reading. The length of `bar` is a guess until the end is reached.
+    pub fn jobs(self, bar: ProgressBar) -> mpsc::Receiver<Result<Job>> {
+        let (sender, jobs) = mpsc::channel(READ_AHEAD);
+        tokio::task::spawn_local(self.read(sender, bar));
+        jobs
+    }
+
+    async fn read(self, jobs: mpsc::Sender<Result<Job>>, bar: ProgressBar) -> Option<()> {
+        let (file, base) = (Fd::from(std::os::fd::OwnedFd::from(self.file)), here());
+        let mut splitter = Splitter::new(Spec::MAX_BYTES);
+        let (mut bytes, mut newlines, mut count) = (0, 0, 0);
+        loop {
+            let piece = match file.read(READ_BYTES).await {
+                Ok(piece) => piece,
+                Err(error) => return jobs.send(Err(cannot_read(&self.path, error))).await.ok(),
+            };
+            match piece.is_empty() {
+                true => splitter.end(),
+                false => splitter.push(&piece),
+            }
+            bytes += piece.len() as u64;
+            newlines += piece.iter().filter(|byte| **byte == b'\n').count() as u64;
+            if let Some(size) = self.size {
+                bar.set_length((newlines as f64 * size as f64 / bytes as f64) as u64);
+            }
+            while let Some(line) = splitter.next_line() {
+                count += 1;
+                jobs.send(Ok(job(line, &base))).await.ok()?;
+            }
+            if piece.is_empty() {
+                bar.set_length(count);
+                return None;
+            }
+        }
+    }
+}
+
+fn cannot_read(path: &Path, error: io::Error) -> Error {
+    Error::io(format_args!("cannot read {path:?}"), error)
+}
+
+fn job(Line { number, text }: Line, base: &Path) -> Job {
+    let spec = text.clone().and_then(|text| parse(&text, base));
+    let id = match &spec {
+        Ok(spec) => spec.id.clone(),
+        Err(_) => text.ok().and_then(|text| id_in(&text)),
+    };
+    Job {
+        line: number,
+        id: id.unwrap_or_else(Id::generate),
+        spec,
+    }
+}
+
+fn parse(text: &str, base: &Path) -> std::result::Result<Arc<Spec>, SpecError> {
+    if text.starts_with('[') || text == "{" {
+        let reason =
+            "a batch has one whole JSON object on each line; jq -c '.[]' makes that of a list";
+        return Err(SpecError(reason.into()));
+    }
+    let mut spec: Spec = from_json(text.as_bytes())?;
+    spec.make_absolute(base);
+    spec.validate()?;
+    Ok(spec.into())
+}
+
+/// So that the status of an invalid spec can still be matched by its id.
+fn id_in(text: &str) -> Option<Id> {
+    #[derive(Deserialize)]
+    struct Named {
+        id: Id,
+    }
+    from_json(text.as_bytes()).ok().map(|Named { id }| id)
+}

@@ -1,0 +1,196 @@
+//! `sortie batch`: a container for each line of its input, in memory that does not grow with it.
+
+mod earlier;
+mod engines;
+mod input;
+mod ledger;
+mod pins;
+mod report;
+
+use std::{path::PathBuf, process::ExitCode, sync::Arc, thread, time::Duration};
+
+use clap::Args;
+use tokio::{
+    sync::{Semaphore, mpsc},
+    task::JoinHandle,
+};
+
+use super::{Error, Global, Result, error::warn, signals::Signals, sweep};
+use crate::{
+    cgroup,
+    engine::{self, Setup, protocol::Command},
+    journal::{EngineName, Role},
+    ring,
+    spec::Span,
+};
+use engines::{Engines, Event};
+use input::{Input, Job};
+use ledger::Ledger;
+use pins::Pins;
+use report::Report;
+
+const MAX_JOBS: i64 = 100_000;
+const KILL_ALL: Command = Command::Shutdown {
+    grace: Some(Span(Duration::ZERO)),
+};
+
+#[derive(Args)]
+#[command(
+    after_help = r#"Each line is a spec, such as {"id": "a", "command": ["sleep", "1"], "limits": {"memory": "64m"}}.
+A status is printed as each finishes. Ctrl-C stops what runs, and a second one kills it. The exit
+code is 0 if every container exited 0, 1 if not, and 125 if a line was invalid or sortie failed.
+
+Examples:
+  sortie batch -j 100 jobs.jsonl > results.jsonl
+  sortie batch --resume --retry jobs.jsonl
+  make-jobs | sortie batch --pin-cpus -"#
+)]
+pub struct Batch {
+    /// JSON Lines of specs; - is stdin
+    file: PathBuf,
+    /// How many run at once [default: the number of processors]
+    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=MAX_JOBS))]
+    jobs: Option<u32>,
+    #[command(flatten)]
+    policy: earlier::Policy,
+    /// Give each job a processor of its own
+    #[arg(long)]
+    pin_cpus: bool,
+    /// Show no progress bar
+    #[arg(short, long)]
+    quiet: bool,
+    #[command(flatten)]
+    settings: engine::Settings,
+}
+
+impl Batch {
+    pub fn run(self, global: &Global) -> Result<ExitCode> {
+        let input = Input::open(&self.file)?;
+        ring::block_on(async {
+            let directory = global.directory()?;
+            let cgroups = cgroup::Parent::discover(self.settings.cgroup_parent.as_deref()).await?;
+            sweep(&directory).await;
+            let setup = Setup {
+                directory,
+                name: EngineName::generate(Role::Foreground),
+                settings: self.settings.clone(),
+                cgroups: cgroups.clone(),
+            };
+            let code = self.work(input, setup).await;
+            cgroups.leave().await;
+            code
+        })?
+    }
+
+    async fn work(&self, input: Input, setup: Setup) -> Result<ExitCode> {
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let jobs = self.jobs.map_or(cores, |jobs| jobs as usize);
+        let pins = self.pin_cpus.then(Pins::of_this_process).transpose()?;
+        if let Some(most) = pins.as_ref().map(Pins::count).filter(|most| jobs > *most) {
+            return Err(format!("--pin-cpus has {most} processors: give -j {most} or less").into());
+        }
+        let signals = Signals::catch(&[libc::SIGHUP, libc::SIGINT, libc::SIGTERM])?;
+        let (engines, events) = Engines::new(setup, cores);
+        let (report, writer) = Report::start(self.quiet);
+        let course = Course {
+            jobs: Some(input.jobs(report.bar.clone())),
+            next: None,
+            slots: Semaphore::new(jobs).into(),
+            ledger: Ledger::new(engines, report, self.policy, pins),
+            events,
+            signals,
+            writer: Some(writer),
+            interrupted: false,
+            error: None,
+        };
+        course.follow().await
+    }
+}
+
+/// All that can happen next in a batch.
+struct Course {
+    /// None once no more are taken.
+    jobs: Option<mpsc::Receiver<Result<Job>>>,
+    /// The job that waits for a slot.
+    next: Option<Job>,
+    slots: Arc<Semaphore>,
+    ledger: Ledger,
+    events: mpsc::UnboundedReceiver<Event>,
+    signals: Signals,
+    writer: Option<JoinHandle<Result>>,
+    interrupted: bool,
+    error: Option<Error>,
+}
+
+impl Course {
+    async fn follow(mut self) -> Result<ExitCode> {
+        while !self.ledger.is_done() {
+            self.step().await;
+        }
+        self.ledger.stop(&Command::Retire);
+        while !self.ledger.engines.is_empty() {
+            self.step().await;
+        }
+        let code = self.ledger.report.finish(self.interrupted);
+        if let Some(writer) = self.writer {
+            tokio::select! {
+                written = writer => written.map_err(|error| error.to_string())??,
+                _ = self.signals.next() => return Err("interrupted with statuses unwritten".into()),
+            }
+        }
+        if self.interrupted {
+            warn("interrupted; --resume goes on from here");
+        }
+        self.error.map_or(Ok(code), Err)
+    }
+
+    /// Whatever fails ends the admission, and what runs already is still seen through.
+    async fn step(&mut self) {
+        let done = tokio::select! {
+            biased;
+            _ = self.signals.next() => {
+                let again = std::mem::replace(&mut self.interrupted, true);
+                self.stop(&if again { KILL_ALL } else { Command::Shutdown { grace: None } });
+                Ok(())
+            }
+            Some(Ok(written)) = async { Some(self.writer.as_mut()?.await) } => {
+                self.writer = None;
+                self.stop(&KILL_ALL);
+                written
+            }
+            Some(event) = self.events.recv() => self.ledger.handle(event).await,
+            Ok(slot) = self.slots.clone().acquire_owned(), if self.next.is_some() => {
+                match self.next.take() {
+                    Some(job) => self.ledger.admit(job, slot).await,
+                    None => Ok(()),
+                }
+            }
+            Some(job) = async { Some(self.jobs.as_mut()?.recv().await) }, if self.next.is_none() => {
+                self.take(job)
+            }
+        };
+        if let Err(error) = done {
+            self.error.get_or_insert(error);
+            self.close();
+        }
+    }
+
+    fn take(&mut self, job: Option<Result<Job>>) -> Result {
+        self.next = job.transpose()?;
+        match &self.next {
+            Some(job) => self.ledger.make_room_for(job),
+            None => self.close(),
+        }
+        Ok(())
+    }
+
+    fn close(&mut self) {
+        (self.jobs, self.next) = (None, None);
+        self.ledger.close();
+    }
+
+    fn stop(&mut self, command: &Command) {
+        (self.jobs, self.next) = (None, None);
+        self.ledger.stop(command);
+    }
+}

@@ -1,0 +1,127 @@
+//! Prints statuses and progress, and keeps the score.
+
+use std::{
+    io::{self, IsTerminal, Write},
+    process::ExitCode,
+    sync::mpsc,
+    time::Duration,
+};
+
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use serde::Serialize;
+use tokio::{sync::OwnedSemaphorePermit, task::JoinHandle};
+
+use crate::{
+    cli::{Error, Result, error::warn, outcome},
+    spec::{Outcome, Status},
+};
+
+/// Each is also in its status; a file of the wrong kind would repeat it for every line.
+const MOST_WARNINGS: u64 = 10;
+
+/// One of the `-j` places. A job keeps it until its status is written, so that a slow reader
+/// holds the batch back instead of filling its memory.
+pub type Slot = OwnedSemaphorePermit;
+
+#[derive(Serialize)]
+struct Numbered<'a> {
+    #[serde(flatten)]
+    status: &'a Status,
+    line: u64,
+}
+
+pub struct Report {
+    pub bar: ProgressBar,
+    lines: mpsc::Sender<(Vec<u8>, Option<Slot>)>,
+    failed: u64,
+    invalid: u64,
+    warnings: u64,
+}
+
+impl Report {
+    /// The writer ends after the report is dropped, or at its first error. It has a thread, so
+    /// that a reader who has stopped reading cannot keep a signal from being handled.
+    pub fn start(quiet: bool) -> (Self, JoinHandle<Result>) {
+        let bar = progress_bar(quiet);
+        let (lines, queue) = mpsc::channel();
+        let shown = bar.clone();
+        let report = Self {
+            bar,
+            lines,
+            failed: 0,
+            invalid: 0,
+            warnings: 0,
+        };
+        let write = move || write_lines(&queue, &shown).map_err(Error::output);
+        (report, tokio::task::spawn_blocking(write))
+    }
+
+    pub fn status(&mut self, line: u64, status: &Status, slot: Option<Slot>) {
+        self.failed += u64::from(!succeeded(status));
+        let mut bytes = serde_json::to_vec(&Numbered { status, line }).unwrap_or_default();
+        bytes.push(b'\n');
+        let _ = self.lines.send((bytes, slot));
+        self.bar.inc(1);
+        if self.failed > 0 && !self.bar.is_hidden() {
+            self.bar.set_message(format!(", {} failed", self.failed));
+        }
+    }
+
+    pub fn count_invalid(&mut self, message: &str) {
+        self.invalid += 1;
+        self.warn(message);
+    }
+
+    pub fn warn(&mut self, message: &str) {
+        self.warnings += 1;
+        match self.warnings {
+            ..=MOST_WARNINGS => self.bar.suspend(|| warn(message)),
+            next if next == MOST_WARNINGS + 1 => self.bar.suspend(|| warn("and more like these")),
+            _ => {}
+        }
+    }
+
+    pub fn finish(self, interrupted: bool) -> ExitCode {
+        match (self.invalid, self.failed) {
+            (0, 0) if !interrupted => ExitCode::SUCCESS,
+            (0, _) => ExitCode::FAILURE,
+            _ => outcome::OWN_FAILURE.into(),
+        }
+    }
+}
+
+/// A pod has no command, and being stopped is how it ends.
+fn succeeded(status: &Status) -> bool {
+    match status.outcome {
+        Some(Outcome::Exited) => outcome::exit_code(status) == 0,
+        Some(Outcome::Stopped) => status.spec.pod,
+        _ => false,
+    }
+}
+
+fn progress_bar(quiet: bool) -> ProgressBar {
+    if quiet || !io::stderr().is_terminal() {
+        return ProgressBar::hidden();
+    }
+    let template = "{wide_bar} {human_pos}/{human_len} done{msg}, {elapsed}";
+    let style = ProgressStyle::with_template(template).unwrap_or(ProgressStyle::default_bar());
+    let bar = ProgressBar::with_draw_target(None, ProgressDrawTarget::stderr_with_hz(5));
+    bar.enable_steady_tick(Duration::from_secs(1));
+    bar.with_style(style).with_finish(ProgressFinish::Abandon)
+}
+
+fn write_lines(
+    queue: &mpsc::Receiver<(Vec<u8>, Option<Slot>)>,
+    bar: &ProgressBar,
+) -> io::Result<()> {
+    let shares_the_screen = io::stdout().is_terminal();
+    while let Ok(first) = queue.recv() {
+        let waiting: (Vec<_>, Vec<_>) = [first].into_iter().chain(queue.try_iter()).unzip();
+        let write = || io::stdout().write_all(&waiting.0.concat());
+        match shares_the_screen {
+            true => bar.suspend(write)?,
+            false => write()?,
+        }
+    }
+    Ok(())
+}

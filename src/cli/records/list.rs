@@ -1,0 +1,173 @@
+//! `sortie ls`.
+
+use std::{collections::HashMap, process::ExitCode};
+
+use clap::Args;
+use serde::de::{DeserializeOwned, value::StrDeserializer};
+
+use crate::{
+    cli::{Error, Global, Result, client::live, error::warn, print},
+    engine,
+    journal::{Directory, Lookup},
+    spec::{Outcome, Signal, State, Status, Timestamp},
+};
+
+const COMMAND_CHARS: usize = 40;
+
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  sortie ls
+  sortie ls --state running --label team=search
+  sortie ls --outcome out_of_memory,timed_out --quiet
+  sortie ls --json | jq -r '[.id, .usage.cpu_seconds] | @tsv'")]
+pub struct Ls {
+    /// Only those in one of these states
+    #[arg(long, value_delimiter = ',', value_parser = named::<State>)]
+    state: Vec<State>,
+    /// Only those with one of these outcomes
+    #[arg(long, value_delimiter = ',', value_parser = named::<Outcome>)]
+    outcome: Vec<Outcome>,
+    /// Only those with this label; repeatable
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    label: Vec<String>,
+    /// Print only the ids
+    #[arg(short, long)]
+    quiet: bool,
+    /// Accepted for Docker's sake: finished containers are always listed
+    #[arg(short, long)]
+    all: bool,
+}
+
+/// A variant by its name in JSON.
+fn named<T: DeserializeOwned>(name: &str) -> std::result::Result<T, serde::de::value::Error> {
+    T::deserialize(StrDeserializer::new(
+        &name.trim().to_lowercase().replace('-', "_"),
+    ))
+}
+
+impl Ls {
+    pub fn run(self, global: &Global) -> Result<ExitCode> {
+        let wanted = statuses(global, &self.state, &self.label)?.filter(|status| {
+            self.outcome.is_empty() || status.outcome.is_some_and(|it| self.outcome.contains(&it))
+        });
+        if self.quiet {
+            oldest_first(wanted, |status| status.id.clone()).try_for_each(print::line)?;
+        } else if global.json {
+            let json = |status: &Status| serde_json::to_string(status).unwrap_or_default();
+            oldest_first(wanted, json).try_for_each(print::line)?;
+        } else {
+            let header = ["ID", "STATE", "OUTCOME", "AGE", "COMMAND", "BLOCKED ON"];
+            print::table(header, oldest_first(wanted, row))?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// Keeps only what will be shown of each, since there may be millions.
+fn oldest_first<T>(
+    statuses: impl Iterator<Item = Status>,
+    show: impl Fn(&Status) -> T,
+) -> impl Iterator<Item = T> {
+    let keyed = |status: Status| (queued(&status), show(&status), status.id);
+    let mut shown: Vec<_> = statuses.map(keyed).collect();
+    shown.sort_unstable_by(|a, b| (a.0, &a.2).cmp(&(b.0, &b.2)));
+    shown.into_iter().map(|(_, shown, _)| shown)
+}
+
+fn queued(status: &Status) -> Option<Timestamp> {
+    status.times.get(&State::Queued).copied()
+}
+
+fn row(status: &Status) -> [String; 6] {
+    let age = |since| print::age(Timestamp::now().since(since));
+    let signal = status.signal.and_then(Signal::from_number);
+    let outcome = match (status.outcome, status.exit_code, signal) {
+        (None, ..) => String::new(),
+        (Some(outcome), Some(code), _) => format!("{outcome} ({code})"),
+        (Some(outcome), _, Some(signal)) => format!("{outcome} ({signal})"),
+        (Some(outcome), ..) => outcome.to_string(),
+    };
+    let blocked = status.blocked_on.as_ref().map(|on| {
+        let error = on.error.as_ref().map(|error| format!(": {error}"));
+        format!(
+            "{} for {}{}",
+            on.step,
+            age(on.since),
+            error.unwrap_or_default()
+        )
+    });
+    let state = match status.paused && status.state == State::Running {
+        true => "paused".into(),
+        false => status.state.to_string(),
+    };
+    let age = queued(status).map(age).unwrap_or_default();
+    [
+        status.id.to_string(),
+        state,
+        outcome,
+        age,
+        command(status),
+        blocked.unwrap_or_default(),
+    ]
+}
+
+fn command(status: &Status) -> String {
+    let spec = &status.spec;
+    let words: Vec<&str> = (spec.entrypoint.iter().flatten().chain(&spec.command))
+        .map(String::as_str)
+        .collect();
+    let whole = match (&spec.image, &spec.bundle) {
+        _ if !words.is_empty() => words.join(" "),
+        (Some(image), _) => format!("({image})"),
+        (_, Some(bundle)) => format!("({})", bundle.display()),
+        _ => "(pod)".into(),
+    };
+    match whole.chars().nth(COMMAND_CHARS) {
+        Some(_) => format!("{whole:.kept$}...", kept = COMMAND_CHARS - 3),
+        None => whole,
+    }
+}
+
+/// Those in any of `states` that have all of `labels`, in no order.
+pub fn statuses<'a>(
+    global: &Global,
+    states: &'a [State],
+    labels: &'a [String],
+) -> Result<Box<dyn Iterator<Item = Status> + 'a>> {
+    if let Some(statuses) = live::list(global, states, labels)? {
+        return Ok(Box::new(statuses.into_iter()));
+    }
+    let wanted = |status: &Status| {
+        let has = |label: &String| match label.split_once('=') {
+            Some((name, value)) => status.spec.labels.get(name).is_some_and(|it| it == value),
+            None => status.spec.labels.contains_key(label),
+        };
+        (states.is_empty() || states.contains(&status.state)) && labels.iter().all(has)
+    };
+    Ok(Box::new(stored(global.directory()?)?.filter(wanted)))
+}
+
+fn stored(directory: Directory) -> Result<impl Iterator<Item = Status>> {
+    let cannot_list = |error| Error::io(format_args!("cannot list {:?}", directory.path()), error);
+    let (ids, engines) = (
+        directory.ids().map_err(cannot_list)?,
+        directory.engines().map_err(cannot_list)?,
+    );
+    // An engine that has just ended has no journal any more, and its results are stored.
+    let journals = engines
+        .iter()
+        .flat_map(|name| engine::recorded(&directory, name));
+    let mut live: HashMap<_, _> = (journals.flatten())
+        .map(|record| (record.status.id.clone(), record.status))
+        .collect();
+    Ok(ids.filter_map(move |id| match directory.lookup(&id) {
+        Lookup::Finished(record) => Some(record.status),
+        Lookup::Live(_) => live.remove(&id),
+        Lookup::Absent => None,
+        Lookup::Damaged(reason) => {
+            warn(format_args!("{id}: {reason}"));
+            None
+        }
+    }))
+}

@@ -1,0 +1,113 @@
+//! `sortie logs`.
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+    thread,
+};
+
+use clap::Args;
+
+use super::unknown;
+use crate::{
+    cli::{Error, Global, Result, client::live, error::warn},
+    journal::{Directory, Lookup, Role, Seat},
+    output::{Stream, Tail},
+    spec::Id,
+};
+
+#[derive(Args, Clone)]
+#[command(after_help = "\
+The container's stdout goes to stdout and its stderr to stderr, byte for byte.
+
+Examples:
+  sortie logs job-42
+  sortie logs --follow --stream stderr job-42")]
+pub struct Logs {
+    /// The container
+    id: Id,
+    /// Go on until the container has finished
+    #[arg(short, long)]
+    follow: bool,
+    /// Print only stdout or stderr, on stdout
+    #[arg(long)]
+    stream: Option<Stream>,
+    /// Skip this many bytes of the stream
+    #[arg(
+        long,
+        value_name = "BYTES",
+        requires = "stream",
+        default_value_t,
+        hide_default_value = true
+    )]
+    offset: u64,
+}
+
+impl Logs {
+    pub fn run(self, global: &Global) -> Result<ExitCode> {
+        if global.json {
+            return Err("logs are raw bytes, and have no --json".into());
+        }
+        let stdout = || self.copy(global, self.stream.unwrap_or_default(), &mut io::stdout());
+        let stderr = || self.copy(global, Stream::Stderr, &mut io::stderr());
+        match (self.stream, self.follow) {
+            (Some(_), _) => stdout()?,
+            (None, false) => stdout().and_then(|()| stderr())?,
+            (None, true) => {
+                let (logs, global) = (self.clone(), global.clone());
+                // Not scoped: if stdout fails, the other stream is not waited for.
+                let other =
+                    thread::spawn(move || logs.copy(&global, Stream::Stderr, &mut io::stderr()));
+                stdout()?;
+                other.join().map_err(|_| "cannot follow stderr")??;
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn copy(&self, global: &Global, stream: Stream, output: &mut dyn Write) -> Result {
+        let Self {
+            id, follow, offset, ..
+        } = self;
+        if live::logs(global, id, stream, *offset, *follow, output)?.is_some() {
+            return Ok(());
+        }
+        let directory = global.directory()?;
+        if let Lookup::Absent = directory.lookup(id) {
+            return Err(unknown(id));
+        }
+        let (folder, watched) = (directory.container(id), id.clone());
+        let is_live = Box::new(move || may_write(&directory, &watched));
+        let cannot_read = |error| {
+            Error::io(
+                format_args!("{id}: cannot read its {}", stream.name()),
+                error,
+            )
+        };
+        let mut tail =
+            Tail::open(&folder, stream, *offset, follow.then_some(is_live)).map_err(cannot_read)?;
+        if tail.start() > *offset {
+            let (name, start) = (stream.name(), tail.start());
+            warn(format_args!(
+                "{id}: rotation has removed the first {start} bytes of {name}"
+            ));
+        }
+        while let Some(bytes) = tail.blocking_next() {
+            let written = output.write_all(&bytes.map_err(cannot_read)?);
+            written
+                .and_then(|()| output.flush())
+                .map_err(Error::output)?;
+        }
+        Ok(())
+    }
+}
+
+/// A container whose `run` or `batch` was killed stays live on record until the next sweep.
+fn may_write(directory: &Directory, id: &Id) -> bool {
+    match directory.lookup(id) {
+        Lookup::Live(Some(owner)) if owner.role() == Role::Foreground => {
+            matches!(Seat::take_existing(directory, &owner), Ok(None))
+        }
+        found => matches!(found, Lookup::Live(_)),
+    }
+}

@@ -1,0 +1,134 @@
+//! `ls`, `inspect`, `logs` and `rm`. Each asks the server if one listens, since it knows live
+//! containers best and may be all that this user can reach. Otherwise it reads the directory.
+
+mod list;
+mod logs;
+
+use std::process::ExitCode;
+
+use clap::Args;
+
+pub use list::Ls;
+pub use logs::Logs;
+
+use super::{Error, Global, Result, client::live, error::warn, outcome, print};
+use crate::{
+    engine,
+    journal::{Directory, Lookup},
+    spec::{Id, State, Status},
+};
+
+fn unknown(id: &Id) -> Error {
+    format!("{id}: no such container (sortie ls lists them)").into()
+}
+
+/// Goes on past an id that fails, and then fails as a whole.
+fn for_each(ids: impl IntoIterator<Item = Id>, act: impl Fn(&Id) -> Result) -> Result<ExitCode> {
+    let mut code = ExitCode::SUCCESS;
+    for id in ids {
+        match act(&id) {
+            Err(Error::Message(message)) => {
+                warn(message);
+                code = outcome::OWN_FAILURE.into();
+            }
+            other => other?,
+        }
+    }
+    Ok(code)
+}
+
+fn stored(directory: &Directory, id: &Id) -> Result<Status> {
+    let mut found = directory.lookup(id);
+    if let Lookup::Live(Some(owner)) = &found {
+        let records = engine::recorded(directory, owner).unwrap_or_default();
+        match records.into_iter().find(|record| record.status.id == *id) {
+            Some(record) => return Ok(record.status),
+            // It finished between the two looks.
+            None => found = directory.lookup(id),
+        }
+    }
+    match found {
+        Lookup::Finished(record) => Ok(record.status),
+        Lookup::Absent => Err(unknown(id)),
+        Lookup::Live(_) => {
+            Err(format!("{id}: it is live, but its engine has no record of it yet").into())
+        }
+        Lookup::Damaged(reason) => Err(format!("{id}: {reason}").into()),
+    }
+}
+
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  sortie inspect job-42
+  sortie inspect --json job-42 job-43 | jq .usage")]
+pub struct Inspect {
+    /// The containers; with --json each status is one line
+    #[arg(required = true, value_name = "ID")]
+    ids: Vec<Id>,
+}
+
+impl Inspect {
+    pub fn run(self, global: &Global) -> Result<ExitCode> {
+        for_each(self.ids, |id| {
+            let status = match live::inspect(global, id)? {
+                Some(status) => status,
+                None => stored(&global.directory()?, id)?,
+            };
+            match global.json {
+                true => print::json(&status),
+                false => print::pretty_json(&status),
+            }
+        })
+    }
+}
+
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  sortie rm job-42 job-43
+  sortie rm --force web
+  sortie rm --all")]
+pub struct Rm {
+    /// The containers
+    #[arg(required_unless_present = "all", value_name = "ID")]
+    ids: Vec<Id>,
+    /// Destroy a container of the server first, if it is live
+    #[arg(short, long)]
+    force: bool,
+    /// Every finished container that was not started with --keep
+    #[arg(short, long, conflicts_with_all = ["ids", "force"])]
+    all: bool,
+}
+
+impl Rm {
+    pub fn run(mut self, global: &Global) -> Result<ExitCode> {
+        if self.all {
+            let statuses = list::statuses(global, &[State::Finished], &[])?;
+            let unkept = statuses.filter(|status| !status.spec.keep);
+            self.ids = unkept.map(|status| status.id).collect();
+        }
+        for_each(self.ids, |id| {
+            if live::remove(global, id, self.force)?.is_none() {
+                remove_stored(&global.directory()?, id)?;
+            }
+            match global.json {
+                true => print::json(&serde_json::json!({"id": id, "removed": true})),
+                false => print::line(id),
+            }
+        })
+    }
+}
+
+fn remove_stored(directory: &Directory, id: &Id) -> Result {
+    use crate::journal::Role::Server;
+    let remedy = match directory.lookup(id) {
+        Lookup::Absent => return Err(unknown(id)),
+        Lookup::Finished(_) | Lookup::Damaged(_) => return Ok(engine::forget(directory, id)?),
+        Lookup::Live(Some(owner)) if owner.role() == Server => {
+            "start sortie serve, then use --force"
+        }
+        Lookup::Live(_) => "end the run or batch that it belongs to",
+    };
+    Err(format!("{id}: it is not finished: {remedy}").into())
+}
