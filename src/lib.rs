@@ -19,3 +19,14 @@ mod spec;
 mod sys;
 
 pub use cli::main;
+
+/// For the benchmarks. Not a stable interface.
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::{
+        ring::{Fd, block_on, read_file},
+        spawn::{Options, Plan, spawn},
+        spec::{Exit, blueprint::Blueprint, bundle::Bundle},
+    };
+}
