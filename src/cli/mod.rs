@@ -10,6 +10,7 @@ mod outcome;
 mod print;
 mod records;
 mod run;
+mod serve;
 mod signals;
 
 use std::{env, path::PathBuf, process::ExitCode};
@@ -54,6 +55,7 @@ enum Command {
     Logs(records::Logs),
     /// Remove finished containers, with their logs and sandboxes
     Rm(records::Rm),
+    Serve(Box<serve::Serve>),
     #[command(flatten)]
     Client(client::Command),
     /// Pull, import, list and remove images
@@ -142,6 +144,7 @@ fn dispatch(command: Command, global: &Global) -> Result<ExitCode> {
         Command::Inspect(command) => command.run(global),
         Command::Logs(command) => command.run(global),
         Command::Rm(command) => command.run(global),
+        Command::Serve(serve) => serve.run(global),
         Command::Client(command) => command.run(global),
         Command::Image(command) => command.run(global),
         Command::Completions(command) => command.run(),

@@ -1,8 +1,206 @@
-//! A way in: the front, with its HTTP API.
+//! The front: the HTTP API, admission, the way from an id to its engine, and the event stream.
+//!
+//! It owns nothing that it cannot rebuild from the engines and the directory, so it may be killed
+//! at any moment. All of it runs on one thread; what touches many files runs beside it.
 
+mod admission;
+mod api;
+mod config;
 mod error;
+mod events;
+mod find;
+mod fleet;
+mod history;
+mod index;
+mod launch;
+mod list;
+mod metrics;
+mod reaper;
+mod retention;
+mod shared;
+mod socket;
+mod supervise;
+mod systemd;
 
-pub use error::{ApiError, ErrorBody};
+use std::{sync::Arc, time::Duration};
 
-/// In the directory.
-pub const SOCKET: &str = "sortie.sock";
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::{Semaphore, watch},
+    task::spawn_local,
+    time::timeout,
+};
+
+use self::{
+    admission::Admission,
+    events::{Events, Kind},
+    fleet::{Engine, Fleet},
+    index::{Index, View},
+    metrics::Metrics,
+    reaper::Reaper,
+    retention::Retention,
+    shared::Shared,
+    socket::Socket,
+};
+pub use self::{
+    config::Config,
+    error::{ApiError, Code, ErrorBody},
+    socket::SOCKET,
+};
+use crate::{
+    engine::Setup,
+    journal::{Directory, Record},
+    spawn,
+    spec::{Failure, Stage, State},
+};
+
+/// How long a request waits for a recovery before it is answered with `recovering`.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// Listings and removals at once, so that they leave threads for single lookups.
+const BULK_JOBS: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Phase {
+    /// The engines that were found have not all said what they hold.
+    Recovering,
+    Serving,
+    /// The event log and retention have also caught up with what ended while no front ran.
+    Reconciled,
+}
+
+struct Front {
+    config: Config,
+    /// What every new engine is given, under a name of its own.
+    setup: Setup,
+    phase: watch::Sender<Phase>,
+    index: Shared<Index>,
+    fleet: Fleet,
+    admission: Admission,
+    events: Events,
+    retention: Retention,
+    reaper: Reaper,
+    metrics: Metrics,
+    bulk: Arc<Semaphore>,
+}
+
+impl Front {
+    fn directory(&self) -> &Directory {
+        &self.setup.directory
+    }
+
+    async fn reached(&self, phase: Phase) {
+        if *self.phase.borrow() < phase {
+            let _ = self.phase.subscribe().wait_for(|now| *now >= phase).await;
+        }
+    }
+
+    /// Makes a change that an engine reported known to everybody.
+    fn publish(&self, engine: &Arc<Engine>, record: Record) {
+        let view = View::new(record);
+        let before = self.index.lock().update(engine, &view);
+        let status = view.status();
+        if before.as_ref().is_some_and(|it| it.json == view.json) {
+            return;
+        }
+        let before = before.map(|view| view.status().state);
+        self.events.append(Kind::of(before, status.state), &view);
+        self.metrics.observe(before, status);
+        if status.state == State::Finished {
+            self.retention.add(status);
+            self.reaper.container_finished();
+            self.fleet.container_finished(engine);
+        }
+    }
+
+    /// Runs `job`, which may wait for the disk, on another thread.
+    async fn on_disk<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Directory) -> T + Send + 'static,
+    ) -> T {
+        let directory = self.directory().clone();
+        match tokio::task::spawn_blocking(move || job(&directory)).await {
+            Ok(output) => output,
+            Err(error) => std::panic::resume_unwind(error.into_panic()),
+        }
+    }
+
+    /// As [`on_disk`](Self::on_disk), for a job that may take long.
+    async fn in_bulk<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Directory) -> T + Send + 'static,
+    ) -> T {
+        let turn = self.bulk.clone().acquire_owned().await;
+        self.on_disk(move |directory| (job(directory), turn).0)
+            .await
+    }
+}
+
+fn cannot<E: Into<std::io::Error>>(what: &str) -> impl FnOnce(E) -> Failure {
+    move |error| Failure::io(Stage::Recovering, format!("cannot {what}"), error)
+}
+
+/// Serves the directory of `setup` until a signal ends the front, or a shutdown ends everything.
+/// It runs inside `ring::block_on`.
+pub async fn serve(config: Config, setup: Setup) -> Result<(), Failure> {
+    let mut terminate = signal(SignalKind::terminate()).map_err(cannot("catch signals"))?;
+    let mut interrupt = signal(SignalKind::interrupt()).map_err(cannot("catch signals"))?;
+    // Every waiting client is a descriptor.
+    let descriptors = spawn::prepare().min(1 << 20) as usize;
+    let socket = Socket::bind(&setup.directory, &config).await?;
+    let engines = config.engines();
+    let front = Arc::new(Front {
+        phase: watch::Sender::new(Phase::Recovering),
+        index: Shared::default(),
+        fleet: Fleet::new(engines),
+        admission: Admission::new(engines, config.max_queued(descriptors)),
+        events: Events::open(setup.directory.path(), config.event_bytes()),
+        retention: Retention::new(&config),
+        reaper: Reaper::default(),
+        metrics: Metrics::new(),
+        bulk: Arc::new(Semaphore::new(BULK_JOBS)),
+        config,
+        setup,
+    });
+    spawn_local(reaper::start(front.clone()).map_err(cannot("become a subreaper"))?);
+    supervise::adopt_all(&front).map_err(cannot("list the engines"))?;
+    spawn_local(recover(front.clone()));
+    spawn_local(retention::run(front.clone()));
+    spawn_local({
+        let front = front.clone();
+        async move { front.events.keep_flushed().await }
+    });
+    let ended = tokio::select! {
+        ended = supervise::run(&front) => ended,
+        never = socket.accept(&front, descriptors) => match never {},
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    };
+    systemd::notify("STOPPING=1");
+    front.events.flush();
+    socket.close(front.fleet.has_ended()).await;
+    ended
+}
+
+async fn recover(front: Arc<Front>) {
+    let recovered = || front.fleet.recovering().is_none().then_some(());
+    // An engine that does not answer holds up only the requests about its own containers.
+    let _ = timeout(PATIENCE, front.fleet.until(recovered)).await;
+    front.phase.send_replace(Phase::Serving);
+    spawn_local(announce(front.clone()));
+    loop {
+        let complete = recovered().is_some();
+        history::reconcile(&front).await;
+        front.phase.send_replace(Phase::Reconciled);
+        if complete {
+            return;
+        }
+        front.fleet.until(recovered).await;
+    }
+}
+
+async fn announce(front: Arc<Front>) {
+    let fleet = &front.fleet;
+    fleet.until(|| fleet.is_serving().then_some(())).await;
+    systemd::notify("READY=1");
+    tracing::info!("serving on {:?}", front.directory().path().join(SOCKET));
+}

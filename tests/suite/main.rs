@@ -7,11 +7,13 @@
 #[macro_use]
 mod harness;
 
+mod api;
 mod batch;
 mod files;
 mod images;
 mod inputs;
 mod records;
+mod recovery;
 mod results;
 mod run;
 mod server;

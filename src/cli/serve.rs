@@ -1,0 +1,169 @@
+//! `sortie serve`: its flags, its file, and the start of the front.
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use clap::{Args, FromArgMatches};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Error, Global, Result, error::usage};
+use crate::{
+    cgroup,
+    engine::{Settings, Setup},
+    journal::{EngineName, Role},
+    ring,
+    server::{self, Config},
+    spec::text,
+};
+
+const MAX_FILE_BYTES: usize = 1 << 20;
+
+const EXAMPLES: &str = "\
+Examples:
+  sortie serve
+  sortie serve --socket-group jobs --retain-age 1d
+  sortie serve --config /etc/sortie/server.toml";
+
+/// Serve the API on DIR/sortie.sock; SIGTERM ends it and leaves the containers running
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Serve {
+    /// A TOML file whose keys are these flags, such as retain_age = "1d"; a flag overrides its key
+    #[arg(long, value_name = "FILE", env = "SORTIE_CONFIG")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Args, Serialize, Deserialize)]
+struct Options {
+    #[command(flatten)]
+    server: Config,
+    #[command(flatten)]
+    engine: Settings,
+}
+
+impl Serve {
+    pub fn run(self, global: &Global) -> Result<ExitCode> {
+        let Options { server, engine } = match &self.config {
+            Some(path) => read_file(path)?.overridden_by(&self.options)?,
+            None => self.options,
+        };
+        let directory = global.directory()?;
+        let log = tracing_subscriber::fmt().with_writer(io::stderr);
+        let _ = log.with_target(false).log_internal_errors(false).try_init();
+        ring::block_on(async {
+            let setup = Setup {
+                directory,
+                name: EngineName::generate(Role::Server),
+                cgroups: cgroup::Parent::discover(engine.cgroup_parent.as_deref()).await?,
+                settings: engine,
+            };
+            server::serve(server, setup).await
+        })??;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+impl Options {
+    fn overridden_by(&self, flags: &Self) -> Result<Self> {
+        let merge = || {
+            let mut merged = serde_json::to_value(self)?;
+            overlay(&mut merged, serde_json::to_value(flags)?);
+            serde_json::from_value(merged)
+        };
+        Ok(merge().map_err(|error| error.to_string())?)
+    }
+}
+
+fn overlay(below: &mut Value, above: Value) {
+    match (below, above) {
+        (Value::Object(below), Value::Object(above)) => {
+            for (name, value) in above {
+                overlay(below.entry(name).or_insert(Value::Null), value);
+            }
+        }
+        (below, above) => *below = above,
+    }
+}
+
+fn read_file(path: &Path) -> Result<Options> {
+    let text = text::read_file(path, MAX_FILE_BYTES)?;
+    Ok(parse(&text).map_err(|reason| format!("{path:?}: {reason}"))?)
+}
+
+/// The keys become flags, so that both have the same names, parsers and errors.
+fn parse(text: &str) -> std::result::Result<Options, String> {
+    let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
+        let before = error.span().and_then(|span| text.get(..span.start));
+        let line = before.unwrap_or_default().matches('\n').count() + 1;
+        format!("line {line}: {}", error.message().trim())
+    })?;
+    let command = Options::augment_args(clap::Command::new("serve").no_binary_name(true));
+    let mut flags = Vec::new();
+    for (key, value) in &table {
+        let name = key.to_lowercase().replace('_', "-");
+        let longs = || command.get_arguments().filter_map(|flag| flag.get_long());
+        if !longs().any(|long| long == name) {
+            let likeness = |long: &&str| (strsim::jaro_winkler(long, &name) * 1e6) as u32;
+            let nearest = longs().max_by_key(likeness).unwrap_or_default();
+            let nearest = nearest.replace('-', "_");
+            return Err(format!("{key:.100}: unknown key; did you mean {nearest}?"));
+        }
+        let values = value
+            .as_array()
+            .map_or(std::slice::from_ref(value), |it| it);
+        for value in values {
+            flags.extend(match value {
+                toml::Value::Boolean(on) => on.then(|| format!("--{name}")),
+                toml::Value::String(text) => Some(format!("--{name}={text}")),
+                toml::Value::Integer(_) | toml::Value::Float(_) => {
+                    Some(format!("--{name}={value}"))
+                }
+                _ => return Err(format!("{key}: write a string, a number, true or false")),
+            });
+        }
+    }
+    let matches = command.try_get_matches_from(flags);
+    let options = matches.and_then(|matches| Options::from_arg_matches(&matches));
+    options.map_err(|error| match usage(&error) {
+        Err(Error::Message(message)) => message,
+        _ => error.to_string(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flag_overrides_its_key_and_no_other() {
+        let file = "engines = 3\nretain-age = '1d'\nno_recycle = true\ncni_bin_dir = ['/a', '/b']";
+        let flags = parse("engines = 1\ncni_timeout = 1.5").unwrap();
+        let merged = parse(file).unwrap().overridden_by(&flags).unwrap();
+        assert_eq!(merged.server.engines, 1.try_into().ok());
+        assert_eq!(merged.server.retain_age, "24h".parse().ok());
+        assert!(merged.engine.no_recycle);
+        assert_eq!(merged.engine.network.cni_bin_dir.len(), 2);
+        assert_eq!(merged.engine.network.cni_timeout, "1500ms".parse().ok());
+    }
+
+    #[test]
+    fn a_mistake_is_named_in_one_line() {
+        for (text, words) in [
+            ("retain_cuont = 3", "did you mean retain_count?"),
+            ("\n\nengines = = 3", "line 3"),
+            ("retain_age = 'soon'", "is not a time"),
+            ("engines = 0", "--engines"),
+            ("[engines]\nx = 1", "engines: write a string"),
+            ("help = true", "unknown key"),
+        ] {
+            let error = parse(text).err().unwrap();
+            assert!(error.contains(words) && !error.contains('\n'), "{error}");
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! Specs in and final statuses out, both as JSON Lines and both streamed.
+
+use std::{convert::Infallible, num::NonZeroU16, sync::Arc, time::Duration};
+
+use axum::{body::Body, extract::State, response::Response};
+use bytes::Bytes;
+use futures_util::stream::unfold;
+use serde::Deserialize;
+use tokio::{
+    sync::{OwnedRwLockReadGuard, RwLock},
+    task::JoinSet,
+    time::sleep,
+};
+
+use super::{
+    extract::{Params, next_piece},
+    reply,
+    streams::error_line,
+};
+use crate::{
+    server::{ApiError, Code, Front, index::to_json},
+    spec::{
+        self, Failure, Id, Outcome, Spec, Stage, Status, Timestamp,
+        text::{Line, Splitter},
+    },
+};
+
+const DEFAULT_JOBS: usize = 64;
+/// No more lines are read while those under way have this much text.
+const WINDOW_BYTES: usize = 16 << 20;
+const RETRY: Duration = Duration::from_millis(100);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Options {
+    jobs: Option<NonZeroU16>,
+}
+
+struct Batch {
+    front: Arc<Front>,
+    jobs: usize,
+    /// None after its end.
+    body: Option<Body>,
+    lines: Splitter,
+    /// Each gives its answer, and the length of its line. Dropping them abandons only the waits.
+    running: JoinSet<(Bytes, usize)>,
+    window_bytes: usize,
+    /// Shared by the lines that are not yet recorded, so that a child can wait for its parent's.
+    unrecorded: Arc<RwLock<()>>,
+}
+
+pub async fn run(
+    State(front): State<Arc<Front>>,
+    Params(options): Params<Options>,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let mut batch = Batch {
+        front,
+        jobs: options.jobs.map_or(DEFAULT_JOBS, |jobs| jobs.get().into()),
+        body: Some(body),
+        lines: Splitter::new(Spec::MAX_BYTES),
+        running: JoinSet::new(),
+        window_bytes: 0,
+        unrecorded: Arc::default(),
+    };
+    // A client that expects `100 Continue` gets it only if the body is asked for before the answer.
+    read_more(&mut batch.body, &mut batch.lines).await?;
+    let answers = unfold(batch, async |mut batch| {
+        let answer = batch.next().await.transpose()?.unwrap_or_else(error_line);
+        Some((Ok::<_, Infallible>(answer), batch))
+    });
+    Ok(reply::typed(reply::JSON_LINES, Body::from_stream(answers)))
+}
+
+async fn read_more(body: &mut Option<Body>, lines: &mut Splitter) -> Result<(), ApiError> {
+    let Some(source) = body else { return Ok(()) };
+    match next_piece(source).await {
+        Ok(Some(piece)) => lines.push(&piece),
+        Ok(None) => {
+            *body = None;
+            lines.end();
+        }
+        Err(error) => {
+            *body = None;
+            return Err(error);
+        }
+    }
+    Ok(())
+}
+
+impl Batch {
+    fn has_room(&self) -> bool {
+        self.running.len() < self.jobs && self.window_bytes < WINDOW_BYTES
+    }
+
+    async fn next(&mut self) -> Result<Option<Bytes>, ApiError> {
+        loop {
+            while self.has_room()
+                && let Some(line) = self.lines.next_line()
+            {
+                self.start(line).await;
+            }
+            let wants_more = self.has_room() && self.body.is_some();
+            tokio::select! {
+                Some(done) = self.running.join_next() => {
+                    let (answer, bytes) = done.map_err(|it| Code::Internal.because(it.to_string()))?;
+                    self.window_bytes -= bytes;
+                    return Ok(Some(answer));
+                }
+                read = read_more(&mut self.body, &mut self.lines), if wants_more => read?,
+                else => return Ok(None),
+            }
+        }
+    }
+
+    async fn start(&mut self, Line { number, text }: Line) {
+        let bytes = text.as_ref().map_or(0, String::len);
+        let spec = text.and_then(|text| spec::from_json::<Spec>(text.as_bytes()));
+        if spec.as_ref().is_ok_and(|spec| spec.parent.is_some()) {
+            drop(self.unrecorded.write().await);
+        }
+        let unrecorded = self.unrecorded.clone().read_owned().await;
+        let front = self.front.clone();
+        self.window_bytes += bytes;
+        self.running.spawn(async move {
+            let status = match spec {
+                Ok(spec) => run_line(&front, spec, number, unrecorded).await,
+                Err(error) => Ok(refused(Spec::default(), number, error.into())),
+            };
+            let json = status.unwrap_or_else(error_line);
+            let field = format!(",\"line\":{number}}}\n");
+            let open = json.trim_ascii_end().strip_suffix(b"}").unwrap_or_default();
+            ([open, field.as_bytes()].concat().into(), bytes)
+        });
+    }
+}
+
+/// An error means that the container was recorded, and its result cannot be had.
+async fn run_line(
+    front: &Arc<Front>,
+    mut spec: Spec,
+    number: u64,
+    unrecorded: OwnedRwLockReadGuard<()>,
+) -> Result<Bytes, ApiError> {
+    spec.id.get_or_insert_with(Id::generate);
+    let mut found = loop {
+        match front.launch(spec.clone()).await {
+            Ok(launched) => break launched.found,
+            Err(error) if error.code.is_transient() => sleep(RETRY).await,
+            Err(error) => return Ok(refused(spec, number, error)),
+        }
+    };
+    drop((spec, unrecorded));
+    front.follow(&mut found, |_| false).await?;
+    Ok(found.view.json_now())
+}
+
+/// The status of a line for which nothing was recorded.
+fn refused(spec: Spec, number: u64, error: ApiError) -> Bytes {
+    let stage = match error.code {
+        Code::InvalidSpec | Code::SpecConflict => Stage::Validating,
+        _ => Stage::Queued,
+    };
+    let (id, now) = (
+        spec.id.clone().unwrap_or_else(Id::generate),
+        Timestamp::now(),
+    );
+    let mut status = Status::queued(id, spec.into(), now);
+    (status.state, status.outcome) = (spec::State::Finished, Some(Outcome::StartFailed));
+    status.times.insert(status.state, now);
+    status.error = Some(Failure::new(stage, format!("line {number}: {error}")));
+    to_json(&status)
+}

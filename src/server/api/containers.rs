@@ -1,0 +1,300 @@
+//! The routes that launch, list and act on containers.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{extract::State, response::Response};
+use hyper::{StatusCode, header};
+use serde::Deserialize;
+use tokio::time::timeout;
+
+use super::{
+    extract::{Container, Flag, Json, Params},
+    reply,
+};
+use crate::{
+    engine::protocol::{Answer, Command},
+    server::{
+        ApiError, Code, Front, PATIENCE,
+        find::{Found, Ordered, Place, finished},
+        index::{View, to_json},
+        list::Filter,
+    },
+    spec::{self, Id, Signal, Span, Spec, Status, Update},
+};
+
+type App = State<Arc<Front>>;
+type Answered = Result<Response, ApiError>;
+
+const DEFAULT_PAGE: usize = 1000;
+const MAX_PAGE: usize = 10_000;
+/// After this an inspection makes do with the last status that the engine sent.
+const INSPECT_DEADLINE: Duration = Duration::from_secs(1);
+
+/// How far a container must have come before a request is answered.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Until {
+    Running,
+    Outcome,
+    Finished,
+}
+
+impl Until {
+    fn holds(self, status: &Status) -> bool {
+        match self {
+            // One that failed to start is followed on, so that the answer says why.
+            Self::Running => status.times.contains_key(&spec::State::Running),
+            Self::Outcome => status.outcome.is_some(),
+            Self::Finished => false,
+        }
+    }
+}
+
+/// Answers with the status once it has come that far, or at the timeout.
+async fn answer(front: &Front, mut found: Found, until: Until, most: Option<Span>) -> Answered {
+    let following = front.follow(&mut found, |status| until.holds(status));
+    match most {
+        Some(most) => timeout(most.0, following).await.unwrap_or(Ok(()))?,
+        None => following.await?,
+    }
+    Ok(status(&found.view))
+}
+
+fn status(view: &View) -> Response {
+    reply::json(&view.json_now())
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Later {
+    wait: Option<Until>,
+    timeout: Option<Span>,
+}
+
+pub async fn post(front: App, later: Params<Later>, body: Json<Spec>) -> Answered {
+    let (Params(later), Json(spec, memory)) = (later, body);
+    let launched = front.launch(spec).await?;
+    drop(memory);
+    let location = format!("/v1/containers/{}", launched.found.view.status().id);
+    let mut response = match later.wait {
+        Some(until) => answer(&front, launched.found, until, later.timeout).await?,
+        None => status(&launched.found.view),
+    };
+    if launched.created {
+        *response.status_mut() = StatusCode::CREATED;
+        (response.headers_mut()).extend(location.parse().ok().map(|it| (header::LOCATION, it)));
+    }
+    Ok(response)
+}
+
+pub async fn put(
+    front: App,
+    id: Container,
+    later: Params<Later>,
+    mut body: Json<Spec>,
+) -> Answered {
+    let (Container(id), spec) = (id, &mut body.0);
+    if let Some(other) = spec.id.replace(id.clone()).filter(|other| *other != id) {
+        let message = format!("id: the body says {other}, and the path {id}");
+        return Err(Code::InvalidSpec.because(message));
+    }
+    post(front, later, body).await
+}
+
+pub async fn inspect(front: App, Container(id): Container) -> Answered {
+    let found = front.find(&id).await?;
+    let Place::Live(engine, _) = &found.place else {
+        return Ok(status(&found.view));
+    };
+    // An engine does not report the short states before and after `running`.
+    let known = found.view.status();
+    let is_steady = known.state == spec::State::Running && known.blocked_on.is_none();
+    if is_steady && engine.client().is_some() {
+        return Ok(status(&found.view));
+    }
+    front.fleet.reach(engine).await?;
+    let asked = front.order(&id, Command::Inspect { id: id.clone() });
+    match timeout(INSPECT_DEADLINE, asked).await {
+        Ok(ordered) => Ok(result(ordered?)),
+        Err(_) => Ok(status(&front.find(&id).await?.view)),
+    }
+}
+
+/// What a command's route answers.
+fn result(ordered: Ordered) -> Response {
+    match ordered {
+        Ordered::Answered(Answer::Record(record), _) => reply::json(&to_json(&record.status)),
+        Ordered::Answered(Answer::Stats(stats), _) => reply::value(&stats),
+        Ordered::Answered(Answer::Done, Found { view, .. }) | Ordered::TooLate(view) => {
+            status(&view)
+        }
+    }
+}
+
+/// For a command that makes no sense once the container has finished.
+async fn order_live(front: &Front, id: &Id, command: Command) -> Answered {
+    match front.order(id, command).await? {
+        Ordered::TooLate(_) => Err(finished(id)),
+        answered => Ok(result(answered)),
+    }
+}
+
+/// For a command that ends the container, and so is harmless after the end.
+async fn order_end(front: &Front, id: &Id, command: Command, later: Later) -> Answered {
+    match (front.order(id, command).await?, later.wait) {
+        (Ordered::Answered(_, found), Some(until)) => {
+            answer(front, found, until, later.timeout).await
+        }
+        (ordered, _) => Ok(result(ordered)),
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Wait {
+    until: Option<Until>,
+    timeout: Option<Span>,
+}
+
+pub async fn wait(front: App, Container(id): Container, Params(wait): Params<Wait>) -> Answered {
+    let until = wait.until.unwrap_or(Until::Finished);
+    answer(&front, front.find(&id).await?, until, wait.timeout).await
+}
+
+pub async fn stats(front: App, Container(id): Container) -> Answered {
+    order_live(&front, &id, Command::Stats { id: id.clone() }).await
+}
+
+pub async fn pause(front: App, Container(id): Container) -> Answered {
+    order_live(&front, &id, Command::Pause { id: id.clone() }).await
+}
+
+pub async fn resume(front: App, Container(id): Container) -> Answered {
+    order_live(&front, &id, Command::Resume { id: id.clone() }).await
+}
+
+pub async fn update(front: App, Container(id): Container, body: Json<Update>) -> Answered {
+    let command = Command::Update {
+        id: id.clone(),
+        update: body.0.into(),
+    };
+    order_live(&front, &id, command).await
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Stop {
+    signal: Option<Signal>,
+    grace: Option<Span>,
+}
+
+pub async fn stop(front: App, id: Container, later: Params<Later>, body: Json<Stop>) -> Answered {
+    let command = Command::Stop {
+        id: id.0.clone(),
+        signal: body.0.signal,
+        grace: body.0.grace,
+    };
+    order_end(&front, &id.0, command, later.0).await
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Kill {
+    signal: Option<Signal>,
+}
+
+pub async fn kill(front: App, id: Container, later: Params<Later>, body: Json<Kill>) -> Answered {
+    let command = Command::Kill {
+        id: id.0.clone(),
+        signal: body.0.signal.unwrap_or(Signal::KILL),
+    };
+    order_end(&front, &id.0, command, later.0).await
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Delete {
+    force: Flag,
+}
+
+pub async fn delete(
+    front: App,
+    Container(id): Container,
+    Params(delete): Params<Delete>,
+) -> Result<StatusCode, ApiError> {
+    let deadline = tokio::time::Instant::now() + PATIENCE;
+    loop {
+        match front.find(&id).await {
+            Ok(found) if matches!(found.place, Place::Finished) => {}
+            Ok(_) if delete.force.0 => destroy(&front, &id).await?,
+            Ok(found) => {
+                let state = found.view.status().state;
+                let message = format!("{id} is {state}; stop it first, or force the removal");
+                return Err(Code::WrongState.because(message));
+            }
+            // A result that cannot be read can still be removed.
+            Err(error) if error.code == Code::Internal => {}
+            Err(error) => return Err(error),
+        }
+        if front.remove(&id).await? {
+            return Ok(StatusCode::NO_CONTENT);
+        }
+        if tokio::time::Instant::now() > deadline {
+            return Err(front.unsettled(&id, None));
+        }
+    }
+}
+
+async fn destroy(front: &Front, id: &Id) -> Result<(), ApiError> {
+    let command = Command::Stop {
+        id: id.clone(),
+        signal: None,
+        grace: Some(Span(Duration::ZERO)),
+    };
+    let Ordered::Answered(_, mut found) = front.order(id, command).await? else {
+        return Ok(());
+    };
+    front.follow(&mut found, |_| false).await?;
+    match &found.view.status().blocked_on {
+        Some(on) if found.view.status().state != spec::State::Finished => {
+            let (step, error) = (&on.step, on.error.as_deref().unwrap_or("no error"));
+            let message = format!("{id} has ended, but its cleanup is blocked on {step} ({error})");
+            Err(Code::WrongState.because(message))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub async fn list(front: App, Params(pairs): Params<Vec<(String, String)>>) -> Answered {
+    let mut filter = Filter {
+        limit: DEFAULT_PAGE,
+        ..Filter::default()
+    };
+    for (name, value) in pairs.iter().filter(|(_, value)| !value.is_empty()) {
+        let invalid = |why| Code::InvalidRequest.because(format!("query: {name:.100}: {why:.400}"));
+        narrow(&mut filter, name, value).map_err(invalid)?;
+    }
+    Ok(reply::typed(reply::JSON, front.list(filter).await?))
+}
+
+fn narrow(filter: &mut Filter, name: &str, value: &str) -> Result<(), String> {
+    match name {
+        "state" => {
+            for state in value.split(',') {
+                let state = serde_json::from_value(state.trim().into());
+                filter.states.push(state.map_err(|it| it.to_string())?);
+            }
+        }
+        "label" => filter.labels.push(match value.split_once('=') {
+            Some((key, value)) => (key.into(), Some(value.into())),
+            None => (value.into(), None),
+        }),
+        "after" => filter.after = Some(value.parse()?),
+        "limit" => {
+            let limit = value.parse().ok().filter(|limit| *limit > 0);
+            filter.limit = MAX_PAGE.min(limit.ok_or("it is not a number above zero")?);
+        }
+        _ => return Err("unknown field, expected `state`, `label`, `limit` or `after`".into()),
+    }
+    Ok(())
+}

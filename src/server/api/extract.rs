@@ -1,0 +1,124 @@
+//! What a handler takes from a request, each part within its bounds.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    body::Body,
+    extract::{FromRequest, FromRequestParts, Path, Query, Request},
+};
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use hyper::{Method, body::Body as _, http::request::Parts};
+use serde::{Deserialize, de::DeserializeOwned};
+use tokio::time::timeout;
+
+use crate::{
+    server::{ApiError, Code, Front, admission::Permit},
+    spec::{self, Id, Size, Spec},
+};
+
+/// A body up to this size is covered by the bound on connections.
+const SMALL_BODY_BYTES: usize = 16 << 10;
+const BODY_DEADLINE: Duration = Duration::from_secs(30);
+
+/// The id in the path.
+pub struct Container(pub Id);
+
+impl<S: Send + Sync> FromRequestParts<S> for Container {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        let code = match parts.method {
+            Method::PUT => Code::InvalidSpec,
+            _ => Code::NotFound,
+        };
+        let text = Path::<String>::from_request_parts(parts, state).await;
+        let Path(text) = text.map_err(|_| code.because("the id in the path is not UTF-8"))?;
+        text.parse().map(Self).map_err(|why| code.because(why))
+    }
+}
+
+/// The query string.
+pub struct Params<T>(pub T);
+
+impl<T: DeserializeOwned, S: Send + Sync> FromRequestParts<S> for Params<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        match Query::try_from_uri(&parts.uri) {
+            Ok(Query(params)) => Ok(Self(params)),
+            Err(rejection) => {
+                let text = rejection.body_text();
+                let reason = text.split_once(": ").map_or(&*text, |(_, reason)| reason);
+                Err(Code::InvalidRequest.because(format!("query: {reason:.400}")))
+            }
+        }
+    }
+}
+
+/// A switch in a query, in the spellings of the usual HTTP libraries. `?follow` alone is true.
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Flag(pub bool);
+
+impl TryFrom<String> for Flag {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.to_ascii_lowercase().as_str() {
+            "" | "1" | "true" => Ok(Self(true)),
+            "0" | "false" => Ok(Self(false)),
+            _ => Err(format!("{text:?} is neither true nor false")),
+        }
+    }
+}
+
+/// The body, whatever its content type says; an empty one is the default. The permit accounts for
+/// a large one until it is dropped.
+pub struct Json<T>(pub T, pub Option<Permit>);
+
+impl<T: DeserializeOwned + Default> FromRequest<Arc<Front>> for Json<T> {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, front: &Arc<Front>) -> Result<Self, ApiError> {
+        let read = timeout(BODY_DEADLINE, read(request.into_body(), front)).await;
+        let (bytes, memory) = read.map_err(|_| {
+            Code::RequestTimeout.because(format!("the body took more than {BODY_DEADLINE:?}"))
+        })??;
+        let value = match bytes.trim_ascii() {
+            [] => T::default(),
+            _ => spec::from_json(&bytes)?,
+        };
+        Ok(Self(value, memory))
+    }
+}
+
+/// The next bytes of a body, or `None` at its end.
+pub async fn next_piece(body: &mut Body) -> Result<Option<Bytes>, ApiError> {
+    let broken = |error| Code::InvalidRequest.because(format!("cannot read the body: {error}"));
+    let frame = body.frame().await.transpose().map_err(broken)?;
+    Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
+}
+
+async fn read(mut body: Body, front: &Front) -> Result<(Vec<u8>, Option<Permit>), ApiError> {
+    let too_large = || {
+        let limit = Size(Spec::MAX_BYTES as u64);
+        Code::TooLarge.because(format!("the body is larger than the limit of {limit}"))
+    };
+    if body.size_hint().lower() > Spec::MAX_BYTES as u64 {
+        return Err(too_large());
+    }
+    let most = body.size_hint().exact().unwrap_or(Spec::MAX_BYTES as u64);
+    let (mut bytes, mut memory) = (Vec::new(), None);
+    while let Some(piece) = next_piece(&mut body).await? {
+        let length = bytes.len() + piece.len();
+        if length > Spec::MAX_BYTES {
+            return Err(too_large());
+        }
+        if length > SMALL_BODY_BYTES && memory.is_none() {
+            memory = Some(front.admission.reserve_body(most as u32)?);
+        }
+        bytes.extend_from_slice(&piece);
+    }
+    Ok((bytes, memory))
+}

@@ -1,0 +1,99 @@
+//! The routes about the server as a whole.
+
+use std::sync::Arc;
+
+use axum::{extract::State, response::Response};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{OPENAPI, extract::Json, reply};
+use crate::{
+    server::{ApiError, Code, Front, Phase, fleet::Engine},
+    spec::Span,
+};
+
+type App = State<Arc<Front>>;
+
+pub async fn health(front: App) -> Result<Response, ApiError> {
+    let fleet = &front.fleet;
+    fleet.check_open()?;
+    match fleet.recovering() {
+        Some(engine) => Err(engine.unavailable()),
+        None if !fleet.is_serving() => Err(fleet.none_serving()),
+        None if *front.phase.borrow() < Phase::Serving => {
+            Err(Code::Recovering.because("the server is starting"))
+        }
+        None => Ok(reply::value(&json!({"status": "ok"}))),
+    }
+}
+
+pub async fn info(front: App) -> Response {
+    front.reached(Phase::Serving).await;
+    let system = rustix::system::uname();
+    let engines = front.fleet.engines();
+    reply::value(&json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "pid": std::process::id(),
+        "directory": front.directory().path(),
+        "host": {
+            "name": system.nodename().to_string_lossy(),
+            "kernel": system.release().to_string_lossy(),
+            "cpus": std::thread::available_parallelism().ok(),
+            "memory_bytes": memory_bytes(),
+            "cgroups": front.setup.cgroups.mode(),
+        },
+        "containers": engines.iter().map(|engine| engine.load()).sum::<usize>(),
+        "waiting_launches": front.admission.queued(),
+        "retained_results": front.retention.count(),
+        "engines": engines.iter().map(|engine| describe(engine)).collect::<Vec<_>>(),
+    }))
+}
+
+fn memory_bytes() -> u64 {
+    let system = rustix::system::sysinfo();
+    system.totalram * u64::from(system.mem_unit)
+}
+
+fn describe(engine: &Engine) -> serde_json::Value {
+    let link = engine.link.lock();
+    let process = link.process.as_ref().filter(|_| link.client.is_some());
+    json!({
+        "name": engine.name,
+        "state": match (process, link.retiring) {
+            (None, _) => "recovering",
+            (Some(_), true) => "retiring",
+            (Some(_), false) => "serving",
+        },
+        "pid": process.map(|it| it.pid),
+        "version": process.map(|it| &it.version),
+        "capacity": process.map(|it| it.capacity),
+        "containers": engine.load(),
+        "warnings": process.map_or(&[][..], |it| &it.warnings),
+        "error": link.error,
+    })
+}
+
+pub async fn metrics(front: App) -> Response {
+    let content_type = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    reply::typed(content_type, front.metrics.render(&front))
+}
+
+pub async fn openapi() -> Response {
+    reply::typed(reply::JSON, OPENAPI)
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Shutdown {
+    grace: Option<Span>,
+}
+
+/// Answers when every engine has ended, with the containers that could not be cleaned up.
+pub async fn shutdown(front: App, Json(shutdown, _): Json<Shutdown>) -> Response {
+    let fleet = &front.fleet;
+    fleet.shut_down(shutdown.grace);
+    fleet.until(|| fleet.has_ended().then_some(())).await;
+    let views: Vec<_> = front.index.lock().views().collect();
+    let left: Vec<_> = views.iter().map(|view| view.status()).collect();
+    reply::value(&json!({ "left": left }))
+}

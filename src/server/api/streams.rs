@@ -1,0 +1,130 @@
+//! Logs and events, which are read only as fast as the client takes them.
+
+use std::{convert::Infallible, sync::Arc};
+
+use axum::{body::Body, extract::State, response::Response};
+use bytes::Bytes;
+use futures_util::stream::unfold;
+use serde::Deserialize;
+
+use super::{
+    extract::{Container, Flag, Params},
+    reply,
+};
+use crate::{
+    journal::Lookup,
+    output::{Stream, Tail},
+    server::{ApiError, Code, ErrorBody, Front, Phase, events::Cursor, find::Place},
+    spec::cause,
+};
+
+/// Where the bytes of a log really begin.
+const OFFSET: &str = "sortie-offset";
+/// Where a stream of events begins.
+const CURSOR: &str = "sortie-cursor";
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Logs {
+    stream: Option<String>,
+    offset: u64,
+    follow: Flag,
+}
+
+pub async fn logs(
+    State(front): State<Arc<Front>>,
+    Container(id): Container,
+    Params(logs): Params<Logs>,
+) -> Result<Response, ApiError> {
+    let stream = logs.stream.map_or(Ok(Stream::Stdout), |name| name.parse());
+    let stream = stream.map_err(|why| Code::InvalidRequest.because(format!("query: {why}")))?;
+    let is_live: Option<Box<dyn Fn() -> bool + Send>> = match front.find(&id).await?.place {
+        Place::Live(_, watch) if logs.follow.0 => Some(Box::new(move || {
+            let view = watch.borrow().clone();
+            watch.has_changed().is_ok() && view.is_some_and(|it| !it.status().is_settled())
+        })),
+        Place::Foreground if logs.follow.0 => {
+            let (directory, id) = (front.directory().clone(), id.clone());
+            Some(Box::new(move || {
+                matches!(directory.lookup(&id), Lookup::Live(_))
+            }))
+        }
+        _ => None,
+    };
+    let folder = front.directory().container(&id);
+    let opened = front.on_disk(move |_| Tail::open(&folder, stream, logs.offset, is_live));
+    let tail = opened.await.map_err(|error| {
+        Code::Internal.because(format!("{id}: cannot read its log: {}", cause(&error)))
+    })?;
+    let start = tail.start();
+    let bytes = unfold(tail, async |mut tail| Some((tail.next().await?, tail)));
+    let mut response = reply::typed("application/octet-stream", Body::from_stream(bytes));
+    response.headers_mut().insert(OFFSET, start.into());
+    Ok(response)
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Events {
+    since: String,
+    follow: Option<Flag>,
+}
+
+pub async fn events(
+    State(front): State<Arc<Front>>,
+    Params(events): Params<Events>,
+) -> Result<Response, ApiError> {
+    let follow = events.follow.is_none_or(|flag| flag.0);
+    if !follow {
+        front.reached(Phase::Reconciled).await;
+    }
+    let invalid = |why| Code::InvalidRequest.because(format!("query: since: {why:.400}"));
+    let cursor = match events.since.as_str() {
+        "" => front.events.end(),
+        "oldest" => front.events.start(),
+        text => text.parse().map_err(invalid)?,
+    };
+    front.events.check(cursor)?;
+    let end = (!follow).then(|| front.events.end());
+    let lines = unfold((front, Some(cursor)), move |(front, cursor)| async move {
+        let (bytes, cursor) = match next_events(&front, cursor?, end).await.transpose()? {
+            Ok((bytes, cursor)) => (bytes, Some(cursor)),
+            Err(error) => (error_line(error), None),
+        };
+        Some((Ok::<_, Infallible>(bytes), (front, cursor)))
+    });
+    let mut response = reply::typed(reply::JSON_LINES, Body::from_stream(lines));
+    if let Ok(start) = cursor.to_string().parse() {
+        response.headers_mut().insert(CURSOR, start);
+    }
+    Ok(response)
+}
+
+/// Waits for some. `None` at `end`, or when a shutdown is complete.
+async fn next_events(
+    front: &Front,
+    mut cursor: Cursor,
+    end: Option<Cursor>,
+) -> Result<Option<(Bytes, Cursor)>, ApiError> {
+    while end.is_none_or(|end| cursor < end) {
+        let mut appended = front.events.subscribe();
+        let (bytes, after) = front.events.read(cursor).await?;
+        if !bytes.is_empty() {
+            return Ok(Some((bytes.into(), after)));
+        }
+        if std::mem::replace(&mut cursor, after) == after {
+            let fleet = &front.fleet;
+            tokio::select! {
+                biased;
+                _ = appended.changed() => {}
+                () = fleet.until(|| fleet.has_ended().then_some(())) => break,
+            }
+        }
+    }
+    Ok(None)
+}
+
+/// An error that comes after the head of the response is its last line.
+pub fn error_line(error: ApiError) -> Bytes {
+    reply::line(&serde_json::to_vec(&ErrorBody { error }).unwrap_or_default())
+}

@@ -1,0 +1,292 @@
+//! The engines as the front knows them, and the choice of one for a launch.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use tokio::{sync::Notify, time::timeout};
+
+use super::{ApiError, Code, PATIENCE, Shared};
+use crate::{
+    engine::{Client, protocol::Command},
+    journal::EngineName,
+    spec::Span,
+};
+
+/// Attempts after which an engine that was found, and cannot be reached, is made up for.
+pub const GIVE_UP_AFTER: u32 = 3;
+/// When every engine has this percentage of its capacity, another one starts.
+const NEARLY_FULL: usize = 90;
+
+/// A seat in the directory, whichever process holds it at the moment.
+pub struct Engine {
+    pub name: EngineName,
+    /// Left by an earlier front, so what it holds is unknown until it answers.
+    pub inherited: bool,
+    pub link: Shared<Link>,
+    /// Live containers, and launches on their way.
+    load: AtomicUsize,
+    /// Launches that hold a slot of the admission.
+    pub starting: AtomicUsize,
+}
+
+#[derive(Default)]
+pub struct Link {
+    /// Set while the index agrees with a live process.
+    pub client: Option<Client>,
+    /// Of the last process that answered.
+    pub process: Option<Process>,
+    pub retiring: bool,
+    /// It refused a launch for lack of room, and no container of it has finished since.
+    pub full: bool,
+    /// Attempts to reach or start it that failed in a row, and the reason of the last.
+    pub failures: u32,
+    pub error: Option<String>,
+    /// Its seat is gone, or a shutdown has ended it.
+    pub ended: bool,
+}
+
+pub struct Process {
+    pub pid: i32,
+    pub version: String,
+    pub capacity: usize,
+    pub warnings: Vec<String>,
+}
+
+impl Engine {
+    pub fn load(&self) -> usize {
+        self.load.load(Relaxed)
+    }
+
+    pub fn client(&self) -> Option<Client> {
+        self.link.lock().client.clone()
+    }
+
+    /// Whether its load has reached `percent` of its capacity.
+    fn is_filled(&self, percent: usize) -> bool {
+        let link = self.link.lock();
+        let filled = |it: &Process| self.load() * 100 >= it.capacity.saturating_mul(percent);
+        link.full || link.process.as_ref().is_some_and(filled)
+    }
+
+    fn is_accepting(&self) -> bool {
+        let link = self.link.lock();
+        link.client.is_some() && !link.retiring
+    }
+
+    /// It takes launches, or is expected to soon.
+    fn counts(&self) -> bool {
+        let link = self.link.lock();
+        let hopeless = self.inherited && link.failures >= GIVE_UP_AFTER;
+        !link.retiring && !hopeless
+    }
+
+    /// It may have containers, and cannot be asked about them.
+    fn is_recovering(&self) -> bool {
+        let link = self.link.lock();
+        let unheard = self.inherited && link.process.is_none();
+        link.client.is_none() && (unheard || self.load() > 0)
+    }
+
+    pub fn retire(&self) {
+        let mut link = self.link.lock();
+        link.retiring = true;
+        if let Some(client) = &link.client {
+            drop(client.call(Command::Retire));
+        }
+    }
+
+    pub fn unavailable(&self) -> ApiError {
+        let error = self.link.lock().error.clone();
+        let reason = error.map_or_else(|| "try again".into(), |it| format!("so far: {it}"));
+        Code::Recovering.because(format!("engine {} is recovering; {reason}", self.name))
+    }
+}
+
+/// One container's share of an engine's load.
+pub struct Tenancy(Arc<Engine>);
+
+impl Tenancy {
+    pub fn new(engine: &Arc<Engine>) -> Self {
+        engine.load.fetch_add(1, Relaxed);
+        Self(engine.clone())
+    }
+
+    pub fn engine(&self) -> &Arc<Engine> {
+        &self.0
+    }
+}
+
+impl Drop for Tenancy {
+    fn drop(&mut self) {
+        self.0.load.fetch_sub(1, Relaxed);
+    }
+}
+
+pub struct Fleet {
+    wanted: usize,
+    engines: Shared<BTreeMap<EngineName, Arc<Engine>>>,
+    /// Set for good by a shutdown.
+    shutdown: Shared<Option<Command>>,
+    changed: Notify,
+}
+
+/// What the fleet needs to have the right size.
+pub enum Resize {
+    Grow,
+    Retire(Arc<Engine>),
+}
+
+impl Fleet {
+    pub fn new(wanted: usize) -> Self {
+        Self {
+            wanted,
+            engines: Shared::default(),
+            shutdown: Shared::default(),
+            changed: Notify::new(),
+        }
+    }
+
+    pub fn engines(&self) -> Vec<Arc<Engine>> {
+        self.engines.lock().values().cloned().collect()
+    }
+
+    pub fn add(&self, name: EngineName, inherited: bool) -> Arc<Engine> {
+        let engine = Arc::new(Engine {
+            name: name.clone(),
+            inherited,
+            link: Shared::default(),
+            load: AtomicUsize::new(0),
+            starting: AtomicUsize::new(0),
+        });
+        self.engines.lock().insert(name, engine.clone());
+        engine
+    }
+
+    pub fn remove(&self, engine: &Engine) {
+        self.engines.lock().remove(&engine.name);
+        self.change(engine, |link| link.ended = true);
+    }
+
+    /// Changes an engine's link, and wakes those who wait for the fleet.
+    pub fn change(&self, engine: &Engine, change: impl FnOnce(&mut Link)) {
+        change(&mut engine.link.lock());
+        self.changed.notify_waiters();
+    }
+
+    /// Waits until `check`, which looks at the fleet, gives something.
+    pub async fn until<T>(&self, mut check: impl FnMut() -> Option<T>) -> T {
+        loop {
+            let changed = self.changed.notified();
+            if let Some(found) = check() {
+                return found;
+            }
+            changed.await;
+        }
+    }
+
+    pub fn container_sent(&self, engine: &Engine) {
+        if engine.is_filled(NEARLY_FULL) {
+            self.changed.notify_waiters();
+        }
+    }
+
+    pub fn container_finished(&self, engine: &Engine) {
+        let surplus = engine.load() == 0 && self.engines.lock().len() > self.wanted;
+        if surplus || engine.link.lock().full {
+            self.change(engine, |link| link.full = false);
+        }
+    }
+
+    pub fn recovering(&self) -> Option<Arc<Engine>> {
+        let engines = self.engines.lock();
+        engines.values().find(|it| it.is_recovering()).cloned()
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.engines.lock().values().any(|it| it.is_accepting())
+    }
+
+    /// Waits until every live container is known.
+    pub async fn recovered(&self) -> Result<(), ApiError> {
+        let recovered = self.until(|| self.recovering().is_none().then_some(()));
+        let _ = timeout(PATIENCE, recovered).await;
+        self.recovering().map_or(Ok(()), |it| Err(it.unavailable()))
+    }
+
+    /// Waits until `engine` can be asked. `None` if it has ended for good.
+    pub async fn reach(&self, engine: &Engine) -> Result<Option<Client>, ApiError> {
+        let reached = self.until(|| {
+            let link = engine.link.lock();
+            (link.ended || link.client.is_some()).then(|| link.client.clone())
+        });
+        (timeout(PATIENCE, reached).await).map_err(|_| engine.unavailable())
+    }
+
+    /// Waits for an engine with room, and takes the one with the least to do.
+    pub async fn choose(&self) -> Result<(Arc<Engine>, Client), ApiError> {
+        let chosen = self.until(|| match self.check_open() {
+            Ok(()) => self.least_busy().map(Ok),
+            Err(error) => Some(Err(error)),
+        });
+        let chosen = timeout(PATIENCE, chosen).await;
+        chosen.unwrap_or_else(|_| Err(self.none_serving()))
+    }
+
+    fn least_busy(&self) -> Option<(Arc<Engine>, Client)> {
+        let engines = self.engines.lock();
+        let open = (engines.values()).filter(|it| it.is_accepting() && !it.is_filled(100));
+        let engine = open.min_by_key(|it| (it.starting.load(Relaxed), it.load()));
+        engine.and_then(|engine| Some((engine.clone(), engine.client()?)))
+    }
+
+    pub fn none_serving(&self) -> ApiError {
+        let failed = |engine: &Arc<Engine>| engine.link.lock().error.clone();
+        let reason = self.engines.lock().values().find_map(failed);
+        let reason = reason.unwrap_or_else(|| "try again".into());
+        Code::Recovering.because(format!("no engine can take a launch: {reason}"))
+    }
+
+    pub fn resize(&self) -> Option<Resize> {
+        let engines = self.engines.lock();
+        let counted = || engines.values().filter(|it| it.counts());
+        // An empty engine without room would be followed by another like it.
+        let crowded = counted().all(|it| it.is_filled(NEARLY_FULL) && it.load() > 0);
+        if counted().count() < self.wanted || crowded {
+            return Some(Resize::Grow);
+        }
+        let roomy = || counted().filter(|it| it.is_accepting() && !it.is_filled(50));
+        let surplus = counted().count() > self.wanted && roomy().count() > 1;
+        let idle = roomy().find(|it| surplus && it.load() == 0);
+        idle.cloned().map(Resize::Retire)
+    }
+
+    pub fn check_open(&self) -> Result<(), ApiError> {
+        match self.shutdown() {
+            Some(_) => Err(Code::ShuttingDown.because("the server is shutting down")),
+            None => Ok(()),
+        }
+    }
+
+    /// What every engine is told once a shutdown has begun.
+    pub fn shutdown(&self) -> Option<Command> {
+        self.shutdown.lock().clone()
+    }
+
+    pub fn shut_down(&self, grace: Option<Span>) {
+        let command = Command::Shutdown { grace };
+        for client in self.engines().iter().filter_map(|engine| engine.client()) {
+            drop(client.call(command.clone()));
+        }
+        *self.shutdown.lock() = Some(command);
+        self.changed.notify_waiters();
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.shutdown().is_some() && self.engines.lock().is_empty()
+    }
+}

@@ -1,0 +1,85 @@
+//! Catches up with what happened while no front ran: the event log gets the changes that it lacks,
+//! and retention learns of every result.
+
+use std::{collections::HashMap, sync::Arc};
+
+use super::{
+    Front,
+    events::{Kind, Logged, Past},
+    index::{View, to_json},
+    retention::Key,
+};
+use crate::{
+    journal::{Directory, Lookup},
+    spec::{Id, State},
+};
+
+struct Survey {
+    logged: HashMap<Id, Logged>,
+    /// Results whose end the log should have and has not.
+    unlogged: Vec<Arc<View>>,
+    retained: Vec<Key>,
+}
+
+/// Runs beside the requests. Whatever changes meanwhile gets its event in the usual way.
+pub async fn reconcile(front: &Front) {
+    front.index.lock().touched = Some(Default::default());
+    let past = front.events.past();
+    let survey = front.on_disk(move |it| survey(it, &past)).await;
+    let mut index = front.index.lock();
+    let touched = index.touched.take().unwrap_or_default();
+    for view in survey.unlogged {
+        let status = view.status();
+        let queued = status.times.get(&State::Queued).copied();
+        if !touched.contains(&status.id) && !index.awaits(&status.id, queued) {
+            front.events.append(Kind::Finished, &view);
+        }
+    }
+    for view in index
+        .views()
+        .filter(|it| !touched.contains(&it.status().id))
+    {
+        let before = match survey.logged.get(&view.status().id) {
+            Some(logged) if logged.has_status(&view.json) => continue,
+            Some(logged) if logged.kind == Kind::Created => Some(State::Queued),
+            Some(logged) if matches!(logged.kind, Kind::Started | Kind::Changed) => {
+                Some(State::Running)
+            }
+            _ => None,
+        };
+        (front.events).append(Kind::of(before, view.status().state), &view);
+    }
+    front.events.trim();
+    let untouched = |key: &Key| !touched.contains(&key.id);
+    (front.retention).add_all(survey.retained.into_iter().filter(untouched));
+}
+
+fn survey(directory: &Directory, past: &Past) -> Survey {
+    let mut survey = Survey {
+        logged: past.last_events(),
+        unlogged: Vec::new(),
+        retained: Vec::new(),
+    };
+    for id in directory.ids().into_iter().flatten() {
+        let record = match directory.lookup(&id) {
+            Lookup::Finished(record) if record.served => record,
+            Lookup::Damaged(reason) => {
+                tracing::warn!("{id}: {reason}");
+                continue;
+            }
+            _ => continue,
+        };
+        let status = &record.status;
+        survey.retained.extend(Key::of(status));
+        let is_logged = match survey.logged.remove(&id) {
+            Some(last) => last.kind == Kind::Finished && last.has_status(&to_json(status)),
+            None => status.times.get(&State::Finished) < Some(&past.since),
+        };
+        if !is_logged {
+            survey.unlogged.push(View::new(*record));
+        }
+    }
+    let finished = |view: &Arc<View>| view.status().times.get(&State::Finished).copied();
+    survey.unlogged.sort_by_key(finished);
+    survey
+}

@@ -1,0 +1,201 @@
+//! The live containers by id: the latest status of each, and those who wait for the next.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use serde_json::value::RawValue;
+use tokio::sync::watch;
+
+use super::fleet::{Engine, Tenancy};
+use crate::{
+    journal::Record,
+    spec::{Id, State, Status, Timestamp},
+};
+
+/// A result is answered from memory for this long, since its client usually asks at once. After
+/// that the directory is asked, which other processes may change.
+const RECENT: Duration = Duration::from_secs(1);
+const RECENT_BYTES: usize = 256 << 10;
+
+/// A record with its status in JSON, which is written once for the event and every answer.
+pub struct View {
+    pub record: Record,
+    pub json: Bytes,
+}
+
+/// A status as JSON.
+pub fn to_json(status: &Status) -> Bytes {
+    let mut json = Vec::with_capacity(1024);
+    // Only a path that is not UTF-8 could fail, and every status was read from JSON.
+    serde_json::to_writer(&mut json, status).expect("a status is valid JSON");
+    json.into()
+}
+
+impl View {
+    pub fn new(record: Record) -> Arc<Self> {
+        let json = to_json(&record.status);
+        Arc::new(Self { record, json })
+    }
+
+    pub fn status(&self) -> &Status {
+        &self.record.status
+    }
+
+    pub fn raw(&self) -> &RawValue {
+        serde_json::from_slice(&self.json).expect("a status is valid JSON")
+    }
+
+    /// With the time that it has been blocked brought up to date.
+    pub fn json_now(&self) -> Bytes {
+        if self.status().blocked_on.is_none() {
+            return self.json.clone();
+        }
+        let mut status = self.status().clone();
+        if let Some(blocked) = &mut status.blocked_on {
+            blocked.seconds = Timestamp::now().since(blocked.since).as_secs_f64();
+        }
+        to_json(&status)
+    }
+}
+
+/// Empty while the id is only held. It closes after the last status, or when a hold ends with none.
+pub type Watch = watch::Receiver<Option<Arc<View>>>;
+
+struct Entry {
+    /// None while the id is held for a removal.
+    tenancy: Option<Tenancy>,
+    since: Timestamp,
+    view: watch::Sender<Option<Arc<View>>>,
+}
+
+impl Entry {
+    fn new(engine: Option<&Arc<Engine>>) -> Self {
+        Self {
+            tenancy: engine.map(Tenancy::new),
+            since: Timestamp::now(),
+            view: watch::Sender::new(None),
+        }
+    }
+
+    fn is_in(&self, engine: &Arc<Engine>) -> bool {
+        (self.tenancy.as_ref()).is_some_and(|tenancy| Arc::ptr_eq(tenancy.engine(), engine))
+    }
+}
+
+pub enum Known {
+    /// A launch or a removal of the id is under way.
+    Held(Watch),
+    Live(Arc<View>, Arc<Engine>, Watch),
+    Finished(Arc<View>),
+}
+
+#[derive(Default)]
+pub struct Index {
+    live: BTreeMap<Id, Entry>,
+    /// The newer and the older generation of results.
+    recent: [HashMap<Id, (Instant, Arc<View>)>; 2],
+    recent_bytes: usize,
+    /// During a reconciliation: the ids that had an event since it began.
+    pub touched: Option<HashSet<Id>>,
+}
+
+impl Index {
+    pub fn contains(&self, id: &Id) -> bool {
+        self.live.contains_key(id)
+    }
+
+    pub fn get(&self, id: &Id) -> Option<Known> {
+        let Some(entry) = self.live.get(id) else {
+            let (at, view) = self.recent.iter().find_map(|results| results.get(id))?;
+            return (at.elapsed() < RECENT).then(|| Known::Finished(view.clone()));
+        };
+        let watch = entry.view.subscribe();
+        Some(match (entry.view.borrow().clone(), &entry.tenancy) {
+            (Some(view), Some(tenancy)) => Known::Live(view, tenancy.engine().clone(), watch),
+            _ => Known::Held(watch),
+        })
+    }
+
+    /// In the order of their ids.
+    pub fn views(&self) -> impl Iterator<Item = Arc<View>> {
+        (self.live.values()).filter_map(|entry| entry.view.borrow().clone())
+    }
+
+    /// What is live in `engine` or on its way there, with its status if it has one.
+    pub fn of_engine(&self, engine: &Arc<Engine>) -> Vec<(Id, Option<Arc<View>>)> {
+        let entries = self.live.iter().filter(|(_, entry)| entry.is_in(engine));
+        (entries.map(|(id, entry)| (id.clone(), entry.view.borrow().clone()))).collect()
+    }
+
+    /// Whether an engine's report of this end is still awaited. An id may also be held for the
+    /// repeat of a launch that finished long ago.
+    pub fn awaits(&self, id: &Id, queued: Option<Timestamp>) -> bool {
+        self.live.get(id).is_some_and(|entry| {
+            let launched = entry.tenancy.is_some() && queued >= Some(entry.since);
+            launched || entry.view.borrow().is_some()
+        })
+    }
+
+    /// Holds a free id for a launch in `engine`, or for a removal.
+    pub fn hold(&mut self, id: &Id, engine: Option<&Arc<Engine>>) -> Option<Watch> {
+        if self.contains(id) {
+            return None;
+        }
+        for results in &mut self.recent {
+            results.remove(id);
+        }
+        let entry = self.live.entry(id.clone()).or_insert(Entry::new(engine));
+        Some(entry.view.subscribe())
+    }
+
+    /// Ends a hold, unless a container has turned up under the id.
+    pub fn release(&mut self, id: &Id, hold: &Watch) {
+        let held = |entry: &Entry| entry.view.subscribe().same_channel(hold);
+        if hold.borrow().is_none() && self.live.get(id).is_some_and(held) {
+            self.live.remove(id);
+        }
+    }
+
+    /// Forgets an id that `engine` turned out not to have.
+    pub fn disown(&mut self, id: &Id, engine: &Arc<Engine>) {
+        if self.live.get(id).is_some_and(|entry| entry.is_in(engine)) {
+            self.live.remove(id);
+        }
+    }
+
+    pub fn touch(&mut self, id: &Id) {
+        if let Some(touched) = &mut self.touched {
+            touched.insert(id.clone());
+        }
+    }
+
+    /// Takes a container's latest status, wakes its watchers, and returns the one before.
+    pub fn update(&mut self, engine: &Arc<Engine>, view: &Arc<View>) -> Option<Arc<View>> {
+        let id = &view.status().id;
+        self.touch(id);
+        let entry = (self.live.entry(id.clone())).or_insert_with(|| Entry::new(Some(engine)));
+        if !entry.is_in(engine) {
+            entry.tenancy = Some(Tenancy::new(engine));
+        }
+        let before = entry.view.send_replace(Some(view.clone()));
+        if view.status().state == State::Finished {
+            self.live.remove(id);
+            self.remember(view);
+        }
+        before
+    }
+
+    fn remember(&mut self, view: &Arc<View>) {
+        if self.recent_bytes > RECENT_BYTES {
+            self.recent.swap(0, 1);
+            self.recent[0].clear();
+            self.recent_bytes = 0;
+        }
+        self.recent_bytes += view.json.len();
+        self.recent[0].insert(view.status().id.clone(), (Instant::now(), view.clone()));
+    }
+}

@@ -1,0 +1,96 @@
+//! One page of the containers, in the order of their ids.
+
+use std::{collections::BTreeMap, io, sync::Arc};
+
+use super::{ApiError, Code, Front, Phase, events::Cursor, index::View};
+use crate::{
+    engine,
+    journal::{Directory, Lookup, Role},
+    spec::{Id, State, Status, cause},
+};
+
+/// A page ends with the status that passes this size, whatever its limit.
+const PAGE_BYTES: usize = 4 << 20;
+
+#[derive(Default)]
+pub struct Filter {
+    /// Any of them; none means all.
+    pub states: Vec<State>,
+    /// All of them. One without a value only has to be there.
+    pub labels: Vec<(String, Option<String>)>,
+    pub after: Option<Id>,
+    pub limit: usize,
+}
+
+impl Filter {
+    fn takes(&self, state: State) -> bool {
+        self.states.is_empty() || self.states.contains(&state)
+    }
+
+    fn matches(&self, status: &Status) -> bool {
+        let has = |(key, wanted): &(String, Option<String>)| {
+            let value = status.spec.labels.get(key);
+            value.is_some() && (wanted.is_none() || value == wanted.as_ref())
+        };
+        self.takes(status.state) && self.labels.iter().all(has)
+    }
+}
+
+impl Front {
+    /// The page as JSON.
+    pub(super) async fn list(&self, filter: Filter) -> Result<Vec<u8>, ApiError> {
+        self.reached(Phase::Serving).await;
+        self.fleet.recovered().await?;
+        // Together, so that whatever the page lacks is among the events after the cursor.
+        let cursor = self.events.end();
+        let live: Vec<_> = self.index.lock().views().collect();
+        let page = self.in_bulk(move |directory| page(directory, &filter, live, cursor));
+        page.await.map_err(|error| {
+            Code::Internal.because(format!("cannot list the containers: {}", cause(&error)))
+        })
+    }
+}
+
+fn page(
+    directory: &Directory,
+    filter: &Filter,
+    mut live: Vec<Arc<View>>,
+    cursor: Cursor,
+) -> io::Result<Vec<u8>> {
+    let engines = directory.engines()?.into_iter();
+    for name in engines.filter(|name| name.role() == Role::Foreground) {
+        let records = engine::recorded(directory, &name).unwrap_or_default();
+        live.extend(records.into_iter().map(View::new));
+    }
+    let by_id = |view: Arc<View>| (view.status().id.clone(), view);
+    let live: BTreeMap<_, _> = live.into_iter().map(by_id).collect();
+    let mut ids: Vec<Id> = live.keys().cloned().collect();
+    if filter.takes(State::Finished) {
+        ids.extend(directory.ids()?);
+    }
+    ids.retain(|id| Some(id) > filter.after.as_ref());
+    ids.sort_unstable();
+    ids.dedup();
+    let view = |id: &Id| match live.get(id) {
+        Some(view) => filter.matches(view.status()).then(|| view.clone()),
+        None => match directory.lookup(id) {
+            Lookup::Finished(record) if filter.matches(&record.status) => Some(View::new(*record)),
+            _ => None,
+        },
+    };
+    let mut views = ids.iter().filter_map(view).peekable();
+    let (mut json, mut next) = (br#"{"containers":["#.to_vec(), "null".to_owned());
+    for count in 1.. {
+        let Some(view) = views.next() else { break };
+        if count > 1 {
+            json.push(b',');
+        }
+        json.extend_from_slice(&view.json_now());
+        if (count >= filter.limit || json.len() > PAGE_BYTES) && views.peek().is_some() {
+            next = format!("\"{}\"", view.status().id);
+            break;
+        }
+    }
+    json.extend_from_slice(format!("],\"next\":{next},\"cursor\":\"{cursor}\"}}\n").as_bytes());
+    Ok(json)
+}

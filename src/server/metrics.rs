@@ -1,0 +1,119 @@
+//! What Prometheus is told.
+
+use prometheus_client::{
+    encoding::text,
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::{Metric, Registry},
+};
+
+use super::{Code, Front};
+use crate::spec::{State, Status};
+
+/// The states that a container passes through, each of which is a stage with a length.
+pub const LIVE_STATES: [State; 6] = [
+    State::Queued,
+    State::Provisioning,
+    State::Isolating,
+    State::Starting,
+    State::Running,
+    State::Destroying,
+];
+
+type Label = [(&'static str, String); 1];
+
+pub struct Metrics {
+    registry: Registry,
+    launches: Counter,
+    finished: Family<Label, Counter>,
+    errors: Family<Label, Counter>,
+    restarts: Counter,
+    /// In the order of [`LIVE_STATES`].
+    stages: [Histogram; LIVE_STATES.len()],
+    containers: Family<Label, Gauge>,
+    blocked: Gauge,
+    queued: Gauge,
+    retained: Gauge,
+    engines: Gauge,
+}
+
+fn add<M: Metric + Default + Clone>(registry: &mut Registry, name: &str, help: &str) -> M {
+    let metric = M::default();
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let mut registry = Registry::with_prefix("sortie");
+        let all = &mut registry;
+        // From 50 µs to two hours.
+        let buckets = || Histogram::new(exponential_buckets(50e-6, 2.0, 28));
+        let stages = Family::<Label, Histogram>::new_with_constructor(buckets);
+        all.register("stage_seconds", "Time spent in each stage", stages.clone());
+        Self {
+            stages: LIVE_STATES.map(|it| stages.get_or_create_owned(&[("stage", it.to_string())])),
+            launches: add(all, "launches", "Containers that were recorded"),
+            finished: add(all, "finished", "Containers that finished, by outcome"),
+            errors: add(all, "errors", "Requests that failed, by code"),
+            restarts: add(all, "engine_restarts", "Dead engines that were replaced"),
+            containers: add(all, "containers", "Live containers, by state"),
+            blocked: add(all, "blocked_containers", "Containers with blocked_on"),
+            queued: add(all, "waiting_launches", "Launches that wait for admission"),
+            retained: add(all, "retained_results", "Results subject to retention"),
+            engines: add(all, "engines", "Engines that answer"),
+            registry,
+        }
+    }
+
+    /// Counts what a container did since it was last seen, in state `before`.
+    pub fn observe(&self, before: Option<State>, status: &Status) {
+        if before.is_none() {
+            self.launches.inc();
+        }
+        let stages = status.times.iter().zip(status.times.iter().skip(1));
+        for ((state, entered), (next, left)) in stages {
+            if Some(*next) > before {
+                self.stages[*state as usize].observe(left.since(*entered).as_secs_f64());
+            }
+        }
+        if let (State::Finished, Some(outcome)) = (status.state, status.outcome) {
+            let label = [("outcome", outcome.to_string())];
+            self.finished.get_or_create(&label).inc();
+        }
+    }
+
+    pub fn count_error(&self, code: Code) {
+        let label = [("code", code.to_string())];
+        self.errors.get_or_create(&label).inc();
+    }
+
+    pub fn count_restart(&self) {
+        self.restarts.inc();
+    }
+
+    /// In the OpenMetrics text format.
+    pub fn render(&self, front: &Front) -> String {
+        let views: Vec<_> = front.index.lock().views().collect();
+        let statuses = || views.iter().map(|view| view.status());
+        for state in LIVE_STATES {
+            let count = statuses().filter(|status| status.state == state).count();
+            let label = [("state", state.to_string())];
+            self.containers.get_or_create(&label).set(count as i64);
+        }
+        let blocked = statuses().filter(|status| status.blocked_on.is_some());
+        self.blocked.set(blocked.count() as i64);
+        self.queued.set(front.admission.queued() as i64);
+        self.retained.set(front.retention.count() as i64);
+        let engines = front.fleet.engines();
+        let answering = engines.iter().filter_map(|engine| engine.client());
+        self.engines.set(answering.count() as i64);
+        let mut output = String::new();
+        text::encode(&mut output, &self.registry).expect("a string takes every write");
+        output
+    }
+}

@@ -1,0 +1,253 @@
+//! Removes finished containers: on request, and the oldest when there are too many.
+//!
+//! Retention covers what the server launched without `keep`. The results of `run` and `batch` are
+//! their owners' to remove.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
+
+use super::{
+    ApiError, Code, Config, Front, Phase, Shared,
+    events::Kind,
+    index::{View, Watch},
+};
+use crate::{
+    engine,
+    journal::{Directory, Lookup},
+    rootfs,
+    spec::{Failure, Id, State, Status, Timestamp},
+};
+
+/// How many are measured or removed in one go.
+const BATCH: usize = 32;
+/// Lets a batch gather, so that the task is not woken for every container.
+const GATHER: Duration = Duration::from_millis(30);
+/// Between batches, so that a backlog does not take a whole core.
+const MAX_REST: Duration = Duration::from_millis(10);
+
+/// Orders results by age, and tells two containers of one id apart.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key {
+    finished: Timestamp,
+    pub id: Id,
+}
+
+impl Key {
+    /// None if retention does not apply.
+    pub fn of(status: &Status) -> Option<Self> {
+        let finished = *status.times.get(&State::Finished)?;
+        let id = status.id.clone();
+        (!status.spec.keep).then_some(Self { finished, id })
+    }
+}
+
+pub struct Retention {
+    max_age: Duration,
+    max_count: usize,
+    max_bytes: Option<u64>,
+    results: Shared<Results>,
+    wake: Notify,
+}
+
+#[derive(Default)]
+struct Results {
+    /// With the bytes that each takes, or zero until it is measured.
+    sizes: BTreeMap<Key, u64>,
+    bytes: u64,
+    /// Only filled if there is a limit on bytes.
+    unmeasured: Vec<Key>,
+}
+
+impl Results {
+    fn remove(&mut self, key: &Key) {
+        self.bytes -= self.sizes.remove(key).unwrap_or(0);
+    }
+}
+
+impl Retention {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            max_age: config.retain_age(),
+            max_count: config.retain_count(),
+            max_bytes: config.retain_bytes.map(|size| size.0),
+            results: Shared::default(),
+            wake: Notify::new(),
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.results.lock().sizes.len()
+    }
+
+    pub fn add(&self, status: &Status) {
+        self.add_all(Key::of(status));
+    }
+
+    pub fn add_all(&self, keys: impl IntoIterator<Item = Key>) {
+        let results = &mut *self.results.lock();
+        let was_empty = results.sizes.is_empty();
+        for key in keys {
+            if self.max_bytes.is_some() {
+                results.unmeasured.push(key.clone());
+            }
+            results.sizes.entry(key).or_insert(0);
+        }
+        if was_empty || self.max_bytes.is_some() || results.sizes.len() > self.max_count {
+            self.wake.notify_one();
+        }
+    }
+
+    /// Takes the oldest result if it is past a bound. Its size alone never removes the newest.
+    fn take_due(&self) -> Option<Key> {
+        let mut results = self.results.lock();
+        let count = results.sizes.len();
+        let oldest = results.sizes.keys().next()?.clone();
+        let due = count > self.max_count
+            || Timestamp::now().since(oldest.finished) >= self.max_age
+            || (count > 1 && self.max_bytes.is_some_and(|most| results.bytes > most));
+        due.then(|| results.remove(&oldest)).map(|()| oldest)
+    }
+
+    fn until_next_expiry(&self) -> Duration {
+        let results = self.results.lock();
+        let age = |key: &Key| Timestamp::now().since(key.finished);
+        let oldest = results.sizes.keys().next();
+        oldest.map_or(Duration::MAX, |key| self.max_age.saturating_sub(age(key)))
+    }
+}
+
+pub async fn run(front: Arc<Front>) {
+    let retention = &front.retention;
+    front.reached(Phase::Reconciled).await;
+    loop {
+        let began = Instant::now();
+        if measure_some(&front).await | remove_some(&front).await {
+            sleep(began.elapsed().min(MAX_REST)).await;
+        } else {
+            let _ = timeout(retention.until_next_expiry(), retention.wake.notified()).await;
+            sleep(GATHER).await;
+        }
+    }
+}
+
+/// Whether more may be left.
+async fn measure_some(front: &Front) -> bool {
+    let keys = {
+        let unmeasured = &mut front.retention.results.lock().unmeasured;
+        unmeasured.split_off(unmeasured.len().saturating_sub(BATCH))
+    };
+    if keys.is_empty() {
+        return false;
+    }
+    let measured = front.on_disk(move |directory| {
+        let measure = |key: Key| (rootfs::tree_usage(&directory.container(&key.id)), key);
+        keys.into_iter().map(measure).collect::<Vec<_>>()
+    });
+    let measured = measured.await;
+    let results = &mut *front.retention.results.lock();
+    for (bytes, key) in measured {
+        if let Some(size) = results.sizes.get_mut(&key) {
+            results.bytes = results.bytes - std::mem::replace(size, bytes) + bytes;
+        }
+    }
+    !results.unmeasured.is_empty()
+}
+
+/// Whether more may be left.
+async fn remove_some(front: &Front) -> bool {
+    let due = std::iter::from_fn(|| front.retention.take_due());
+    let due: Vec<_> = due.take(BATCH).collect();
+    let more = due.len() == BATCH;
+    let (mut keys, mut holds) = (Vec::new(), Vec::new());
+    for key in due {
+        let mut index = front.index.lock();
+        match index.hold(&key.id, None) {
+            Some(hold) => {
+                holds.push(hold);
+                keys.push(key);
+            }
+            // A launch of the id is being repeated, unless the id is live again.
+            None if !index.awaits(&key.id, None) => front.retention.add_all([key]),
+            None => {}
+        }
+    }
+    if keys.is_empty() {
+        return false;
+    }
+    let removed = front.on_disk(move |directory| {
+        let remove = |key: Key| (forget(directory, &key.id, Some(&key)), key.id);
+        keys.into_iter().map(remove).collect::<Vec<_>>()
+    });
+    for ((removed, id), hold) in removed.await.into_iter().zip(holds) {
+        if let Err(failure) = front.conclude_removal(&id, &hold, removed) {
+            tracing::warn!("{id}: {}", failure.message);
+        }
+    }
+    more
+}
+
+/// Removes a container if it is the one that `only` names, and returns its readable result.
+fn forget(
+    directory: &Directory,
+    id: &Id,
+    only: Option<&Key>,
+) -> Result<Option<Arc<View>>, Failure> {
+    let view = match directory.lookup(id) {
+        Lookup::Finished(record) => Some(View::new(*record)),
+        Lookup::Absent => return Ok(None),
+        Lookup::Live(_) | Lookup::Damaged(_) => None,
+    };
+    if only.is_some() && only != view.as_ref().and_then(|it| Key::of(it.status())).as_ref() {
+        return Ok(None);
+    }
+    engine::forget(directory, id).map(|()| view)
+}
+
+impl Front {
+    /// Removes a finished container. `false` if the id is busy or live again.
+    pub(super) async fn remove(self: &Arc<Self>, id: &Id) -> Result<bool, ApiError> {
+        // Otherwise its end might never reach the event log.
+        self.reached(Phase::Reconciled).await;
+        let Some(hold) = self.index.lock().hold(id, None) else {
+            return Ok(false);
+        };
+        let (front, id) = (self.clone(), id.clone());
+        // A task of its own, because the hold must end even if the client goes away.
+        let removal = tokio::spawn(async move {
+            let doomed = id.clone();
+            let removed = front.in_bulk(move |it| forget(it, &doomed, None)).await;
+            let concluded = front.conclude_removal(&id, &hold, removed);
+            front.events.flush();
+            concluded.map_err(|failure| failure.message)
+        });
+        let removed = removal.await.unwrap_or_else(|error| Err(error.to_string()));
+        removed
+            .map(|()| true)
+            .map_err(|it| Code::Internal.because(it))
+    }
+
+    fn conclude_removal(
+        &self,
+        id: &Id,
+        hold: &Watch,
+        removed: Result<Option<Arc<View>>, Failure>,
+    ) -> Result<(), Failure> {
+        self.index.lock().release(id, hold);
+        if let Some(view) = removed? {
+            self.index.lock().touch(id);
+            if let Some(key) = Key::of(view.status()) {
+                self.retention.results.lock().remove(&key);
+            }
+            self.events.append(Kind::Removed, &view);
+        }
+        Ok(())
+    }
+}

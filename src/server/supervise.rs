@@ -1,0 +1,261 @@
+//! Keeps a live process in every seat, and the index in step with what each one says.
+
+use std::{
+    collections::HashSet,
+    fs,
+    io::{self, ErrorKind},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use tokio::{
+    task::spawn_local,
+    time::{sleep, timeout},
+};
+
+use super::{
+    Front,
+    fleet::{Engine, GIVE_UP_AFTER, Process, Resize},
+    index::View,
+};
+use crate::{
+    engine::{
+        self, Connection, Setup,
+        protocol::{Hello, this_binary},
+    },
+    journal::{EngineName, Lookup, Record, Role, Seat},
+    spec::{Failure, Stage, State, cause},
+};
+
+/// In a seat: the settings that its process was started with.
+const SETTINGS: &str = "settings.json";
+/// Covers the recovery of a full engine on a busy host.
+const HELLO_DEADLINE: Duration = Duration::from_secs(60);
+/// How long a process may hold its seat without listening: it is starting or dying.
+const DEAF_DEADLINE: Duration = Duration::from_secs(2);
+const FIRST_PAUSE: Duration = Duration::from_millis(1);
+const PAUSE_AFTER_CRASH: Duration = Duration::from_millis(200);
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
+/// An engine that lived this long is replaced at once.
+const STEADY: Duration = Duration::from_secs(1);
+
+/// Takes on the seats that earlier fronts left.
+pub fn adopt_all(front: &Arc<Front>) -> io::Result<()> {
+    let names = front.directory().engines()?.into_iter();
+    for name in names.filter(|name| name.role() == Role::Server) {
+        spawn_local(keep_seated(front.clone(), front.fleet.add(name, true)));
+    }
+    Ok(())
+}
+
+/// Keeps the fleet at its size until a shutdown has ended it, or no engine can start at all.
+pub async fn run(front: &Arc<Front>) -> Result<(), Failure> {
+    let fleet = &front.fleet;
+    let mut has_served = false;
+    let ended = fleet.until(|| {
+        if fleet.shutdown().is_some() {
+            return fleet.has_ended().then_some(Ok(()));
+        }
+        while let Some(resize) = fleet.resize() {
+            match resize {
+                Resize::Retire(engine) => engine.retire(),
+                Resize::Grow => {
+                    let engine = fleet.add(EngineName::generate(Role::Server), false);
+                    spawn_local(keep_seated(front.clone(), engine));
+                }
+            }
+        }
+        has_served |= fleet.engines().iter().any(|it| it.client().is_some());
+        let failed = |engine: &Arc<Engine>| engine.link.lock().failures >= GIVE_UP_AFTER;
+        let hopeless = !has_served && fleet.engines().iter().all(failed);
+        hopeless.then(|| {
+            Err(Failure::new(
+                Stage::Recovering,
+                fleet.none_serving().message,
+            ))
+        })
+    });
+    let ended = ended.await;
+    for engine in fleet.engines().iter().filter(|engine| !engine.inherited) {
+        // These never started, and would pile up with every attempt.
+        if let Ok(Some(seat)) = Seat::take_existing(front.directory(), &engine.name) {
+            let _ = seat.vacate();
+        }
+    }
+    ended
+}
+
+async fn keep_seated(front: Arc<Front>, engine: Arc<Engine>) {
+    let fleet = &front.fleet;
+    let mut pause = FIRST_PAUSE;
+    loop {
+        match connect(&front, &engine).await {
+            Ok(None) => break,
+            Ok(Some(connection)) => {
+                let attached = Instant::now();
+                follow(&front, &engine, connection).await;
+                if fleet.shutdown().is_some() && is_settled(&front, &engine) {
+                    break;
+                }
+                pause = match attached.elapsed() > STEADY {
+                    true => FIRST_PAUSE,
+                    false => (pause * 2).min(PAUSE_AFTER_CRASH),
+                };
+            }
+            Err(error) => {
+                if engine.link.lock().error.as_ref() != Some(&error) {
+                    tracing::warn!("engine {}: {error}", engine.name);
+                }
+                fleet.change(&engine, |link| {
+                    link.failures += 1;
+                    link.error = Some(error);
+                });
+                if fleet.shutdown().is_some() && engine.link.lock().failures >= GIVE_UP_AFTER {
+                    break;
+                }
+                pause = (pause * 4).min(PAUSE_AFTER_FAILURE);
+            }
+        }
+        sleep(pause).await;
+    }
+    if fleet.shutdown().is_none() {
+        settle_missing(&front, &engine, &[]).await;
+    }
+    fleet.remove(&engine);
+    front.reaper.wake();
+}
+
+fn is_settled(front: &Front, engine: &Arc<Engine>) -> bool {
+    let containers = front.index.lock().of_engine(engine);
+    (containers.iter()).all(|(_, view)| view.as_ref().is_some_and(|it| it.status().is_settled()))
+}
+
+/// Reaches the process in the seat, or starts one. `None` if the seat was given up.
+async fn connect(front: &Front, engine: &Engine) -> Result<Option<Connection>, String> {
+    let (directory, name) = (front.directory(), &engine.name);
+    let is_new = !engine.inherited && engine.link.lock().process.is_none();
+    let (began, mut pause) = (Instant::now(), FIRST_PAUSE);
+    let late = |_| format!("it did not answer within {HELLO_DEADLINE:?}");
+    loop {
+        // The seat is made before the process, so that the next front finds every engine.
+        let seat = match is_new {
+            true => Seat::take(directory, name),
+            false => Seat::take_existing(directory, name),
+        };
+        match seat.map(|seat| seat.is_some()) {
+            Err(error) if error.kind() == ErrorKind::NotFound && !is_new => return Ok(None),
+            Err(error) => return Err(format!("cannot take its seat: {}", cause(&error))),
+            Ok(true) => {
+                let started = timeout(HELLO_DEADLINE, start(front, engine)).await;
+                return started.map_err(late)?.map(Some);
+            }
+            Ok(false) => {}
+        }
+        let opened = timeout(HELLO_DEADLINE, Connection::open(directory, name)).await;
+        match opened.map_err(late)? {
+            Ok(connection) => return Ok(Some(connection)),
+            Err(error) if began.elapsed() > DEAF_DEADLINE => {
+                return Err(format!("cannot reach it: {}", cause(&error)));
+            }
+            Err(_) => sleep(pause).await,
+        }
+        pause = (pause * 2).min(Duration::from_millis(50));
+    }
+}
+
+fn settings(front: &Front) -> Vec<u8> {
+    serde_json::to_vec(&front.setup.settings).unwrap_or_default()
+}
+
+async fn start(front: &Front, engine: &Engine) -> Result<Connection, String> {
+    if engine.inherited || engine.link.lock().process.is_some() {
+        tracing::warn!("engine {} has died; starting another", engine.name);
+        front.metrics.count_restart();
+    }
+    // Without the file, as on a full disk, the engine counts as having the present settings.
+    let path = front.directory().engine(&engine.name).join(SETTINGS);
+    if fs::write(&path, settings(front)).is_err() {
+        let _ = fs::remove_file(path);
+    }
+    let setup = Setup {
+        directory: front.directory().clone(),
+        name: engine.name.clone(),
+        settings: front.setup.settings.clone(),
+        cgroups: front.setup.cgroups.clone(),
+    };
+    // The reaper waits for the process.
+    let started = engine::start(&setup).await;
+    (started.map(|(connection, _)| connection)).map_err(|failure| failure.message)
+}
+
+fn is_outdated(front: &Front, hello: &Hello) -> bool {
+    let started_with = fs::read(front.directory().engine(&hello.name).join(SETTINGS));
+    hello.binary != this_binary() || started_with.is_ok_and(|it| it != settings(front))
+}
+
+/// Takes in what an engine holds, and then its changes until it ends.
+async fn follow(front: &Front, engine: &Arc<Engine>, connection: Connection) {
+    let Connection {
+        hello,
+        client,
+        mut changes,
+    } = connection;
+    let retire = hello.retiring || is_outdated(front, &hello) || engine.link.lock().retiring;
+    for warning in &hello.warnings {
+        tracing::warn!("engine {}: {warning}", engine.name);
+    }
+    settle_missing(front, engine, &hello.containers).await;
+    let is_first = engine.link.lock().process.is_none();
+    for record in hello.containers {
+        match is_first {
+            // The reconciliation tells which of these the event log lacks.
+            true => drop(front.index.lock().update(engine, &View::new(record))),
+            false => front.publish(engine, record),
+        }
+    }
+    if let Some(shutdown) = front.fleet.shutdown() {
+        drop(client.call(shutdown));
+    }
+    front.fleet.change(engine, |link| {
+        link.client = Some(client);
+        (link.failures, link.error, link.full) = (0, None, false);
+        link.process = Some(Process {
+            pid: hello.pid,
+            version: hello.version,
+            capacity: hello.capacity,
+            warnings: hello.warnings,
+        });
+    });
+    if retire {
+        engine.retire();
+    }
+    front.reaper.wake();
+    while let Some(record) = changes.next().await {
+        front.publish(engine, *record);
+        tokio::task::consume_budget().await;
+    }
+    front.fleet.change(engine, |link| link.client = None);
+}
+
+/// What the index has in `engine` and is not among `live` has finished, or was never recorded.
+async fn settle_missing(front: &Front, engine: &Arc<Engine>, live: &[Record]) {
+    let live: HashSet<_> = live.iter().map(|record| &record.status.id).collect();
+    let mut missing = front.index.lock().of_engine(engine);
+    missing.retain(|(id, _)| !live.contains(id));
+    if missing.is_empty() {
+        return;
+    }
+    let found = front.on_disk(move |directory| {
+        let look = |(id, _)| (directory.lookup(&id), id);
+        missing.into_iter().map(look).collect::<Vec<_>>()
+    });
+    for (lookup, id) in found.await {
+        if let Lookup::Finished(record) = lookup {
+            let queued = record.status.times.get(&State::Queued).copied();
+            if front.index.lock().awaits(&id, queued) {
+                front.publish(engine, *record);
+            }
+        }
+        front.index.lock().disown(&id, engine);
+    }
+}
