@@ -265,6 +265,7 @@ fn lines(
         legend(&lower, &names, 2)?;
         let mut chart = ChartBuilder::on(&upper)
             .margin(15)
+            .margin_right(30)
             .x_label_area_size(45)
             .y_label_area_size(75)
             .build_cartesian_2d(0.0..right * 1.001, 0.0..top * 1.05)?;
