@@ -88,7 +88,7 @@ pub async fn run(
     let idle = start.is_some() && bench.trial.borrow().problems.is_empty();
     bench.clean_up(&before, idle.then_some(&sortie_dir)).await;
     start
-        .map(|start| bench.conclude(&start, loaded))
+        .map(|start| bench.conclude(&start, loaded, &sortie_dir))
         .transpose()
 }
 
@@ -259,7 +259,7 @@ impl Bench<'_> {
     }
 
     /// Stops the clock.
-    fn conclude(self, start: &Spent, loaded: Duration) -> Result<Trial> {
+    fn conclude(self, start: &Spent, loaded: Duration, sortie_dir: &Path) -> Result<Trial> {
         let (end, recorder) = (Spent::now(), self.recorder.borrow());
         let (seconds, launches) = (recorder.elapsed().as_secs_f64(), recorder.count());
         let mut trial = self.trial.borrow_mut();
@@ -293,9 +293,13 @@ impl Bench<'_> {
             );
         }
         if !trial.problems.is_empty() {
-            let log = host::read(launcher::log_path(self.dir));
-            let skipped = log.lines().count().saturating_sub(LOG_LINES);
-            trial.log = log.lines().skip(skipped).map(String::from).collect();
+            for log in [launcher::log_path(self.dir), sortie_dir.join("engines.log")] {
+                let log = host::read(log);
+                let skipped = log.lines().count().saturating_sub(LOG_LINES);
+                trial
+                    .log
+                    .extend(log.lines().skip(skipped).map(String::from));
+            }
         }
         Ok(std::mem::take(&mut trial))
     }
