@@ -3,6 +3,7 @@
 mod batch;
 mod client;
 mod error;
+mod exec;
 mod flags;
 mod image;
 mod manual;
@@ -12,6 +13,7 @@ mod records;
 mod run;
 mod serve;
 mod signals;
+mod terminal;
 
 use std::{env, path::PathBuf, process::ExitCode};
 
@@ -61,6 +63,8 @@ enum Command {
     /// Pull, import, list and remove images
     #[command(subcommand)]
     Image(image::Image),
+    /// Run a further command in a running container
+    Exec(exec::Exec),
     /// Print a completion script for a shell
     Completions(manual::Completions),
     /// Write the man pages
@@ -148,6 +152,7 @@ fn dispatch(command: Command, global: &Global) -> Result<ExitCode> {
         Command::Client(command) => command.run(global),
         Command::Image(command) => command.run(global),
         Command::Completions(command) => command.run(),
+        Command::Exec(command) => command.run(global),
         Command::Man(command) => command.run(),
     }
 }

@@ -9,6 +9,8 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
+#[cfg(feature = "internals")]
+pub use cni::fuzz::fuzz;
 pub use cni::{Attachment, Cni};
 pub use names::{Reach, write_names};
 pub use netns::Netns;

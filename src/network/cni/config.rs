@@ -79,7 +79,7 @@ fn read(path: &Path) -> Result<Object, String> {
 }
 
 /// `additions` is the folder whose files each add a plugin to a list.
-fn parse(mut file: Object, additions: &Path) -> Result<Config, String> {
+pub fn parse(mut file: Object, additions: &Path) -> Result<Config, String> {
     let offered = file.get("cniVersions").and_then(Value::as_array);
     let offered = offered.into_iter().flatten().chain(file.get("cniVersion"));
     let version = offered.filter_map(|it| Version::deserialize(it).ok()).max();

@@ -3,6 +3,8 @@
 mod attachment;
 mod bridge;
 mod config;
+#[cfg(any(test, feature = "internals"))]
+pub mod fuzz;
 mod invoke;
 mod publish;
 mod roll;
