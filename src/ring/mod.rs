@@ -9,9 +9,11 @@ pub mod bulk;
 mod driver;
 mod fd;
 mod operation;
+mod plain;
 mod runtime;
 #[cfg(test)]
 mod tests;
 
 pub use fd::{Fd, read_file};
-pub use runtime::{Unavailable, block_on, probe};
+pub use plain::block_on_plain;
+pub use runtime::{Unavailable, block_on, is_present, probe};

@@ -18,6 +18,11 @@ pub fn driver() -> Rc<RefCell<Driver>> {
     driver.expect("ring operations run inside ring::block_on")
 }
 
+/// False inside [`block_on_plain`](super::block_on_plain).
+pub fn is_present() -> bool {
+    DRIVER.with_borrow(Option::is_some)
+}
+
 /// This host gives the process no usable io_uring.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot set up io_uring: {0} ({remedy})", remedy = remedy(.0))]

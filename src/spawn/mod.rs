@@ -5,6 +5,7 @@
 //! the gated mode it is a fork of a process with threads.
 #![allow(unsafe_code)]
 
+mod caller;
 mod child;
 mod clone;
 mod context;
@@ -12,10 +13,13 @@ mod descriptors;
 mod helper;
 mod id_maps;
 mod identity;
+mod idmapped;
 mod init;
 mod options;
+mod parked;
 mod placement;
 mod plan;
+mod protect;
 mod raw;
 pub mod seccomp;
 mod spawner;
@@ -26,14 +30,18 @@ mod template;
 mod tests;
 mod x86_64;
 
+pub use caller::{Signals, inherited};
 pub use child::Child;
 pub use clone::Abort;
 pub use descriptors::prepare;
 pub use helper::{Helper, HelperError, Output};
 pub use identity::{Identity, boot_id};
+pub use idmapped::mapped_trees;
 pub use init::Note;
 pub use options::{Gate, Options, Shared};
+pub use parked::Parked;
 pub use placement::Placement;
 pub use plan::Plan;
+pub use protect::protect_executable;
 pub use starting::{Starting, exec_failure, spawn};
-pub use steps::terminal::receive_descriptor;
+pub use steps::terminal::{receive_descriptor, send_descriptor};

@@ -1,6 +1,6 @@
 //! What a launch needs besides its blueprint: descriptors, and the way in which it is to start.
 
-use std::{collections::BTreeMap, os::fd::OwnedFd, sync::Arc};
+use std::{collections::BTreeMap, os::fd::OwnedFd, path::PathBuf, sync::Arc};
 
 use super::Placement;
 use crate::spec::blueprint::Namespace;
@@ -32,6 +32,14 @@ pub struct Options {
     pub listener_socket: Option<Shared>,
     /// The child passes [`Gate::Held`] and then waits for a byte from here, not for its parent.
     pub hold: Option<Shared>,
+    /// Enter the root by covering the old one, for a host on which `pivot_root` does not work.
+    pub no_pivot: bool,
+    /// Leave the launcher's session keyring for an empty one.
+    pub new_keyring: bool,
+    /// What to execute, if the first of the process's arguments is only its name.
+    pub program: Option<PathBuf>,
+    /// The [mapped binds](super::mapped_trees), by their index among the blueprint's mounts.
+    pub trees: BTreeMap<usize, Shared>,
 }
 
 /// A point in a plan, in order.

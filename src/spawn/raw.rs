@@ -67,10 +67,17 @@ pub unsafe fn dup3(from: RawFd, to: RawFd, flags: i32) -> Result<()> {
     unsafe { call(libc::SYS_dup3, [from as usize, to as usize, flags as usize]) }.map(drop)
 }
 
-pub fn set_signal_mask(mask: u64) -> Result<()> {
-    let arguments = [libc::SIG_SETMASK as usize, address(&mask), 0, 8];
-    // SAFETY: reads the eight bytes of `mask`.
-    unsafe { call(libc::SYS_rt_sigprocmask, arguments) }.map(drop)
+/// Returns the earlier mask.
+pub fn set_signal_mask(mask: u64) -> Result<u64> {
+    let mut earlier = 0;
+    let arguments = [
+        libc::SIG_SETMASK as usize,
+        address(&mask),
+        &raw mut earlier as usize,
+        8,
+    ];
+    // SAFETY: reads and writes eight bytes.
+    unsafe { call(libc::SYS_rt_sigprocmask, arguments) }.map(|_| earlier)
 }
 
 /// The kernel's `struct sigaction`, which starts with the handler.

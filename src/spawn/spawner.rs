@@ -57,6 +57,13 @@ fn idle() -> MutexGuard<'static, Vec<mpsc::Sender<Job>>> {
 }
 
 pub async fn run(script: Arc<Script>, start: Start, abort: &Abort) -> io::Result<Cloned> {
+    // A thread without a ring has nothing else to attend to.
+    if !crate::ring::is_present() {
+        let mask = raw::set_signal_mask(u64::MAX)?;
+        let cloned = clone(&script, &start, abort, &mut Stack::default());
+        raw::set_signal_mask(mask)?;
+        return Ok(cloned?);
+    }
     let turn = TURNS.acquire().await.map_err(io::Error::other)?;
     let (sender, done) = oneshot::channel();
     let job = Job {

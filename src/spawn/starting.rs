@@ -104,7 +104,7 @@ impl Starting {
                 Some(Report::Failed { step, errno }) => return Err(self.explain(step, errno)),
                 Some(Report::Unmapped) => {
                     if let Some(maps) = &self.script.id_maps {
-                        let written = maps.write(self.child.pid());
+                        let written = maps.write(self.child.pid()).await;
                         written.map_err(cannot("write the id maps"))?;
                     }
                 }
@@ -173,6 +173,9 @@ pub(super) fn failure(what: &str, error: io::Error) -> Failure {
         libc::EMFILE => " (raise the limit on descriptors with ulimit -n)",
         libc::ENFILE => " (raise the sysctl fs.file-max)",
         libc::ENOMEM => " (the host or the container's memory limit leaves too little)",
+        libc::ELOOP if what.starts_with("mount proc") || what.starts_with("mount sysfs") => {
+            " (it must be mounted on ordinary directory, not behind a link)"
+        }
         libc::EAGAIN if creating => {
             " (raise the sysctl kernel.pid_max or kernel.threads-max, pids.max of the parent \
              cgroup, or ulimit -u)"

@@ -104,17 +104,35 @@ pub enum Source {
         path: PathBuf,
         recursive: bool,
     },
+    /// A bind that shows its files under other ids.
+    Mapped {
+        path: PathBuf,
+        recursive: bool,
+        mapping: Mapping,
+    },
     /// A bind of `path`, resolved as if `base` were the root: for a tree that a job can write to.
     Beneath {
         base: PathBuf,
         path: PathBuf,
     },
-    /// A new file system. `options` are its own, as `key` or `key=value`.
+    /// A new file system. `options` are its own, as `key` or `key=value`, or [`COPY_UP`].
     Filesystem {
         kind: String,
         device: String,
         options: Vec<String>,
     },
+}
+
+/// The option that fills a tmpfs with what it covers.
+pub const COPY_UP: &str = "tmpcopyup";
+
+/// Without maps of its own, it has those of the container.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mapping {
+    pub uid_map: Vec<IdMap>,
+    pub gid_map: Vec<IdMap>,
+    /// Also for the mounts below.
+    pub recursive: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -209,9 +209,11 @@ impl<'a> Rule<'a> {
             .map(String::as_str)
             .collect();
         let action = action("seccomp.syscalls.action", &rule.action, rule.errno_ret)?;
-        if action == SECCOMP_RET_USER_NOTIF && names.contains(&"write") {
+        if action == SECCOMP_RET_USER_NOTIF
+            && names.iter().any(|name| ["write", "sendmsg"].contains(name))
+        {
             return refuse(
-                "SCMP_ACT_NOTIFY cannot be used for write, which hands over the listener",
+                "SCMP_ACT_NOTIFY cannot be used for write or sendmsg, which hand over the listener",
             );
         }
         let conditions = rule

@@ -3,6 +3,7 @@
 use std::{
     ffi::{CString, OsStr},
     fmt::Write,
+    io::IoSlice,
     os::{fd::RawFd, unix::ffi::OsStrExt},
     path::Path,
 };
@@ -69,6 +70,12 @@ fn errno_of<T>(result: Result<T>) -> usize {
 
 pub fn execute(plan: &mut Plan, process: &Process, options: &Options, passed: &Passed) -> Compiled {
     let program = OsStr::new(process.args.first().map_or("", String::as_str));
+    let program = options.program.as_deref().map_or(program, Path::as_os_str);
+    // Its listener must reach the parent while that is still there.
+    let filter_early = passed.listener_socket.is_some();
+    if process.no_new_privileges && filter_early {
+        process::filter(plan, process, passed);
+    }
     plan.gate(options, Gate::Ready);
     if let Some(pipe) = passed.hold {
         hold(plan, candidates(program, &process.env)?, pipe);
@@ -77,12 +84,18 @@ pub fn execute(plan: &mut Plan, process: &Process, options: &Options, passed: &P
     if passed.init.is_none() {
         unblock_signals(plan);
     }
-    if process.no_new_privileges {
+    if process.no_new_privileges && !filter_early {
         process::filter(plan, process, passed);
     }
     match passed.init {
         Some(init) => execute_init(plan, program, process, init),
-        None => execute_last(plan, program, &process.args, &process.env),
+        None => execute_last(
+            plan,
+            program,
+            &process.args,
+            &process.env,
+            passed.hold.is_some(),
+        ),
     }
 }
 
@@ -93,32 +106,53 @@ pub fn execute_directly(
     environment: &[impl AsRef<OsStr>],
 ) -> Compiled {
     unblock_signals(plan);
-    execute_last(plan, program, arguments, environment)
+    execute_last(plan, program, arguments, environment, false)
 }
 
 fn unblock_signals(plan: &mut Plan) {
-    plan.step("unblock signals", |_| raw::set_signal_mask(0));
+    plan.step("unblock signals", |_| raw::set_signal_mask(0).map(drop));
 }
 
+/// `unheard`: the parent is gone by then, so a failure is told on stderr.
 fn execute_last(
     plan: &mut Plan,
     program: &OsStr,
     arguments: &[impl AsRef<OsStr>],
     environment: &[impl AsRef<OsStr>],
+    unheard: bool,
 ) -> Compiled {
     let paths = candidates(program, environment)?;
     let arguments = Strings::new(arguments.iter().map(text))?;
     let environment = Strings::new(environment.iter().map(text))?;
     plan.script.command = program.to_string_lossy().into();
+    let complaint = unheard.then(|| format!("exec {}: ", plan.script.command));
     plan.step("execute the command", move |_| {
         let errno = search(paths.iter(), |path| {
             let call = [address(&**path), arguments.address(), environment.address()];
             // SAFETY: reads a string and two lists of strings.
             errno_of(unsafe { raw::call(libc::SYS_execve, call) })
         });
+        if let Some(complaint) = &complaint {
+            let line =
+                [complaint, reason(errno as i32), "\n"].map(|part| IoSlice::new(part.as_bytes()));
+            let _ = rustix::io::writev(borrow(libc::STDERR_FILENO), &line);
+        }
         Err(Errno::from_raw_os_error(errno as i32))
     });
     Ok(())
+}
+
+fn reason(errno: i32) -> &'static str {
+    match errno {
+        libc::ENOENT => "no such file or directory",
+        libc::ENOEXEC => "exec format error",
+        libc::EACCES => "permission denied",
+        libc::EPERM => "operation not permitted",
+        libc::E2BIG => "argument list too long",
+        libc::EAGAIN => "resource temporarily unavailable",
+        libc::ENOMEM => "cannot allocate memory",
+        _ => "the kernel refused it",
+    }
 }
 
 fn execute_init(plan: &mut Plan, program: &OsStr, process: &Process, init: RawFd) -> Compiled {

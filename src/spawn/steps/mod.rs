@@ -2,6 +2,7 @@
 //! parent.
 
 pub mod command;
+mod copy_up;
 mod masks;
 mod mounts;
 pub mod namespaces;
@@ -37,6 +38,7 @@ pub struct Passed {
     terminal_socket: Option<RawFd>,
     listener_socket: Option<RawFd>,
     hold: Option<RawFd>,
+    trees: BTreeMap<usize, RawFd>,
 }
 
 impl Passed {
@@ -50,7 +52,9 @@ impl Passed {
         let init = (init.transpose()).map_err(cannot("load the init; see vm.memfd_noexec"))?;
         let template = root::template_for(blueprint, options, namespaces);
         let joins = options.joins.iter();
+        let trees = options.trees.iter();
         Ok(Self {
+            trees: trees.map(|(index, fd)| (*index, plan.pass(fd))).collect(),
             joins: joins.map(|(kind, fd)| (*kind, plan.pass(fd))).collect(),
             template: template.map(|fd| plan.pass(fd)),
             init: init.map(|fd| plan.pass(&fd)),

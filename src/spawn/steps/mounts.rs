@@ -1,27 +1,38 @@
 //! The mounts of a blueprint. Every target is reached by descriptor, never by path.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd, RawFd};
 
 use rustix::{
-    fs::{CWD, Mode, OFlags, ResolveFlags, open},
+    fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, chmodat, fstat, open},
     io::{Errno, Result},
     mount::{MountFlags, MoveMountFlags, OpenTreeFlags, move_mount, open_tree},
     process::fchdir,
 };
 
-use super::resolve::{self, Kind};
+use super::{
+    Passed, copy_up,
+    resolve::{self, Kind},
+};
 use crate::{
     spawn::{
         Plan,
-        context::Slot,
+        context::{Slot, borrow},
         plan::{Compiled, text},
         raw::MountChange,
     },
-    spec::blueprint::{Attributes, Mount, Propagation, PropagationKind, Source},
+    spec::{
+        Failure, Stage,
+        blueprint::{Attributes, COPY_UP, Mount, Propagation, PropagationKind, Source},
+    },
 };
 
 pub const PRIVATE: Propagation = Propagation {
     kind: PropagationKind::Private,
+    recursive: true,
+};
+
+pub const SLAVE: Propagation = Propagation {
+    kind: PropagationKind::Slave,
     recursive: true,
 };
 
@@ -98,8 +109,13 @@ fn flags(attributes: Attributes) -> MountFlags {
 pub struct Mounts<'a>(Vec<(&'a Mount, Option<Slot>)>);
 
 impl<'a> Mounts<'a> {
-    pub fn gather(plan: &mut Plan, mounts: &'a [Mount]) -> Compiled<Self> {
-        let gathered = mounts.iter().map(|mount| Ok((mount, gather(plan, mount)?)));
+    pub fn gather(plan: &mut Plan, mounts: &'a [Mount], passed: &Passed) -> Compiled<Self> {
+        let gathered = mounts.iter().enumerate().map(|(index, mount)| {
+            Ok((
+                mount,
+                gather(plan, mount, passed.trees.get(&index).copied())?,
+            ))
+        });
         gathered.collect::<Compiled<_>>().map(Self)
     }
 
@@ -116,10 +132,18 @@ impl<'a> Mounts<'a> {
     }
 }
 
-fn gather(plan: &mut Plan, mount: &Mount) -> Compiled<Option<Slot>> {
+/// `mapped` is a copy that the parent has made.
+fn gather(plan: &mut Plan, mount: &Mount, mapped: Option<RawFd>) -> Compiled<Option<Slot>> {
     let (base, path, recursive) = match &mount.source {
         Source::Filesystem { .. } => return Ok(None),
         Source::Bind { path, recursive } => (None, path, *recursive),
+        Source::Mapped { path, .. } if mapped.is_some() => (None, path, false),
+        Source::Mapped { path, .. } => {
+            return Err(Failure::new(
+                Stage::Starting,
+                format!("cannot map the ids of {path:?} here"),
+            ));
+        }
         Source::Beneath { base, path } => (Some(text(base)?), path, false),
     };
     let (slot, name) = (plan.slot(), text(path)?);
@@ -129,11 +153,11 @@ fn gather(plan: &mut Plan, mount: &Mount) -> Compiled<Option<Slot>> {
     }
     plan.step(format!("bind {path:?}"), move |context| {
         let open = |path| open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-        let source = match &base {
-            Some(base) => resolve::open(open(base)?, &name)?,
-            None => open(&name)?,
+        let tree = match (mapped, &base) {
+            (Some(tree), _) => rustix::io::fcntl_dupfd_cloexec(borrow(tree), 0)?,
+            (None, Some(base)) => copy_tree(resolve::open(open(base)?, &name)?, recursive)?,
+            (None, None) => copy_tree(open(&name)?, recursive)?,
         };
-        let tree = copy_tree(source, recursive)?;
         own.apply(&tree, false)?;
         all.apply(&tree, true)?;
         context.put(slot, tree)
@@ -176,16 +200,36 @@ fn mount_new(plan: &mut Plan, mount: &Mount, root: Slot, user: bool) -> Compiled
     let no_links = kind == "proc" || kind == "sysfs";
     let may_borrow_sysfs = user && kind == "sysfs";
     let (all, propagation) = (change(mount.recursive_attributes), mount.propagation);
-    let revisit = later.is_some() || all != MountChange::default() || !is_private(propagation);
+    let (copies_up, options): (Vec<_>, Vec<_>) = options
+        .iter()
+        .map(String::as_str)
+        .partition(|option| *option == COPY_UP);
+    let copies_up = !copies_up.is_empty();
+    let keeps_mode = kind == "tmpfs" && !options.iter().any(|option| option.starts_with("mode="));
+    let revisit = copies_up
+        || keeps_mode
+        || later.is_some()
+        || all != MountChange::default()
+        || !is_private(propagation);
     let what = format!("mount {kind} on {:?}", mount.target);
     let (path, data) = (text(&mount.target)?, text(options.join(","))?);
     let (kind, device) = (text(kind)?, text(device)?);
     plan.step(what, move |context| {
         let root = context.get(root);
+        // A tmpfs takes on the mode of a directory that the root already has.
+        let covered = if keeps_mode {
+            resolve::find(root, &path)?
+        } else {
+            None
+        };
+        let mode = covered.map(fstat).transpose()?.map(|stat| stat.st_mode);
         let mut target = resolve::open_or_make(root, &path, Kind::Directory)?;
         if no_links {
             target = resolve::open_with(root, &path, OFlags::PATH, ResolveFlags::NO_SYMLINKS)?;
         }
+        let content = copies_up
+            .then(|| copy_up::open_directory(&target, c"."))
+            .transpose()?;
         fchdir(&target)?;
         match rustix::mount::mount(&device, c".", &kind, flags, &*data) {
             Err(Errno::PERM) if may_borrow_sysfs => borrow_sysfs(&target)?,
@@ -195,6 +239,12 @@ fn mount_new(plan: &mut Plan, mount: &Mount, root: Slot, user: bool) -> Compiled
             return Ok(());
         }
         let mounted = resolve::open(root, &path)?;
+        if let Some(mode) = mode {
+            chmodat(&mounted, c".", Mode::from_raw_mode(mode), AtFlags::empty())?;
+        }
+        if let Some(content) = content {
+            copy_up::copy(&content, &mounted)?;
+        }
         all.apply(&mounted, true)?;
         propagation.map_or(Ok(()), |to| propagate(&mounted, to))?;
         later.map_or(Ok(()), |slot| context.put(slot, mounted))

@@ -249,8 +249,12 @@ pub fn settle(
         return Ok(());
     };
     for (name, value) in &blueprint.sysctls {
-        // No dot is left, so no name leads out of the directory.
-        let path = text(name.replace('.', "/").trim_start_matches('/'))?;
+        // A slash stands for a dot in a name such as that of a VLAN. No name leads upward.
+        let parts = name.split('.').map(|part| part.replace('/', "."));
+        let parts: Vec<_> = parts
+            .filter(|part| !["", ".."].contains(&part.as_str()))
+            .collect();
+        let path = text(parts.join("/"))?;
         let value = value.clone();
         plan.step(format!("set the sysctl {name:?}"), move |context| {
             raw::write_file(context.get(directory), &path, value.as_bytes())

@@ -141,6 +141,9 @@ pub fn restrict(
     passed: &Passed,
 ) -> Compiled {
     open_null_streams(plan);
+    if options.new_keyring {
+        plan.step("join a new session keyring", |_| join_new_keyring());
+    }
     scheduling::add(plan, process);
     let mask = Mode::from_raw_mode(process.umask.unwrap_or(0o022));
     plan.step("set the umask", move |_| {
@@ -170,6 +173,20 @@ pub fn restrict(
     }
     tie_to_parent(plan, options);
     Ok(())
+}
+
+fn join_new_keyring() -> Result<()> {
+    // SAFETY: takes a number, and no name.
+    match unsafe {
+        raw::call(
+            libc::SYS_keyctl,
+            [libc::KEYCTL_JOIN_SESSION_KEYRING as usize, 0],
+        )
+    } {
+        // Where the launcher has no keyrings, neither has the container.
+        Err(Errno::NOSYS | Errno::PERM) => Ok(()),
+        joined => joined.map(drop),
+    }
 }
 
 fn bits(set: u64) -> impl Iterator<Item = usize> {
@@ -215,7 +232,7 @@ fn set(capabilities: Capabilities) -> Result<()> {
     let sets = CapabilitySets {
         effective: within(capabilities.effective & capabilities.permitted),
         permitted: within(capabilities.permitted),
-        inheritable: within(capabilities.inheritable & capabilities.bounding),
+        inheritable: within(capabilities.inheritable),
     };
     set_capabilities(None, sets)?;
     let change = |how: i32, capability| raw::prctl(libc::PR_CAP_AMBIENT, how as usize, capability);
@@ -260,7 +277,7 @@ fn load(filter: &Filter, listener_socket: Option<RawFd>) -> Result<()> {
     let listens = u64::from(filter.flags) & libc::SECCOMP_FILTER_FLAG_NEW_LISTENER != 0;
     match listener_socket.filter(|_| listens) {
         Some(socket) => {
-            terminal::send_descriptor(borrow(socket), b"seccomp", borrow(listener as _))
+            terminal::send_descriptor(borrow(socket), b"seccomp", borrow(listener as _)).map(drop)
         }
         None => Ok(()),
     }

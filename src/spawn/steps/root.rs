@@ -9,7 +9,9 @@ use std::{ffi::CString, os::fd::AsFd, path::Path};
 use rustix::{
     fs::{AtFlags, Mode, OFlags, openat, symlinkat, unlinkat},
     io::{Errno, Result},
-    mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount},
+    mount::{
+        MountPropagationFlags, MoveMountFlags, UnmountFlags, mount_change, move_mount, unmount,
+    },
     process::{chroot, fchdir, pivot_root},
 };
 
@@ -57,7 +59,9 @@ pub fn make(
     passed: &Passed,
     sysctls: Sysctls,
 ) -> Compiled {
-    if !namespaces.is_new(Namespace::Mount) {
+    // Mounts are also made in a namespace that others use, if the blueprint asks for that.
+    let in_place = !namespaces.is_new(Namespace::Mount);
+    if in_place && blueprint.mounts.is_empty() {
         namespaces::settle(plan, blueprint, namespaces, sysctls)?;
         let root = RootSource::enter_as_it_is(plan, &blueprint.root)?;
         terminal::open(plan, &blueprint.process, passed, root, false)?;
@@ -67,13 +71,13 @@ pub fn make(
     let copied = passed.template.is_none();
     // Copies that are taken before the detachment stay peers of the host's mounts.
     let shared = (blueprint.root_propagation).is_some_and(|to| to.kind == PropagationKind::Shared);
-    if copied && !shared {
+    if copied && !shared && !in_place {
         detach_from_host(plan);
     }
     let source = RootSource::gather(plan, &blueprint.root, copied)?;
-    let mounts = Mounts::gather(plan, &blueprint.mounts)?;
+    let mounts = Mounts::gather(plan, &blueprint.mounts, passed)?;
     let nodes = Nodes::gather(plan, &blueprint.nodes, in_user_namespace)?;
-    if copied && shared {
+    if copied && shared && !in_place {
         detach_from_host(plan);
     }
     namespaces::settle(plan, blueprint, namespaces, sysctls)?;
@@ -99,7 +103,10 @@ pub fn make(
             MountChange::read_only().apply(context.get(mount), false)
         });
     }
-    switch(plan, root, copied);
+    if copied && !in_place && options.no_pivot {
+        cover_old_root(plan, root);
+    }
+    switch(plan, root, copied && !in_place && !options.no_pivot);
     if let Some(propagation) = blueprint.root_propagation.filter(|_| copied) {
         plan.step("set the root's propagation", move |context| {
             mounts::propagate(context.get(root), propagation)
@@ -118,6 +125,18 @@ fn detach_from_host(plan: &mut Plan) {
 pub(super) fn start_from(template: i32) -> Result<()> {
     raw::setns(borrow(template), libc::CLONE_NEWNS as u64)?;
     raw::unshare(libc::CLONE_NEWNS as u64)
+}
+
+/// The host's `/proc` and `/sys` go, since a whole one anywhere in the namespace would let the
+/// container mount its own without the masks.
+fn cover_old_root(plan: &mut Plan, root: Slot) {
+    plan.step("move the root into place", move |context| {
+        for path in [c"/proc", c"/sys"] {
+            while unmount(path, UnmountFlags::DETACH).is_ok() {}
+        }
+        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
+        move_mount(context.get(root), c"", rustix::fs::CWD, c"/", flags)
+    });
 }
 
 fn switch(plan: &mut Plan, root: Slot, pivot: bool) {

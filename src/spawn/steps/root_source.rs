@@ -99,9 +99,15 @@ impl<'a> RootSource<'a> {
                 let name = text(path)?;
                 plan.step(format!("use {path:?} as the root"), move |context| {
                     let tree = mounts::copy_tree(open_directory(&name)?, true)?;
-                    if !keep_propagation {
-                        mounts::propagate(&tree, mounts::PRIVATE)?;
-                    }
+                    // What is mounted in the root must never reach the host.
+                    mounts::propagate(
+                        &tree,
+                        if keep_propagation {
+                            mounts::SLAVE
+                        } else {
+                            mounts::PRIVATE
+                        },
+                    )?;
                     context.put(slot, tree)
                 });
             }

@@ -74,14 +74,15 @@ pub(super) fn open(
     Ok(())
 }
 
-pub(super) fn send_descriptor(socket: BorrowedFd, name: &[u8], fd: BorrowedFd) -> Result<()> {
+/// Gives how much of `name` went with it.
+pub fn send_descriptor(socket: BorrowedFd, name: &[u8], fd: BorrowedFd) -> Result<usize> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let (mut control, fds) = (SendAncillaryBuffer::new(&mut space), [fd]);
     if !control.push(SendAncillaryMessage::ScmRights(&fds)) {
         return Err(Errno::NOBUFS);
     }
     let data = [IoSlice::new(name)];
-    sendmsg(socket, &data, &mut control, SendFlags::NOSIGNAL).map(drop)
+    sendmsg(socket, &data, &mut control, SendFlags::NOSIGNAL)
 }
 
 /// Takes what a child has already sent to its terminal or listener socket.

@@ -199,6 +199,15 @@ fn check_namespaces(blueprint: &Blueprint) -> Result<(), SpecError> {
             &format!("linux.sysctl {name:?}"),
         )?;
     }
+    for mount in &blueprint.mounts {
+        if matches!(&mount.source, Source::Mapped { mapping, .. } if mapping.uid_map.is_empty()) {
+            require(
+                blueprint,
+                Namespace::User,
+                "mounts: idmap without uidMappings",
+            )?;
+        }
+    }
     let new_time = blueprint.namespaces.get(&Namespace::Time) == Some(&Membership::New);
     if !blueprint.time_offsets.is_empty() && !new_time {
         return Err(invalid(

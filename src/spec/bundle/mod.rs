@@ -25,7 +25,7 @@ pub use resources::{ResourcesConfig, bound};
 
 use super::{
     SpecError,
-    blueprint::{Blueprint, Root},
+    blueprint::{Blueprint, Membership, Namespace, Root, Source},
     from_json,
     resources::Resources,
     text,
@@ -107,6 +107,7 @@ impl Bundle {
     /// Refuses what only `sortie-oci` does.
     pub fn check_for_engine(&self) -> Result<(), SpecError> {
         let mut hooks = self.hooks.by_name().into_iter();
+        let mut mounts = self.blueprint.mounts.iter();
         let setting = if let Some((name, _)) = hooks.find(|(_, list)| !list.is_empty()) {
             format!("hooks.{name}")
         } else if self.seccomp.as_ref().is_some_and(Profile::notifies) {
@@ -125,6 +126,10 @@ impl Bundle {
             ));
         } else if !self.net_devices.is_empty() {
             "linux.netDevices".into()
+        } else if !self.has_own_mounts() {
+            "linux.namespaces: sharing a mount namespace".into()
+        } else if mounts.any(|mount| matches!(mount.source, Source::Mapped { .. })) {
+            "mounts: idmap".into()
         } else {
             return Ok(());
         };
@@ -132,6 +137,14 @@ impl Bundle {
             setting,
             "is not supported: remove it, or run this bundle with sortie-oci",
         ))
+    }
+
+    pub fn has_own_mounts(&self) -> bool {
+        self.blueprint.namespaces.get(&Namespace::Mount) == Some(&Membership::New)
+    }
+
+    pub fn mounts_cgroups(&self) -> bool {
+        self.blueprint.mounts.iter().any(mounts::is_cgroup)
     }
 
     /// Replaces each mount of type `cgroup` by mounts of the container's own cgroups.

@@ -12,7 +12,7 @@ use super::{config::MountConfig, invalid, linux, unsupported};
 use crate::spec::{
     SpecError,
     blueprint::{
-        Attributes, Blueprint, Membership, Mount, Namespace, Propagation,
+        Attributes, Blueprint, COPY_UP, Mapping, Membership, Mount, Namespace, Propagation,
         PropagationKind::{self, Private, Shared, Slave, Unbindable},
         Source,
     },
@@ -70,7 +70,7 @@ pub fn option_names() -> Vec<String> {
     let plain = (attributes.chain(PROPAGATIONS.map(|(name, _)| name)))
         .chain(NO_EFFECT)
         .chain(PASSED_ON)
-        .chain(["bind", "rbind"]);
+        .chain(["bind", "rbind", "idmap", "ridmap", COPY_UP]);
     let mut names: Vec<_> = plain.map(String::from).chain(recursive).collect();
     names.sort();
     names
@@ -113,9 +113,7 @@ fn convert_one(
     if config.destination.as_os_str().is_empty() {
         return Err(invalid("destination", "is required"));
     }
-    if !(config.uid_mappings.is_empty() && config.gid_mappings.is_empty()) {
-        return Err(unsupported("uidMappings"));
-    }
+    let mapping = mapping(&config)?;
     let (mut attributes, mut recursive_attributes) = Default::default();
     let mut bind = (config.r#type == "bind").then_some(false);
     let (mut propagation, mut options) = (None, Vec::new());
@@ -123,8 +121,10 @@ fn convert_one(
         match option.as_str() {
             "bind" => bind = bind.or(Some(false)),
             "rbind" => bind = Some(true),
-            "remount" | "idmap" | "ridmap" | "tmpcopyup" => {
-                return Err(unsupported(format!("options: {option}")));
+            "remount" => return Err(unsupported("options: remount")),
+            "idmap" | "ridmap" => {}
+            COPY_UP if config.r#type != "tmpfs" => {
+                return Err(invalid("options", "tmpcopyup is for a tmpfs"));
             }
             name if name.is_empty()
                 || NO_EFFECT.contains(&name)
@@ -140,10 +140,17 @@ fn convert_one(
     let source = match bind {
         Some(_) if config.source.is_empty() => return Err(invalid("source", "is required")),
         // As in mount(2), a bind ignores the options of a file system.
-        Some(recursive) => Source::Bind {
-            path: bundle.join(config.source),
-            recursive,
+        Some(recursive) => match (bundle.join(config.source), mapping) {
+            (path, Some(mapping)) => Source::Mapped {
+                path,
+                recursive,
+                mapping,
+            },
+            (path, None) => Source::Bind { path, recursive },
         },
+        None if mapping.is_some() => {
+            return Err(invalid("uidMappings", "only a bind can be mapped"));
+        }
         None if config.r#type.is_empty() => {
             return Err(invalid(
                 "type",
@@ -173,6 +180,19 @@ fn convert_one(
         recursive_attributes,
         propagation,
     })
+}
+
+fn mapping(config: &MountConfig) -> Result<Option<Mapping>, SpecError> {
+    if config.uid_mappings.is_empty() != config.gid_mappings.is_empty() {
+        return Err(invalid("uidMappings", "goes together with gidMappings"));
+    }
+    let has = |name| config.options.iter().any(|option| option == name);
+    let wanted = has("idmap") || has("ridmap") || !config.uid_mappings.is_empty();
+    Ok(wanted.then(|| Mapping {
+        uid_map: linux::id_maps(&config.uid_mappings),
+        gid_map: linux::id_maps(&config.gid_mappings),
+        recursive: has("ridmap"),
+    }))
 }
 
 /// Absolute, and without `.` and `..`.
@@ -227,9 +247,15 @@ fn check_target(target: &Path, source: &Source) -> Result<(), SpecError> {
 /// The host directories of a container's cgroups.
 #[derive(Clone, Debug)]
 pub enum CgroupView {
+    /// It has none of its own.
+    Host,
     Unified(PathBuf),
     /// By the name of each hierarchy's mount point, such as `cpu,cpuacct`.
     Hierarchies(Vec<(String, PathBuf)>),
+}
+
+pub(super) fn is_cgroup(mount: &Mount) -> bool {
+    matches!(&mount.source, Source::Filesystem { kind, .. } if kind == "cgroup")
 }
 
 pub fn show_cgroups(blueprint: &mut Blueprint, view: &CgroupView) {
@@ -241,10 +267,10 @@ pub fn show_cgroups(blueprint: &mut Blueprint, view: &CgroupView) {
     };
     let bind = |path: &Path| Source::Bind {
         path: path.into(),
-        recursive: false,
+        recursive: true,
     };
     for mount in std::mem::take(&mut blueprint.mounts) {
-        if !matches!(&mount.source, Source::Filesystem { kind, .. } if kind == "cgroup") {
+        if !is_cgroup(&mount) {
             blueprint.mounts.push(mount);
             continue;
         }
@@ -255,6 +281,14 @@ pub fn show_cgroups(blueprint: &mut Blueprint, view: &CgroupView) {
         };
         let top = mount.target.clone();
         match view {
+            CgroupView::Host => blueprint.mounts.push(Mount {
+                recursive_attributes: Attributes {
+                    set: mount.attributes.set & MOUNT_ATTR_RDONLY,
+                    clear: 0,
+                },
+                attributes: Attributes::default(),
+                ..like(top, bind(Path::new("/sys/fs/cgroup")))
+            }),
             CgroupView::Unified(_) if own_namespace => {
                 blueprint.mounts.push(like(top, filesystem("cgroup2", &[])));
             }

@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use serde::de::IgnoredAny;
-
 use super::{config::sections, invalid, look_up, unsupported};
 use crate::spec::{
     SpecError,
@@ -20,7 +18,7 @@ sections! {
         block_io: BlockIo,
         hugepage_limits: Vec<HugePages>,
         network: Network,
-        rdma: BTreeMap<String, IgnoredAny>,
+        rdma: BTreeMap<String, Rdma>,
         unified: BTreeMap<String, String>,
     }
 
@@ -89,7 +87,17 @@ sections! {
     Network {
         #[serde(rename = "classID")]
         class_id: u32,
-        priorities: Vec<IgnoredAny>,
+        priorities: Vec<Priority>,
+    }
+
+    Priority {
+        name: String,
+        priority: u32,
+    }
+
+    Rdma {
+        hca_handles: Option<u32>,
+        hca_objects: Option<u32>,
     }
 }
 
@@ -154,8 +162,15 @@ impl ResourcesConfig {
             hugetlb: huge_pages
                 .map(|pages| (pages.page_size.clone(), pages.limit))
                 .collect(),
+            net_class_id: given(self.network.class_id),
+            net_priorities: (self.network.priorities.iter())
+                .map(|it| (it.name.clone(), it.priority))
+                .collect(),
+            rdma: (self.rdma.iter())
+                .map(|(name, it)| (name.clone(), (it.hca_handles, it.hca_objects)))
+                .collect(),
             unified: self.unified.clone(),
-            ..Resources::default()
+            devices: None,
         })
     }
 
@@ -168,12 +183,6 @@ impl ResourcesConfig {
                 .any(|device| device.leaf_weight != 0)
         {
             return Err(unsupported("linux.resources.blockIO.leafWeight"));
-        }
-        if self.network.class_id != 0 || !self.network.priorities.is_empty() {
-            return Err(unsupported("linux.resources.network"));
-        }
-        if !self.rdma.is_empty() {
-            return Err(unsupported("linux.resources.rdma"));
         }
         // Both become the names of files.
         let sizes = self.hugepage_limits.iter().map(|pages| &pages.page_size);
