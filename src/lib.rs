@@ -30,3 +30,4 @@ pub mod internals {
         spec::{Exit, blueprint::Blueprint, bundle::Bundle},
     };
 }
+pub use oci::main as oci_main;

@@ -1,0 +1,163 @@
+//! Stays with a process until it ends: passes signals on, and serves its terminal.
+
+use std::{
+    future::pending,
+    io::{self, Write},
+    os::fd::OwnedFd,
+};
+
+use rustix::{
+    event::PollFlags,
+    stdio::{stdin, stdout},
+    termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr, tcsetwinsize},
+};
+
+use super::{Result, cannot, refuse, streams::Streams};
+use crate::{
+    ring::Fd,
+    spawn::{Child, Signals},
+    spec::blueprint::TerminalSize,
+};
+
+const CHUNK_BYTES: usize = 16 << 10;
+/// A terminal holds less than this, so more comes from a process that has outlived the command.
+const LAST_CHUNKS: usize = 64;
+pub const ENDING_SIGNALS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+
+/// Gives up on `work` at a signal that would have ended this process.
+pub async fn unless_interrupted<T>(
+    work: impl Future<Output = Result<T>>,
+    signals: &Signals,
+) -> Result<T> {
+    let interruption = async {
+        loop {
+            let signal = signals.next().await;
+            if ENDING_SIGNALS.contains(&signal.number()) {
+                return refuse(format!("interrupted by SIG{signal}"));
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        result = work => result,
+        refusal = interruption => refusal,
+    }
+}
+
+/// Of the terminal that this process was started on.
+pub fn own_size() -> Option<TerminalSize> {
+    let size = tcgetwinsize(stdin())
+        .or_else(|_| tcgetwinsize(stdout()))
+        .ok()?;
+    Some(TerminalSize {
+        rows: size.ws_row,
+        columns: size.ws_col,
+    })
+}
+
+/// Gives the exit code that a shell would.
+pub async fn attend(child: &Child, streams: &Streams, signals: &Signals) -> Result<u8> {
+    let terminal = streams.terminal()?.map(Terminal::new).transpose();
+    let terminal = terminal.map_err(cannot("set up the terminal"))?;
+    let forward = async {
+        loop {
+            let signal = signals.next().await;
+            match (signal.number(), &terminal) {
+                (libc::SIGWINCH, Some(terminal)) => terminal.resize(),
+                (libc::SIGCHLD | libc::SIGPIPE, _) => {}
+                _ => drop(child.signal(signal)),
+            }
+        }
+    };
+    let serve = async {
+        if let Some(terminal) = &terminal {
+            let _ = tokio::join!(terminal.copy_input(), terminal.copy_output());
+        }
+        pending().await
+    };
+    let exit = tokio::select! {
+        biased;
+        exit = child.wait() => exit.map_err(cannot("wait for the process"))?,
+        never = forward => never,
+        never = serve => never,
+    };
+    if let Some(terminal) = &terminal {
+        (0..LAST_CHUNKS)
+            .take_while(|_| terminal.copy_chunk().is_ok())
+            .for_each(drop);
+    }
+    Ok(exit.shell_code() as u8)
+}
+
+struct Terminal {
+    /// It never blocks.
+    master: Fd,
+    /// Of stdin, which is raw meanwhile if it is a terminal.
+    settings: Option<Termios>,
+}
+
+impl Terminal {
+    fn new(master: OwnedFd) -> io::Result<Self> {
+        rustix::io::ioctl_fionbio(&master, true)?;
+        let settings = tcgetattr(stdin()).ok();
+        if let Some(mut raw) = settings.clone() {
+            raw.make_raw();
+            tcsetattr(stdin(), OptionalActions::Now, &raw)?;
+        }
+        Ok(Self {
+            master: master.into(),
+            settings,
+        })
+    }
+
+    fn resize(&self) {
+        if let Ok(size) = tcgetwinsize(stdin()).or_else(|_| tcgetwinsize(stdout())) {
+            let _ = tcsetwinsize(&self.master, size);
+        }
+    }
+
+    async fn copy_input(&self) -> io::Result<()> {
+        let input = Fd::from(stdin().try_clone_to_owned()?);
+        loop {
+            input.poll(PollFlags::IN).await?;
+            match input.read(CHUNK_BYTES).await? {
+                chunk if chunk.is_empty() => return Ok(()),
+                chunk => self.master.write_all(chunk).await?,
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+
+    async fn copy_output(&self) -> io::Result<()> {
+        loop {
+            self.master.poll(PollFlags::IN).await?;
+            match self.copy_chunk() {
+                Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
+                // A flood must not keep signals and the end from being noticed.
+                _ => tokio::task::yield_now().await,
+            }
+        }
+    }
+
+    /// What nobody reads any more is dropped, so that the process is not held up.
+    fn copy_chunk(&self) -> io::Result<()> {
+        let mut chunk = [0; CHUNK_BYTES];
+        match rustix::io::read(&self.master, &mut chunk)? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            count => drop(
+                io::stdout()
+                    .write_all(&chunk[..count])
+                    .and_then(|()| io::stdout().flush()),
+            ),
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        if let Some(settings) = &self.settings {
+            let _ = tcsetattr(stdin(), OptionalActions::Drain, settings);
+        }
+    }
+}
