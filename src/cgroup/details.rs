@@ -165,7 +165,7 @@ fn io_entry(device: &str, operation: &str, value: u64) -> Option<Value> {
 }
 
 /// From lines such as `8:0 Read 4096`.
-fn v1_io_entries(text: &str) -> Vec<Value> {
+pub fn v1_io_entries(text: &str) -> Vec<Value> {
     let entry = |line: &str| {
         let (device, rest) = line.split_once(' ')?;
         let (operation, value) = file::fields(rest).next()?;
@@ -175,7 +175,7 @@ fn v1_io_entries(text: &str) -> Vec<Value> {
 }
 
 /// From lines such as `8:0 rbytes=4096 wbytes=0 rios=1 wios=0`.
-fn v2_io_entries(text: &str, unit: &str) -> Vec<Value> {
+pub fn v2_io_entries(text: &str, unit: &str) -> Vec<Value> {
     let entry = |device, pair: &str| {
         let (key, value) = pair.split_once('=')?;
         let operation = match key.strip_suffix(unit)? {

@@ -29,6 +29,22 @@ mod usage;
 pub use controller::Controller;
 pub use group::{Cgroup, Lease};
 pub use handle::Handle;
+pub use mounts::unescape;
 pub use parent::{Mode, Parent};
 pub use tree::Tree;
 pub use usage::Counters;
+
+/// Feeds two texts to every parser here.
+#[cfg(any(test, feature = "internals"))]
+pub fn fuzz(first: &str, second: &str) {
+    let _ = mounts::parse(first, second);
+    let _ = (file::number(first), file::field(first, second));
+    let _ = (
+        details::v1_io_entries(first),
+        details::v2_io_entries(first, second),
+    );
+    let _ = (
+        systemd::Scope::parse(first),
+        systemd::slice_of(first.as_ref(), true),
+    );
+}

@@ -129,7 +129,8 @@ impl<'a> Mount<'a> {
     }
 }
 
-fn unescape(path: &str) -> PathBuf {
+/// A path as the mount table spells it.
+pub fn unescape(path: &str) -> PathBuf {
     let path = path.replace("\\040", " ").replace("\\011", "\t");
     path.replace("\\012", "\n").replace("\\134", "\\").into()
 }

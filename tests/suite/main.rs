@@ -6,14 +6,18 @@
 
 #[macro_use]
 mod harness;
-
 mod api;
 mod batch;
+mod cgroups;
+mod destroy;
 mod files;
 mod images;
 mod inputs;
+mod limits;
+mod oom;
 mod records;
 mod recovery;
 mod results;
 mod run;
 mod server;
+mod systemd;

@@ -1,0 +1,128 @@
+//! The verdict on a container that the kernel killed for memory, and on one that only looks so.
+
+use crate::{cgroups::*, harness::*};
+
+const LIMIT: u64 = 15 << 20;
+const HOG: [&str; 5] = ["dd", "if=/dev/zero", "of=/dev/null", "bs=20M", "count=1"];
+
+fn shell(script: &str) -> Value {
+    json!({"command": ["sh", "-c", script], "limits": {"memory": LIMIT}})
+}
+
+/// containerd 8180, where the exit was seen before the OOM event, and MESOS-10107.
+#[test]
+fn every_oom_kill_in_a_row_is_reported_in_full_and_leaves_no_cgroup() {
+    let rig = Rig::new();
+    let spec = |index| json!({"command": HOG, "init": index % 2 == 0, "limits": {"memory": LIMIT}});
+    let specs: Vec<_> = (0..rounds(1000, 6)).map(spec).collect();
+    for status in rig.batch(&["-j", "8"], &specs) {
+        let oom = json!({"scope": "container", "limit_bytes": LIMIT});
+        let ended = json!({"state": "finished", "outcome": "out_of_memory", "signal": 9});
+        assert_has(&status, ended);
+        assert_has(
+            &status,
+            json!({"oom": oom, "limits_hit": ["memory"], "error": null}),
+        );
+        assert!(
+            status["oom"]["peak_bytes"].as_u64() > Some(LIMIT - (1 << 20)),
+            "{status}"
+        );
+        assert!(status["oom"]["memory_stat"]["pgfault"].is_u64(), "{status}");
+    }
+    assert_eq!(rig.cgroups(), [""; 0].map(std::path::PathBuf::from));
+}
+
+#[test]
+fn run_exits_137_and_says_which_limit_it_was() {
+    let rig = Rig::new();
+    let ran = rig.run(&[&["-m", "15m", "--"], &HOG[..]].concat());
+    assert!(ran.exits(137).stderr.contains("15 MiB"), "{ran:?}");
+}
+
+/// containerd 12133.
+#[test]
+fn a_kill_at_a_limit_above_sortie_blames_that_limit() {
+    let rig = Rig::new();
+    limit_parent(&rig, LIMIT);
+    for limits in [json!({}), json!({"memory": "1g"})] {
+        let status = rig.launch(json!({"command": HOG, "limits": limits}));
+        let oom = json!({"scope": "parent", "limit_bytes": LIMIT});
+        assert_has(&status, json!({"outcome": "out_of_memory", "oom": oom}));
+    }
+}
+
+#[test]
+fn a_child_killed_at_its_pods_limit_blames_the_pod_which_lives_on() {
+    let rig = Rig::new();
+    let server = rig.serve(&["--engines", "1"]);
+    server.launch(
+        "pod",
+        json!({"command": ["sleep", "600"], "limits": {"memory": LIMIT}}),
+    );
+    server.launch(
+        "child",
+        json!({"command": HOG, "parent": "pod", "limits": {"memory": "1g"}}),
+    );
+    let oom = json!({"scope": "parent", "limit_bytes": LIMIT});
+    assert_has(
+        &server.wait("child"),
+        json!({"outcome": "out_of_memory", "oom": oom}),
+    );
+    assert_has(
+        &server.status("pod"),
+        json!({"state": "running", "oom": null}),
+    );
+}
+
+#[test]
+fn a_sigkill_or_a_137_is_no_oom_even_at_the_limit() {
+    let rig = Rig::new();
+    // Reading files fills the limit with page cache, which the kernel takes back without a kill.
+    let fill = "dd if=/dev/zero of=/dev/null bs=12M count=1; cat /usr/bin/[a-d]* >/dev/null";
+    let specs = ["kill -9 $$", "exit 137"].map(|end| shell(&format!("{fill}; {end}")));
+    let statuses = rig.batch(&[], &specs);
+    assert_has(
+        &statuses[0],
+        json!({"outcome": "signaled", "signal": 9, "oom": null}),
+    );
+    assert_has(
+        &statuses[1],
+        json!({"outcome": "exited", "exit_code": 137, "oom": null}),
+    );
+}
+
+#[test]
+fn a_command_that_outlives_its_killed_children_exits_with_the_report_attached() {
+    let rig = Rig::new();
+    let hog = HOG.join(" ");
+    let status = rig.launch(shell(&format!("{hog}; {hog}; exit 3")));
+    assert_has(
+        &status,
+        json!({"outcome": "exited", "exit_code": 3, "limits_hit": ["memory"]}),
+    );
+    assert_has(&status, json!({"oom": {"scope": "container", "kills": 2}}));
+}
+
+#[test]
+fn the_report_has_the_limit_of_the_latest_update() {
+    let rig = Rig::new();
+    let server = rig.serve(&["--engines", "1"]);
+    let script = format!(
+        "echo ready; until [ -e go ]; do sleep 0.01; done; exec {}",
+        HOG.join(" ")
+    );
+    let status = server.launch_script("job", &script, json!({}));
+    server
+        .on("PATCH", "job", json!({"limits": {"memory": LIMIT}}))
+        .is(200);
+    std::fs::write(
+        format!("{}/go", status["sandbox_path"].as_str().unwrap()),
+        "",
+    )
+    .unwrap();
+    let oom = json!({"scope": "container", "limit_bytes": LIMIT});
+    assert_has(
+        &server.wait("job"),
+        json!({"outcome": "out_of_memory", "oom": oom}),
+    );
+}
