@@ -4,3 +4,8 @@ pub mod bpf;
 pub mod mount;
 pub mod net;
 pub mod quota;
+
+/// How many this process may run on. The standard library would read cgroup files beside the ring.
+pub fn processors() -> usize {
+    rustix::thread::sched_getaffinity(None).map_or(1, |allowed| allowed.count() as usize)
+}

@@ -80,8 +80,11 @@ impl Deref for Engine {
 }
 
 fn capacity(descriptors: u64) -> usize {
-    let reserved = (Pool::DESCRIPTORS as u64 + 500).min(descriptors / 3);
-    ((descriptors - reserved) / DESCRIPTORS_EACH).clamp(1, MAX_CONTAINERS) as usize
+    let free = descriptors - (descriptors / 3).min(500);
+    let beside_a_full_pool = free.saturating_sub(Pool::DESCRIPTORS as u64) / DESCRIPTORS_EACH;
+    // The pool grows only with the containers, so a small engine never has a full one.
+    let all_pooled = free / (DESCRIPTORS_EACH + Pool::DESCRIPTORS_EACH as u64);
+    beside_a_full_pool.max(all_pooled).clamp(1, MAX_CONTAINERS) as usize
 }
 
 impl Engine {

@@ -4,7 +4,6 @@ use std::{
     fs,
     future::pending,
     io,
-    num::NonZero,
     sync::LazyLock,
     time::{Duration, Instant},
 };
@@ -120,8 +119,7 @@ pub fn interpret(
 }
 
 async fn cpu_time(cgroup: &Cgroup, limit: Duration) {
-    static CORES: LazyLock<u32> =
-        LazyLock::new(|| std::thread::available_parallelism().map_or(1, NonZero::get) as u32);
+    static CORES: LazyLock<u32> = LazyLock::new(|| crate::sys::processors() as u32);
     let mut used = Duration::ZERO;
     while used <= limit {
         // It cannot get there sooner, even on every core.

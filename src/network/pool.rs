@@ -69,7 +69,8 @@ pub struct Pool {
 
 impl Pool {
     /// The most descriptors that a pool holds.
-    pub const DESCRIPTORS: usize = CAPACITY * (5 + 4);
+    pub const DESCRIPTORS: usize = CAPACITY * Self::DESCRIPTORS_EACH;
+    pub const DESCRIPTORS_EACH: usize = 5 + 4;
 
     /// Whether such a container lacks the means to change a namespace's settings. Root needs no
     /// capability to write to `/proc/sys/net` or `/sys`, so those must be read-only.

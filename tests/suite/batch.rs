@@ -285,7 +285,7 @@ fn more_engines_are_started_before_descriptors_run_out() {
     let file = rig.batch_file(&vec![json!({"command": ["sleep", "600"]}); count]);
     let mut limited = rig.command("prlimit");
     let batch = limited
-        .args(["--nofile=400", SORTIE, "batch", "-j", "500", &file])
+        .args(["--nofile=1024", SORTIE, "batch", "-j", "500", &file])
         .start();
     let running = || {
         rig.sortie(&["ls", "-q", "--state", "running"])

@@ -12,7 +12,7 @@ fn a_mistake_gets_one_line_that_names_it() {
     rig.write("broken/config.json", "{");
     for (words, expected) in [
         ("run", "nothing to run"),
-        ("rnu true", "'run'"),
+        ("bacth -", "'batch'"),
         ("run --memroy 1g true", "'--memory'"),
         ("run -m 1,5g true", "is not a size"),
         ("run --timeout soon true", "is not a time"),
@@ -87,11 +87,15 @@ fn relative_paths_start_where_the_caller_is() {
 }
 
 #[test]
-fn an_enormous_line_is_refused_in_little_memory() {
+fn an_endless_line_is_refused_at_once_and_in_little_memory() {
     let rig = Rig::new();
-    let script = "ulimit -d 65536; head -c 100M /dev/zero | sortie batch -";
-    rig.shell(script)
-        .fails(125, "line 1: it is longer than the limit of 1 MiB");
+    let mut limited = rig.command("prlimit");
+    let batch = limited
+        .args(["--data=67108864", SORTIE, "batch", "/dev/zero"])
+        .start();
+    batch.wait_for_stdout("line 1: it is longer than the limit of 1 MiB");
+    batch.signal(rustix::process::Signal::TERM);
+    batch.finish().exits(125);
 }
 
 #[test]

@@ -113,8 +113,7 @@ fn in_a_storm_of_launches_each_container_has_three_descriptors() {
     }
 }
 
-/// The calls of sortie's own processes and threads, one to a line. strace follows no child past an
-/// exec, so an engine is traced as the program that it is started from: by `-f` with a filter.
+/// The calls of each traced process and thread, up to its exec of a program other than sortie.
 fn own_calls(folder: &str) -> Vec<String> {
     let mut calls = Vec::new();
     for file in fs::read_dir(folder).unwrap() {

@@ -7,7 +7,7 @@ mod ledger;
 mod pins;
 mod report;
 
-use std::{path::PathBuf, process::ExitCode, sync::Arc, thread, time::Duration};
+use std::{path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
 use clap::Args;
 use tokio::{
@@ -22,6 +22,7 @@ use crate::{
     journal::{EngineName, Role},
     ring,
     spec::Span,
+    sys,
 };
 use engines::{Engines, Event};
 use input::{Input, Job};
@@ -83,7 +84,7 @@ impl Batch {
     }
 
     async fn work(&self, input: Input, setup: Setup) -> Result<ExitCode> {
-        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let cores = sys::processors();
         let jobs = self.jobs.map_or(cores, |jobs| jobs as usize);
         let pins = self.pin_cpus.then(Pins::of_this_process).transpose()?;
         if let Some(most) = pins.as_ref().map(Pins::count).filter(|most| jobs > *most) {
