@@ -2,6 +2,7 @@
 
 mod batch;
 mod client;
+mod doctor;
 mod error;
 mod exec;
 mod flags;
@@ -14,6 +15,8 @@ mod run;
 mod serve;
 mod signals;
 mod terminal;
+#[cfg(test)]
+mod tests;
 
 use std::{env, path::PathBuf, process::ExitCode};
 
@@ -65,6 +68,8 @@ enum Command {
     Image(image::Image),
     /// Run a further command in a running container
     Exec(exec::Exec),
+    /// Check this host, see how many more containers fit, and find leaks
+    Doctor(Box<doctor::Doctor>),
     /// Print a completion script for a shell
     Completions(manual::Completions),
     /// Write the man pages
@@ -137,8 +142,13 @@ pub fn main() -> ExitCode {
 
 fn dispatch(command: Command, global: &Global) -> Result<ExitCode> {
     match command {
-        // These sweep on their own ring, or have no use for the directory.
-        Command::Run(_) | Command::Batch(_) | Command::Completions(_) | Command::Man(_) => {}
+        // These sweep on their own ring, or have no use for the directory. So that it can list
+        // what has leaked, doctor sweeps only with --repair.
+        Command::Run(_)
+        | Command::Batch(_)
+        | Command::Doctor(_)
+        | Command::Completions(_)
+        | Command::Man(_) => {}
         _ => global.sweep(),
     }
     match command {
@@ -151,6 +161,7 @@ fn dispatch(command: Command, global: &Global) -> Result<ExitCode> {
         Command::Serve(serve) => serve.run(global),
         Command::Client(command) => command.run(global),
         Command::Image(command) => command.run(global),
+        Command::Doctor(command) => command.run(global),
         Command::Completions(command) => command.run(),
         Command::Exec(command) => command.run(global),
         Command::Man(command) => command.run(),
