@@ -4,7 +4,7 @@ use std::{
     convert::Infallible,
     fs::File,
     io::{self, Write},
-    os::fd::AsFd,
+    os::fd::{AsFd, OwnedFd},
     path::PathBuf,
     process::ExitCode,
     sync::Arc,
@@ -12,12 +12,12 @@ use std::{
 };
 
 use clap::Args;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
-use super::{Error, Global, Result, flags::SpecFlags, outcome, signals::Signals, sweep};
+use super::{Error, Global, Result, flags::SpecFlags, outcome, signals::Signals, sweep, terminal};
 use crate::{
     cgroup,
-    engine::{self, Attached, Engine, Setup, protocol::Command},
+    engine::{self, Attached, AttachedTerminal, Engine, Setup, protocol::Command},
     journal::{EngineName, Record, Role},
     ring,
     spec::{Failure, Id, Span, Spec, Stage, Status},
@@ -131,8 +131,10 @@ async fn with_engine(
 /// Runs a container to its end, on this process's streams and with its signals.
 pub async fn embedded(setup: Setup, id: &Id, spec: &Arc<Spec>) -> Result<Status> {
     let signals = Signals::catch(&FORWARDED)?;
-    let caller =
-        caller().map_err(|error| Error::io("cannot pass on the standard streams", error))?;
+    let (master, terminal) = oneshot::channel();
+    let size = spec.tty.then(|| terminal::size().unwrap_or_default());
+    let caller = caller(size.map(|size| AttachedTerminal { size, master }))
+        .map_err(|error| Error::io("cannot pass on the standard streams", error))?;
     let (sender, mut settled) = mpsc::unbounded_channel();
     let on_change = move |record: Record| {
         if record.status.is_settled() {
@@ -144,6 +146,7 @@ pub async fn embedded(setup: Setup, id: &Id, spec: &Arc<Spec>) -> Result<Status>
         Ok(()) => tokio::select! {
             status = settled.recv() => status.ok_or("the engine gave no result".into()),
             never = forward(signals, &engine, id) => match never {},
+            never = attend(terminal) => match never {},
         },
         Err(refusal) => Err(refusal.into()),
     };
@@ -151,13 +154,20 @@ pub async fn embedded(setup: Setup, id: &Id, spec: &Arc<Spec>) -> Result<Status>
     status
 }
 
-fn caller() -> io::Result<Attached> {
+fn caller(terminal: Option<AttachedTerminal>) -> io::Result<Attached> {
     Ok(Attached {
         stdin: Some(io::stdin().as_fd().try_clone_to_owned()?),
         stdout: io::stdout().as_fd().try_clone_to_owned()?,
         stderr: io::stderr().as_fd().try_clone_to_owned()?,
-        terminal: None,
+        terminal,
     })
+}
+
+async fn attend(master: oneshot::Receiver<OwnedFd>) -> Infallible {
+    if let Ok(master) = master.await {
+        terminal::attend(master).await;
+    }
+    std::future::pending().await
 }
 
 async fn forward(mut signals: Signals, engine: &Engine, id: &Id) -> Infallible {
