@@ -5,6 +5,9 @@ mod cgroup;
 mod cli;
 mod engine;
 mod files;
+#[cfg(any(test, feature = "internals"))]
+#[doc(hidden)]
+pub mod fuzz;
 mod image;
 mod journal;
 mod lifecycle;

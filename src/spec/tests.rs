@@ -1,9 +1,10 @@
-use std::{fmt::Debug, path::Path, str::FromStr, time::Duration};
+use std::{path::Path, time::Duration};
 
 use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::{Value, json};
 
 use super::*;
+use crate::fuzz::survives_storage;
 
 fn checked(json: &str) -> Result<Spec, String> {
     let spec: Spec = from_json(json.as_bytes()).map_err(|error| error.0)?;
@@ -179,21 +180,6 @@ fn units_are_read_however_they_are_spelled() {
         assert!(
             wrong.parse::<Size>().is_err() && wrong.parse::<Span>().is_err(),
             "{wrong}"
-        );
-    }
-}
-
-/// Whatever is accepted is stored as JSON, and must come back the same.
-fn survives_storage<T>(text: &str)
-where
-    T: FromStr + PartialEq + Debug + serde::Serialize + serde::de::DeserializeOwned,
-{
-    if let Ok(value) = text.parse::<T>() {
-        let stored = serde_json::to_string(&value).unwrap();
-        assert_eq!(
-            serde_json::from_str::<T>(&stored).unwrap(),
-            value,
-            "{text:?}"
         );
     }
 }

@@ -20,6 +20,7 @@ mod files;
 mod images;
 mod inputs;
 mod manual;
+mod package;
 mod records;
 mod recovery;
 mod results;

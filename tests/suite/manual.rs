@@ -72,6 +72,22 @@ fn every_example_prints_what_it_shows() {
     assert!(count >= 10, "only {count} examples were found");
 }
 
+/// Less those that run a script of the repository, such as these tests.
+#[test]
+fn the_commands_of_the_readme_succeed() {
+    let readme = fs::read_to_string(format!("{REPOSITORY}/README.md")).unwrap();
+    let blocks = readme
+        .split("```sh\n")
+        .skip(1)
+        .filter_map(|rest| rest.split("```").next());
+    let blocks = blocks.map(|block| block.replace("cargo run --release --", "sortie"));
+    let blocks: Vec<_> = blocks.filter(|block| !block.contains("scripts/")).collect();
+    assert!(blocks.len() > 1);
+    for block in blocks {
+        Rig::new().shell(&format!("set -eo pipefail\n{block}")).ok();
+    }
+}
+
 #[test]
 fn every_link_leads_to_a_file_and_a_heading() {
     let anchor = |heading: &str| {
