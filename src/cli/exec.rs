@@ -4,14 +4,12 @@ use std::{future::pending, io, os::fd::BorrowedFd, path::PathBuf, process::ExitC
 
 use bytes::Bytes;
 use clap::Args;
-use futures_util::future::select_all;
 use http_body_util::Full;
 use hyper::{Request, header};
 use hyper_util::rt::TokioIo;
 use rustix::{event::PollFlags, stdio};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    signal::unix::{SignalKind, signal},
     sync::{Notify, mpsc},
 };
 
@@ -21,6 +19,7 @@ use super::{
     error::warn,
     flags::EnvFlags,
     outcome,
+    signals::Signals,
     terminal::{self, Raw},
 };
 use crate::{
@@ -34,14 +33,7 @@ Examples:
   sortie exec web cat /etc/hosts
   sortie exec -it web sh
   sortie exec -i -u nobody db psql";
-const FORWARDED: [i32; 6] = [
-    libc::SIGHUP,
-    libc::SIGINT,
-    libc::SIGQUIT,
-    libc::SIGTERM,
-    libc::SIGUSR1,
-    libc::SIGUSR2,
-];
+const FORWARDED: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
@@ -130,7 +122,7 @@ async fn converse(
     let (reader, mut writer) = tokio::io::split(connection);
     let (queue, mut queued) = mpsc::unbounded_channel::<Frame>();
     let send = |frame| drop(queue.send(frame));
-    let taken = Notify::new();
+    let (taken, signals) = (Notify::new(), Signals::catch(&FORWARDED)?);
     let write = async {
         while let Some(frame) = queued.recv().await {
             // The reader tells whether the command has ended or the server has gone.
@@ -149,7 +141,7 @@ async fn converse(
         tokio::join!(
             write,
             input,
-            pass_signals(&send),
+            pass_signals(signals, &send),
             terminal::follow_size(resize)
         );
         pending().await
@@ -196,15 +188,13 @@ async fn pass_input(send: &impl Fn(Frame), taken: &Notify) {
 }
 
 /// A second Ctrl-C kills the command.
-async fn pass_signals(send: &impl Fn(Frame)) {
-    let listen = |number| Some((number, signal(SignalKind::from_raw(number)).ok()?));
-    let (numbers, mut streams): (Vec<_>, Vec<_>) = FORWARDED.into_iter().filter_map(listen).unzip();
+async fn pass_signals(mut signals: Signals, send: &impl Fn(Frame)) {
     let mut interrupted = false;
-    while !streams.is_empty() {
-        let (_, index, _) = select_all(streams.iter_mut().map(|it| Box::pin(it.recv()))).await;
-        let again = numbers[index] == libc::SIGINT && std::mem::replace(&mut interrupted, true);
-        let signal = Signal::from_number(numbers[index]).filter(|_| !again);
-        let signal = signal.unwrap_or(Signal::KILL);
+    loop {
+        let mut signal = signals.next().await;
+        if signal.number() == libc::SIGINT && std::mem::replace(&mut interrupted, true) {
+            signal = Signal::KILL;
+        }
         send(Frame::Control(Control::Signal { signal }));
     }
 }

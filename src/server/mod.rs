@@ -8,6 +8,7 @@ mod api;
 mod config;
 mod error;
 mod events;
+mod exec;
 mod find;
 mod fleet;
 mod history;

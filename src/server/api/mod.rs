@@ -59,6 +59,7 @@ fn routes() -> Vec<Route> {
         route(Method::POST, "/v1/containers/{id}/kill", one::kill),
         route(Method::POST, "/v1/containers/{id}/pause", one::pause),
         route(Method::POST, "/v1/containers/{id}/resume", one::resume),
+        route(Method::POST, "/v1/containers/{id}/exec", super::exec::run),
         route(Method::POST, "/v1/batch", batch::run),
         route(Method::GET, "/v1/events", streams::events),
         route(Method::GET, "/v1/info", host::info),
