@@ -2,10 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{
-    ApiError, Code, Front, PATIENCE, Phase,
+    ANSWER_DEADLINE, ApiError, Code, Front, PATIENCE, Phase,
     fleet::Engine,
     index::{Known, View, Watch},
 };
@@ -145,7 +145,8 @@ impl Front {
                 Place::Finished => return Ok(Ordered::TooLate(found.view)),
             };
             if let Some(client) = self.fleet.reach(engine).await? {
-                match client.call(command.clone()).await {
+                let reply = timeout(ANSWER_DEADLINE, client.call(command.clone())).await;
+                match reply.map_err(|_| engine.silent())? {
                     Ok(answer) => return Ok(Ordered::Answered(answer, found)),
                     Err(refusal) if refusal.reason == Reason::NotFound => {}
                     Err(refusal) if refusal.reason == Reason::Disconnected && repeatable => {}

@@ -10,7 +10,7 @@ use std::{
 
 use tokio::{sync::Notify, time::timeout};
 
-use super::{ApiError, Code, PATIENCE, Shared};
+use super::{ANSWER_DEADLINE, ApiError, Code, PATIENCE, Shared};
 use crate::{
     engine::{Client, protocol::Command},
     journal::EngineName,
@@ -100,6 +100,13 @@ impl Engine {
         }
     }
 
+    pub fn silent(&self) -> ApiError {
+        let name = &self.name;
+        Code::Recovering.because(format!(
+            "engine {name} did not answer within {ANSWER_DEADLINE:?}, and may still act"
+        ))
+    }
+
     pub fn unavailable(&self) -> ApiError {
         let error = self.link.lock().error.clone();
         let reason = error.map_or_else(|| "try again".into(), |it| format!("so far: {it}"));
@@ -132,6 +139,8 @@ pub struct Fleet {
     engines: Shared<BTreeMap<EngineName, Arc<Engine>>>,
     /// Set for good by a shutdown.
     shutdown: Shared<Option<Command>>,
+    /// Why the shutdown left an engine behind.
+    pub abandoned: Shared<Option<String>>,
     changed: Notify,
 }
 
@@ -147,6 +156,7 @@ impl Fleet {
             wanted,
             engines: Shared::default(),
             shutdown: Shared::default(),
+            abandoned: Shared::default(),
             changed: Notify::new(),
         }
     }
@@ -205,6 +215,16 @@ impl Fleet {
     pub fn recovering(&self) -> Option<Arc<Engine>> {
         let engines = self.engines.lock();
         engines.values().find(|it| it.is_recovering()).cloned()
+    }
+
+    /// Lets new engines make up for those that were found and have not answered yet.
+    pub fn give_up_on_the_silent(&self) {
+        for engine in self.engines().iter().filter(|it| it.is_recovering()) {
+            self.change(engine, |link| {
+                link.failures = link.failures.max(GIVE_UP_AFTER);
+                link.error.get_or_insert("it does not answer".into());
+            });
+        }
     }
 
     pub fn is_serving(&self) -> bool {

@@ -8,7 +8,7 @@ use std::{
 use tokio::{sync::oneshot, time::timeout};
 
 use super::{
-    ApiError, Code, Front, PATIENCE, Phase,
+    ANSWER_DEADLINE, ApiError, Code, Front, PATIENCE, Phase,
     admission::Permit,
     find::{Found, Place},
     fleet::Engine,
@@ -96,7 +96,9 @@ impl Front {
         };
         // A task of its own, because the client may go away and the engine still has the launch.
         tokio::spawn(flight.begin(&client, spec, answer));
-        let refusal = answered.await.ok().and_then(Result::err);
+        let answered = timeout(ANSWER_DEADLINE, answered).await;
+        let reply = answered.map_err(|_| engine.silent())?;
+        let refusal = reply.ok().and_then(Result::err);
         let reason = refusal.as_ref().map(|refusal| refusal.reason);
         match (refusal, reason) {
             (_, Some(Reason::IdTaken)) => return Ok(Sent::Again),

@@ -57,6 +57,8 @@ use crate::{
 
 /// How long a request waits for a recovery before it is answered with `recovering`.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// How long it waits for an engine that is connected, and may be stopped or stuck on its disk.
+const ANSWER_DEADLINE: Duration = Duration::from_secs(60);
 /// Listings and removals at once, so that they leave threads for single lookups.
 const BULK_JOBS: usize = 4;
 
@@ -186,6 +188,7 @@ async fn recover(front: Arc<Front>) {
     let recovered = || front.fleet.recovering().is_none().then_some(());
     // An engine that does not answer holds up only the requests about its own containers.
     let _ = timeout(PATIENCE, front.fleet.until(recovered)).await;
+    front.fleet.give_up_on_the_silent();
     front.phase.send_replace(Phase::Serving);
     spawn_local(announce(front.clone()));
     loop {

@@ -127,6 +127,7 @@ impl Retention {
 pub async fn run(front: Arc<Front>) {
     let retention = &front.retention;
     front.reached(Phase::Reconciled).await;
+    front.on_disk(empty_trash).await;
     loop {
         let began = Instant::now();
         if measure_some(&front).await | remove_some(&front).await {
@@ -134,6 +135,16 @@ pub async fn run(front: Arc<Front>) {
         } else {
             let _ = timeout(retention.until_next_expiry(), retention.wake.notified()).await;
             sleep(GATHER).await;
+        }
+    }
+}
+
+/// Completes the removals that an earlier front was killed in.
+fn empty_trash(directory: &Directory) {
+    for grave in directory.discarded().unwrap_or_default() {
+        match rootfs::remove_tree(&grave) {
+            Err(error) if grave.exists() => tracing::warn!("cannot remove {grave:?}: {error}"),
+            _ => {}
         }
     }
 }

@@ -108,9 +108,10 @@ async fn keep_seated(front: Arc<Front>, engine: Arc<Engine>) {
                 }
                 fleet.change(&engine, |link| {
                     link.failures += 1;
-                    link.error = Some(error);
+                    link.error = Some(error.clone());
                 });
                 if fleet.shutdown().is_some() && engine.link.lock().failures >= GIVE_UP_AFTER {
+                    *fleet.abandoned.lock() = Some(format!("engine {}: {error}", engine.name));
                     break;
                 }
                 pause = (pause * 4).min(PAUSE_AFTER_FAILURE);

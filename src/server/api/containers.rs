@@ -174,6 +174,7 @@ pub async fn resume(front: App, Container(id): Container) -> Answered {
 }
 
 pub async fn update(front: App, Container(id): Container, body: Json<Update>) -> Answered {
+    body.0.validate()?;
     let command = Command::Update {
         id: id.clone(),
         update: body.0.into(),

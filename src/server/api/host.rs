@@ -89,11 +89,15 @@ pub struct Shutdown {
 }
 
 /// Answers when every engine has ended, with the containers that could not be cleaned up.
-pub async fn shutdown(front: App, Json(shutdown, _): Json<Shutdown>) -> Response {
+pub async fn shutdown(front: App, Json(shutdown, _): Json<Shutdown>) -> Result<Response, ApiError> {
     let fleet = &front.fleet;
     fleet.shut_down(shutdown.grace);
     fleet.until(|| fleet.has_ended().then_some(())).await;
+    if let Some(reason) = &*fleet.abandoned.lock() {
+        let message = format!("the server has ended, but containers may be left in {reason}");
+        return Err(Code::Internal.because(message));
+    }
     let views: Vec<_> = front.index.lock().views().collect();
     let left: Vec<_> = views.iter().map(|view| view.status()).collect();
-    reply::value(&json!({ "left": left }))
+    Ok(reply::value(&json!({ "left": left })))
 }

@@ -8,10 +8,15 @@ use crate::server::{Api, Streamed};
 /// The launches that one engine is given before the rest wait.
 const SLOTS: usize = 32;
 
-fn send_launch(api: &Api, id: &str) -> std::os::unix::net::UnixStream {
-    let body = json!({"command": ["true"]}).to_string();
-    let path = format!("/v1/containers/{id}?wait=finished");
-    let mut stream = api.begin("PUT", &path, body.len()).unwrap();
+fn send_request(
+    api: &Api,
+    method: &str,
+    rest: &str,
+    body: Value,
+) -> std::os::unix::net::UnixStream {
+    let body = body.to_string();
+    let path = format!("/v1/containers/{rest}?wait=finished");
+    let mut stream = api.begin(method, &path, body.len()).unwrap();
     stream.write_all(body.as_bytes()).unwrap();
     stream
 }
@@ -32,7 +37,8 @@ fn launches_wait_in_a_bounded_queue_which_a_stop_overtakes() {
     kill_process(engine, Signal::STOP).unwrap();
     let send = |prefix: &str, count| -> Vec<_> {
         let ids = (0..count).map(|number| format!("{prefix}-{number}"));
-        ids.map(|id| send_launch(&server, &id)).collect()
+        ids.map(|id| send_request(&server, "PUT", &id, sh("true")))
+            .collect()
     };
     let sent = send("sent", SLOTS);
     wait_for_info(&server, "containers", SLOTS + 1);
@@ -46,23 +52,20 @@ fn launches_wait_in_a_bounded_queue_which_a_stop_overtakes() {
         .on("PUT", "old", json!({"command": ["true"]}))
         .is(200);
     assert_eq!(server.status("victim")["state"], "running");
-    let stop = server.begin("POST", "/v1/containers/victim/stop?wait=finished", 0);
+    let stop = send_request(&server, "POST", "victim/stop", json!({"grace": 0}));
     drop(vanishing);
     wait_for_info(&server, "waiting_launches", 9);
 
     kill_process(engine, Signal::CONT).unwrap();
     let answer = |stream| Streamed::read_head(stream).unwrap().finish().unwrap();
-    assert_eq!(answer(stop.unwrap()).is(200)["outcome"], "stopped");
+    let stopped = answer(stop).is(200);
+    assert_eq!(stopped["outcome"], "stopped");
     for stream in sent.into_iter().chain(waiting) {
         assert_eq!(answer(stream).is(201)["exit_code"], 0);
     }
     assert_eq!(server.ids("").len(), 2 + SLOTS + 9);
-    let events = server.events("oldest");
-    let ids = events
-        .iter()
-        .map(|event| event["status"]["id"].as_str().unwrap());
-    let mut later = ids.skip_while(|id| !id.starts_with("sent"));
-    assert_eq!(later.find(|id| !id.starts_with("sent")), Some("victim"));
+    let first_waiting = server.status("waiting-0");
+    assert!(stopped["times"]["destroying"].as_str() < first_waiting["times"]["queued"].as_str());
 }
 
 #[test]

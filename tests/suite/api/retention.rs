@@ -46,8 +46,12 @@ fn results_go_at_their_age_also_those_of_an_earlier_server() {
     let mut server = rig.serve(&[]);
     finish(&server, "earlier", sh("true"));
     server.shutdown();
+    let half_removed = rig.write("dir/trash/cut-short/sandbox/file", "");
     server.command.args(["--retain-age", "200ms"]);
     server.start();
+    wait_until("the trash to go", || {
+        !std::fs::exists(&half_removed).unwrap()
+    });
     wait_for_ids(&server, &[]);
     finish(&server, "later", sh("true"));
     wait_for_ids(&server, &[]);

@@ -43,7 +43,7 @@ fn after_an_upgrade_old_engines_serve_their_containers_and_new_ones_the_rest() {
     );
     assert_eq!(server.log("old"), format!("ready\n{}", numbers(1000)));
     wait_until("the old engine to end", || states(&server) == ["serving 1"]);
-    assert!(!is_alive(old_engine));
+    wait_until("its process to end", || !is_alive(old_engine));
 }
 
 #[test]
