@@ -6,6 +6,7 @@
 
 #[macro_use]
 mod harness;
+
 mod api;
 mod batch;
 mod cgroups;
@@ -14,13 +15,19 @@ mod doctor;
 mod files;
 mod images;
 mod inputs;
+mod isolation;
 mod limits;
 mod manual;
 mod oom;
+mod output;
 mod package;
 mod records;
 mod recovery;
 mod results;
+mod rootless;
+mod roots;
+mod roots_disk;
 mod run;
 mod server;
 mod systemd;
+mod userns;

@@ -1,0 +1,90 @@
+//! Containers whose root is not the host's.
+
+use std::{fs, os::unix::fs::MetadataExt};
+
+use crate::{
+    harness::*,
+    isolation::{sh, those_that_work},
+};
+
+const MAP: [&str; 2] = ["--userns", "0:100000:65536"];
+
+#[test]
+fn its_files_belong_to_the_mapped_ids() {
+    let rig = Rig::new();
+    let map = |host| json!([{"container": 0, "host": host, "size": 2000}]);
+    let cases = [
+        (json!({"uid_map": map(100_000)}), "0:0", (100_000, 100_000)),
+        (
+            json!({"uid_map": map(100_000), "gid_map": map(200_000)}),
+            "7:8",
+            (100_007, 200_008),
+        ),
+        (json!({}), "0:1", (0x7000_0000, 0x7000_0001)),
+    ];
+    let script = "touch made /tmp/made; echo $(id -u):$(id -g) >/dev/stdout";
+    for (userns, user, owner) in cases {
+        let status =
+            rig.launch(json!({"command": ["sh", "-ec", script], "userns": userns, "user": user}));
+        assert_has(&status, json!({"exit_code": 0}));
+        assert_eq!(log(&status, "stdout").trim(), user);
+        let made =
+            fs::metadata(format!("{}/made", status["sandbox_path"].as_str().unwrap())).unwrap();
+        assert_eq!((made.uid(), made.gid()), owner);
+    }
+}
+
+#[test]
+fn its_root_has_no_power_over_the_hosts_files() {
+    let rig = Rig::new();
+    rig.shell("mkdir volume; touch volume/public; install -m 600 /dev/null volume/private")
+        .ok();
+    let attempts = [
+        "cat /v/private",
+        "touch /v/new",
+        "chmod 777 /v/public",
+        "cat /v/public",
+    ];
+    let flags = [&MAP[..], &["-v", "./volume:/v", "--cap-add", "all"]].concat();
+    assert_eq!(
+        sh(&rig, &flags, &those_that_work(&attempts)),
+        "cat /v/public\n"
+    );
+}
+
+#[test]
+fn it_has_its_devices_and_sys_on_every_root_and_network() {
+    let rig = Rig::new();
+    let rootfs = rig.rootfs();
+    let script =
+        "head -c 1 /dev/zero >/dev/null; cat /sys/class/net/lo/flags /etc/hostname; touch /tmp/a";
+    for more in [&[][..], &["--network", "host"], &["--rootfs", &rootfs]] {
+        let flags = [&MAP[..], &["--hostname", "h"], more].concat();
+        assert_eq!(sh(&rig, &flags, script), "0x9\nh\n");
+    }
+    let flags = [&MAP[..], &["--rootfs", &rootfs]].concat();
+    assert_eq!(sh(&rig, &flags, "echo new >/made; cat /made"), "new\n");
+}
+
+#[test]
+fn its_limits_hold() {
+    let rig = Rig::new();
+    let limited = [
+        "-m",
+        "20m",
+        "-v",
+        &rig.payload_volume(),
+        "/payload",
+        "alloc",
+        "100",
+    ];
+    let ran = rig.run(&[&MAP[..], &limited].concat());
+    assert_has(&ran.status, json!({"outcome": "out_of_memory"}));
+}
+
+#[test]
+fn a_user_outside_the_map_is_refused() {
+    let rig = Rig::new();
+    let ran = rig.run(&["--userns", "0:100000:10", "-u", "10", "true"]);
+    ran.fails(125, "uid 10 is not in uid_map");
+}
