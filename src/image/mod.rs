@@ -23,10 +23,7 @@ pub use self::{
     store::Store,
     usage::{Listing, release},
 };
-use crate::{
-    files::digest::Digest,
-    spec::{Signal, Spec},
-};
+use crate::{files::digest::Digest, spec::Signal};
 
 /// An image that is ready to be mounted.
 #[derive(Debug, PartialEq)]
@@ -58,19 +55,5 @@ impl Image {
             cwd: given(defaults.working_dir).map(|cwd| PathBuf::from("/").join(cwd)),
             stop_signal: defaults.stop_signal.and_then(|name| name.parse().ok()),
         }
-    }
-
-    /// What `spec` runs in this image; empty if neither says. As in Docker, a command replaces the
-    /// image's, and an entrypoint replaces both.
-    pub fn arguments(&self, spec: &Spec) -> Vec<String> {
-        let entrypoint = spec.entrypoint.as_ref().unwrap_or(&self.entrypoint);
-        let inherits = spec.command.is_empty() && spec.entrypoint.is_none();
-        let command = if inherits { &self.cmd } else { &spec.command };
-        let entrypoint = if entrypoint == &[""] {
-            &[][..]
-        } else {
-            entrypoint
-        };
-        [entrypoint, command].concat()
     }
 }

@@ -104,27 +104,6 @@ fn a_login_goes_only_to_its_own_registry() {
 }
 
 #[test]
-fn commands_join_as_in_docker() {
-    let defaults = json!({"Entrypoint": ["e"], "Cmd": ["c"], "Env": null, "User": ""});
-    let image = Image::new(
-        Digest::of(""),
-        Vec::new(),
-        serde_json::from_value(defaults).unwrap(),
-    );
-    assert_eq!(image.user, None);
-    for (spec, expected) in [
-        (json!({}), "e c"),
-        (json!({"command": ["x"]}), "e x"),
-        (json!({"entrypoint": ["y"]}), "y"),
-        (json!({"entrypoint": [], "command": ["x"]}), "x"),
-        (json!({"entrypoint": [""], "command": ["x"]}), "x"),
-    ] {
-        let spec = serde_json::from_value(spec).unwrap();
-        assert_eq!(image.arguments(&spec).join(" "), expected);
-    }
-}
-
-#[test]
 fn an_acquired_image_stays_whole_while_its_name_is_moved_and_removed() {
     let dir = tempfile::tempdir_in("/dev/shm").unwrap();
     let container = dir.path().join("containers/one");

@@ -99,3 +99,56 @@ fn a_launch_whose_image_is_refused_or_has_no_command_fails_to_start() {
         assert_has(&ran.status, json!({"outcome": "start_failed"}));
     }
 }
+
+#[test]
+fn a_layer_in_use_outlasts_every_sortie_process_and_so_does_the_stop_signal() {
+    let rig = rig();
+    let app = Image::edited(&[busybox()], |it| {
+        it["config"]["StopSignal"] = "SIGUSR1".into()
+    });
+    let name = format!("{}/app", app.serve(|_, reply| reply).host);
+    let mut server = rig.serve(&[]);
+    server.launch(
+        "a",
+        json!({"image": name, "command": ["/busybox", "sleep", "600"]}),
+    );
+    server.kill_all();
+    image(&rig, &["rm", &name]).finish().ok();
+    assert_eq!(layers(&rig), 1);
+    server.start();
+    server.on("POST", "a/stop", Value::Null);
+    assert_has(
+        &server.wait("a"),
+        json!({"outcome": "stopped", "signal": libc::SIGUSR1}),
+    );
+    image(&rig, &["prune"]).finish().ok();
+    assert_store_is_empty(&rig);
+}
+
+#[test]
+fn a_spec_overrides_its_image_as_in_docker() {
+    let rig = rig();
+    let app = Image::edited(&[busybox()], |it| {
+        it["config"] = json!({
+            "Entrypoint": ["/busybox", "sh", "-c", "echo $0 $A$B $PWD $(/busybox id -u)"],
+            "Cmd": ["cmd"], "Env": ["A=a", "B=b"], "WorkingDir": "/not/there", "User": "7",
+        });
+    });
+    let name = format!("{}/app", app.serve(|_, reply| reply).host);
+    for (mut spec, expected) in [
+        (json!({}), "cmd ab /not/there 7\n"),
+        (
+            json!({"command": ["x"], "env": {"B": "c"}, "cwd": "/tmp", "user": "8"}),
+            "x ac /tmp 8\n",
+        ),
+        (json!({"entrypoint": ["/busybox", "echo"]}), "\n"),
+        (
+            json!({"entrypoint": [], "command": ["/busybox", "echo", "x"]}),
+            "x\n",
+        ),
+    ] {
+        spec["image"] = json!(name);
+        let status = rig.launch(spec);
+        assert_eq!(log(&status, "stdout"), expected, "{status}");
+    }
+}

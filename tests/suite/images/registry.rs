@@ -138,3 +138,20 @@ fn layouts_and_docker_archives_are_imported_and_run() {
         assert_runs(&rig, "job");
     }
 }
+
+#[test]
+fn deletions_hold_in_a_user_namespace_and_without_root() {
+    needs!("umoci");
+    let rig = rig();
+    rig.shell(BUILD).ok();
+    let script = "set -e; export SORTIE_PULL=never; look='echo $(find /data -type f | sort)'
+        tar -C oci -cf oci.tar . && cp $(which sortie) . && chmod 777 memory
+        sortie image import oci.tar app >/dev/null
+        sortie run --userns 0:100000:65536 --image app \"$look\"
+        export SORTIE_DIR=memory/user; unset SORTIE_CGROUP_PARENT
+        as_user='setpriv --reuid 1000 --regid 1000 --clear-groups ./sortie'
+        $as_user image import oci.tar app >/dev/null
+        $as_user run --image app \"$look\"";
+    let seen = "/data/kept /data/link /data/new /data/sub/last\n";
+    assert_eq!(rig.shell(script).ok(), seen.repeat(2));
+}
