@@ -9,7 +9,7 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
-#[cfg(feature = "internals")]
+#[cfg(any(test, feature = "internals"))]
 pub use cni::fuzz::fuzz;
 pub use cni::{Attachment, Cni};
 pub use names::{Reach, write_names};
