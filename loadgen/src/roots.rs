@@ -139,7 +139,7 @@ fn install_busybox(rootfs: &Path) -> Result<()> {
         fs::create_dir_all(rootfs.join(dir))?;
     }
     fs::copy(BUSYBOX, rootfs.join("bin/busybox"))?;
-    for applet in ["dd", "nc", "sh", "sleep", "true", "yes"] {
+    for applet in ["dd", "sh", "sleep", "true", "yes"] {
         symlink("busybox", rootfs.join("bin").join(applet))?;
     }
     Ok(())

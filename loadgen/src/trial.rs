@@ -263,7 +263,11 @@ impl Bench<'_> {
         let (end, recorder) = (Spent::now(), self.recorder.borrow());
         let (seconds, launches) = (recorder.elapsed().as_secs_f64(), recorder.count());
         let mut trial = self.trial.borrow_mut();
-        (trial.launches, trial.seconds) = (launches, seconds);
+        let measured = self
+            .ids_made
+            .get()
+            .saturating_sub(self.settings.common.warmup);
+        (trial.launches, trial.seconds) = (measured, seconds);
         trial.latencies = recorder.latencies();
         trial.interval_log = recorder.interval_log()?;
         if self.settings.scenario.is_sustained() && launches > 0 {

@@ -1,8 +1,8 @@
 //! The episodes of a mix: each is one container or pod, and what is done to it.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use serde_json::json;
 use tokio::time::sleep;
@@ -10,12 +10,13 @@ use tokio::time::sleep;
 use super::{
     Scenario,
     fixtures::{CRASHING, HANGING, SUBNET_PREFIX, Tmpfs, WORKING},
-    mix::Scene,
+    mix::{INPUT_CODE, Scene},
 };
 use crate::{
     case::Work,
-    host::{cgroups, processes::Process},
+    host::{self, cgroups, processes::Process},
     launcher::Launched,
+    status::Status,
     task::{Ending, Task},
 };
 
@@ -30,20 +31,24 @@ pub enum Episode {
     Pod,
     Limit,
     Mishap,
+    Listener,
+    Fetch,
     BadPlugin,
     Frozen,
     Busy,
 }
 
 /// How often each episode comes in a storm and in a soak.
-const WEIGHTS: [(Episode, u32, u32); 10] = [
-    (Episode::Echo, 20, 114),
+const WEIGHTS: [(Episode, u32, u32); 12] = [
+    (Episode::Echo, 20, 104),
     (Episode::Network, 25, 8),
     (Episode::Oom, 15, 8),
     (Episode::Stop, 25, 24),
     (Episode::Pod, 15, 12),
     (Episode::Limit, 0, 12),
     (Episode::Mishap, 0, 14),
+    (Episode::Listener, 0, 4),
+    (Episode::Fetch, 0, 6),
     (Episode::BadPlugin, 0, 2),
     (Episode::Frozen, 0, 4),
     (Episode::Busy, 0, 2),
@@ -81,6 +86,8 @@ impl Episode {
             Self::Pod => pod(scene, rng).await,
             Self::Limit => scene.run(&over_a_limit(scene, rng)).await.map(drop),
             Self::Mishap => scene.run(&mishap(scene, rng)).await.map(drop),
+            Self::Listener => scene.run(&listener(scene, rng)).await.map(drop),
+            Self::Fetch => scene.run(&fetcher(scene)).await.map(drop),
             Self::BadPlugin => bad_plugin(scene, rng).await,
             Self::Frozen => frozen(scene).await,
             Self::Busy => busy(scene, rng).await,
@@ -207,6 +214,26 @@ fn mishap(scene: &Scene, rng: &mut Rng) -> Task {
     }
 }
 
+/// On the host's network: caught outside its ports, and left alone inside them.
+fn listener(scene: &Scene, rng: &mut Rng) -> Task {
+    let port = 10_000 + scene.ticket.number % 20_000;
+    let script = format!("exec /bin/busybox nc -l -p {port}");
+    let task = |outcome| Task::shell(scene.new_id(), scene.job, script, Ending::Outcome(outcome));
+    let task = match rng.bool() {
+        true => task("port_violation").with("ports", json!([])),
+        false => task("timed_out")
+            .with("ports", json!([port.to_string()]))
+            .with("limits", json!({"time": "300ms"})),
+    };
+    task.with("network", "host")
+}
+
+fn fetcher(scene: &Scene) -> Task {
+    let script = "read code </sandbox/input; exit $code";
+    let input = json!([{"url": scene.input().to_str(), "to": "input"}]);
+    Task::shell(scene.new_id(), scene.job, script, Ending::Code(INPUT_CODE)).with("fetch", input)
+}
+
 async fn bad_plugin(scene: &Scene<'_>, rng: &mut Rng) -> Result<()> {
     if rng.bool() {
         let mut task = sleeper(scene).with("network", CRASHING);
@@ -219,34 +246,29 @@ async fn bad_plugin(scene: &Scene<'_>, rng: &mut Rng) -> Result<()> {
     stop(scene, &task).await
 }
 
-/// Starts a sleeper, and returns its cgroup for `controller` if it runs.
-async fn sleeper_cgroup(
-    scene: &Scene<'_>,
-    task: &Task,
-    controller: &str,
-) -> Result<Option<std::path::PathBuf>> {
-    let Some(pid) = scene.start(task).await?.and_then(|status| status.pid) else {
-        return Ok(None);
-    };
-    let cgroup = cgroups::of(&pid.to_string(), controller)?;
-    let apart = Process(pid).is_ours() && cgroup != cgroups::of("self", controller)?;
-    ensure!(
-        apart,
-        "{}: it has no {controller} cgroup of its own",
-        task.id
-    );
-    Ok(Some(cgroup))
+/// The cgroup for `controller` that a running container has to itself, if it has one.
+fn own_cgroup(status: &Status, controller: &str) -> Option<PathBuf> {
+    let process = status.pid.map(Process).filter(|it| it.is_ours())?;
+    let cgroup = cgroups::of(&process.0.to_string(), controller).ok()?;
+    let members = host::read(cgroup.join("cgroup.procs"));
+    let mut members = members
+        .lines()
+        .filter_map(|pid| pid.parse().ok().map(Process));
+    members
+        .all(|it| it == process || it.descends_from(process))
+        .then_some(cgroup)
 }
 
-/// A stop of a container that somebody else has frozen.
+/// A stop of a frozen container. It is frozen behind sortie's back wherever that can be done.
 async fn frozen(scene: &Scene<'_>) -> Result<()> {
     let task = sleeper(scene);
-    let Some(cgroup) = sleeper_cgroup(scene, &task, "freezer").await? else {
+    let Some(status) = scene.start(&task).await? else {
         return Ok(());
     };
-    match cgroups::is_v2() {
-        true => cgroups::write(&cgroup, "cgroup.freeze", "1")?,
-        false => cgroups::write(&cgroup, "freezer.state", "FROZEN")?,
+    match own_cgroup(&status, "freezer") {
+        Some(cgroup) if cgroups::is_v2() => cgroups::write(&cgroup, "cgroup.freeze", "1")?,
+        Some(cgroup) => cgroups::write(&cgroup, "freezer.state", "FROZEN")?,
+        None => scene.act(&task, "pause").await?,
     }
     stop(scene, &task).await
 }
@@ -254,9 +276,11 @@ async fn frozen(scene: &Scene<'_>) -> Result<()> {
 /// A stop while a foreign cgroup inside the container's cannot be removed, being a mount point.
 async fn busy(scene: &Scene<'_>, rng: &mut Rng) -> Result<()> {
     let task = sleeper(scene);
-    let Some(cgroup) = sleeper_cgroup(scene, &task, "memory").await? else {
+    let Some(status) = scene.start(&task).await? else {
         return Ok(());
     };
+    let cgroup = own_cgroup(&status, "memory");
+    let cgroup = cgroup.with_context(|| format!("{}: it has no cgroup to itself", task.id))?;
     let foreign = cgroup.join("foreign");
     std::fs::create_dir(&foreign)?;
     let obstacle = Tmpfs::mount(&foreign)?;

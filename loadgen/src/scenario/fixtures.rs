@@ -49,6 +49,7 @@ impl Fixtures {
                 bin.into(),
             ];
             sortie.flags.extend(flags);
+            sortie.flags.push("--ports-interval=100ms".into());
             fixtures.leases = Some(leases);
         }
         if settings.faults.contains(&Fault::Disk) {

@@ -21,6 +21,8 @@ use crate::{
     trial::Bench,
 };
 
+/// What the file at [`Scene::input`] holds.
+pub const INPUT_CODE: i32 = 42;
 const ENGINE_DEATHS: [Fault; 2] = [Fault::Engine, Fault::All];
 const SHORTAGES: [Fault; 3] = [Fault::Disk, Fault::Descriptors, Fault::Pids];
 
@@ -52,6 +54,7 @@ pub async fn run<'a>(bench: &'a Bench<'a>, pace: &Pace) -> Result<()> {
     };
     fs::create_dir(&mix.ledger)?;
     fs::write(mix.ledger.join("ran"), "")?;
+    fs::write(mix.ledger.join("input"), format!("{INPUT_CODE}\n"))?;
     let play = async |ticket: Ticket| {
         let mut rng = Rng::with_seed(bench.settings.seed.rotate_left(32) ^ ticket.number);
         let jobs = &bench.case.jobs;
@@ -102,8 +105,12 @@ impl Scene<'_> {
         self.mix.bench.new_id()
     }
 
+    pub fn input(&self) -> PathBuf {
+        self.mix.ledger.join("input")
+    }
+
     /// Whether a fault may have kept a container of this episode from starting.
-    pub fn is_disturbed(&self) -> bool {
+    fn is_disturbed(&self) -> bool {
         self.saw(&ENGINE_DEATHS) || self.saw(&SHORTAGES)
     }
 
@@ -173,7 +180,7 @@ impl Scene<'_> {
         if status.output_complete {
             task.check_output(status)?;
         } else {
-            let excused = self.is_disturbed();
+            let excused = self.is_disturbed() || status.outcome() == "output_exceeded";
             ensure!(excused, "its output is marked incomplete: it is {status}");
             self.mix.bench.count("output incomplete");
         }
