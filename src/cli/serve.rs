@@ -56,6 +56,12 @@ impl Serve {
         let directory = global.directory()?;
         let log = tracing_subscriber::fmt().with_writer(io::stderr);
         let _ = log.with_target(false).log_internal_errors(false).try_init();
+        // A task that panicked would leave the front half alive. A dead front loses nothing.
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            report(panic);
+            std::process::abort();
+        }));
         ring::block_on(async {
             let setup = Setup {
                 directory,

@@ -112,10 +112,11 @@ impl Front {
     }
 
     pub(super) fn unsettled(&self, id: &Id, owner: Option<EngineName>) -> ApiError {
+        const REMEDY: &str = "try again, and if this lasts, force its removal";
         let reason = match (self.fleet.recovering(), owner) {
             (Some(engine), _) => engine.unavailable().message,
-            (None, Some(owner)) => format!("engine {owner} has not accounted for it"),
-            (None, None) => "its launch or removal is still under way".into(),
+            (None, Some(owner)) => format!("engine {owner} has not accounted for it; {REMEDY}"),
+            (None, None) => format!("its launch or removal is still under way; {REMEDY}"),
         };
         Code::Recovering.because(format!("{id}: {reason}"))
     }

@@ -26,7 +26,7 @@ const NEARLY_FULL: usize = 90;
 pub struct Engine {
     pub name: EngineName,
     /// Left by an earlier front, so what it holds is unknown until it answers.
-    pub inherited: bool,
+    inherited: bool,
     pub link: Shared<Link>,
     /// Live containers, and launches on their way.
     load: AtomicUsize,
@@ -60,6 +60,11 @@ pub struct Process {
 impl Engine {
     pub fn load(&self) -> usize {
         self.load.load(Relaxed)
+    }
+
+    /// Whether some process has served in this seat.
+    pub fn has_run(&self) -> bool {
+        self.inherited || self.link.lock().process.is_some()
     }
 
     pub fn client(&self) -> Option<Client> {

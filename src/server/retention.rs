@@ -23,7 +23,7 @@ use crate::{
     engine,
     journal::{Directory, Lookup},
     rootfs,
-    spec::{Failure, Id, State, Status, Timestamp},
+    spec::{Failure, Id, Stage, State, Status, Timestamp},
 };
 
 /// How many are measured or removed in one go.
@@ -193,6 +193,8 @@ async fn remove_some(front: &Front) -> bool {
     if keys.is_empty() {
         return false;
     }
+    // Once a result is gone, the next front cannot make up for an end that the log lacks.
+    front.events.flush();
     let removed = front.on_disk(move |directory| {
         let remove = |key: Key| (forget(directory, &key.id, Some(&key)), key.id);
         keys.into_iter().map(remove).collect::<Vec<_>>()
@@ -214,6 +216,10 @@ fn forget(
     let view = match directory.lookup(id) {
         Lookup::Finished(record) => Some(View::new(*record)),
         Lookup::Absent => return Ok(None),
+        Lookup::Live(Some(owner)) if only.is_none() && directory.engine(&owner).exists() => {
+            let message = format!("{id} is live, in engine {owner}");
+            return Err(Failure::new(Stage::Destroying, message));
+        }
         Lookup::Live(_) | Lookup::Damaged(_) => None,
     };
     if only.is_some() && only != view.as_ref().and_then(|it| Key::of(it.status())).as_ref() {
@@ -234,6 +240,7 @@ impl Front {
         // A task of its own, because the hold must end even if the client goes away.
         let removal = tokio::spawn(async move {
             let doomed = id.clone();
+            front.events.flush();
             let removed = front.in_bulk(move |it| forget(it, &doomed, None)).await;
             let concluded = front.conclude_removal(&id, &hold, removed);
             front.events.flush();

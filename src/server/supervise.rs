@@ -76,7 +76,7 @@ pub async fn run(front: &Arc<Front>) -> Result<(), Failure> {
         })
     });
     let ended = ended.await;
-    for engine in fleet.engines().iter().filter(|engine| !engine.inherited) {
+    for engine in fleet.engines().iter().filter(|engine| !engine.has_run()) {
         // These never started, and would pile up with every attempt.
         if let Ok(Some(seat)) = Seat::take_existing(front.directory(), &engine.name) {
             let _ = seat.vacate();
@@ -111,7 +111,9 @@ async fn keep_seated(front: Arc<Front>, engine: Arc<Engine>) {
                     link.error = Some(error.clone());
                 });
                 if fleet.shutdown().is_some() && engine.link.lock().failures >= GIVE_UP_AFTER {
-                    *fleet.abandoned.lock() = Some(format!("engine {}: {error}", engine.name));
+                    if engine.has_run() {
+                        *fleet.abandoned.lock() = Some(format!("engine {}: {error}", engine.name));
+                    }
                     break;
                 }
                 pause = (pause * 4).min(PAUSE_AFTER_FAILURE);
@@ -134,7 +136,7 @@ fn is_settled(front: &Front, engine: &Arc<Engine>) -> bool {
 /// Reaches the process in the seat, or starts one. `None` if the seat was given up.
 async fn connect(front: &Front, engine: &Engine) -> Result<Option<Connection>, String> {
     let (directory, name) = (front.directory(), &engine.name);
-    let is_new = !engine.inherited && engine.link.lock().process.is_none();
+    let is_new = !engine.has_run();
     let (began, mut pause) = (Instant::now(), FIRST_PAUSE);
     let late = |_| format!("it did not answer within {HELLO_DEADLINE:?}");
     loop {
@@ -169,7 +171,7 @@ fn settings(front: &Front) -> Vec<u8> {
 }
 
 async fn start(front: &Front, engine: &Engine) -> Result<Connection, String> {
-    if engine.inherited || engine.link.lock().process.is_some() {
+    if engine.has_run() {
         tracing::warn!("engine {} has died; starting another", engine.name);
         front.metrics.count_restart();
     }

@@ -18,7 +18,7 @@ use super::{
     streams::error_line,
 };
 use crate::{
-    server::{ApiError, Code, Front, index::to_json},
+    server::{ApiError, Code, Front, admission::Permit, index::to_json},
     spec::{
         self, Failure, Id, Outcome, Spec, Stage, Status, Timestamp,
         text::{Line, Splitter},
@@ -47,6 +47,8 @@ struct Batch {
     window_bytes: usize,
     /// Shared by the lines that are not yet recorded, so that a child can wait for its parent's.
     unrecorded: Arc<RwLock<()>>,
+    /// For the line that is being read.
+    _memory: Permit,
 }
 
 pub async fn run(
@@ -55,6 +57,7 @@ pub async fn run(
     body: Body,
 ) -> Result<Response, ApiError> {
     let mut batch = Batch {
+        _memory: front.admission.reserve_body(Spec::MAX_BYTES as u32)?,
         front,
         jobs: options.jobs.map_or(DEFAULT_JOBS, |jobs| jobs.get().into()),
         body: Some(body),

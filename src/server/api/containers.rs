@@ -235,6 +235,10 @@ pub async fn delete(
             }
             // A result that cannot be read can still be removed.
             Err(error) if error.code == Code::Internal => {}
+            // So can an id that is taken and that no engine is going to account for.
+            Err(error) if error.code == Code::Recovering && delete.force.0 => {
+                front.fleet.recovered().await?;
+            }
             Err(error) => return Err(error),
         }
         if front.remove(&id).await? {

@@ -1,4 +1,4 @@
-//! Holds real answers and query parameters to the OpenAPI document.
+//! Holds the server to its OpenAPI document and to the examples of its manual.
 
 use std::collections::BTreeSet;
 
@@ -168,4 +168,32 @@ fn query_parameters_are_those_of_the_document() {
             assert_eq!(taken, documented, "{method} {path}");
         }
     }
+}
+
+/// All blocks of one language on a page of the manual.
+fn examples(page: &str, language: &str) -> String {
+    let path = format!("{}/docs/{page}", env!("CARGO_MANIFEST_DIR"));
+    let text = std::fs::read_to_string(path).unwrap();
+    let blocks = text.split("```").skip(1).step_by(2);
+    let blocks = blocks.filter_map(|block| block.strip_prefix(language));
+    blocks.collect()
+}
+
+#[test]
+fn the_examples_of_the_manual_work() {
+    let rig = Rig::new();
+    let settings = examples("operations.md", "toml").replace("jobs", "daemon");
+    let _server = rig.serve(&["--config", &rig.write("server.toml", settings)]);
+    let run = |page| rig.shell(&format!("set -e; {}", examples(page, "sh"))).ok();
+    assert!(run("operations.md").contains("running"));
+    let output = run("api.md");
+    for part in [
+        "\"exit_code\":3",
+        "\nhi\n",
+        "{\"containers\":[{",
+        "\"line\":2",
+    ] {
+        assert!(output.contains(part), "no {part} in {output}");
+    }
+    assert!(!output.contains("{\"error\""), "{output}");
 }

@@ -83,6 +83,15 @@ fn a_damaged_result_is_an_error_and_not_a_free_id() {
 }
 
 #[test]
+fn an_id_that_no_engine_accounts_for_can_be_freed_by_force() {
+    let rig = Rig::new();
+    let server = rig.serve(&[]);
+    rig.write("dir/containers/stray/owner", "serve-gone");
+    server.on("DELETE", "stray?force=true", NONE).is(204);
+    server.launch("stray", sleeper());
+}
+
+#[test]
 fn a_recorded_pid_that_is_now_another_process_is_neither_adopted_nor_signalled() {
     let rig = Rig::new();
     let bystander = rig.command("sleep").arg("600").start();
