@@ -22,6 +22,7 @@ mod spec;
 mod sys;
 
 pub use cli::main;
+pub use oci::main as oci_main;
 
 /// For the benchmarks. Not a stable interface.
 #[cfg(feature = "internals")]
@@ -33,4 +34,3 @@ pub mod internals {
         spec::{Exit, blueprint::Blueprint, bundle::Bundle},
     };
 }
-pub use oci::main as oci_main;

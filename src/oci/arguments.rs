@@ -40,13 +40,13 @@ impl Arguments {
     /// Absolute, since a launch moves to its bundle.
     pub fn root(&self) -> Result<PathBuf> {
         // Root in a user namespace, as under rootless Podman, is another user on the host.
-        let is_hosts_root = || {
+        let owns_run = || {
             rustix::process::geteuid().is_root()
                 && rustix::fs::access("/run", rustix::fs::Access::WRITE_OK).is_ok()
         };
         let root = match (&self.root, std::env::var_os("XDG_RUNTIME_DIR")) {
             (Some(root), _) => root.clone(),
-            (None, Some(own)) if !own.is_empty() && !is_hosts_root() => {
+            (None, Some(own)) if !own.is_empty() && !owns_run() => {
                 PathBuf::from(own).join("sortie-oci")
             }
             (None, _) => "/run/sortie-oci".into(),

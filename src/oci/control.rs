@@ -32,9 +32,10 @@ pub async fn start(container: &Container) -> Result {
         status => return refuse(format!("cannot start a container in the {status} state")),
     }
     let bundle = container.bundle()?;
+    let prepared = hooks::run(container, &bundle, Phase::StartContainer).await;
     let mut fifo = container.take_fifo()?;
     let release = async {
-        hooks::run(container, &bundle, Phase::StartContainer).await?;
+        prepared?;
         fifo.write_all(&[0])
             .map_err(cannot("start the container"))?;
         // The process closes its end at the exec.

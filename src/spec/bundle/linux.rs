@@ -81,11 +81,11 @@ pub(super) fn apply(linux: &Linux, blueprint: &mut Blueprint) -> Result<(), Spec
     for path in &linux.masked_paths {
         absolute("linux.maskedPaths", path)?;
     }
-    for path in &linux.readonly_paths {
-        absolute("linux.readonlyPaths", path)?;
-    }
     blueprint.masked_paths = linux.masked_paths.clone();
-    blueprint.read_only_paths = linux.readonly_paths.clone();
+    // runc takes relative ones too.
+    blueprint.read_only_paths = (linux.readonly_paths.iter())
+        .map(|path| Path::new("/").join(path))
+        .collect();
     blueprint.nodes = nodes(&linux.devices, blueprint)?;
     blueprint.sysctls = (linux.sysctl.iter())
         .map(|(name, value)| (dotted(name), value.clone()))
