@@ -1,0 +1,79 @@
+//! Seccomp profiles in the kernel.
+
+use crate::harness::*;
+
+/// What the kernel answers to each call, written as `NUMBER,ARGUMENT...`.
+fn answers(rig: &Rig, flags: &[&str], calls: &[&str]) -> Vec<String> {
+    let mut run = rig.sortie(&["run", "-v", &rig.payload_volume()]);
+    run.args(flags)
+        .arg("/payload")
+        .args(calls.iter().flat_map(|call| ["syscall", call]));
+    run.finish().ok().lines().map(String::from).collect()
+}
+
+const IO_URING_SETUP: &str = "425";
+const UNSHARE_NOTHING: &str = "272";
+const CLONE3: &str = "435";
+const OLD_PERSONALITY: &str = "135,262144";
+
+#[test]
+fn the_default_profile_denies_by_capability() {
+    let rig = Rig::new();
+    let calls = [
+        IO_URING_SETUP,
+        UNSHARE_NOTHING,
+        CLONE3,
+        OLD_PERSONALITY,
+        "135,8",
+    ];
+    assert_eq!(
+        answers(&rig, &[], &calls),
+        ["errno 1", "errno 1", "errno 38", "errno 1", "ok"]
+    );
+    let admin = answers(&rig, &["--cap-add", "sys_admin"], &calls);
+    assert_eq!(admin, ["errno 1", "ok", "errno 22", "errno 1", "ok"]);
+    let free = answers(&rig, &["--seccomp", "unconfined"], &calls);
+    assert_eq!(free, ["errno 14", "ok", "errno 22", "ok", "ok"]);
+}
+
+#[test]
+fn a_profile_compares_all_64_bits_of_an_argument() {
+    let rig = Rig::new();
+    let above = json!([{"index": 1, "op": "SCMP_CMP_GT", "value": 1u64 << 32 | 5}]);
+    let rules = json!([{"names": ["getppid", "of_another_machine"], "action": "SCMP_ACT_ERRNO", "errnoRet": 42, "args": above}]);
+    let file = rig.write(
+        "profile.json",
+        json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": rules}).to_string(),
+    );
+    let calls = [
+        "110,0,6",
+        "110,0,4294967301",
+        "110,0,4294967302",
+        "110,0,8589934592",
+    ];
+    assert_eq!(
+        answers(&rig, &["--seccomp", &file], &calls),
+        ["ok", "ok", "errno 42", "errno 42"]
+    );
+    rig.write("profile.json", r#"{"defaultAction": "allow"}"#);
+    rig.run(&["--seccomp", &file, "true"])
+        .fails(125, "SCMP_ACT_ALLOW");
+}
+
+#[test]
+fn the_default_profile_also_holds_for_32_bit_calls() {
+    needs!("gcc");
+    let rig = Rig::new();
+    // unshare(0), which succeeds unless it is denied.
+    let source = r#"int main() { int r; asm volatile("int $0x80" : "=a"(r) : "a"(310), "b"(0)); return -r; }"#;
+    rig.write("call.c", source);
+    rig.shell("gcc -static -o call call.c").ok();
+    // A kernel without such calls has nothing to filter, and kills the program in both places.
+    let expected = if rig.command(rig.path("call")).finish().code == 0 {
+        libc::EPERM
+    } else {
+        128 + libc::SIGSEGV
+    };
+    rig.run(&["-v", &format!("{}:/call:ro", rig.path("call")), "/call"])
+        .exits(expected);
+}
