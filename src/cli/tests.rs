@@ -25,7 +25,7 @@ fn check_help(command: &clap::Command) {
             panic!("{line}: {error}");
         }
     }
-    for argument in command.get_arguments().filter(|it| !it.is_hide_set()) {
+    for argument in command.get_arguments().filter(|it| !it.is_positional()) {
         assert!(
             argument.get_help().is_some(),
             "{name}: {} has no help",

@@ -26,9 +26,9 @@ pub struct Settings {
     #[command(flatten)]
     pub network: network::Settings,
 
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "Images")]
     pub image: image::Settings,
 
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "Fetching and collecting")]
     pub files: files::Settings,
 }

@@ -240,7 +240,7 @@ impl Ledger {
         }
     }
 
-    /// Ends the engines: by `Retire` or `Shutdown`.
+    /// Ends the engines with a `Shutdown`.
     pub fn stop(&mut self, command: &Command) {
         (self.closed, self.stopping) = (true, true);
         self.engines.tell_all(command);

@@ -128,7 +128,8 @@ impl Course {
         while !self.ledger.is_done() {
             self.step().await;
         }
-        self.ledger.stop(&Command::Retire);
+        // A retiring engine would wait for a cleanup that is overdue.
+        self.ledger.stop(&KILL_ALL);
         while !self.ledger.engines.is_empty() {
             self.step().await;
         }
