@@ -251,10 +251,9 @@ fn the_next_command_cleans_up_after_a_killed_batch() {
     assert_eq!((statuses.len(), rig.leaks()), (3, vec![]));
     for status in statuses {
         assert_has(&status, json!({"state": "finished", "exit_code": null}));
-        assert!(
-            status["outcome"] == "lost" || status["signal"] == 9,
-            "{status}"
-        );
+        // An engine that sees its batch go may begin to stop its containers before it dies too.
+        let outcome = status["outcome"].as_str().unwrap();
+        assert!(["lost", "stopped"].contains(&outcome), "{status}");
     }
 }
 
