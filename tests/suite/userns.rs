@@ -20,6 +20,11 @@ fn its_files_belong_to_the_mapped_ids() {
             "7:8",
             (100_007, 200_008),
         ),
+        (
+            json!({"uid_map": [{"container": 9, "host": 100_000, "size": 1}]}),
+            "9:9",
+            (100_000, 100_000),
+        ),
         (json!({}), "0:1", (0x7000_0000, 0x7000_0001)),
     ];
     let script = "touch made /tmp/made; echo $(id -u):$(id -g) >/dev/stdout";

@@ -239,10 +239,16 @@ pub fn settle(
     namespaces: &Namespaces,
     sysctls: Sysctls,
 ) -> Compiled {
-    if namespaces.is_own(Namespace::User) && namespaces.maps_root {
-        plan.step("become root in the user namespace", |_| {
-            set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT)?;
-            set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)
+    if namespaces.is_own(Namespace::User) {
+        // It keeps its capabilities either way: it was not this namespace's root before.
+        let (uid, gid) = match namespaces.maps_root {
+            true => (0, 0),
+            false => (blueprint.process.uid, blueprint.process.gid),
+        };
+        let (uid, gid) = (Uid::from_raw_unchecked(uid), Gid::from_raw_unchecked(gid));
+        plan.step("take mapped ids in the user namespace", move |_| {
+            set_thread_res_gid(gid, gid, gid)?;
+            set_thread_res_uid(uid, uid, uid)
         });
     }
     let Sysctls(Some(directory)) = sysctls else {
