@@ -61,7 +61,7 @@ pub async fn provision(engine: &Engine, container: &Container) -> Result<(), Fai
     let stdio = match (logs, attached) {
         (Some([stdout, stderr]), _) => [stdin, Some(stdout), Some(stderr)],
         (None, Some(attached)) => attach(container, *attached, stdin, uid)?,
-        (None, None) => [None, None, None],
+        (None, None) => [stdin, None, None],
     };
     container.draft.replace(Some(Box::new(Draft {
         blueprint: prepared.blueprint,

@@ -55,6 +55,8 @@ async fn spawn_now(engine: &Engine, container: &Container) -> Result<Event, Fail
     let unprepared = || Failure::new(Stage::Starting, "it was not provisioned");
     let mut draft = container.draft.take().ok_or_else(unprepared)?;
     let terminal = complete(container, &mut draft)?;
+    let typed = draft.options.stdio[0].take_if(|_| terminal.is_some());
+    let typed = typed.and_then(Arc::into_inner);
     let plan = Plan::compile(&draft.blueprint, &draft.options)?;
     let Draft {
         blueprint, options, ..
@@ -73,7 +75,7 @@ async fn spawn_now(engine: &Engine, container: &Container) -> Result<Event, Fail
     let own_pids = blueprint.namespaces.get(&Namespace::Pid) == Some(&Membership::New);
     container.contained.set(own_pids);
     // The command runs, so a failure here can no longer be one of its start.
-    if let Some(Err(failure)) = terminal.map(|socket| capture_terminal(container, socket)) {
+    if let Some(Err(failure)) = terminal.map(|socket| capture_terminal(container, socket, typed)) {
         let status = &mut container.machine.borrow_mut().status;
         (status.error, status.output_complete) = (Some(failure), false);
     }
@@ -127,11 +129,16 @@ async fn connect(
     isolate::names(container, blueprint).map(drop)
 }
 
-fn capture_terminal(container: &Container, socket: UnixStream) -> Result<(), Failure> {
+/// `typed` is the spec's own stdin, which goes before the caller's.
+fn capture_terminal(
+    container: &Container,
+    socket: UnixStream,
+    typed: Option<OwnedFd>,
+) -> Result<(), Failure> {
     let master: OwnedFd = spawn::receive_descriptor(socket).map_err(cannot("get the terminal"))?;
-    let (mut input, mut outlet) = (None, None);
+    let (mut input, mut outlet) = (typed, None);
     if let Some(attached) = container.attached.take() {
-        (input, outlet) = (attached.stdin, Some(attached.stdout));
+        (input, outlet) = (input.or(attached.stdin), Some(attached.stdout));
         if let Some(terminal) = attached.terminal {
             let copy = master.try_clone().map_err(cannot("get the terminal"))?;
             let _ = terminal.master.send(copy);

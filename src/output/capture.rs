@@ -19,6 +19,8 @@ use crate::spec::{Failure, LogRotate, Stage};
 pub struct Capture {
     meter: Rc<Meter>,
     copiers: RefCell<SmallVec<[JoinHandle<()>; 2]>>,
+    /// See [`Caller::same_user`].
+    same_user: bool,
 }
 
 /// Where the output of a foreground container or a terminal is kept, and how much there may be.
@@ -58,6 +60,7 @@ impl Capture {
         Self {
             meter,
             copiers: RefCell::default(),
+            same_user: false,
         }
     }
 
@@ -102,7 +105,8 @@ impl Capture {
     /// To a caller. Also returns the container's stdout and stderr, which are the caller's own
     /// where that is harmless and nothing has to be counted or kept.
     pub fn foreground(caller: Caller, to: Destination) -> Result<(Self, [OwnedFd; 2]), Failure> {
-        let capture = Self::new(to.limit);
+        let mut capture = Self::new(to.limit);
+        capture.same_user = caller.same_user;
         let untouched = caller.same_user && to.limit.is_none() && to.logs.is_none();
         // One pipe for both keeps their order, as on a terminal or after `2>&1`.
         let joined = to.logs.is_none() && relay::is_same_file(&caller.stdout, &caller.stderr);
@@ -154,10 +158,10 @@ impl Capture {
         self.start(relay.copy(self.meter.clone()));
     }
 
-    /// Turns the caller's stdin into the container's. A pipe is handed over as it is, so that the
-    /// job takes no more of it than it reads.
+    /// Turns the caller's stdin into the container's. A job of the same user gets a pipe as it is,
+    /// and so takes no more of it than it reads.
     pub fn feed(&self, stdin: OwnedFd) -> Result<OwnedFd, Failure> {
-        if relay::is_harmless(&stdin) {
+        if self.same_user && relay::is_harmless(&stdin) {
             return Ok(stdin);
         }
         let fed = feed::through_pipe(stdin, self.meter.clone());

@@ -9,8 +9,12 @@ use super::{
     account::{Account, Accounts},
     etc,
     mounts::{self, NODEV, NOSUID, READ_ONLY},
+    refusal,
 };
-use crate::spec::blueprint::{Blueprint, Entry, Mount};
+use crate::spec::{
+    Failure, Spec,
+    blueprint::{Blueprint, Entry, Mount},
+};
 
 /// Each is bound if it is a directory, and linked if it is a link.
 const PROGRAMS: [&str; 7] = [
@@ -87,6 +91,27 @@ impl HostRoot {
             .iter()
             .filter(|mount| mount.target != Path::new(HOST_ETC));
         programs.any(|mount| path.starts_with(&mount.target))
+    }
+
+    /// Refuses a mount whose place would have to be made among the host's programs.
+    pub fn check_targets(spec: &Spec) -> Result<(), Failure> {
+        let volumes = spec.mounts.iter().map(|mount| &mount.target);
+        let targets = volumes.chain(spec.tmpfs.iter().map(|tmpfs| &tmpfs.target));
+        let is_nested = |it: &PathBuf| targets.clone().any(|top| top != it && it.starts_with(top));
+        let is_missing = |it: &&PathBuf| {
+            PROGRAMS
+                .iter()
+                .any(|top| it.starts_with(top) && Path::new(top).exists())
+                && !it.exists()
+                && !is_nested(it)
+        };
+        match targets.clone().find(is_missing) {
+            None => Ok(()),
+            Some(target) => Err(refusal(format!(
+                "cannot mount on {target:?}: the default root has the host's programs read-only, \
+                 and the host has no such path; choose another, such as one below /opt"
+            ))),
+        }
     }
 
     pub fn furnish(&self, blueprint: &mut Blueprint, account: &Account, files: &[(&str, String)]) {

@@ -171,6 +171,7 @@ impl Roots {
             etc.push(("resolv.conf", String::new()));
         }
         let shown = if on_host {
+            HostRoot::check_targets(spec)?;
             let host = self.host_root()?;
             host.furnish(&mut blueprint, &account, &etc);
             host.shows(&self.directory).then_some(&*self.directory)

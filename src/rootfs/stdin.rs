@@ -5,21 +5,31 @@
 use std::{
     fs::File,
     io::{self, Read, Seek},
-    os::fd::{AsFd, OwnedFd},
-    path::Path,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
+    path::{Path, PathBuf},
+    time::Duration,
 };
 
 use rustix::{
-    fs::{self, MemfdFlags, Mode, OFlags, SealFlags},
+    event::PollFlags,
+    fs::{self, FileType, MemfdFlags, Mode, OFlags, SealFlags},
     io::Errno,
     mount::{OpenTreeFlags, open_tree},
+    pipe::{PipeFlags, SpliceFlags, pipe_with, tee},
 };
 
 use super::{failure, tree::fd_path};
-use crate::spec::{Failure, Spec, Stdin};
+use crate::{
+    ring::Fd,
+    spec::{Failure, Spec, Stdin},
+};
 
 /// A file up to this size is cheaper to copy than to mount.
 const MAX_COPIED_BYTES: u64 = 64 << 10;
+const WRITER_PAUSE: Duration = Duration::from_millis(50);
 const PIPEFS_MAGIC: i64 = 0x5049_5045;
 
 /// The stdin that `spec` names, if any. `dir` is the container's.
@@ -30,13 +40,32 @@ pub async fn stdin(spec: &Spec, dir: &Path) -> Result<Option<OwnedFd>, Failure> 
             sealed(text.as_bytes()).map_err(|error| failure("cannot store stdin", error))
         }
         Some(Stdin::Path(path)) => {
-            let (file, dir) = (path.clone(), dir.to_owned());
-            let opened = tokio::task::spawn_blocking(move || from_path(&file, &dir));
-            let opened = opened.await.unwrap_or_else(|error| Err(error.into()));
+            let opened = open_when_written(path.clone(), dir.to_owned()).await;
             opened.map_err(|error| failure(format!("cannot use {path:?} as stdin"), error))
         }
     };
     opened.map(Some)
+}
+
+async fn open_when_written(path: PathBuf, dir: PathBuf) -> io::Result<OwnedFd> {
+    let fd = tokio::task::spawn_blocking(move || from_path(&path, &dir)).await??;
+    if FileType::from_raw_mode(fs::fstat(&fd)?.st_mode) == FileType::Fifo {
+        await_writer(fd.try_clone()?.into()).await?;
+    }
+    Ok(fd)
+}
+
+/// A FIFO reads as empty until its first writer comes. An open that waited for that could not be
+/// cancelled.
+async fn await_writer(fifo: Fd) -> io::Result<()> {
+    let (_reader, probe) = pipe_with(PipeFlags::CLOEXEC)?;
+    // A poll tells of bytes and of a writer that has left, but not of one that is silent.
+    while tee(&fifo, &probe, 1, SpliceFlags::NONBLOCK) == Ok(0) {
+        if let Ok(ready) = tokio::time::timeout(WRITER_PAUSE, fifo.poll(PollFlags::IN)).await {
+            return ready.map(drop);
+        }
+    }
+    Ok(())
 }
 
 /// A file in memory that nobody can change.
@@ -52,38 +81,43 @@ fn sealed(mut content: impl Read) -> io::Result<OwnedFd> {
 
 /// May block. `dir` is the container's, for a copy where nothing can be mounted.
 pub fn from_path(path: &Path, dir: &Path) -> io::Result<OwnedFd> {
-    let mut file = File::from(open_to_read(path)?);
-    let metadata = file.metadata()?;
+    // Only the last open is a real one, since the writer of a FIFO notices each.
+    let found = File::from(fs::open(
+        path,
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?);
+    let (metadata, open) = (found.metadata()?, || open_to_read(&found));
     if metadata.is_dir() {
         return Err(Errno::ISDIR.into());
     }
     // The files of procfs have content but no size.
     if metadata.is_file() && (1..=MAX_COPIED_BYTES).contains(&metadata.len()) {
-        return sealed(file.take(metadata.len()));
+        return sealed(File::from(open()?).take(metadata.len()));
     }
-    if fs::fstatfs(&file)?.f_type == PIPEFS_MAGIC {
-        return Ok(file.into());
+    if fs::fstatfs(&found)?.f_type == PIPEFS_MAGIC {
+        return open();
     }
-    if let Some(protected) = through_read_only_mount(&file)? {
+    if let Some(protected) = through_read_only_mount(&found)? {
         return Ok(protected);
     }
     if metadata.is_file() {
         let mut copy = tempfile::tempfile_in(dir)?;
-        io::copy(&mut file, &mut copy)?;
-        return open_to_read(fd_path(&copy).as_ref());
+        io::copy(&mut File::from(open()?), &mut copy)?;
+        return open_to_read(&copy);
     }
-    match fs::fstat(&file)?.st_uid == rustix::process::geteuid().as_raw() {
+    match metadata.uid() == rustix::process::geteuid().as_raw() {
         true => Err(io::Error::other(
             "only root can shield a FIFO or a device from the job; redirect sortie's own stdin",
         )),
-        false => Ok(file.into()),
+        false => open(),
     }
 }
 
 /// Does not wait for the writer of a FIFO.
-fn open_to_read(path: &Path) -> io::Result<OwnedFd> {
+fn open_to_read(file: impl AsFd) -> io::Result<OwnedFd> {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let fd = fs::open(path, flags, Mode::empty())?;
+    let fd = fs::open(fd_path(file), flags, Mode::empty())?;
     fs::fcntl_setfl(&fd, OFlags::empty())?;
     Ok(fd)
 }
@@ -98,5 +132,5 @@ fn through_read_only_mount(file: &File) -> io::Result<Option<OwnedFd>> {
         other => other?,
     };
     crate::sys::mount::make_read_only(mount.as_fd())?;
-    open_to_read(fd_path(&mount).as_ref()).map(Some)
+    open_to_read(&mount).map(Some)
 }

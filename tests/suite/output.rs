@@ -143,6 +143,8 @@ fn any_user_can_reopen_its_streams_by_name() {
     );
     let piped = format!("sortie run -u 1000 sh -ec '{script}' 2>&1 | cat");
     assert_eq!(rig.shell(&piped).ok(), "1\n2\n3\n4\n");
+    let fed = "echo fed | sortie run -u 1000 cat /dev/stdin";
+    assert_eq!(rig.shell(fed).ok(), "fed\n");
 }
 
 #[test]
@@ -198,4 +200,12 @@ fn a_terminal_puts_both_streams_in_the_stdout_log() {
         [log(&status, "stdout"), log(&status, "stderr")],
         ["xterm\r\nerror\r\n", ""]
     );
+}
+
+#[test]
+fn a_specs_stdin_is_typed_into_its_terminal() {
+    let rig = Rig::new();
+    let command = ["sh", "-c", "exit $(cat)"];
+    let status = rig.launch(json!({"command": command, "tty": true, "stdin": {"text": "7"}}));
+    assert_has(&status, json!({"exit_code": 7}));
 }

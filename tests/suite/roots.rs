@@ -2,7 +2,8 @@
 
 use std::{
     fs,
-    os::unix::fs::{PermissionsExt, symlink},
+    io::Write,
+    os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink},
     path::Path,
 };
 
@@ -212,6 +213,32 @@ fn stdin_comes_from_text_or_a_file_and_is_otherwise_empty() {
 }
 
 #[test]
+fn a_fifo_on_stdin_waits_for_its_writer() {
+    let rig = Rig::new();
+    rig.shell("mkfifo fifo").ok();
+    let script = "echo started; cat";
+    let run = rig
+        .sortie(&["run", "--stdin", "fifo", "sh", "-c", script])
+        .start();
+    let has_reader = || {
+        let mut options = fs::File::options();
+        options
+            .write(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(rig.path("fifo"))
+            .ok()
+    };
+    // Time for a launch that does not wait to read the end of the file.
+    rig.run(&["true"]).ok();
+    let mut writer = wait_for("the reader", has_reader);
+    run.wait_for_stdout("started");
+    writer.write_all(b"late\n").unwrap();
+    drop(writer);
+    assert_eq!(run.finish().ok(), "started\nlate\n");
+    assert_eq!(rig.shell("sortie run --stdin <(:) cat").ok(), "");
+}
+
+#[test]
 fn what_is_missing_is_named_and_nothing_is_left() {
     let rig = Rig::new();
     let file = rig.write("file", "");
@@ -219,6 +246,7 @@ fn what_is_missing_is_named_and_nothing_is_left() {
         (["--rootfs", "/absent"], "\"/absent\""),
         (["--rootfs", &file], "not a directory"),
         (["-v", "/absent:/data"], "\"/absent\""),
+        (["--tmpfs", "/usr/absent"], "choose another"),
         (["--stdin", "/absent"], "\"/absent\""),
         (["--stdin", "/usr"], "is a directory"),
         (["--device", &file], "is not a device"),
