@@ -92,7 +92,7 @@ fn may_change_cgroup(blueprint: &Blueprint) -> bool {
                 let cgroupfs = Path::new("/sys/fs/cgroup");
                 path.starts_with(cgroupfs) || cgroupfs.starts_with(path)
             }
-            Source::Beneath { .. } | Source::Mapped { .. } => false,
+            Source::Beneath { .. } | Source::Mapped { .. } | Source::Remount { .. } => false,
         };
         let set = mount.attributes.set | mount.recursive_attributes.set;
         is_view && set & libc::MOUNT_ATTR_RDONLY == 0

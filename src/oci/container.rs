@@ -1,26 +1,25 @@
-//! A container's folder: `state.json`, a copy of its `config.json`, and until the start a FIFO.
-//!
-//! The folder is locked while the container is being created or deleted.
+//! A container as its folder records it, and its status as the kernel tells it.
 
 use std::{
     collections::BTreeMap,
-    fs::{self, DirBuilder, File},
-    io::{self, ErrorKind, Write},
+    fs::{DirBuilder, File},
+    io::{self, ErrorKind},
     os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
-    time::{Duration, Instant},
 };
 
 use rustix::{
-    fs::{
-        AtFlags, FlockOperation, Mode, OFlags, flock, mkfifoat, openat, renameat, statat, unlinkat,
-    },
+    fs::{AtFlags, FlockOperation, OFlags, flock, mkfifoat, renameat, unlinkat},
     io::Errno,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Error, OCI_VERSION, Result, cannot, refuse};
+use super::{
+    Error, OCI_VERSION, Result, cannot,
+    folder::{CONFIG, DRAFT, FIFO, Folder, STATE, path_of},
+    refuse,
+};
 use crate::{
     cgroup::{Cgroup, Handle},
     spawn::{self, Child, Identity},
@@ -28,13 +27,7 @@ use crate::{
 };
 
 const VERSION: u32 = 1;
-const STATE: &str = "state.json";
-const DRAFT: &str = "state.json.new";
-const CONFIG: &str = "config.json";
-const FIFO: &str = "exec.fifo";
 const MISSING: &str = "container does not exist";
-/// How long to wait for another command that has the folder locked.
-const LOCK_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
 pub struct Record {
@@ -72,85 +65,16 @@ pub struct Container {
     folder: Folder,
 }
 
-/// Held by descriptor, so that it is never mistaken for a later one of the same name.
-struct Folder {
-    path: PathBuf,
-    file: File,
-}
-
-fn path_of(root: &Path, id: &str) -> Result<PathBuf> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || "_+-.".contains(c);
-    if ["", ".", ".."].contains(&id) || id.len() > 255 || !id.chars().all(allowed) {
-        return refuse("invalid container ID format: use 1 to 255 of A-Za-z0-9_+-.");
-    }
-    Ok(root.join(id))
-}
-
 async fn boot_id() -> Result<String> {
     spawn::boot_id()
         .await
         .map_err(cannot("read the boot id (is /proc mounted?)"))
 }
 
-impl Folder {
-    fn open(path: PathBuf) -> io::Result<Self> {
-        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let file = rustix::fs::open(&path, flags, Mode::empty())?.into();
-        Ok(Self { path, file })
-    }
-
-    fn open_file(&self, name: &str, flags: OFlags) -> rustix::io::Result<File> {
-        openat(&self.file, name, flags | OFlags::CLOEXEC, 0o600.into()).map(File::from)
-    }
-
-    fn read(&self, name: &str) -> io::Result<String> {
-        io::read_to_string(self.open_file(name, OFlags::RDONLY)?)
-    }
-
-    fn write(&self, name: &str, content: &[u8]) -> io::Result<()> {
-        self.open_file(name, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?
-            .write_all(content)
-    }
-
-    fn has(&self, name: &str) -> bool {
-        statat(&self.file, name, AtFlags::empty()).is_ok()
-    }
-
-    fn is_locked(&self) -> bool {
-        let free = flock(&self.file, FlockOperation::NonBlockingLockShared).is_ok();
-        !(free && flock(&self.file, FlockOperation::Unlock).is_ok())
-    }
-
-    /// Returns when `done` holds, or when a command that hangs has been given enough time.
-    async fn wait_until(&self, done: impl Fn(&Self) -> bool) {
-        let start = Instant::now();
-        while !done(self) && start.elapsed() < LOCK_PATIENCE {
-            tokio::time::sleep(Duration::from_millis(2)).await;
-        }
-    }
-
-    async fn lock(&self) {
-        self.wait_until(|it| flock(&it.file, FlockOperation::NonBlockingLockExclusive).is_ok())
-            .await;
-    }
-
-    fn exists(&self) -> bool {
-        self.file.metadata().is_ok_and(|folder| folder.nlink() > 0)
-    }
-
-    fn remove(&self) -> Result {
-        for name in [STATE, DRAFT, CONFIG, FIFO] {
-            let _ = unlinkat(&self.file, name, AtFlags::empty());
-        }
-        if !self.exists() {
-            return Ok(());
-        }
-        fs::remove_dir(&self.path).map_err(cannot(format!("remove {:?}", self.path)))
-    }
-
-    fn record(&self) -> Result<Record> {
-        let path = self.path.join(STATE);
-        let text = match self.read(STATE) {
+impl Record {
+    fn read(folder: &Folder) -> Result<Self> {
+        let path = folder.path.join(STATE);
+        let text = match folder.read(STATE) {
             Err(error) if error.kind() == ErrorKind::NotFound => return refuse(MISSING),
             text => text.map_err(cannot(format!("read {path:?}")))?,
         };
@@ -220,14 +144,15 @@ impl Container {
             return Ok(None);
         };
         // `run` records its command a moment after that has started.
-        let has_process = |it: &Folder| it.record().is_ok_and(|record| record.process.is_some());
+        let has_process =
+            |it: &Folder| Record::read(it).is_ok_and(|record| record.process.is_some());
         folder
             .wait_until(|it| !it.is_locked() || has_process(it))
             .await;
         if !folder.has(STATE) {
             return Ok(None);
         }
-        let mut record = folder.record()?;
+        let mut record = Record::read(&folder)?;
         if record.boot_id != boot_id().await? {
             (record.process, record.cgroup) = (None, None);
         }

@@ -52,7 +52,7 @@ pub fn features() -> Result {
             "org.opencontainers.runc.checkpoint.enabled": "false",
             "sortie.version": env!("CARGO_PKG_VERSION"),
             "sortie.unsupported": "checkpoint, restore, vm, linux.intelRdt, linux.personality.flags, \
-                linux.resources.blockIO.leafWeight, mount option remount, SCHED_ISO",
+                linux.resources.blockIO.leafWeight, SCHED_ISO",
         },
     });
     print(format_args!("{features:#}"))

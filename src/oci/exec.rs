@@ -32,16 +32,6 @@ use crate::{
 };
 
 const STOPPED: &str = "cannot exec in a stopped container";
-const NAMESPACE_FILES: [(Namespace, &str); 8] = [
-    (Namespace::User, "user"),
-    (Namespace::Pid, "pid"),
-    (Namespace::Network, "net"),
-    (Namespace::Ipc, "ipc"),
-    (Namespace::Uts, "uts"),
-    (Namespace::Cgroup, "cgroup"),
-    (Namespace::Time, "time"),
-    (Namespace::Mount, "mnt"),
-];
 
 #[derive(Args)]
 pub struct Exec {
@@ -154,7 +144,7 @@ pub async fn join(
     let Some(first) = container.process().await? else {
         return refuse(STOPPED);
     };
-    for (kind, name) in NAMESPACE_FILES {
+    for (kind, name) in Namespace::FILES {
         let theirs = match File::open(format!("/proc/{}/ns/{name}", first.pid())) {
             Err(error) if error.kind() == ErrorKind::NotFound && kind == Namespace::Time => {
                 continue;

@@ -10,6 +10,7 @@ mod container;
 mod control;
 mod describe;
 mod exec;
+mod folder;
 mod foreground;
 mod hooks;
 mod interfaces;

@@ -43,6 +43,20 @@ pub enum Namespace {
     Mount,
 }
 
+impl Namespace {
+    /// Each kind with its name in `/proc/PID/ns`.
+    pub const FILES: [(Self, &str); 8] = [
+        (Self::User, "user"),
+        (Self::Pid, "pid"),
+        (Self::Network, "net"),
+        (Self::Ipc, "ipc"),
+        (Self::Uts, "uts"),
+        (Self::Cgroup, "cgroup"),
+        (Self::Time, "time"),
+        (Self::Mount, "mnt"),
+    ];
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Membership {
     New,
@@ -114,6 +128,10 @@ pub enum Source {
     Beneath {
         base: PathBuf,
         path: PathBuf,
+    },
+    /// Changes the mount that is at the target. With `options`, also its file system.
+    Remount {
+        options: Option<Vec<String>>,
     },
     /// A new file system. `options` are its own, as `key` or `key=value`, or [`COPY_UP`].
     Filesystem {

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd, RawFd};
 use rustix::{
     fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, chmodat, fstat, open},
     io::{Errno, Result},
-    mount::{MountFlags, MoveMountFlags, OpenTreeFlags, move_mount, open_tree},
+    mount::{MountFlags, MoveMountFlags, OpenTreeFlags, mount_remount, move_mount, open_tree},
     process::fchdir,
 };
 
@@ -123,9 +123,12 @@ impl<'a> Mounts<'a> {
     pub fn attach(self, plan: &mut Plan, root: Slot, user: bool) -> Compiled<Vec<Slot>> {
         let mut read_only_later = Vec::new();
         for (mount, tree) in self.0 {
-            match tree {
-                Some(tree) => attach_bind(plan, mount, tree, root)?,
-                None => read_only_later.extend(mount_new(plan, mount, root, user)?),
+            match (tree, &mount.source) {
+                (Some(tree), _) => attach_bind(plan, mount, tree, root)?,
+                (None, Source::Remount { options }) => {
+                    remount(plan, mount, options.as_deref(), root)?
+                }
+                (None, _) => read_only_later.extend(mount_new(plan, mount, root, user)?),
             }
         }
         Ok(read_only_later)
@@ -135,7 +138,7 @@ impl<'a> Mounts<'a> {
 /// `mapped` is a copy that the parent has made.
 fn gather(plan: &mut Plan, mount: &Mount, mapped: Option<RawFd>) -> Compiled<Option<Slot>> {
     let (base, path, recursive) = match &mount.source {
-        Source::Filesystem { .. } => return Ok(None),
+        Source::Filesystem { .. } | Source::Remount { .. } => return Ok(None),
         Source::Bind { path, recursive } => (None, path, *recursive),
         Source::Mapped { path, .. } if mapped.is_some() => (None, path, false),
         Source::Mapped { path, .. } => {
@@ -182,6 +185,25 @@ fn attach_bind(plan: &mut Plan, mount: &Mount, tree: Slot, root: Slot) -> Compil
     Ok(())
 }
 
+fn remount(plan: &mut Plan, mount: &Mount, options: Option<&[String]>, root: Slot) -> Compiled {
+    let (path, data) = (
+        text(&mount.target)?,
+        options.map(|all| text(all.join(","))).transpose()?,
+    );
+    let (own, all) = (change(mount.attributes), change(mount.recursive_attributes));
+    let (flags, propagation) = (flags(mount.attributes), mount.propagation);
+    plan.step(format!("remount {:?}", mount.target), move |context| {
+        let target = resolve::open(context.get(root), &path)?;
+        match &data {
+            Some(data) => fchdir(&target).and_then(|()| mount_remount(c".", flags, data))?,
+            None => own.apply(&target, false)?,
+        }
+        all.apply(&target, true)?;
+        propagation.map_or(Ok(()), |to| propagate(&target, to))
+    });
+    Ok(())
+}
+
 fn mount_new(plan: &mut Plan, mount: &Mount, root: Slot, user: bool) -> Compiled<Option<Slot>> {
     let Source::Filesystem {
         kind,
@@ -211,7 +233,10 @@ fn mount_new(plan: &mut Plan, mount: &Mount, root: Slot, user: bool) -> Compiled
         || later.is_some()
         || all != MountChange::default()
         || !is_private(propagation);
-    let what = format!("mount {kind} on {:?}", mount.target);
+    let mut what = format!("mount {kind} on {:?}", mount.target);
+    if !options.is_empty() {
+        what += &format!(" with {:?}", options.join(","));
+    }
     let (path, data) = (text(&mount.target)?, text(options.join(","))?);
     let (kind, device) = (text(kind)?, text(device)?);
     plan.step(what, move |context| {

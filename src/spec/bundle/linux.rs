@@ -279,7 +279,8 @@ pub(super) fn selinux_enabled() -> bool {
 }
 
 fn nodes(devices: &[Device], blueprint: &Blueprint) -> Result<Vec<Node>, SpecError> {
-    let mut mounts = blueprint.mounts.iter();
+    let mounts = blueprint.mounts.iter();
+    let mut mounts = mounts.filter(|mount| !matches!(mount.source, Source::Remount { .. }));
     let dev = mounts.rfind(|mount| mount.target == Path::new("/dev"));
     if dev.is_some_and(|mount| !matches!(mount.source, Source::Filesystem { .. })) {
         return Ok(Vec::new());

@@ -8,7 +8,7 @@ use libc::{
     MOUNT_ATTR_RELATIME, MOUNT_ATTR_STRICTATIME,
 };
 
-use super::{config::MountConfig, invalid, linux, unsupported};
+use super::{config::MountConfig, invalid, linux};
 use crate::spec::{
     SpecError,
     blueprint::{
@@ -70,7 +70,7 @@ pub fn option_names() -> Vec<String> {
     let plain = (attributes.chain(PROPAGATIONS.map(|(name, _)| name)))
         .chain(NO_EFFECT)
         .chain(PASSED_ON)
-        .chain(["bind", "rbind", "idmap", "ridmap", COPY_UP]);
+        .chain(["bind", "rbind", "idmap", "ridmap", "remount", COPY_UP]);
     let mut names: Vec<_> = plain.map(String::from).chain(recursive).collect();
     names.sort();
     names
@@ -116,12 +116,12 @@ fn convert_one(
     let mapping = mapping(&config)?;
     let (mut attributes, mut recursive_attributes) = Default::default();
     let mut bind = (config.r#type == "bind").then_some(false);
-    let (mut propagation, mut options) = (None, Vec::new());
+    let (mut propagation, mut options, mut remount) = (None, Vec::new(), false);
     for option in config.options {
         match option.as_str() {
             "bind" => bind = bind.or(Some(false)),
             "rbind" => bind = Some(true),
-            "remount" => return Err(unsupported("options: remount")),
+            "remount" => remount = true,
             "idmap" | "ridmap" => {}
             COPY_UP if config.r#type != "tmpfs" => {
                 return Err(invalid("options", "tmpcopyup is for a tmpfs"));
@@ -138,6 +138,9 @@ fn convert_one(
         }
     }
     let source = match bind {
+        _ if remount => Source::Remount {
+            options: bind.is_none().then_some(options),
+        },
         Some(_) if config.source.is_empty() => return Err(invalid("source", "is required")),
         // As in mount(2), a bind ignores the options of a file system.
         Some(recursive) => match (bundle.join(config.source), mapping) {
@@ -228,6 +231,7 @@ fn check_target(target: &Path, source: &Source) -> Result<(), SpecError> {
         return Ok(());
     };
     let allowed = match source {
+        Source::Remount { .. } => true,
         _ if inside != Path::new("") => REPLACEABLE.iter().any(|name| inside == Path::new(name)),
         Source::Filesystem { kind, .. } => kind == "proc",
         Source::Bind { path, .. } => {

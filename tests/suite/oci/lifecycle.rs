@@ -286,7 +286,11 @@ fn every_mount_option_in_features_is_accepted() {
         .unwrap()
         .iter()
         .map(|it| it.as_str().unwrap());
-    let for_tmpfs = options.filter(|name| !name.ends_with("idmap") && !name.ends_with("bind"));
+    let for_tmpfs = options.filter(|name| {
+        !["idmap", "bind", "remount"]
+            .iter()
+            .any(|it| name.ends_with(it))
+    });
     let mounts = for_tmpfs.map(
         |name| json!({"destination": format!("/dev/{name}"), "type": "tmpfs", "options": [name]}),
     );

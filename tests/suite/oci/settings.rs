@@ -126,6 +126,25 @@ fn tmpcopyup_keeps_what_the_tmpfs_covers() {
 }
 
 #[test]
+fn remount_changes_an_earlier_mount() {
+    let oci = Runtime::new();
+    let mounts = json!([
+        {"destination": "/dev", "options": ["remount", "size=1m"]},
+        {"destination": "/dev/shm", "options": ["remount", "bind", "ro"]},
+    ]);
+    let table = oci
+        .run(
+            "test -c /dev/null && cat /proc/mounts",
+            json!({"mounts": mounts}),
+        )
+        .ok();
+    assert!(
+        table.contains("size=1024k,mode=755") && table.contains("/dev/shm tmpfs ro,"),
+        "{table}"
+    );
+}
+
+#[test]
 fn only_a_shared_bind_carries_mounts_to_the_host() {
     let oci = Runtime::new();
     oci.mkdir("volume/inner");
