@@ -138,7 +138,15 @@ fn join_pod(parent: &Container, draft: &mut Draft) -> Result<(), Failure> {
     if has_user_namespace(&draft.blueprint) {
         let ours = draft.blueprint.uid_map.first();
         match &parent.spec().userns {
-            _ if !rustix::process::geteuid().is_root() => kinds.push(Namespace::User),
+            _ if !rustix::process::geteuid().is_root() => {
+                let (ours, theirs) = (&draft.blueprint.process, parent.process.get());
+                if theirs.is_some_and(|it| (it.uid, it.gid) != (ours.uid, ours.gid)) {
+                    return Err(refusal(
+                        "without root a pod has one user: give the child the `user` of its parent",
+                    ));
+                }
+                kinds.push(Namespace::User)
+            }
             Some(theirs) if theirs.uid_map.first() == ours => kinds.push(Namespace::User),
             _ => {
                 return Err(refusal(

@@ -1,8 +1,8 @@
 //! Which of the host's ids a container's are.
 
-use super::{account::Account, refusal};
+use super::refusal;
 use crate::spec::{
-    Failure, Userns,
+    Failure, Spec,
     blueprint::{Blueprint, IdMap, Membership, Namespace},
 };
 
@@ -48,13 +48,9 @@ pub fn to_host(map: &[IdMap], id: u32) -> Option<u32> {
 }
 
 /// Gives the blueprint the user namespace that was asked for. A launcher that is not root always
-/// needs one, and can map only its own ids, which become those of `account`.
-pub fn map(
-    blueprint: &mut Blueprint,
-    asked: Option<&Userns>,
-    account: &Account,
-    launcher: Owner,
-) -> Result<(), Failure> {
+/// needs one, and can map only its own ids, which become those of the process.
+pub fn map(blueprint: &mut Blueprint, spec: &Spec, launcher: Owner) -> Result<(), Failure> {
+    let (asked, process) = (spec.userns.as_ref(), &blueprint.process);
     let single = |container, host| {
         vec![IdMap {
             container,
@@ -67,8 +63,8 @@ pub fn map(
         Some(given) if given.gid_map.is_empty() => (given.uid_map.clone(), given.uid_map.clone()),
         Some(given) => (given.uid_map.clone(), given.gid_map.clone()),
         None if !launcher.is_root() => (
-            single(account.uid, launcher.uid),
-            single(account.gid, launcher.gid),
+            single(process.uid, launcher.uid),
+            single(process.gid, launcher.gid),
         ),
         None if asked.is_some() => (vec![DEFAULT_MAP], vec![DEFAULT_MAP]),
         None => return Ok(()),

@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{
-    account::{Account, Accounts},
+    account::Accounts,
     bundles::Bundles,
     etc, failure,
     files::{self, Folder, SANDBOX, TMP},
@@ -157,12 +157,7 @@ impl Roots {
             hostname: Some(hostname.into()),
             ..Blueprint::default()
         };
-        ids::map(
-            &mut blueprint,
-            spec.userns.as_ref(),
-            &account,
-            self.launcher,
-        )?;
+        ids::map(&mut blueprint, spec, self.launcher)?;
         standard::isolate(&mut blueprint, spec, self.cgroup2);
 
         let mut etc = Vec::from(etc::names(hostname));
@@ -203,18 +198,7 @@ impl Roots {
         });
         process::over_bundle(&mut blueprint.process, spec, named.transpose()?.as_ref())?;
         if spec.userns.is_some() || !blueprint.namespaces.contains_key(&Namespace::User) {
-            let account = Account {
-                uid: blueprint.process.uid,
-                gid: blueprint.process.gid,
-                groups: Vec::new(),
-                home: None,
-            };
-            ids::map(
-                &mut blueprint,
-                spec.userns.as_ref(),
-                &account,
-                self.launcher,
-            )?;
+            ids::map(&mut blueprint, spec, self.launcher)?;
         }
         if spec.network == Network::Host {
             blueprint.namespaces.remove(&Namespace::Network);

@@ -81,6 +81,31 @@ fn batch_keeps_results_that_the_user_owns_and_can_remove() {
 }
 
 #[test]
+fn the_members_of_a_pod_share_its_one_user() {
+    let rig = home();
+    needs_user_namespaces!(&rig);
+    let child =
+        |id, user| json!({"id": id, "parent": "pod", "user": user, "command": ["id", "-u"]});
+    let pod = json!({"id": "pod", "pod": true, "user": "7"});
+    let file = rig.batch_file(&[pod, child("same", "7"), child("other", "8")]);
+    let statuses = shell(&rig, &format!("sortie batch {file}")).json_lines();
+    let of = |id| statuses.iter().find(|status| status["id"] == id).unwrap();
+    assert_eq!(log(of("same"), "stdout"), "7\n");
+    let message = of("other")["error"]["message"].as_str().unwrap();
+    assert!(message.contains("a pod has one user"), "{message}");
+}
+
+#[test]
+fn a_server_runs_commands_in_a_container_that_has_no_root() {
+    let rig = home();
+    needs_user_namespaces!(&rig);
+    let script = "sortie serve & trap 'sortie shutdown' EXIT
+        until sortie launch --id job -u 7:7 --stop-grace 0 sleep 1000; do sleep 0.05; done
+        sortie exec job id -u";
+    assert_eq!(shell(&rig, script).ok(), "job\n7\n");
+}
+
+#[test]
 fn a_rootfs_is_writable_inside() {
     let rig = home();
     needs_user_namespaces!(&rig);

@@ -26,8 +26,6 @@ use crate::{
 pub struct Namespaces {
     new: u64,
     joined: u64,
-    /// The container's root, if that is mapped in a user namespace of its own.
-    maps_root: bool,
 }
 
 fn flag(kind: Namespace) -> u64 {
@@ -53,11 +51,9 @@ impl Namespaces {
                 Membership::Join(_) => joined |= flag(*kind),
             }
         }
-        let mut maps = [&blueprint.uid_map, &blueprint.gid_map].into_iter();
         Self {
             new: new & !joined,
             joined,
-            maps_root: maps.all(|map| map.is_empty() || map.iter().any(|ids| ids.container == 0)),
         }
     }
 
@@ -240,16 +236,15 @@ pub fn settle(
     sysctls: Sysctls,
 ) -> Compiled {
     if namespaces.is_own(Namespace::User) {
-        // It keeps its capabilities either way: it was not this namespace's root before.
-        let (uid, gid) = match namespaces.maps_root {
-            true => (0, 0),
-            false => (blueprint.process.uid, blueprint.process.gid),
-        };
-        let (uid, gid) = (Uid::from_raw_unchecked(uid), Gid::from_raw_unchecked(gid));
-        plan.step("take mapped ids in the user namespace", move |_| {
+        let (uid, gid) = (blueprint.process.uid, blueprint.process.gid);
+        let take = |uid, gid| {
+            let (uid, gid) = (Uid::from_raw_unchecked(uid), Gid::from_raw_unchecked(gid));
             set_thread_res_gid(gid, gid, gid)?;
             set_thread_res_uid(uid, uid, uid)
-        });
+        };
+        // Root may not be mapped. The capabilities stay, since the child was not root there before.
+        let what = format!("find user {uid}:{gid} in the user namespace");
+        plan.step(what, move |_| take(0, 0).or_else(|_| take(uid, gid)));
     }
     let Sysctls(Some(directory)) = sysctls else {
         return Ok(());
