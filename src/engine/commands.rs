@@ -94,9 +94,7 @@ impl Engine {
     pub(super) async fn exec_target(&self, id: &Id) -> Result<exec::Target, Refusal> {
         let container = self.find(id)?;
         container.require_running().await?;
-        if container.machine.borrow().status.paused {
-            return Err(Reason::WrongState.because(format!("{id} is paused (resume it first)")));
-        }
+        container.require_thawed(Reason::WrongState)?;
         let unknown = || Reason::Failed.because(format!("the record of {id} is damaged"));
         let cgroup = container.cgroup.get().ok_or_else(unknown)?;
         Ok(exec::Target {

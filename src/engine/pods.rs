@@ -29,6 +29,15 @@ impl Container {
         self.ancestors().last().map_or(self, |top| top)
     }
 
+    /// A new process would be frozen before its exec, also under a paused ancestor.
+    pub fn require_thawed(&self, reason: Reason) -> Result<(), Refusal> {
+        let mut line = std::iter::once(self).chain(self.ancestors().map(Rc::as_ref));
+        match line.find(|it| it.machine.borrow().status.paused) {
+            Some(it) => Err(reason.because(format!("{} is paused (resume it first)", it.id))),
+            None => Ok(()),
+        }
+    }
+
     fn live_children(&self) -> Vec<Rc<Container>> {
         self.children
             .borrow()
@@ -46,6 +55,7 @@ pub fn find_parent(engine: &Engine, id: &Id) -> Result<Rc<Container>, Refusal> {
     let parent = engine.containers.borrow().get(id).cloned();
     let parent = parent.filter(|parent| parent.step() <= Step::Run);
     let parent = parent.ok_or_else(|| Reason::ParentNotRunning.because(not_running(id)))?;
+    parent.require_thawed(Reason::ParentNotRunning)?;
     if parent.ancestors().count() >= MAX_DEPTH {
         let message = format!("containers nest at most {MAX_DEPTH} deep (pick a higher parent)");
         return Err(Reason::Invalid.because(message));
