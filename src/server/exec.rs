@@ -8,10 +8,14 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
-use hyper::{HeaderMap, StatusCode, header, upgrade::OnUpgrade};
+use hyper::{
+    HeaderMap, StatusCode, header,
+    upgrade::{OnUpgrade, Upgraded},
+};
 use hyper_util::rt::TokioIo;
 use serde::{Deserialize, Serialize};
 use tokio::{
+    io::{AsyncWriteExt, copy},
     net::{UnixStream, unix::ReadHalf},
     time::{sleep, timeout},
 };
@@ -71,14 +75,29 @@ pub async fn run(
         let message = "`timeout` does not go with an upgrade: send a signal frame, or disconnect";
         return Err(Code::InvalidRequest.because(message));
     }
-    let mut engine = open(&front, id, spec).await?;
+    let engine = open(&front, id, spec).await?;
     tokio::spawn(async move {
         if let Ok(client) = upgrade.await {
-            let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut engine).await;
+            relay(client, engine).await;
         }
     });
     let headers = [(header::CONNECTION, "upgrade"), (header::UPGRADE, UPGRADE)];
     Ok((StatusCode::SWITCHING_PROTOCOLS, headers).into_response())
+}
+
+/// Lasts until the engine's last frame is delivered, also if it has stopped taking the client's.
+async fn relay(client: Upgraded, mut engine: UnixStream) {
+    let (mut from_client, mut to_client) = tokio::io::split(TokioIo::new(client));
+    let (mut from_engine, mut to_engine) = engine.split();
+    let input = async {
+        let _ = copy(&mut from_client, &mut to_engine).await;
+        let _ = to_engine.shutdown().await;
+        std::future::pending().await
+    };
+    tokio::select! {
+        never = input => never,
+        _ = copy(&mut from_engine, &mut to_client) => {}
+    }
 }
 
 /// Not a transient code, since a client must not repeat a command that may have run.

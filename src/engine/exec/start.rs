@@ -8,7 +8,7 @@ use std::{
         fd::OwnedFd,
         unix::{fs::MetadataExt, net::UnixStream},
     },
-    path::PathBuf,
+    path::{Path, PathBuf},
     rc::Rc,
 };
 
@@ -27,17 +27,6 @@ use crate::{
         blueprint::{Blueprint, Namespace, Root},
     },
 };
-
-const NAMESPACES: [(Namespace, &str); 8] = [
-    (Namespace::User, "user"),
-    (Namespace::Pid, "pid"),
-    (Namespace::Network, "net"),
-    (Namespace::Ipc, "ipc"),
-    (Namespace::Uts, "uts"),
-    (Namespace::Cgroup, "cgroup"),
-    (Namespace::Time, "time"),
-    (Namespace::Mount, "mnt"),
-];
 
 /// The engine's ends of a command's streams.
 pub enum Streams {
@@ -102,9 +91,9 @@ fn enter(target: Target, spec: &ExecSpec) -> Result<(Blueprint, Options), Failur
 }
 
 /// Those that differ from the engine's, since joining one's own user namespace is an error.
-fn namespaces(process: &std::path::Path) -> io::Result<BTreeMap<Namespace, Shared>> {
+fn namespaces(process: &Path) -> io::Result<BTreeMap<Namespace, Shared>> {
     let mut joins = BTreeMap::new();
-    for (kind, name) in NAMESPACES {
+    for (kind, name) in Namespace::FILES {
         let own = match fs::metadata(format!("/proc/thread-self/ns/{name}")) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
             own => own?,
