@@ -1,0 +1,174 @@
+//! Plugins and configurations that go wrong.
+
+use super::Cni;
+use crate::harness::*;
+
+#[test]
+fn a_bad_plugin_fails_the_start_and_what_was_added_is_deleted() {
+    let reply = r#"echo '{"code": 11, "msg": "no lease", "details": "pool is empty"}'; exit 1"#;
+    let cases = [
+        (reply, "no lease; pool is empty"),
+        ("printf 'two\\nlines' >&2; exit 3", "exit code 3: two lines"),
+        ("kill -SEGV $$", "killed by signal 11"),
+        ("echo '<html>'; exit", "not a CNI result: \"<html>\""),
+        (
+            "head -c 100000000 /dev/zero",
+            "printed more than 1048576 bytes",
+        ),
+    ];
+    for (script, words) in cases {
+        let rig = Rig::new();
+        let cni = Cni::new(&rig);
+        cni.network("net", &["good", "bad", "never"]);
+        cni.on("bad.ADD", script);
+        let ran = rig.run(&cni.flags(&["--network", "net", "true"]));
+        ran.fails(125, words);
+        ran.fails(125, "isolating: CNI plugin bad (ADD): ");
+        assert_has(
+            &ran.status,
+            json!({"outcome": "start_failed", "state": "finished"}),
+        );
+        assert_eq!(
+            cni.history(),
+            ["ADD good", "ADD bad", "DEL bad", "DEL good"]
+        );
+    }
+}
+
+#[test]
+fn a_plugin_that_hangs_is_killed_with_its_children_before_del() {
+    let rig = Rig::new();
+    let cni = Cni::new(&rig);
+    cni.network("net", &["slow"]);
+    cni.on(
+        "slow.ADD",
+        "exec 9> $home/held; flock 9; setsid sleep 600 & sleep 600",
+    );
+    cni.on(
+        "slow.DEL",
+        "flock -n $home/held true || echo > $home/overlap",
+    );
+    let timeout = format!("--cni-timeout={}ms", rounds(1000, 5000));
+    let ran = rig.run(&cni.flags(&[&timeout, "--network", "net", "true"]));
+    ran.fails(125, "CNI plugin slow (ADD): no answer within ");
+    assert_eq!(cni.history()[..2], ["ADD slow", "DEL slow"]);
+    assert!(!std::fs::exists(rig.path("cni/overlap")).unwrap());
+}
+
+#[test]
+fn what_is_missing_is_named_before_anything_is_added() {
+    let rig = Rig::new();
+    let cni = Cni::new(&rig);
+    let plugins = [cni.plugin("good"), json!({"type": "absent"})];
+    cni.configure(json!({"cniVersion": "1.0.0", "name": "half", "plugins": plugins}));
+    cni.network("plain", &["good"]);
+    let cases = [
+        (json!({"network": "half"}), "CNI plugin absent is not in"),
+        (json!({"network": "hafl"}), "there are: \"half\", \"plain\""),
+        (
+            json!({"network": "plain", "network_args": {"mac": ""}}),
+            "argument \"mac\"",
+        ),
+    ];
+    for (mut spec, words) in cases {
+        spec["command"] = json!(["true"]);
+        let status = rig.batch(&cni.flags(&[]), &[spec]).remove(0);
+        assert_eq!(status["outcome"], "start_failed");
+        assert!(
+            status["error"]["message"].as_str().unwrap().contains(words),
+            "{status}"
+        );
+    }
+    assert!(cni.calls().is_empty());
+}
+
+#[test]
+fn a_failed_del_is_shown_and_retried() {
+    let rig = Rig::new();
+    let cni = Cni::new(&rig);
+    cni.network("net", &["only"]);
+    cni.on("only.DEL", "echo daemon is down >&2; exit 1");
+    let server = rig.serve(&cni.flags(&["--engines", "1"]));
+    server.launch("job", json!({"command": ["false"], "network": "net"}));
+    let blocked = wait_for("the error in blocked_on", || {
+        Some(server.status("job")).filter(|it| it["blocked_on"]["error"].is_string())
+    });
+    assert_has(&blocked, json!({"state": "destroying", "exit_code": 1}));
+    assert!(
+        blocked["blocked_on"].to_string().contains("daemon is down"),
+        "{blocked}"
+    );
+    cni.on("only.DEL", "");
+    wait_until("the end", || server.status("job")["state"] == "finished");
+    assert_has(
+        &server.status("job"),
+        json!({"outcome": "exited", "blocked_on": null}),
+    );
+    cni.assert_released();
+}
+
+#[test]
+fn a_configuration_that_a_real_plugin_rejects_does_not_stick() {
+    if !super::has_plugins() {
+        return;
+    }
+    let rig = Rig::new();
+    let cni = Cni::new(&rig);
+    let ipam = json!({"type": "host-local", "subnet": "10.1.2.3/8", "dataDir": rig.path("leases")});
+    for version in ["1.0.0", "1.1.0"] {
+        let plugins = [json!({"type": "ptp", "ipam": ipam})];
+        cni.configure(json!({"cniVersion": version, "name": "net", "plugins": plugins}));
+        let ran = rig.run(&cni.flags(&["--network", "net", "true"]));
+        assert_eq!(ran.status["state"], "finished", "{ran:?}");
+        ran.fails(125, "CNI plugin ptp (ADD): ");
+    }
+}
+
+#[test]
+fn launches_that_hang_hold_up_no_other_network_and_can_be_stopped() {
+    let rig = Rig::new();
+    let cni = Cni::new(&rig);
+    cni.network("stuck", &["mute"]);
+    cni.network("fine", &["quick"]);
+    cni.on("mute.ADD", "exec sleep 600");
+    cni.on("mute.DEL", "until [ -e $home/cured ]; do sleep 0.1; done");
+    let server = rig.serve(&cni.flags(&["--cni-timeout", "10m"]));
+    let ids: Vec<_> = (0..rounds(100, 3)).map(|it| format!("hung-{it}")).collect();
+    for id in &ids {
+        let spec = json!({"command": ["true"], "network": "stuck"});
+        server.on("PUT", id, spec).is(201);
+    }
+    wait_until("ls to name the plugin of each", || {
+        let table = rig.sortie(&["ls"]).finish().ok();
+        table.matches("CNI plugin mute (ADD)").count() == ids.len()
+    });
+    assert!(
+        server.status(&ids[0])["blocked_on"]["seconds"]
+            .as_f64()
+            .unwrap()
+            > 0.0
+    );
+    for network in ["fine", "none"] {
+        server.launch(network, json!({"command": ["true"], "network": network}));
+        assert_has(
+            &server.wait(network),
+            json!({"exit_code": 0, "state": "finished"}),
+        );
+    }
+
+    for id in &ids {
+        let reply = server.on("POST", &format!("{id}/stop"), Value::Null);
+        assert!(reply.code < 300, "{reply:?}");
+    }
+    for id in &ids {
+        assert_eq!(server.wait(id)["outcome"], "stopped");
+    }
+    let step = json!({"step": "CNI plugin mute (DEL)", "overdue": true});
+    assert_has(
+        &server.status(&ids[0]),
+        json!({"state": "destroying", "blocked_on": step}),
+    );
+    rig.write("cni/cured", "");
+    wait_until("the last DEL", || server.ids("state=destroying").is_empty());
+    cni.assert_released();
+}
