@@ -201,7 +201,8 @@ fn a_limit_on_something_that_does_not_exist_is_refused() {
 #[test]
 fn without_its_controller_a_limit_is_refused_and_the_rest_still_runs_on_v1() {
     let rig = Rig::new();
-    let hidden = ["memory", "pids", "cpu", "cpuacct"].map(|name| format!("/sys/fs/cgroup/{name}"));
+    let hidden = ["memory", "pids", "cpu", "cpuacct", "unified"]
+        .map(|name| format!("/sys/fs/cgroup/{name}"));
     let script = format!(
         "umount -q {}; for limit in --memory=9m --pids-limit=9 --cpus=1 --cpu-time=9; do
             sortie run $limit true; echo $?

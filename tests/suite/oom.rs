@@ -15,7 +15,11 @@ fn every_oom_kill_in_a_row_is_reported_in_full_and_leaves_no_cgroup() {
     let rig = Rig::new();
     let spec = |index| json!({"command": HOG, "init": index % 2 == 0, "limits": {"memory": LIMIT}});
     let specs: Vec<_> = (0..rounds(1000, 6)).map(spec).collect();
-    for status in rig.batch(&["-j", "8"], &specs) {
+    // The kernel makes one kill at a time and prints each, which takes 80 ms on a serial console.
+    for status in specs
+        .chunks(50)
+        .flat_map(|specs| rig.batch(&["-j", "2"], specs))
+    {
         let oom = json!({"scope": "container", "limit_bytes": LIMIT});
         let ended = json!({"state": "finished", "outcome": "out_of_memory", "signal": 9});
         assert_has(&status, ended);

@@ -94,6 +94,21 @@ impl<'a> Systemd<'a> {
         );
     }
 
+    fn assert_oci_runs_in_a_scope(&self) {
+        let job =
+            "cat /sys/fs/cgroup/memory.max; exec dd if=/dev/zero of=/dev/null bs=100M count=1";
+        let bundle = self.rig.bundle(&["sh", "-c", job], |config| {
+            config["linux"]["cgroupsPath"] = json!("jobs.slice:sortie:7");
+        });
+        let script = format!(
+            "oci() {{ sortie-oci --systemd-cgroup --root out/oci \"$@\"; }}
+             oci create -b {bundle} --pid-file out/pid job && cat /proc/$(<out/pid)/cgroup
+             oci delete -f job; oci run -b {bundle} job"
+        );
+        let expected = format!("0::/jobs.slice/sortie-7.scope/container\n{}\n", 64 << 20);
+        assert_eq!(self.session(&script).exits(137).stdout, expected);
+    }
+
     /// Waits until no cgroup has one of sortie's names.
     #[track_caller]
     fn assert_clean(&self) {
@@ -143,5 +158,6 @@ fn limits_hold_from_a_login_shell_in_guest() {
         "setpriv --reuid 65534 --regid 65534 --clear-groups \
          env XDG_RUNTIME_DIR=/run/user/65534 SORTIE_DIR=$PWD/out/dir out/sortie",
     );
+    systemd.assert_oci_runs_in_a_scope();
     systemd.assert_clean();
 }
