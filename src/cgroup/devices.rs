@@ -123,10 +123,8 @@ fn write_list(cgroup: &Path, list: &V1List) -> io::Result<()> {
         "devices.allow"
     };
     let exceptions = file::open(&cgroup.join(exceptions), OFlags::WRONLY)?;
-    for line in &list.exceptions {
-        rustix::io::retry_on_intr(|| rustix::io::write(&exceptions, line.as_bytes()))?;
-    }
-    Ok(())
+    let mut lines = list.exceptions.iter();
+    lines.try_for_each(|line| file::write_to(&exceptions, line))
 }
 
 fn attach_program(cgroup: &Path, rules: &[DeviceRule]) -> io::Result<()> {

@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, ErrorKind},
-    os::fd::OwnedFd,
+    os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
 };
 
@@ -33,9 +33,12 @@ pub async fn read_pids(directory: &Path) -> io::Result<Vec<i32>> {
     Ok(text.lines().filter_map(|pid| pid.parse().ok()).collect())
 }
 
-/// The kernel takes a value in one write or not at all.
 pub fn write(path: &Path, value: &str) -> io::Result<()> {
-    let file = open(path, OFlags::WRONLY)?;
+    write_to(open(path, OFlags::WRONLY)?, value)
+}
+
+/// The kernel takes a value in one write or not at all.
+pub fn write_to(file: impl AsFd, value: &str) -> io::Result<()> {
     retry_on_intr(|| rustix::io::write(&file, value.as_bytes()))?;
     Ok(())
 }

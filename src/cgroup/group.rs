@@ -24,6 +24,7 @@ use super::{
     update::Age,
 };
 use crate::{
+    ring::Fd,
     spawn::Placement,
     spec::{Failure, Stage, resources::Resources},
 };
@@ -109,8 +110,16 @@ impl Cgroup {
         self.parent.hierarchy(controller).is_some_and(|h| h.unified)
     }
 
+    fn held(&self, controller: Controller, file: &str) -> Option<io::Result<Rc<Fd>>> {
+        let held = self.reuse.held.borrow();
+        held.as_ref()?.file(file, || self.path(controller, file))
+    }
+
     pub(super) async fn read(&self, controller: Controller, file: &str) -> Option<String> {
-        file::read(&self.path(controller, file)?).await.ok()
+        match self.held(controller, file) {
+            Some(held) => held.ok()?.read_control().await.ok(),
+            None => file::read(&self.path(controller, file)?).await.ok(),
+        }
     }
 
     pub(super) async fn number(&self, controller: Controller, file: &str) -> Option<u64> {
@@ -122,6 +131,9 @@ impl Cgroup {
     }
 
     pub(super) fn write(&self, controller: Controller, file: &str, value: &str) -> io::Result<()> {
+        if let Some(held) = self.held(controller, file) {
+            return file::write_to(&*held?, value);
+        }
         file::write(
             &self.path(controller, file).ok_or(ErrorKind::NotFound)?,
             value,
@@ -262,6 +274,17 @@ impl Cgroup {
 
     /// Descriptors that put a new process in it. Drop them once that has started.
     pub fn placement(&self) -> Result<Placement, Failure> {
+        let Some(held) = &*self.reuse.held.borrow() else {
+            return self.open_placement();
+        };
+        if let Some(placement) = held.placement.get() {
+            return Ok(placement.clone());
+        }
+        let placement = self.open_placement()?;
+        Ok(held.placement.get_or_init(|| placement).clone())
+    }
+
+    fn open_placement(&self) -> Result<Placement, Failure> {
         let mut placement = Placement::default();
         for hierarchy in self.members() {
             let home = self.home(hierarchy);

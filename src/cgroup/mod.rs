@@ -14,6 +14,7 @@ mod file;
 mod freezer;
 mod group;
 mod handle;
+mod held;
 mod mounts;
 mod oom;
 mod parent;

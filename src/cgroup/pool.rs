@@ -23,9 +23,10 @@ use tokio::{
 
 use super::{
     Cgroup,
-    Controller::{Cpuacct, Memory},
+    Controller::{Cpuacct, Memory, Pids},
     file,
     group::{Joined, Purpose},
+    held::{Allowance, Held},
     tree::Shared,
 };
 use crate::{
@@ -67,6 +68,7 @@ pub(super) struct Reuse {
     pub cpu_before_us: Cell<Option<u64>>,
     /// On v2, the `memory.peak` that was reset.
     pub peak: RefCell<Option<Rc<Fd>>>,
+    pub held: RefCell<Option<Box<Held>>>,
 }
 
 impl Reuse {
@@ -76,6 +78,7 @@ impl Reuse {
 
     pub fn spoil(&self) {
         self.fate.set(Fate::Remove);
+        self.held.take();
     }
 }
 
@@ -86,6 +89,7 @@ struct Spare {
     resources: Option<Rc<Resources>>,
     joined: Option<Joined>,
     alarm: Option<Rc<Fd>>,
+    held: Option<Box<Held>>,
     since: Instant,
 }
 
@@ -93,6 +97,7 @@ struct Spare {
 pub(super) struct Pool {
     /// Oldest first.
     spares: RefCell<VecDeque<Spare>>,
+    allowance: Allowance,
     filled: Rc<Notify>,
     janitor: RefCell<Option<JoinHandle<()>>>,
 }
@@ -109,7 +114,9 @@ impl Pool {
         let now = Instant::now();
         let mut rested = spares.iter().take_while(|spare| spare.since + REST <= now);
         let index = rested.position(|spare| spare.resources.as_deref() == Some(resources))?;
-        let cgroup = spares.remove(index)?.into_cgroup(tree);
+        let mut spare = spares.remove(index)?;
+        spare.held = spare.held.or_else(|| tree.pool.allowance.grant());
+        let cgroup = spare.into_cgroup(tree);
         cgroup.reuse.is_recycled.set(true);
         Some(cgroup)
     }
@@ -134,6 +141,7 @@ impl Spare {
         cgroup.resources = self.resources.unwrap_or_default();
         cgroup.joined.set(self.joined);
         cgroup.watch.get_mut().alarm = self.alarm;
+        cgroup.reuse.held.replace(self.held);
         cgroup
     }
 }
@@ -181,6 +189,7 @@ impl Cgroup {
             resources,
             joined: self.joined.get(),
             alarm: self.watch.borrow_mut().alarm.take(),
+            held: self.reuse.held.take(),
             since: Instant::now(),
         }
     }
@@ -207,13 +216,19 @@ impl Cgroup {
 
     /// It is empty, and no counter that cannot be reset tells of its container.
     async fn is_untouched(&self) -> bool {
-        let is_empty = self.members().map(async |hierarchy| {
+        // A stranger in any other hierarchy is harmless, and dies with the spare.
+        let mut counting: Vec<_> = self.tracker().into_iter().collect();
+        counting.extend(self.parent.hierarchy(Memory));
+        counting.dedup();
+        let is_empty = counting.into_iter().map(async |hierarchy| {
             let directory = self.directory(hierarchy);
             let has_no_children = directory.metadata().is_ok_and(|found| found.nlink() == 2);
+            let is_counted = hierarchy.controllers.contains(&Pids);
             has_no_children
-                && file::read_pids(&directory)
-                    .await
-                    .is_ok_and(|pids| pids.is_empty())
+                && (is_counted
+                    || file::read_pids(&directory)
+                        .await
+                        .is_ok_and(|pids| pids.is_empty()))
         });
         // What it used of the present period would throttle the next container.
         let left_quota = async {
@@ -286,7 +301,7 @@ impl Cgroup {
             };
         }
         let peak = file::open(&peak, OFlags::RDWR)?;
-        rustix::io::write(&peak, b"reset")?;
+        file::write_to(&peak, "reset")?;
         self.reuse.peak.replace(Some(Rc::new(peak.into())));
         Ok(())
     }

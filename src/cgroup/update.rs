@@ -10,6 +10,7 @@ use super::{
     Cgroup, Controller,
     directory::{self, with_remedy},
     file,
+    group::Purpose,
     parent::{Hierarchy, refusal},
     settings::{self, Setting},
 };
@@ -189,10 +190,31 @@ impl Cgroup {
             (Err(_), None) if is_moot(setting).await => {}
             (Err(error), None) => return Err(error),
         }
+        self.verify(setting, &path).await
+    }
+
+    /// Catches the writes that a kernel accepts and does not honour.
+    async fn verify(&self, setting: &Setting, path: &Path) -> io::Result<()> {
+        let Setting {
+            controller,
+            file: name,
+            value,
+            ..
+        } = setting;
+        // runc lets this one pass, and its callers count on that.
+        if name == "memory.soft_limit_in_bytes"
+            && self.purpose != Purpose::Standalone
+            && let Some(asked) = file::number(value)
+            && file::read_number(path).await > Some(asked)
+        {
+            return Err(io::Error::other(
+                "this kernel ignores it (use cgroup v2, or leave it out)",
+            ));
+        }
         if self.is_v2(*controller) && matches!(name.as_str(), "cpuset.cpus" | "cpuset.mems") {
             // v2 accepts what the parent does not have, and then grants something else.
             let granted = path.with_added_extension("effective");
-            if file::read(&path).await? != file::read(&granted).await? {
+            if file::read(path).await? != file::read(&granted).await? {
                 return Err(io::Error::from_raw_os_error(libc::ERANGE));
             }
         }

@@ -67,7 +67,7 @@ fn a_cpuset_confines_the_job_and_one_that_is_not_there_is_refused() {
 /// The limits, with what each version's files then hold.
 fn every_setting(scale: u64) -> (Value, Vec<([&'static str; 2], [String; 2])>) {
     let limits = json!({
-        "memory": scale << 26, "memory_reservation": scale << 24, "cpus": scale as f64 / 4.0,
+        "memory": scale << 26,  "cpus": scale as f64 / 4.0,
         "cpu_shares": 1024 * scale, "pids": 10 * scale, "cpuset_cpus": "0",
     });
     let both = |value: u64| [value.to_string(), value.to_string()];
@@ -78,10 +78,6 @@ fn every_setting(scale: u64) -> (Value, Vec<([&'static str; 2], [String; 2])>) {
         (
             ["memory.memsw.limit_in_bytes", "memory.swap.max"],
             [(scale << 26).to_string(), "0".into()],
-        ),
-        (
-            ["memory.soft_limit_in_bytes", "memory.low"],
-            both(scale << 24),
         ),
         (
             ["cpu.cfs_quota_us", "cpu.max"],
@@ -125,6 +121,32 @@ fn limits_reach_the_kernel_at_launch_and_by_update_in_both_directions() {
         "{refused:?}"
     );
     check(&server.status("plain"), 1);
+}
+
+#[test]
+fn a_reservation_is_set_or_refused_where_the_kernel_ignores_it() {
+    let rig = Rig::new();
+    let files = ["memory.soft_limit_in_bytes", "memory.low"];
+    let probe = control_file(&rig.cgroup_folders(), &files);
+    fs::write(&probe, "16777216").unwrap();
+    let is_honoured = fs::read_to_string(probe).unwrap() == "16777216\n";
+    let server = rig.serve(&["--engines", "1"]);
+    let limits = json!({"memory_reservation": "8m"});
+    let status = server.launch(
+        "job",
+        json!({"command": ["sleep", "600"], "limits": limits}),
+    );
+    if is_honoured {
+        assert_eq!(setting(&status, &files), "8388608");
+    } else {
+        let message = &server.wait("job")["error"]["message"];
+        assert!(
+            message
+                .to_string()
+                .contains("cannot enforce limits.memory_reservation"),
+            "{message}"
+        );
+    }
 }
 
 #[test]
