@@ -30,10 +30,12 @@ struct Shared {
     /// Oldest first.
     tenants: RefCell<Vec<Weak<Tenant>>>,
     scanning: Cell<bool>,
-    supported: Cell<bool>,
+    watched: Cell<usize>,
 }
 
 struct Tenant {
+    /// How many were watched before it.
+    number: usize,
     cgroup: PathBuf,
     /// On cgroup v2, where a socket names the cgroup that made it.
     cgroup_id: Option<u64>,
@@ -58,7 +60,7 @@ impl Ports {
             report_only: settings.ports_report_only,
             tenants: RefCell::default(),
             scanning: Cell::new(false),
-            supported: Cell::new(false),
+            watched: Cell::new(0),
         }))
     }
 
@@ -70,14 +72,16 @@ impl Ports {
     /// Starts to check the processes in `cgroup`, a folder in any hierarchy that holds those of
     /// one container. There is no watch without an allocation, so unknown is never read as empty.
     pub fn watch(&self, cgroup: PathBuf, allowed: &[PortRange]) -> Result<Watch, Failure> {
-        if !self.0.supported.get() {
+        let number = self.0.watched.get();
+        if number == 0 {
             diag::listeners().map_err(unsupported)?;
-            self.0.supported.set(true);
         }
+        self.0.watched.set(number + 1);
         let unified = rustix::fs::statfs(&cgroup)
             .is_ok_and(|system| system.f_type == libc::CGROUP2_SUPER_MAGIC);
         let folder = unified.then(|| rustix::fs::stat(&cgroup).ok()).flatten();
         let tenant = Rc::new(Tenant {
+            number,
             cgroup,
             cgroup_id: folder.map(|folder| folder.st_ino),
             allowed: RefCell::new(allowed.to_vec()),

@@ -24,11 +24,17 @@ const ROUNDS_PER_TURN: usize = 64;
 /// How many containers are searched between two looks at what is still to be found.
 const BATCH: usize = 64;
 
+/// Among more than a batch of containers, the search for a new listener is spread over this many
+/// rounds. On cgroup v1 it must go through them all for a listener of the host.
+const SHARES: usize = 3;
+
 type ByInode = HashMap<u32, Listener>;
 
 #[derive(Default)]
 struct Scanner {
-    seen: ByInode,
+    /// With the round in which each was first seen, for as long as its holder is sought.
+    seen: HashMap<Listener, Option<usize>>,
+    round: usize,
     turn: usize,
 }
 
@@ -75,8 +81,10 @@ impl Scanner {
         let listeners = spawn_blocking(diag::listeners).await??.into_iter();
         let checked = listeners.filter(|it| shared.checked.is_none_or(|on| on.contains(it.port)));
         let all: ByInode = checked.map(|it| (it.inode, it)).collect();
+        self.round += 1;
+        let first_seen = |it: &Listener| self.seen.get(it).copied().unwrap_or(Some(self.round));
         let mut new = all.clone();
-        new.retain(|inode, listener| self.seen.get(inode) != Some(listener));
+        new.retain(|_, it| first_seen(it).is_some_and(|first| self.round < first + SHARES));
 
         for batch in due.chunks(BATCH) {
             let held = search(batch, &all, &new).await?;
@@ -84,12 +92,16 @@ impl Scanner {
             (batch.iter()).for_each(|it| it.tenant.checked.set(Some(it.revision)));
         }
         // Once its rightful holder is found, nobody else need be searched for a listener.
+        let shares = if tenants.len() > BATCH { SHARES } else { 1 };
+        others.retain(|it| it.tenant.number % shares == self.round % shares || it.may_own(&new));
         others.sort_by_cached_key(|it| !it.may_own(&new));
         for batch in others.chunks(BATCH) {
             let held = search(batch, &new, &new).await?;
             new.retain(|inode, _| !held.contains(inode));
         }
-        self.seen = all;
+        let sought =
+            |it: &Listener| first_seen(it).filter(|_| shares > 1 && new.contains_key(&it.inode));
+        self.seen = all.into_values().map(|it| (it, sought(&it))).collect();
         Ok(())
     }
 }
