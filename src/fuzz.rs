@@ -87,7 +87,8 @@ pub fn plugin_replies(bytes: &[u8]) {
 #[test]
 fn each_target_takes_its_seeds_and_their_mutations() {
     let mut random = fastrand::Rng::with_seed(1);
-    let targets: [(_, fn(&[u8])); _] = [
+    type Target = fn(&[u8]);
+    let targets: [(_, Target); _] = [
         ("batch", batch),
         ("control_files", control_files),
         ("journal", journal),

@@ -33,7 +33,6 @@ pub use handle::Handle;
 pub use mounts::unescape;
 pub use parent::{Mode, Parent};
 pub use tree::Tree;
-pub use usage::Counters;
 
 /// Feeds two texts to every parser here.
 #[cfg(any(test, feature = "internals"))]

@@ -9,7 +9,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Controller, file, settings};
+use super::{Controller, file};
 use crate::spec::{
     Failure, Stage,
     resources::{Bound, DeviceRule, Resources},
@@ -81,11 +81,6 @@ impl Parent {
         }
     }
 
-    /// Why the mode is [`Mode::None`], with the remedy.
-    pub fn lack(&self) -> Option<&str> {
-        self.lack.as_deref()
-    }
-
     pub fn controllers(&self) -> BTreeSet<Controller> {
         let all = self.hierarchies.iter().flat_map(|h| &h.controllers);
         all.copied().collect()
@@ -141,11 +136,6 @@ impl Parent {
                 .get_or_insert_with(standard)
                 .extend(granted);
         }
-    }
-
-    /// Refuses, by name, a limit whose controller is missing. Makes no system call.
-    pub fn check(&self, resources: &Resources) -> Result<(), Failure> {
-        settings::of(self, resources).map(drop)
     }
 
     /// Refuses `limit` if `controller` is missing, as `Cpuacct` may be for `limits.cpu_time`.

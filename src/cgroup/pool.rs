@@ -178,11 +178,6 @@ impl Cgroup {
         self.reuse.is_recycled.get()
     }
 
-    /// Keeps it from being recycled, as when a process that could change it is let in.
-    pub fn spoil(&self) {
-        self.reuse.spoil();
-    }
-
     fn to_spare(&self, resources: Option<Rc<Resources>>) -> Spare {
         Spare {
             name: self.name.clone(),

@@ -23,7 +23,7 @@ mod update;
 mod watch;
 mod wire;
 
-pub use client::{Changes, Client, Connection, greet};
+pub use client::{Client, Connection, greet};
 pub use container::{Attached, AttachedTerminal};
 pub use process::{process_main, start};
 pub use release::forget;

@@ -92,7 +92,8 @@ pub async fn files(engine: &Engine, container: &Container) -> Result<(), Failure
         rootfs::set_disk_quota(&folder, None);
     }
     if spec.image.is_some() {
-        image::release(&folder);
+        let failure = |error| Failure::new(Stage::Destroying, format!("{error}"));
+        image::release(&folder).map_err(failure)?;
     }
     if rootfs::release_quickly(&folder) {
         return Ok(());

@@ -86,6 +86,7 @@ impl Netns {
 
     /// A detached mount of this namespace's sysfs (read-only, `nosuid`, `nodev`, `noexec`), if it
     /// came from the pool a moment ago. While it lives, mounting sysfs needs no new superblock.
+    #[cfg(test)]
     pub fn sysfs(&self) -> Option<Arc<OwnedFd>> {
         self.kit.upgrade()?.sysfs.clone()
     }

@@ -43,6 +43,7 @@ const SPOILING: u64 = capability::known(&[
 /// What can be opened only from inside a namespace.
 #[derive(Debug)]
 pub(super) struct Kit {
+    #[cfg_attr(not(test), expect(dead_code, reason = "held for its superblock"))]
     pub sysfs: Option<Arc<OwnedFd>>,
 }
 

@@ -23,6 +23,7 @@ const CLOSE_DEADLINE: Duration = Duration::from_secs(2);
 /// All that an entry points to.
 #[derive(Default)]
 pub struct Held {
+    #[expect(dead_code, reason = "held only so that they stay open")]
     pub descriptors: SmallVec<[Rc<OwnedFd>; 2]>,
     pub buffer: Buffer,
 }
@@ -32,7 +33,7 @@ pub enum Buffer {
     #[default]
     None,
     Read(BytesMut),
-    Write(Bytes),
+    Write(#[expect(dead_code, reason = "only the kernel reads it")] Bytes),
 }
 
 struct Slot {

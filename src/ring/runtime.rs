@@ -45,11 +45,6 @@ fn remedy(error: &io::Error) -> &'static str {
     }
 }
 
-/// Whether a ring with all the operations that sortie uses can be made.
-pub fn probe() -> Result<(), Unavailable> {
-    Ok(Driver::new().map(drop)?)
-}
-
 /// Runs `future` to its end. Inside it, use `tokio::task::spawn_local` and tokio's timers, sockets
 /// and signals. Tasks that are left are dropped, and their operations cancelled and awaited.
 pub fn block_on<T>(future: impl Future<Output = T>) -> Result<T, Unavailable> {
@@ -61,7 +56,11 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> Result<T, Unavailable> {
         .build()?;
     let tasks = tokio::task::LocalSet::new();
     let output = tasks.block_on(&runtime, async {
-        let ring = AsyncFd::with_interest(driver.borrow().raw_fd(), Interest::READABLE)?;
+        let number = driver.borrow().raw_fd();
+        // SAFETY: the ring stays open for as long as it is registered, because `_current` holds
+        // the driver until the task below and the runtime are gone.
+        let ring = unsafe { AsyncFd::register_with_interest(number, Interest::READABLE) };
+        let ring = ring.map_err(io::Error::from)?;
         tokio::task::spawn_local(drive(driver, ring));
         Ok(future.await)
     });

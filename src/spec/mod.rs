@@ -23,7 +23,7 @@ mod validate;
 pub use id::Id;
 pub use limits::Limits;
 pub use network::{Network, PortRange, Protocol, Publish};
-pub use parse::{SpecError, from_json, suggest};
+pub use parse::{SpecError, from_json};
 pub use request::*;
 pub use signal::Signal;
 pub use status::*;

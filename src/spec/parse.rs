@@ -90,7 +90,7 @@ fn explain(field: &str, error: &serde_json::Error) -> SpecError {
 }
 
 /// Rewrites serde's "unknown field `a`, expected one of `b`, `c`" to name the nearest only.
-pub fn suggest(reason: &str) -> Option<String> {
+fn suggest(reason: &str) -> Option<String> {
     let rest = reason.strip_prefix("unknown field `")?;
     let (given, expected) = rest.rsplit_once("`, expected ")?;
     let known: Vec<&str> = expected.split('`').skip(1).step_by(2).collect();

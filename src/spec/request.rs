@@ -89,7 +89,6 @@ sparse! {
 impl Spec {
     /// Of its JSON, and of any other request's.
     pub const MAX_BYTES: usize = 1 << 20;
-    pub const DEFAULT_PIDS: u64 = 4096;
     pub const DEFAULT_STOP_GRACE: Duration = Duration::from_secs(10);
     pub const UNCONFINED: &str = "unconfined";
 

@@ -120,7 +120,8 @@ fn each_limit_on_size_holds_at_its_edge() {
     fn map(count: usize) -> Value {
         (0..count).map(|n| (format!("K{n}"), "v")).collect()
     }
-    let edges: [(usize, fn(usize) -> Value); 9] = [
+    type Fields = fn(usize) -> Value;
+    let edges: [(usize, Fields); _] = [
         (16_384, |n| json!({"command": vec!["x"; n]})),
         (131_071, |n| json!({"command": ["x".repeat(n)]})),
         (4096, |n| json!({"env": map(n)})),

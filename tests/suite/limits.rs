@@ -64,8 +64,11 @@ fn a_cpuset_confines_the_job_and_one_that_is_not_there_is_refused() {
         .fails(125, "limits.cpuset_cpus");
 }
 
+/// A file's name and its contents, each on v1 and on v2.
+type Expected = ([&'static str; 2], [String; 2]);
+
 /// The limits, with what each version's files then hold.
-fn every_setting(scale: u64) -> (Value, Vec<([&'static str; 2], [String; 2])>) {
+fn every_setting(scale: u64) -> (Value, Vec<Expected>) {
     let limits = json!({
         "memory": scale << 26,  "cpus": scale as f64 / 4.0,
         "cpu_shares": 1024 * scale, "pids": 10 * scale, "cpuset_cpus": "0",

@@ -112,7 +112,7 @@ fn a_cgroup_that_something_happened_to_is_not_recycled() {
             let _ = std::fs::remove_file(&file);
             assert!(!next.recycled(), "after {event}");
             assert_eq!(run(&next, "echo works").await.stdout, b"works\n");
-            next.spoil();
+            next.reuse.spoil();
             next.destroy(PATIENCE).await.unwrap();
         }
     });

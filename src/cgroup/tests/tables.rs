@@ -117,7 +117,9 @@ fn what_cannot_be_enforced_is_refused_by_name_and_defaults_are_left_out() {
             "pids",
             "blkio_weight",
         ] {
-            let refusal = parent.check(&resources(json!({name: 100}))).unwrap_err();
+            let refusal = settings::of(&parent, &resources(json!({name: 100})))
+                .map(drop)
+                .unwrap_err();
             assert!(
                 refusal
                     .message

@@ -21,7 +21,7 @@ pub use config::{Hook, Hooks};
 pub use mounts::CgroupView;
 pub use process::{ExecAffinity, ProcessConfig};
 pub use profile::Profile;
-pub use resources::{ResourcesConfig, bound};
+pub use resources::ResourcesConfig;
 
 use super::{
     SpecError,

@@ -45,7 +45,7 @@ pub fn report_skip(reason: &str) {
     let thread = std::thread::current();
     // Not `eprintln!`, whose output is hidden for a test that passes.
     let name = thread.name().unwrap_or("a test");
-    writeln!(std::io::stderr(), "SKIPPED {name}: {reason}").unwrap();
+    let _ = writeln!(std::io::stderr(), "SKIPPED {name}: {reason}");
 }
 
 /// Finds a program on `PATH`; a name with a slash stands for itself.
