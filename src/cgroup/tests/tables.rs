@@ -137,10 +137,13 @@ fn what_cannot_be_enforced_is_refused_by_name_and_defaults_are_left_out() {
     ] {
         let unified = [(file.to_owned(), "1".to_owned())].into();
         assert!(
-            v2.check(&Resources {
-                unified,
-                ..Resources::default()
-            })
+            settings::of(
+                &v2,
+                &Resources {
+                    unified,
+                    ..Resources::default()
+                }
+            )
             .is_err(),
             "{file}"
         );
