@@ -77,7 +77,8 @@ impl Held {
         if let Some(open) = self.files[index].get() {
             return Some(Ok(open.clone()));
         }
-        let opened = file::open(&path()?, FILES[index].1);
+        // Without `O_NONBLOCK` the ring would hand each read to a worker thread.
+        let opened = file::open(&path()?, FILES[index].1 | OFlags::NONBLOCK);
         Some(opened.map(|fd| self.files[index].get_or_init(|| Rc::new(fd.into())).clone()))
     }
 }

@@ -55,9 +55,7 @@ pub async fn drain(container: &Container) -> Result<(), Failure> {
     container.attached.take();
     container.ports.take();
     container.process.take();
-    if let Some(child) = container.child.take() {
-        child.reap();
-    }
+
     if !container.contained.get() {
         // Whatever survives this is met again when the cgroup is removed.
         let _ = kill_the_rest(container).await;

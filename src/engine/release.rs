@@ -31,6 +31,10 @@ pub fn remove_tree(path: &Path) -> Result<(), Failure> {
 }
 
 pub async fn collect(engine: &Engine, container: &Container) -> Result<(), Failure> {
+    // Its status is on record now.
+    if let Some(child) = container.child.take() {
+        child.reap();
+    }
     pods::end_pod_if_essential(engine, container);
     let spec = container.spec();
     let (sandbox, ran) = {
@@ -92,10 +96,10 @@ pub async fn files(engine: &Engine, container: &Container) -> Result<(), Failure
         rootfs::set_disk_quota(&folder, None);
     }
     if spec.image.is_some() {
-        let failure = |error| Failure::new(Stage::Destroying, format!("{error}"));
-        image::release(&folder).map_err(failure)?;
+        image::release(&folder)?;
     }
-    if rootfs::release_quickly(&folder) {
+    // A bundle has no `/tmp` or writable layer of ours.
+    if spec.bundle.is_some() || rootfs::release_quickly(&folder) {
         return Ok(());
     }
     off_thread(move || rootfs::release(&folder)).await

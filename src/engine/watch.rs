@@ -131,7 +131,11 @@ async fn cpu_time(cgroup: &Cgroup, limit: Duration) {
 pub async fn disk_usage(container: &Container) -> u64 {
     let (folder, pid) = (
         container.folder.clone(),
-        container.child.get().map(|it| it.pid()),
+        container
+            .child
+            .get()
+            .filter(|it| !it.has_ended())
+            .map(|it| it.pid()),
     );
     let walk = tokio::task::spawn_blocking(move || rootfs::disk_usage(&folder, pid));
     walk.await.unwrap_or(0)

@@ -333,7 +333,6 @@ impl Machine {
             End::NeverRan(failure) => return self.give_up(Cause::StartFailed, failure, now),
             End::Unknown(failure) => return self.give_up(Cause::Lost, failure, now),
         }
-        self.act(Action::Record);
         self.enter(Step::Children, now);
     }
 

@@ -149,6 +149,7 @@ unsafe extern "C" fn entry(errand: usize) -> ! {
         slots,
         report: errand.start.table.first_report(),
         resume: None,
+        is_bounded: errand.start.is_bounded,
     };
     let (step, errno) = 'run: {
         if errand.abort.is_wanted() {

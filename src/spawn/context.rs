@@ -16,6 +16,8 @@ pub struct Context<'a> {
     pub(super) report: Option<RawFd>,
     /// The pipe from the parent.
     pub(super) resume: Option<RawFd>,
+    /// It has inherited the bounding set of its plan.
+    pub(super) is_bounded: bool,
 }
 
 /// Eight bytes from the child to its parent.

@@ -46,6 +46,10 @@ pub(super) struct Start {
     /// `CLONE_NEW*` bits.
     pub namespaces: u64,
     pub gated: bool,
+    /// The bounding set that the child may as well inherit.
+    pub bounding: Option<u64>,
+    /// It does inherit it.
+    pub is_bounded: bool,
     pub placement: Placement,
     pub table: Table,
 }

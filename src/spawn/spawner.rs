@@ -3,6 +3,7 @@
 //! They never end, because a child's parent-death signal follows the thread that made it.
 
 use std::{
+    collections::BTreeMap,
     io,
     pin::pin,
     sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc},
@@ -17,6 +18,7 @@ use super::{
     clone::{Abort, Cloned, Stack, clone},
     plan::{Script, Start},
     raw,
+    steps::process::drop_bounding,
 };
 
 /// More children on their way at once would only take turns on the cores.
@@ -24,7 +26,13 @@ static TURNS: Semaphore = Semaphore::const_new(4);
 /// A child that takes longer is throttled or stuck, and gives up its turn.
 const TURN: Duration = Duration::from_millis(200);
 static THREADS: Semaphore = Semaphore::const_new(512);
-static IDLE: Mutex<Vec<mpsc::Sender<Job>>> = Mutex::new(Vec::new());
+/// Dropping a bounding set takes a call for each capability, so for the first few sets there are
+/// threads that have done so once.
+const MAX_KINDS: usize = 4;
+static IDLE: Mutex<Idle> = Mutex::new(BTreeMap::new());
+
+/// By the bounding set that they pass on, if not the process's own.
+type Idle = BTreeMap<Option<u64>, Vec<mpsc::Sender<Job>>>;
 
 struct Job {
     script: Arc<Script>,
@@ -52,7 +60,7 @@ impl Drop for Watch<'_> {
     }
 }
 
-fn idle() -> MutexGuard<'static, Vec<mpsc::Sender<Job>>> {
+fn idle() -> MutexGuard<'static, Idle> {
     IDLE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -66,6 +74,7 @@ pub async fn run(script: Arc<Script>, start: Start, abort: &Abort) -> io::Result
     }
     let turn = TURNS.acquire().await.map_err(io::Error::other)?;
     let (sender, done) = oneshot::channel();
+    let bounding = start.bounding;
     let job = Job {
         script,
         start,
@@ -76,7 +85,7 @@ pub async fn run(script: Arc<Script>, start: Start, abort: &Abort) -> io::Result
     if abort.is_wanted() {
         return Err(io::Error::from_raw_os_error(libc::ECANCELED));
     }
-    let thread = idle().pop().map_or_else(start_thread, Ok)?;
+    let thread = take_thread(bounding)?;
     let gone = || io::Error::other("the spawner thread has ended");
     thread.send(job).map_err(|_| gone())?;
     let mut watch = Watch { abort, done };
@@ -91,7 +100,15 @@ pub async fn run(script: Arc<Script>, start: Start, abort: &Abort) -> io::Result
     cloned.map_err(|_| gone())?
 }
 
-fn start_thread() -> io::Result<mpsc::Sender<Job>> {
+fn take_thread(bounding: Option<u64>) -> io::Result<mpsc::Sender<Job>> {
+    let mut idle = idle();
+    let kind = bounding.filter(|_| idle.len() < MAX_KINDS || idle.contains_key(&bounding));
+    let thread = idle.entry(kind).or_default().pop();
+    drop(idle);
+    thread.map_or_else(|| start_thread(kind), Ok)
+}
+
+fn start_thread(bounding: Option<u64>) -> io::Result<mpsc::Sender<Job>> {
     let (sender, jobs) = mpsc::channel::<Job>();
     let own = sender.clone();
     let builder = thread::Builder::new().name("spawner".into());
@@ -99,10 +116,12 @@ fn start_thread() -> io::Result<mpsc::Sender<Job>> {
         // Children inherit it, so no signal interrupts a plan. Its last step sets their own.
         let _ = raw::set_signal_mask(u64::MAX);
         let mut stack = Stack::default();
-        for job in jobs {
+        let is_bounded = bounding.is_some_and(|kept| drop_bounding(kept).is_ok());
+        for mut job in jobs {
+            job.start.is_bounded = is_bounded;
             let cloned = clone(&job.script, &job.start, &job.abort, &mut stack);
             drop(job.start);
-            idle().push(own.clone());
+            idle().entry(bounding).or_default().push(own.clone());
             if let Err(Ok(cloned)) = job.done.send(cloned.map_err(Into::into)) {
                 bury(cloned);
             }

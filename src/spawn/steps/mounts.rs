@@ -219,7 +219,8 @@ fn mount_new(plan: &mut Plan, mount: &Mount, root: Slot, user: bool) -> Compiled
         flags.remove(MountFlags::RDONLY);
     }
     // Behind a link, these could be put where the masks do not find them.
-    let no_links = kind == "proc" || kind == "sysfs";
+    let mut links = ResolveFlags::empty();
+    links.set(ResolveFlags::NO_SYMLINKS, kind == "proc" || kind == "sysfs");
     let may_borrow_sysfs = user && kind == "sysfs";
     let (all, propagation) = (change(mount.recursive_attributes), mount.propagation);
     let (copies_up, options): (Vec<_>, Vec<_>) = options
@@ -248,10 +249,7 @@ fn mount_new(plan: &mut Plan, mount: &Mount, root: Slot, user: bool) -> Compiled
             None
         };
         let mode = covered.map(fstat).transpose()?.map(|stat| stat.st_mode);
-        let mut target = resolve::open_or_make(root, &path, Kind::Directory)?;
-        if no_links {
-            target = resolve::open_with(root, &path, OFlags::PATH, ResolveFlags::NO_SYMLINKS)?;
-        }
+        let target = resolve::open_or_make_with(root, &path, Kind::Directory, links)?;
         let content = copies_up
             .then(|| copy_up::open_directory(&target, c"."))
             .transpose()?;

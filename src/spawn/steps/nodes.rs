@@ -1,6 +1,6 @@
 //! Device nodes, and the usual links in `/dev`.
 
-use std::ffi::CStr;
+use std::{ffi::CStr, os::fd::AsFd};
 
 use rustix::{
     fs::{AtFlags, FileType, Gid, Mode, OFlags, Uid, chownat, makedev, mknodat, open, symlinkat},
@@ -55,10 +55,15 @@ impl<'a> Nodes<'a> {
         if self.0.is_empty() {
             return Ok(());
         }
+        let dev = plan.slot();
+        plan.step("make /dev", move |context| {
+            let directory = resolve::open_or_make(context.get(root), c"/dev", Kind::Directory)?;
+            context.put(dev, directory)
+        });
         for (node, bound) in self.0 {
             let what = format!("make the device {:?}", node.path);
             let Some(tree) = bound else {
-                make_node(plan, what, node, root)?;
+                make_node(plan, what, node, root, dev)?;
                 continue;
             };
             let path = text(&node.path)?;
@@ -68,26 +73,28 @@ impl<'a> Nodes<'a> {
             });
         }
         plan.step("make the links in /dev", move |context| {
-            let dev = resolve::open(context.get(root), c"/dev")?;
-            let link = |(name, to)| raw::allowing(Errno::EXIST, symlinkat(to, &dev, name));
+            let dev = context.get(dev);
+            let link = |(name, to)| raw::allowing(Errno::EXIST, symlinkat(to, dev, name));
             LINKS.into_iter().try_for_each(link)
         });
         Ok(())
     }
 }
 
-fn make_node(plan: &mut Plan, what: String, node: &Node, root: Slot) -> Compiled {
+fn make_node(plan: &mut Plan, what: String, node: &Node, root: Slot, dev: Slot) -> Compiled {
     let (directory, name) = split(&node.path)?;
     let (mode, number) = (node.mode, makedev(node.major, node.minor));
     let owner = (node.uid != 0 || node.gid != 0).then_some((node.uid, node.gid));
     plan.step(what, move |context| {
-        let directory = resolve::open_or_make(context.get(root), &directory, Kind::Directory)?;
+        let open = || resolve::open_or_make(context.get(root), &directory, Kind::Directory);
+        let elsewhere = (&*directory != c"/dev").then(open).transpose()?;
+        let directory = elsewhere.as_ref().map_or(context.get(dev), AsFd::as_fd);
         let kind = FileType::from_raw_mode(mode);
-        match (mknodat(&directory, &name, kind, mode.into(), number), owner) {
+        match (mknodat(directory, &name, kind, mode.into(), number), owner) {
             (Ok(()), Some((uid, gid))) => {
                 let (uid, gid) = (Uid::from_raw_unchecked(uid), Gid::from_raw_unchecked(gid));
                 let flags = AtFlags::SYMLINK_NOFOLLOW;
-                chownat(&directory, &name, Some(uid), Some(gid), flags)
+                chownat(directory, &name, Some(uid), Some(gid), flags)
             }
             (made, _) => raw::allowing(Errno::EXIST, made),
         }

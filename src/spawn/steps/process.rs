@@ -163,7 +163,14 @@ pub fn restrict(
         filter(plan, process, passed);
     }
     let capabilities = process.capabilities;
-    plan.step("drop capabilities", move |_| drop_bounding(capabilities));
+    // A user namespace starts with a full set again.
+    plan.start.bounding = (!namespaces.is_own(Namespace::User)).then_some(capabilities.bounding);
+    plan.step("drop capabilities", move |context| {
+        match context.is_bounded {
+            true => Ok(()),
+            false => drop_bounding(capabilities.bounding),
+        }
+    });
     change_ids(plan, process, namespaces.is_own(Namespace::User));
     plan.step("set the capabilities", move |_| set(capabilities));
     if process.no_new_privileges {
@@ -193,8 +200,9 @@ fn bits(set: u64) -> impl Iterator<Item = usize> {
     (0..64).filter(move |bit| set >> bit & 1 == 1)
 }
 
-fn drop_bounding(capabilities: Capabilities) -> Result<()> {
-    for capability in bits(!capabilities.bounding) {
+/// Of the calling thread.
+pub fn drop_bounding(kept: u64) -> Result<()> {
+    for capability in bits(!kept) {
         match raw::prctl(libc::PR_CAPBSET_DROP, capability, 0) {
             // Past the last that this kernel knows.
             Err(Errno::INVAL) => break,

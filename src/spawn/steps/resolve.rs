@@ -58,11 +58,21 @@ pub fn kind_of(fd: impl AsFd) -> Result<Kind> {
 
 /// Makes what is missing, also where a dangling link points.
 pub fn open_or_make(root: BorrowedFd, path: &CStr, kind: Kind) -> Result<OwnedFd> {
-    match open(root, path) {
+    open_or_make_with(root, path, kind, ResolveFlags::empty())
+}
+
+pub fn open_or_make_with(
+    root: BorrowedFd,
+    path: &CStr,
+    kind: Kind,
+    resolve: ResolveFlags,
+) -> Result<OwnedFd> {
+    let open = || open_with(root, path, OFlags::PATH, resolve);
+    match open() {
         Err(Errno::NOENT) => make(root, path.to_bytes(), kind, MAX_LINKS)?,
         found => return found,
     }
-    open(root, path)
+    open()
 }
 
 /// A C string on the stack.
