@@ -63,13 +63,12 @@ pub fn isolate(blueprint: &mut Blueprint, spec: &Spec, cgroup2: bool) {
     blueprint
         .mounts
         .push(filesystem("sysfs", "/sys", INERT | READ_ONLY, &[]));
-    // Runtimes size their heaps and pools by it. On cgroup v1 it would take a dozen mounts.
-    if cgroup2 {
-        blueprint
-            .mounts
-            .push(filesystem("cgroup2", CGROUPS, INERT | READ_ONLY, &[]));
-    } else if blueprint.namespaces.contains_key(&User) {
-        // In a network namespace that is not its own it is lent the host's `/sys`, mounts and all.
+    // In a network namespace that is not its own it is lent the host's `/sys`, mounts and all.
+    if blueprint.namespaces.contains_key(&User) && (host_network || spec.parent.is_some()) {
         blueprint.masked_paths.push(CGROUPS.into());
+    } else if cgroup2 {
+        // Runtimes size their heaps and pools by it. On cgroup v1 it would take a dozen mounts.
+        let own = filesystem("cgroup2", CGROUPS, INERT | READ_ONLY, &[]);
+        blueprint.mounts.push(own);
     }
 }

@@ -59,11 +59,16 @@ fn a_writable_layer_in_memory_counts_too() {
 #[test]
 fn a_project_quota_stops_a_writer_between_two_checks_in_guest() {
     needs!("mkfs.ext4");
+    if !in_guest() {
+        skip!("it loads a kernel module, which only the guest may");
+    }
     let rig = Rig::new();
-    let mount = "truncate -s 64m disk; mkfs.ext4 -q -I 256 -O quota,project disk
+    let mount =
+        "/sbin/modprobe loop; truncate -s 64m disk; mkfs.ext4 -q -I 256 -O quota,project disk
         mkdir dir; mount -o loop,prjquota disk dir";
     rig.shell(mount).ok();
-    let status = rig.launch(job("dd if=/dev/zero of=big bs=1M count=40", &rig.rootfs()));
+    let fill = ["dd", "if=/dev/zero", "of=big", "bs=1M", "count=40"];
+    let status = rig.launch(json!({"command": fill, "limits": {"disk": "4m"}}));
     assert_exceeded(&status);
     let big = format!("{}/big", status["sandbox_path"].as_str().unwrap());
     let size = std::fs::metadata(big).unwrap().len();
