@@ -64,7 +64,7 @@ fn a_project_quota_stops_a_writer_between_two_checks_in_guest() {
     }
     let rig = Rig::new();
     let mount =
-        "/sbin/modprobe loop; truncate -s 64m disk; mkfs.ext4 -q -I 256 -O quota,project disk
+        "busybox modprobe loop; truncate -s 64m disk; mkfs.ext4 -q -I 256 -O quota,project disk
         mkdir dir; mount -o loop,prjquota disk dir";
     rig.shell(mount).ok();
     let fill = ["dd", "if=/dev/zero", "of=big", "bs=1M", "count=40"];
