@@ -80,10 +80,28 @@ impl Cgroup {
         }
         let killed = self.kill_listed(&listed).await;
         // A v1 task that is frozen dies only once it is thawed.
-        for cgroup in frozen {
+        for cgroup in &frozen {
             let _ = file::write(&cgroup.join("freezer.state"), "THAWED");
         }
+        if killed.is_ok() && self.is_nested() {
+            self.free_from_paused_pod(&frozen).await;
+        }
         killed
+    }
+
+    /// Moves killed processes up into the tree, where they can die. While they are frozen, their
+    /// numbers stay theirs.
+    async fn free_from_paused_pod(&self, cgroups: &[PathBuf]) {
+        let from_above = self.number(Controller::Freezer, "freezer.parent_freezing");
+        let (Some(1), Some(tree)) = (from_above.await, self.parent.hierarchy(Controller::Freezer))
+        else {
+            return;
+        };
+        for cgroup in cgroups {
+            for pid in visible_pids(cgroup).await {
+                let _ = file::write(&tree.path.join("cgroup.procs"), &pid.to_string());
+            }
+        }
     }
 
     async fn kill_listed(&self, cgroups: &[PathBuf]) -> io::Result<()> {

@@ -19,7 +19,7 @@ use crate::{
     cgroup,
     engine::{self, Attached, AttachedTerminal, Engine, Setup, protocol::Command},
     journal::{EngineName, Record, Role},
-    ring,
+    ring, spawn,
     spec::{Failure, Id, Span, Spec, Stage, Status},
 };
 
@@ -94,6 +94,14 @@ fn status_of(flags: SpecFlags, settings: engine::Settings, global: &Global) -> S
         Ok(spec) => Arc::new(spec),
         Err(error) => return refused(Arc::default(), Stage::Validating, error),
     };
+    // With an init, the program that a container could get hold of is the init's.
+    if let Some(Err(error)) = (!spec.has_init()).then(|| spawn::protect_executable(c"sortie")) {
+        return refused(
+            spec,
+            Stage::Queued,
+            Error::io("cannot protect sortie's own file", error),
+        );
+    }
     match ring::block_on(with_engine(&id, &spec, settings, global)) {
         Ok(Ok(status)) => status,
         Ok(Err(error)) => refused(spec, Stage::Queued, error),

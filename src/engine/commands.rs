@@ -7,7 +7,7 @@ use futures_util::future::{FutureExt, LocalBoxFuture, ready};
 use super::{
     Engine,
     container::{Container, now},
-    ending, exec,
+    driver, ending, exec,
     launch::unwritable,
     protocol::{Answer, Command, Reason, Refusal, Reply},
     update,
@@ -60,9 +60,8 @@ impl Engine {
     fn begin(&self, command: Command) -> Result<Later, Refusal> {
         let answer = match command {
             Command::Launch { id, spec } => {
-                self.launch(id, spec, None)?;
-                let engine = self.clone();
-                return Ok(async move { engine.sync().await.map(|()| Answer::Done) }.boxed_local());
+                self.launch(id.clone(), spec, None)?;
+                return Ok(self.clone().acknowledge(id).boxed_local());
             }
             Command::Stop { id, signal, grace } => {
                 let container = self.find(&id)?;
@@ -98,10 +97,20 @@ impl Engine {
         let unknown = || Reason::Failed.because(format!("the record of {id} is damaged"));
         let cgroup = container.cgroup.get().ok_or_else(unknown)?;
         Ok(exec::Target {
+            starting: container.execs_starting.clone(),
             first: container.child.get().ok_or_else(unknown)?,
             placement: cgroup.placement().map_err(failed)?,
             process: Rc::unwrap_or_clone(container.process.get().ok_or_else(unknown)?),
         })
+    }
+
+    /// The start has not waited for the sync, so a launch that is refused here has to be ended.
+    async fn acknowledge(self, id: Id) -> Reply {
+        let synced = self.sync().await;
+        if let (Err(_), Ok(container)) = (&synced, self.find(&id)) {
+            container.send(&self, by_client(None, Some(Duration::ZERO)));
+        }
+        synced.map(|()| Answer::Done)
     }
 
     /// A foreground engine promises nothing past the death of the host.
@@ -123,6 +132,9 @@ impl Engine {
     }
 
     fn kill(&self, container: &Container, signal: Signal) -> Result<Answer, Refusal> {
+        if signal.number() == libc::SIGSTOP && container.spec().has_init() {
+            return Err(Reason::Invalid.because("the init cannot pass on STOP (use sortie pause)"));
+        }
         if container.step() < Step::Run {
             container.send(self, by_client(Some(signal), None));
         }
@@ -144,6 +156,7 @@ impl Engine {
             let _alone = container.changing.lock().await;
             container.require_running().await?;
             change(&engine, &container).await?;
+            driver::compact_if_due(&engine);
             if container.step() != Step::Finished {
                 container.publish(&engine);
             }

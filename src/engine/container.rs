@@ -2,6 +2,7 @@
 
 use std::{
     cell::{Cell, OnceCell, RefCell},
+    fs::File,
     io,
     os::fd::OwnedFd,
     path::PathBuf,
@@ -91,6 +92,9 @@ pub struct Container {
     /// Held by a command that changes it.
     pub changing: Mutex<()>,
 
+    /// Shared with each `exec` until its command runs.
+    pub execs_starting: Rc<()>,
+
     pub parent: OnceCell<Rc<Container>>,
     pub children: RefCell<Vec<Weak<Container>>>,
 
@@ -106,6 +110,8 @@ pub struct Container {
     pub ports: Held<Watch>,
     pub child: Held<Child>,
     pub process: Held<Process>,
+    /// From when the journal has it.
+    pub result: RefCell<Option<Box<Record>>>,
     /// The end of its first process is known to be the end of all.
     pub contained: Cell<bool>,
 }
@@ -136,6 +142,7 @@ impl Container {
             wake: Notify::new(),
             moved: Notify::new(),
             changing: Mutex::new(()),
+            execs_starting: Rc::default(),
             parent: OnceCell::new(),
             children: RefCell::default(),
             attached: RefCell::default(),
@@ -149,6 +156,7 @@ impl Container {
             ports: Held::default(),
             child: Held::default(),
             process: Held::default(),
+            result: RefCell::default(),
             contained: Cell::new(false),
         }
     }
@@ -222,6 +230,17 @@ impl Container {
         engine.ledger.append(entries)
     }
 
+    /// For an end that the journal has no room for. A recovery starts no container that has a note,
+    /// and an empty file needs no block.
+    fn bar_a_start(&self) {
+        if self.step() > Step::Kill {
+            let _ = File::options()
+                .append(true)
+                .create(true)
+                .open(self.folder.join(NOTE));
+        }
+    }
+
     pub fn send(&self, engine: &Engine, event: Event) {
         let actions = self.machine.borrow_mut().handle(event, now());
         self.carry_out(engine, actions);
@@ -231,7 +250,7 @@ impl Container {
         let mut saved = Ok(());
         for action in actions {
             match action {
-                Action::Record => saved = self.save(engine),
+                Action::Record => saved = self.save(engine).inspect_err(|_| self.bar_a_start()),
                 Action::Begin(step) => {
                     // Any other step may go unrecorded: a recovery repeats it, and no harm is done.
                     if let (Step::Spawn, Err(error)) = (step, std::mem::replace(&mut saved, Ok(())))

@@ -7,7 +7,9 @@ use futures_util::future::{FutureExt, LocalBoxFuture};
 use super::{
     Engine,
     container::{Container, now},
-    ending, isolate, pods, provision, release, start, watch,
+    ending, isolate,
+    ledger::Entry,
+    pods, provision, release, start, watch,
 };
 use crate::{
     lifecycle::{Event, Step},
@@ -24,15 +26,24 @@ pub fn set_going(engine: &Engine, container: &Rc<Container>) {
         // Only now that no record names it may the cgroup go to another container.
         container.cgroup.take();
         engine.settling.notify_waiters();
-        if engine.ledger.take_compaction() {
-            engine.ledger.compact(|| snapshot(&engine)).await;
-        }
+        compact_if_due(&engine);
     });
 }
 
-fn snapshot(engine: &Engine) -> Vec<super::ledger::Entry> {
+pub fn compact_if_due(engine: &Engine) {
+    if engine.ledger.take_compaction() {
+        let engine = engine.clone();
+        tokio::task::spawn_local(async move { engine.ledger.compact(|| snapshot(&engine)).await });
+    }
+}
+
+fn snapshot(engine: &Engine) -> Vec<Entry> {
     let mut entries = vec![engine.ledger.header(engine.cgroups.parent())];
     for container in engine.all().iter().filter(|it| it.step() != Step::Finished) {
+        if let Some(result) = container.result.borrow().clone() {
+            entries.push(Entry::Finished(result));
+            continue;
+        }
         entries.extend([container.spec_entry(), container.state_entry()]);
         entries.extend(container.process_entries(engine));
     }

@@ -1,7 +1,9 @@
 //! Carries out the lifecycle's actions for many containers.
 
+mod boot;
 mod client;
 mod commands;
+mod confine;
 mod container;
 mod driver;
 mod ending;
@@ -23,9 +25,10 @@ mod update;
 mod watch;
 mod wire;
 
+pub use boot::start;
 pub use client::{Client, Connection, greet};
 pub use container::{Attached, AttachedTerminal};
-pub use process::{process_main, start};
+pub use process::process_main;
 pub use release::forget;
 pub use settings::Settings;
 pub use state::{Engine, Setup};

@@ -20,7 +20,7 @@ use crate::{
 const MAX_DEPTH: usize = 32;
 
 impl Container {
-    fn ancestors(&self) -> impl Iterator<Item = &Rc<Container>> {
+    pub fn ancestors(&self) -> impl Iterator<Item = &Rc<Container>> {
         std::iter::successors(self.parent.get(), |above| above.parent.get())
     }
 
@@ -36,6 +36,17 @@ impl Container {
             Some(it) => Err(reason.because(format!("{} is paused (resume it first)", it.id))),
             None => Ok(()),
         }
+    }
+
+    /// Whether a process is on its way into its cgroup, or into one below. Frozen there, it would
+    /// keep the engine's descriptors open.
+    pub fn has_arrivals(&self) -> bool {
+        self.step() < Step::Run
+            || Rc::strong_count(&self.execs_starting) > 1
+            || self
+                .live_children()
+                .iter()
+                .any(|child| child.has_arrivals())
     }
 
     fn live_children(&self) -> Vec<Rc<Container>> {

@@ -1,23 +1,9 @@
-//! An engine as a process of its own: how it is started, and its side of the connections.
+//! An engine as a process of its own: its side of the connections.
 
-use std::{
-    cell::RefCell,
-    ffi::OsString,
-    fs::File,
-    io,
-    os::{
-        fd::{AsFd, OwnedFd},
-        unix::{fs::OpenOptionsExt, net},
-    },
-    path::PathBuf,
-    process::ExitCode,
-    rc::Rc,
-    sync::Arc,
-    time::Duration,
-};
+use std::{cell::RefCell, fs::File, io, os::fd::AsFd, process::ExitCode, rc::Rc, time::Duration};
 
 use futures_util::FutureExt;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     net::{UnixListener, UnixStream},
@@ -27,98 +13,21 @@ use tokio::{
 };
 
 use super::{
-    Connection, Engine, Settings, Setup, exec,
+    Engine, Setup,
+    boot::{Orders, into_async},
+    exec,
     protocol::{Command, Greeting, Message, Reason, Request, SOCKET},
     wire,
 };
 use crate::{
-    cgroup::Parent,
     files,
-    journal::{Directory, EngineName, Role},
-    ring,
-    spawn::{self, Child, Options, Plan},
-    spec::{Failure, Signal, Span, Stage},
+    journal::Directory,
+    ring, spawn,
+    spec::{Failure, Span, Stage},
 };
 
-/// In the directory. A server's engines outlive its stderr.
-const LOG: &str = "engines.log";
-const MAX_LOG_BYTES: u64 = 16 << 20;
 /// For a peer to greet, or to take the last messages.
 const PEER_PATIENCE: Duration = Duration::from_secs(5);
-const RECOVERY_PATIENCE: Duration = Duration::from_secs(300);
-
-/// The first line on a new engine's stdin, which is then its control connection. Both ends are the
-/// same binary.
-#[derive(Serialize, Deserialize)]
-struct Orders {
-    directory: PathBuf,
-    name: EngineName,
-    settings: Settings,
-    cgroups: Parent,
-}
-
-/// Starts an engine, and returns once it has recovered. One of a `batch` dies with this process.
-pub async fn start(setup: &Setup) -> Result<(Connection, Child), Failure> {
-    let cannot = |error| Failure::io(Stage::Queued, "cannot start an engine", error);
-    let (ours, options) = streams(setup).map_err(cannot)?;
-    let join = |(key, value): (OsString, OsString)| [key, value].join("=".as_ref());
-    let environment: Vec<_> = std::env::vars_os().map(join).collect();
-    let program = "/proc/self/exe".as_ref();
-    let plan = Plan::host_program(program, &["sortie", "__engine"], &environment, &options)?;
-    drop(options);
-    let child = spawn::spawn(plan).await?;
-    let connected = timeout(RECOVERY_PATIENCE, connect(setup, ours)).await;
-    match connected.map_err(io::Error::from).flatten() {
-        Ok(connection) => Ok((connection, child)),
-        Err(error) => {
-            let _ = child.signal(Signal::KILL);
-            let _ = child.wait().await;
-            Err(cannot(error))
-        }
-    }
-}
-
-fn streams(setup: &Setup) -> io::Result<(net::UnixStream, Options)> {
-    let (ours, theirs) = net::UnixStream::pair()?;
-    let foreground = setup.name.role() == Role::Foreground;
-    let stderr = match foreground {
-        true => io::stderr().as_fd().try_clone_to_owned().ok(),
-        false => open_log(&setup.directory).ok(),
-    };
-    let options = Options {
-        stdio: [Some(theirs.into()), None, stderr].map(|stream| stream.map(Arc::new)),
-        die_with_parent: foreground,
-        ..Options::default()
-    };
-    Ok((ours, options))
-}
-
-fn open_log(directory: &Directory) -> io::Result<OwnedFd> {
-    let mut options = File::options();
-    let log = (options.append(true).create(true).mode(0o600)).open(directory.path().join(LOG))?;
-    if log.metadata()?.len() > MAX_LOG_BYTES {
-        log.set_len(0)?;
-    }
-    Ok(log.into())
-}
-
-fn into_async(socket: net::UnixStream) -> io::Result<UnixStream> {
-    socket.set_nonblocking(true)?;
-    UnixStream::from_std(socket)
-}
-
-async fn connect(setup: &Setup, socket: net::UnixStream) -> io::Result<Connection> {
-    let orders = Orders {
-        directory: setup.directory.path().into(),
-        name: setup.name.clone(),
-        settings: setup.settings.clone(),
-        cgroups: setup.cgroups.clone(),
-    };
-    let (mut socket, mut line) = (into_async(socket)?, Vec::new());
-    wire::push_line(&mut line, &orders)?;
-    socket.write_all(&line).await?;
-    Connection::over(socket).await
-}
 
 /// The hidden command `__engine`.
 pub fn process_main() -> ExitCode {
@@ -128,9 +37,10 @@ pub fn process_main() -> ExitCode {
         report(panic);
         std::process::abort();
     }));
-    let _ = rustix::thread::set_name(c"sortie-engine");
+
     let _ = tracing_subscriber::fmt().with_writer(io::stderr).try_init();
-    match ring::block_on(serve()).map_err(io::Error::other).flatten() {
+    let protected = spawn::protect_executable(c"sortie-engine");
+    match protected.and_then(|()| ring::block_on(serve()).map_err(io::Error::other)?) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             tracing::error!("{error}");
@@ -202,6 +112,7 @@ async fn open(orders: Orders, current: Current) -> Result<Engine, Failure> {
         }
     });
     let engine = engine.await?;
+    engine.binary.replace(orders.binary);
     if engine.serves() {
         let _ = std::fs::remove_file(engine.seat.path().join(SOCKET));
         let listener = UnixListener::bind(wire::socket_in(&engine.seat.folder()));

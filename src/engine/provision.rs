@@ -69,6 +69,7 @@ pub async fn provision(engine: &Engine, container: &Container) -> Result<(), Fai
         options: Options {
             stdio: stdio.map(|stream| stream.map(Arc::new)),
             die_with_parent: !engine.serves(),
+            spare_the_init: spec.seccomp.is_some() || spec.bundle.is_some(),
             ..Options::default()
         },
     })));

@@ -1,7 +1,7 @@
 //! Takes over from a dead engine. Every container is found again before any step is begun, and so
 //! before any limit is enforced.
 
-use std::{collections::HashMap, io, rc::Rc, sync::Arc, time::Duration};
+use std::{collections::HashMap, fs, io, rc::Rc, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, future::join_all, stream};
 
@@ -34,12 +34,10 @@ enum Trust {
     Whole,
     /// A line is missing, so a container may have got further than it says.
     Damaged,
-    /// The same, and no process is left.
+    /// The spec of this one is missing, so its limits cannot be enforced.
+    Unknown,
+    /// Lines may be missing, and no process is left.
     Rebooted,
-}
-
-fn cannot(what: &str) -> impl Fn(io::Error) -> Failure {
-    move |error| Failure::io(Stage::Recovering, format!("cannot {what}"), error)
 }
 
 pub async fn recover(engine: &Engine, recovered: Recovered) -> Result<(), Failure> {
@@ -53,10 +51,15 @@ pub async fn recover(engine: &Engine, recovered: Recovered) -> Result<(), Failur
     for record in recovered.finished.into_values() {
         restore_result(engine, *record, &mut live, trust);
     }
+    let specless = live.iter().filter(|(_, saved)| saved.specs.is_none());
+    let mut unknown: Vec<_> = specless.map(|(id, _)| id.clone()).collect();
     for (id, saved) in live {
-        revive(engine, id, saved, trust).map_err(cannot("claim a recorded id"))?;
+        revive(engine, id, saved, trust)
+            .map_err(Stage::Recovering.cannot("claim a recorded id"))?;
     }
-    let unknown = revive_unrecorded(engine).map_err(cannot("list the containers"))?;
+    unknown.extend(
+        revive_unrecorded(engine).map_err(Stage::Recovering.cannot("list the containers"))?,
+    );
     let containers = engine.all();
     for child in &containers {
         if let Some(Ok(parent)) = child.spec().parent.as_ref().map(|id| engine.find(id)) {
@@ -66,8 +69,8 @@ pub async fn recover(engine: &Engine, recovered: Recovered) -> Result<(), Failur
     destroy_strays(engine, &containers).await;
 
     let trust_in = |it: &Container| {
-        if unknown.contains(&it.id) {
-            Trust::Damaged
+        if unknown.contains(&it.id) && trust != Trust::Rebooted {
+            Trust::Unknown
         } else {
             trust
         }
@@ -75,11 +78,14 @@ pub async fn recover(engine: &Engine, recovered: Recovered) -> Result<(), Failur
     let searches = containers.iter().map(|it| find(engine, it, trust_in(it)));
     let found: Vec<_> = stream::iter(searches).buffered(AT_ONCE).collect().await;
     let found = found.into_iter().collect::<io::Result<Vec<_>>>();
-    let found = found.map_err(cannot("adopt a process"))?;
+    let found = found.map_err(Stage::Recovering.cannot("adopt a process"))?;
     for (container, found) in containers.iter().zip(found) {
         take_over(engine, container, &found);
         let actions = container.machine.borrow_mut().resume(found, now());
         container.carry_out(engine, actions);
+        if trust == Trust::Rebooted {
+            let _ = container.save(engine);
+        }
     }
     // Only now, when no record names a process of an earlier boot any more.
     let header = engine
@@ -182,6 +188,7 @@ async fn find(engine: &Engine, container: &Container, trust: Trust) -> io::Resul
     let unknown = match trust {
         Trust::Rebooted => Some("the host was restarted"),
         _ if !engine.serves() => Some("the sortie that ran it was killed"),
+        Trust::Unknown => Some("its record is damaged"),
         Trust::Damaged if step < Step::Spawn => Some("its record is damaged"),
         _ if step >= Step::Spawn => None,
         _ if container.folder.join(NOTE).exists() => Some("its record is cut short"),
@@ -201,7 +208,11 @@ async fn find(engine: &Engine, container: &Container, trust: Trust) -> io::Resul
     }
     let exit = match child {
         Some(child) if !child.has_ended() => {
-            container.holdings.borrow_mut().process = Some(child.identity());
+            // One that is still running its plan is looked for in the same way next time.
+            let has_run = fs::metadata(container.folder.join(NOTE)).map_or(true, |it| it.len() > 0);
+            if has_run {
+                container.holdings.borrow_mut().process = Some(child.identity());
+            }
             let pid = container.child.set(child).pid();
             return Ok(Found::Alive { pid });
         }

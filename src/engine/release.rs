@@ -89,9 +89,7 @@ pub async fn files(engine: &Engine, container: &Container) -> Result<(), Failure
     if let Some(sandbox) = sandbox {
         engine.files.settled(&sandbox).await;
     }
-    if spec.has_init() {
-        let _ = fs::remove_file(folder.join(NOTE));
-    }
+
     if spec.limits.disk.is_some() {
         rootfs::set_disk_quota(&folder, None);
     }
@@ -114,9 +112,12 @@ pub async fn store(engine: &Engine, container: &Container) -> Result<(), Failure
     record.status = container.machine.borrow_mut().result(now());
     let entry = Entry::Finished(record.clone().into());
     engine.ledger.append([entry]).map_err(unrecorded)?;
+    container.result.replace(Some(record.clone().into()));
     if engine.serves() {
         engine.ledger.sync().await.map_err(unrecorded)?;
     }
+    // Until now the note may have been all that told a recovery how it ended.
+    let _ = fs::remove_file(container.folder.join(NOTE));
     let stored = engine.seat.store(&record);
     stored.map_err(|error| Failure::io(Stage::Destroying, "cannot store the result", error))
 }

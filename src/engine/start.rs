@@ -2,7 +2,6 @@
 
 use std::{
     fs::File,
-    io,
     os::{fd::OwnedFd, unix::net::UnixStream},
     pin::pin,
     sync::Arc,
@@ -28,10 +27,6 @@ use crate::{
 
 /// A spawn that takes longer is stuck, and lets another begin.
 const TURN: Duration = Duration::from_secs(1);
-
-fn cannot(what: &str) -> impl FnOnce(io::Error) -> Failure {
-    move |error| Failure::io(Stage::Starting, format!("cannot {what}"), error)
-}
 
 pub async fn spawn(engine: &Engine, container: &Container) -> Result<Event, Failure> {
     let turn = tokio::select! {
@@ -96,7 +91,8 @@ fn complete(container: &Container, draft: &mut Draft) -> Result<Option<UnixStrea
         options.placement = cgroup.placement()?;
     }
     if spec.has_init() {
-        let note = File::create(container.folder.join(NOTE)).map_err(cannot("create a file"))?;
+        let note = File::create(container.folder.join(NOTE))
+            .map_err(Stage::Starting.cannot("create a file"))?;
         options.init = Some(Arc::new(note.into()));
     }
     if !spec.tty {
@@ -107,7 +103,7 @@ fn complete(container: &Container, draft: &mut Draft) -> Result<Option<UnixStrea
         .as_ref()
         .and_then(|it| Some(it.terminal.as_ref()?.size));
     draft.blueprint.process.terminal = Some(size.unwrap_or_default());
-    let (ours, theirs) = UnixStream::pair().map_err(cannot("create a socket"))?;
+    let (ours, theirs) = UnixStream::pair().map_err(Stage::Starting.cannot("create a socket"))?;
     options.terminal_socket = Some(Arc::new(theirs.into()));
     Ok(Some(ours))
 }
@@ -119,7 +115,8 @@ async fn connect(
     child: &Child,
     blueprint: &Blueprint,
 ) -> Result<(), Failure> {
-    let netns = Netns::of_process(child.pid()).map_err(cannot("open the network namespace"))?;
+    let netns = Netns::of_process(child.pid())
+        .map_err(Stage::Starting.cannot("open the network namespace"))?;
     tokio::select! {
         added = isolate::add(engine, container, netns) => added?,
         () = container.until(|it| it.abort.is_wanted()) => {
@@ -135,12 +132,15 @@ fn capture_terminal(
     socket: UnixStream,
     typed: Option<OwnedFd>,
 ) -> Result<(), Failure> {
-    let master: OwnedFd = spawn::receive_descriptor(socket).map_err(cannot("get the terminal"))?;
+    let master: OwnedFd =
+        spawn::receive_descriptor(socket).map_err(Stage::Starting.cannot("get the terminal"))?;
     let (mut input, mut outlet) = (typed, None);
     if let Some(attached) = container.attached.take() {
         (input, outlet) = (input.or(attached.stdin), Some(attached.stdout));
         if let Some(terminal) = attached.terminal {
-            let copy = master.try_clone().map_err(cannot("get the terminal"))?;
+            let copy = master
+                .try_clone()
+                .map_err(Stage::Starting.cannot("get the terminal"))?;
             let _ = terminal.master.send(copy);
         }
     }

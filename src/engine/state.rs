@@ -68,6 +68,8 @@ pub struct Shared {
     /// A container has settled, or one of the two flags was set.
     pub(super) settling: Notify,
     pub(super) warnings: RefCell<Vec<String>>,
+    /// As in its hello.
+    pub(super) binary: RefCell<String>,
     pub(super) on_change: Box<dyn Fn(Record)>,
 }
 
@@ -134,6 +136,7 @@ impl Engine {
             shutting_down: Cell::new(false),
             settling: Notify::new(),
             warnings: RefCell::default(),
+            binary: RefCell::default(),
             on_change: Box::new(on_change),
         }));
         recovery::recover(&engine, recovered).await?;
@@ -154,7 +157,7 @@ impl Engine {
             name: self.seat.name().clone(),
             pid: std::process::id() as i32,
             version: env!("CARGO_PKG_VERSION").into(),
-            binary: protocol::this_binary(),
+            binary: self.binary.borrow().clone(),
             capacity: self.capacity,
             retiring: self.retiring.get(),
             warnings: self.warnings.borrow().clone(),

@@ -1,6 +1,6 @@
 //! Changes to a running container: its limits, its ports, and whether it is paused.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::{
     Engine,
@@ -17,6 +17,9 @@ use crate::{
     rootfs,
     spec::{Failure, Limits, Network, Spec, Update, resources::Resources},
 };
+
+const ARRIVAL_CHECKS: u32 = 200;
+const ARRIVAL_PAUSE: Duration = Duration::from_millis(10);
 
 fn invalid(failure: Failure) -> Refusal {
     Reason::Invalid.because(failure.message)
@@ -97,6 +100,7 @@ pub async fn pause(engine: &Engine, container: &Container) -> Result<(), Refusal
         container
             .save(engine)
             .map_err(|error| unwritable(engine, &error))?;
+        await_arrivals(container).await?;
         cgroup.freeze().await.map_err(failed)?;
         container.require_running().await
     };
@@ -106,6 +110,20 @@ pub async fn pause(engine: &Engine, container: &Container) -> Result<(), Refusal
         container.machine.borrow_mut().status.paused = false;
     }
     frozen
+}
+
+async fn await_arrivals(container: &Container) -> Result<(), Refusal> {
+    for _ in 0..ARRIVAL_CHECKS {
+        if !container.has_arrivals() {
+            return Ok(());
+        }
+        tokio::time::sleep(ARRIVAL_PAUSE).await;
+    }
+    let message = format!(
+        "a child of {} is still starting (try again later)",
+        container.id
+    );
+    Err(Reason::WrongState.because(message))
 }
 
 pub async fn resume(engine: &Engine, container: &Container) -> Result<(), Refusal> {

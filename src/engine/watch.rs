@@ -73,8 +73,7 @@ async fn end(container: &Container) -> Event {
             Err(_) => tokio::time::sleep(RETRY_PAUSE).await,
         }
     };
-    let (end, _) = interpret(container, exit, true);
-    Event::Ended { end, at: None }
+    Event::Ended(interpret(container, exit, true).0)
 }
 
 pub fn lost(why: &str) -> End {
@@ -97,9 +96,15 @@ pub fn interpret(
         .then(|| fs::metadata(container.folder.join(NOTE)));
     let (note, written) = match file {
         Some(Ok(file)) => (Some(Note::from_length(file.len())), file.modified().ok()),
-        Some(Err(error)) if error.kind() == io::ErrorKind::NotFound => (Some(Note::Blank), None),
+        Some(Err(error))
+            if error.kind() == io::ErrorKind::NotFound && container.step() <= Step::Spawn =>
+        {
+            (Some(Note::Blank), None)
+        }
         _ => (None, None),
     };
+    // A spawn that this engine saw through has run, whatever kept the init from saying so.
+    let may_not_have_run = container.holdings.borrow().process.is_none();
     let end = match (note, exit) {
         (Some(Note::Ended(exit)), _) => return (End::Exit(exit), written.map(Timestamp)),
         (Some(Note::NotExecuted { errno }), _) => {
@@ -107,7 +112,7 @@ pub fn interpret(
             let command = process.as_ref().and_then(|process| process.args.first());
             End::NeverRan(spawn::exec_failure(command.map_or("", |it| it), errno))
         }
-        (Some(Note::Blank), None | Some(Exit::Code(_))) if gone => {
+        (Some(Note::Blank), None | Some(Exit::Code(125..=127))) if gone && may_not_have_run => {
             let message = "its engine died before the command began (launch it again)";
             End::NeverRan(Failure::new(Stage::Starting, message))
         }

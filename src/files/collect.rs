@@ -76,11 +76,11 @@ fn collect(collect: &Collect, sandbox: &Path, default: Size, job: &Job) -> Resul
     match walk.add(&path, 0)? {
         FileType::RegularFile => {
             let is_directory = to.symlink_metadata().is_ok_and(|found| found.is_dir());
-            let to = match is_directory || names_directory(to) {
-                true => to.join(path.file_name().unwrap_or_default()),
-                false => to.clone(),
-            };
-            let (parent, name) = make_parent(&to)?;
+            let (mut parent, mut name) = make_parent(to)?;
+            if is_directory || names_directory(to) {
+                parent = descend(&parent, Path::new(name))?;
+                name = path.file_name().unwrap_or_default();
+            }
             walk.copy(&walk.files[0], &parent, name)
         }
         FileType::Directory => {

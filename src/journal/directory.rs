@@ -1,11 +1,14 @@
 //! The one directory that all sortie processes of a host share.
 
 use std::{
-    fs::{self, DirBuilder, File},
+    fs::{self, DirBuilder, File, Permissions},
     io::{self, ErrorKind},
     os::{
         fd::{AsFd, BorrowedFd},
-        unix::{ffi::OsStrExt, fs::DirBuilderExt},
+        unix::{
+            ffi::OsStrExt,
+            fs::{DirBuilderExt, PermissionsExt},
+        },
     },
     path::{Path, PathBuf},
     str::FromStr,
@@ -22,6 +25,12 @@ pub(super) const RESULT: &str = "status.json";
 const CONTAINERS: &str = "containers";
 const ENGINES: &str = "engines";
 const TRASH: &str = "trash";
+/// Its name carries the version of the layout, so that it can be made on a full disk.
+const MARKER: &str = "sortie-directory-v1";
+/// All the folders in which sortie deletes what it does not know.
+const FOLDERS: [&str; 8] = [
+    CONTAINERS, ENGINES, TRASH, "cache", "etc", "events", "images", "leases",
+];
 
 #[derive(Clone, Debug)]
 pub struct Directory {
@@ -49,6 +58,7 @@ impl Directory {
             if path.to_str().is_none() {
                 return Err(io::Error::other("its path is not UTF-8"));
             }
+            adopt(&path)?;
             for folder in [CONTAINERS, ENGINES, TRASH] {
                 let mut builder = DirBuilder::new();
                 (builder.recursive(true).mode(0o700)).create(path.join(folder))?;
@@ -131,6 +141,29 @@ impl Directory {
         let entries = fs::read_dir(self.path.join(TRASH))?;
         entries.map(|entry| Ok(entry?.path())).collect()
     }
+}
+
+/// Marks a directory as sortie's, unless somebody else's files are where sortie would delete them.
+fn adopt(path: &Path) -> io::Result<()> {
+    let marker = path.join(MARKER);
+    if marker.exists() {
+        return Ok(());
+    }
+    for name in FOLDERS {
+        let folder = path.join(name);
+        match fs::read_dir(&folder).map(|mut entries| entries.next().is_some()) {
+            // Another sortie marks it before it makes anything.
+            Ok(true) if marker.exists() => return Ok(()),
+            Ok(true) => {
+                let message =
+                    format!("it is not a sortie directory, and {name}/ in it is not empty");
+                return Err(io::Error::other(message));
+            }
+            Ok(false) => fs::set_permissions(folder, Permissions::from_mode(0o700))?,
+            Err(_) => {}
+        }
+    }
+    File::create(marker).map(drop)
 }
 
 /// The entries of a folder whose names are a `T`.

@@ -26,11 +26,8 @@ pub enum Event {
     },
     /// In place of `Done` for [`Step::Measure`].
     Measured(Box<Measured>),
-    /// The container's first process is gone. `at` is given if that was some time ago.
-    Ended {
-        end: End,
-        at: Option<Timestamp>,
-    },
+    /// The container's first process is gone.
+    Ended(End),
     Exceeded(Limit),
     Stop(Stop),
     /// The machine's deadline has come.

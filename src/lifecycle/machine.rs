@@ -203,12 +203,8 @@ impl Machine {
             Event::Failed(failure) => self.failed(failure, now),
             Event::Started { pid } => self.started(pid, now),
             Event::Measured(measured) => self.measured(*measured, now),
-            Event::Ended { end, at } if self.step().has_process() => {
-                let started = self.status.times.get(&State::Running);
-                let wall = at.zip(started).map(|(at, started)| at.since(*started));
-                self.ended(end, wall, now);
-            }
-            Event::Ended { .. } => {}
+            Event::Ended(end) if self.step().has_process() => self.ended(end, None, now),
+            Event::Ended(_) => {}
             Event::Exceeded(limit) => self.exceeded(limit, now),
             Event::Stop(stop) => self.stop(stop, now),
             Event::Timer => self.timer(now),
@@ -375,7 +371,13 @@ impl Machine {
             Step::Dismiss | Step::Terminate => {
                 let spent = now.clock.saturating_sub(self.intent.entered);
                 let shorter = stop.grace.map(|grace| self.grace().min(spent + grace));
-                self.intent.grace = shorter.or(self.intent.grace);
+                if shorter.is_some_and(|shorter| shorter < self.grace()) {
+                    self.intent.grace = shorter;
+                    self.act(Action::Record);
+                    if step == Step::Dismiss {
+                        self.act(Action::Begin(step));
+                    }
+                }
             }
             Step::Children if at_once && self.intent.grace != Some(Duration::ZERO) => {
                 self.intent.grace = Some(Duration::ZERO);

@@ -172,8 +172,7 @@ impl World {
             self.process = Process::Dead(exit);
         }
         if let (Process::Dead(exit), true) = (self.process, self.machine.step().has_process()) {
-            let end = End::Exit(exit);
-            self.send(Event::Ended { end, at: None });
+            self.send(Event::Ended(End::Exit(exit)));
         }
     }
 

@@ -61,10 +61,7 @@ fn the_outcome_follows_from_the_exit_and_the_counters() {
             cpu: Some(cpu),
             ..Measured::default()
         };
-        let ended = Event::Ended {
-            end: End::Exit(exit),
-            at: None,
-        };
+        let ended = Event::Ended(End::Exit(exit));
         for event in [
             ended,
             Event::Done,

@@ -70,7 +70,7 @@ pub fn main() -> ExitCode {
     // Before the arguments are parsed, since this starts the program again.
     let starts_a_process = |word| ["create", "run", "exec"].iter().any(|verb| word == **verb);
     let protected = if std::env::args_os().any(starts_a_process) {
-        spawn::protect_executable().map_err(cannot("protect the runtime's own file"))
+        spawn::protect_executable(c"sortie-oci").map_err(cannot("protect the runtime's own file"))
     } else {
         Ok(())
     };

@@ -138,15 +138,13 @@ impl Front {
     }
 }
 
-fn cannot<E: Into<std::io::Error>>(what: &str) -> impl FnOnce(E) -> Failure {
-    move |error| Failure::io(Stage::Recovering, format!("cannot {what}"), error)
-}
-
 /// Serves the directory of `setup` until a signal ends the front, or a shutdown ends everything.
 /// It runs inside `ring::block_on`.
 pub async fn serve(config: Config, setup: Setup) -> Result<(), Failure> {
-    let mut terminate = signal(SignalKind::terminate()).map_err(cannot("catch signals"))?;
-    let mut interrupt = signal(SignalKind::interrupt()).map_err(cannot("catch signals"))?;
+    let mut terminate =
+        signal(SignalKind::terminate()).map_err(Stage::Recovering.cannot("catch signals"))?;
+    let mut interrupt =
+        signal(SignalKind::interrupt()).map_err(Stage::Recovering.cannot("catch signals"))?;
     // Every waiting client is a descriptor.
     let descriptors = spawn::prepare().min(1 << 20) as usize;
     let socket = Socket::bind(&setup.directory, &config).await?;
@@ -164,8 +162,10 @@ pub async fn serve(config: Config, setup: Setup) -> Result<(), Failure> {
         config,
         setup,
     });
-    spawn_local(reaper::start(front.clone()).map_err(cannot("become a subreaper"))?);
-    supervise::adopt_all(&front).map_err(cannot("list the engines"))?;
+    spawn_local(
+        reaper::start(front.clone()).map_err(Stage::Recovering.cannot("become a subreaper"))?,
+    );
+    supervise::adopt_all(&front).map_err(Stage::Recovering.cannot("list the engines"))?;
     spawn_local(recover(front.clone()));
     spawn_local(retention::run(front.clone()));
     spawn_local({

@@ -29,7 +29,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Code, Config, Front, api, cannot};
+use super::{Code, Config, Front, api};
 use crate::{
     journal::Directory,
     spec::{Failure, Stage},
@@ -64,7 +64,7 @@ impl Socket {
         let path = directory.path().join(SOCKET);
         let listener = listen(directory.path(), group);
         Ok(Self {
-            listener: listener.map_err(cannot(&format!("listen on {path:?}")))?,
+            listener: listener.map_err(Stage::Recovering.cannot(&format!("listen on {path:?}")))?,
             path,
             closing: watch::Sender::new(()),
             _lock,
@@ -140,12 +140,14 @@ async fn lock(directory: &Path) -> Result<File, Failure> {
     let what = format!("lock {path:?}");
     let mut options = File::options();
     let options = options.write(true).create(true).truncate(false).mode(0o600);
-    let file = options.open(&path).map_err(cannot(&what))?;
+    let file = options
+        .open(&path)
+        .map_err(Stage::Recovering.cannot(&what))?;
     let deadline = Instant::now() + LOCK_WAIT;
     loop {
         match file.try_lock() {
             Ok(()) => return Ok(file),
-            Err(TryLockError::Error(error)) => return Err(cannot(&what)(error)),
+            Err(TryLockError::Error(error)) => return Err(Stage::Recovering.cannot(&what)(error)),
             Err(TryLockError::WouldBlock) if Instant::now() > deadline => {
                 let message = format!(
                     "another server is running on {directory:?} (stop it, or choose another \

@@ -40,6 +40,16 @@ pub(super) fn open_pidfd(pid: i32) -> rustix::io::Result<OwnedFd> {
     )
 }
 
+/// For an unreaped child, whose number cannot be another's, when there is no descriptor to spare.
+/// As a zombie it would keep its PID namespace from ending.
+pub(super) fn bury_by_pid(pid: i32) {
+    if let Some(pid) = Pid::from_raw(pid.max(0)) {
+        let _ = rustix::process::kill_process(pid, rustix::process::Signal::KILL);
+        let reap = move || waitid(WaitId::Pid(pid), WaitIdOptions::EXITED).map(drop);
+        let _ = std::thread::Builder::new().spawn(reap);
+    }
+}
+
 impl Child {
     pub(super) fn new(pidfd: OwnedFd, identity: Identity) -> Self {
         Self {

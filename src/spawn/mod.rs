@@ -21,6 +21,7 @@ mod placement;
 mod plan;
 mod protect;
 mod raw;
+mod sealed;
 pub mod seccomp;
 mod spawner;
 mod starting;

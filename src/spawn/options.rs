@@ -18,6 +18,8 @@ pub struct Options {
     pub joins: BTreeMap<Namespace, Shared>,
     /// Run the command under the init, which leaves its [`Note`](super::Note) in this empty file.
     pub init: Option<Shared>,
+    /// The seccomp filter may deny what the init needs, so it is to bind only the command.
+    pub spare_the_init: bool,
     /// The child is killed when this process ends.
     pub die_with_parent: bool,
     /// Where the child waits for its parent.

@@ -4,7 +4,7 @@
 //! then be opened. So the launcher first starts again from a copy that nothing can write to.
 
 use std::{
-    ffi::CString,
+    ffi::{CStr, CString},
     fs::File,
     io,
     os::{
@@ -14,32 +14,32 @@ use std::{
 };
 
 use rustix::{
-    fs::{
-        MemfdFlags, SealFlags, StatVfsMountFlags, fcntl_add_seals, fcntl_get_seals, fstatvfs,
-        memfd_create,
-    },
-    io::Errno,
+    fs::{SealFlags, StatVfsMountFlags, fcntl_get_seals, fstatvfs},
     mount::{OpenTreeFlags, open_tree},
 };
 
-use super::raw::{self, MountChange};
+use super::{
+    raw::{self, MountChange},
+    sealed,
+};
 
-/// Returns once this process runs from a safe file.
-pub fn protect_executable() -> io::Result<()> {
-    let mut program = File::open("/proc/self/exe")?;
-    let sealed = || fcntl_get_seals(&program).is_ok_and(|seals| seals.contains(SealFlags::WRITE));
+/// Returns once this process runs from a safe file, under `name`.
+pub fn protect_executable(name: &CStr) -> io::Result<()> {
+    let program = File::open("/proc/self/exe")?;
+    let is_sealed =
+        || fcntl_get_seals(&program).is_ok_and(|seals| seals.contains(SealFlags::WRITE));
     if fstatvfs(&program)?
         .f_flag
         .contains(StatVfsMountFlags::RDONLY)
-        || sealed()
+        || is_sealed()
     {
         // The exec has named it after a descriptor.
-        return Ok(rustix::thread::set_name(c"sortie-oci")?);
+        return Ok(rustix::thread::set_name(name)?);
     }
     let copy = match read_only_mount(&program) {
         Ok(mount) => mount,
         Err(_) if is_out_of_reach(&program)? => return Ok(()),
-        Err(_) => sealed_copy(&mut program)?,
+        Err(_) => sealed::copy_of("sortie", program)?,
     };
     let text = |word: std::ffi::OsString| CString::new(word.into_vec());
     let arguments = std::env::args_os()
@@ -80,21 +80,4 @@ fn read_only_mount(program: &File) -> rustix::io::Result<OwnedFd> {
 fn is_out_of_reach(program: &File) -> io::Result<bool> {
     let file = program.metadata()?;
     Ok(!rustix::process::geteuid().is_root() && file.uid() == 0 && file.mode() & 0o022 == 0)
-}
-
-fn sealed_copy(program: &mut File) -> io::Result<OwnedFd> {
-    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-    let mut copy = File::from(
-        match memfd_create(c"sortie-oci", flags | MemfdFlags::EXEC) {
-            // Before Linux 6.3 each is executable.
-            Err(Errno::INVAL) => memfd_create(c"sortie-oci", flags),
-            made => made,
-        }?,
-    );
-    io::copy(program, &mut copy)?;
-    fcntl_add_seals(
-        &copy,
-        SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL,
-    )?;
-    Ok(copy.into())
 }

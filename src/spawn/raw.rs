@@ -30,10 +30,7 @@ pub fn address<T: ?Sized>(value: &T) -> usize {
 }
 
 pub fn exit(code: i32) -> ! {
-    loop {
-        // SAFETY: takes a number.
-        let _ = unsafe { call(libc::SYS_exit_group, [code as usize]) };
-    }
+    x86_64::exit(code as usize)
 }
 
 pub fn unshare(flags: u64) -> Result<()> {

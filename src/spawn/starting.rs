@@ -4,7 +4,7 @@ use std::{io, os::fd::OwnedFd, sync::Arc};
 
 use super::{
     Abort, Child, Gate, Plan,
-    child::open_pidfd,
+    child::{bury_by_pid, open_pidfd},
     clone::{CGROUP_STEP, TABLE_STEP},
     context::Report,
     init::contract::EXEC_STEP,
@@ -109,7 +109,8 @@ impl Starting {
                     }
                 }
                 Some(Report::Respawned { pid }) => {
-                    let pidfd = open_pidfd(pid).map_err(cannot("open a pidfd"))?;
+                    let pidfd = open_pidfd(pid).inspect_err(|_| bury_by_pid(pid));
+                    let pidfd = pidfd.map_err(cannot("open a pidfd"))?;
                     let next = Child::new(pidfd, self.child.identity().successor(pid));
                     let _ = std::mem::replace(&mut self.child, next).wait().await;
                 }

@@ -63,3 +63,12 @@ pub unsafe fn syscall(number: usize, arguments: [usize; 5]) -> isize {
     }
     result
 }
+
+/// Ends the process, also if a seccomp filter refuses the call: not even PID 1 survives a trap.
+pub fn exit(code: usize) -> ! {
+    const EXIT_GROUP: usize = 231;
+    // SAFETY: neither instruction touches memory, and the second never returns.
+    unsafe {
+        asm!("syscall", "ud2", in("rax") EXIT_GROUP, in("rdi") code, options(noreturn, nostack))
+    }
+}

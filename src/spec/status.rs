@@ -221,6 +221,13 @@ pub enum Stage {
     Recovering,
 }
 
+impl Stage {
+    /// For `map_err`. `what` completes "cannot ...".
+    pub fn cannot<E: Into<io::Error>>(self, what: &str) -> impl Fn(E) -> Failure + Copy {
+        move |error| Failure::io(self, format_args!("cannot {what}"), error)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BlockedOn {
     /// What is waited for, such as `CNI plugin bridge (ADD)`.

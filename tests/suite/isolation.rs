@@ -193,3 +193,23 @@ fn a_job_that_ignores_signals_and_hides_its_children_does_not_outlive_its_time()
     assert_has(&ran.status, json!({"outcome": "timed_out"}));
     assert_eq!(rig.processes(), [0; 0]);
 }
+
+/// CVE-2019-5736: through `/proc/self/exe` a container gets hold of its launcher's program.
+#[test]
+fn a_container_gets_the_launchers_program_only_read_only() {
+    let rig = Rig::new();
+    let is_read_only = |pid: i32| {
+        let mount = rustix::fs::statvfs(format!("/proc/{pid}/exe")).unwrap();
+        mount.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY)
+    };
+    let script = "echo ready; exec sleep 600";
+    let run = rig
+        .sortie(&["run", "--no-init", "--stop-grace", "0", "sh", "-c", script])
+        .start();
+    run.wait_for_stdout("ready");
+    assert!(is_read_only(run.pid()));
+    run.signal(rustix::process::Signal::KILL);
+    run.finish();
+    let server = rig.serve(&[]);
+    assert!(server.engine_pids().into_iter().all(is_read_only));
+}

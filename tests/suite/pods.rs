@@ -314,3 +314,55 @@ fn a_paused_pod_and_its_child_can_each_be_stopped() {
         json!({"outcome": "stopped", "state": "finished"}),
     );
 }
+
+#[test]
+fn a_child_of_a_paused_pod_can_be_killed() {
+    let rig = Rig::new();
+    let server = rig.serve(&[]);
+    server.launch("pod", json!({"pod": true}));
+    server.launch_script(
+        "kid",
+        "echo ready; exec sleep 600",
+        json!({"parent": "pod"}),
+    );
+    server.on("POST", "pod/pause", Value::Null).is(200);
+    server.on("POST", "kid/stop", json!({"grace": 0}));
+    let end = json!({"state": "finished", "outcome": "stopped", "signal": 9});
+    assert_has(&server.wait("kid"), end);
+    assert_eq!(server.status("pod")["paused"], true);
+}
+
+#[test]
+fn a_pod_is_not_paused_under_a_child_that_is_starting() {
+    let rig = Rig::new();
+    let server = rig.serve(&[]);
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/file", silent.local_addr().unwrap());
+    server.launch("pod", json!({"pod": true}));
+    let waiting = json!({"parent": "pod", "command": ["true"], "fetch": [{"url": url}]});
+    server.on("PUT", "kid", waiting).is(201);
+    server.on("POST", "pod/pause", Value::Null).is(409);
+    assert_eq!(server.status("pod")["paused"], false);
+}
+
+#[test]
+fn a_pod_reaps_what_an_exec_leaves_behind() {
+    let rig = Rig::new();
+    let server = rig.serve(&[]);
+    server.launch("pod", json!({"pod": true}));
+    rig.sortie(&["exec", "pod", "sh", "-c", "true & true & exec true"])
+        .finish()
+        .ok();
+    wait_until("the orphans are reaped", || {
+        server.on("GET", "pod/stats", Value::Null).is(200)["pids"] == 0
+    });
+}
+
+#[test]
+fn a_signal_that_the_init_cannot_pass_on_is_refused() {
+    let rig = Rig::new();
+    let server = rig.serve(&[]);
+    server.launch("pod", json!({"pod": true}));
+    let refused = server.on("POST", "pod/kill", json!({"signal": "STOP"}));
+    refused.fails(400, "invalid_spec", "sortie pause");
+}

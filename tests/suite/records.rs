@@ -126,3 +126,16 @@ fn a_live_container_of_another_command_is_shown_followed_and_not_removed() {
     run.finish().exits(0);
     assert_eq!(follower.finish().ok(), "late\n");
 }
+
+#[test]
+fn a_directory_with_somebody_elses_files_is_refused_and_left_alone() {
+    let rig = Rig::new();
+    for name in ["etc", "trash", "containers"] {
+        let folder = rig.mkdir(&format!("own-{name}/{name}"));
+        let file = rig.write(&format!("own-{name}/{name}/mine"), "kept");
+        let directory = format!("{folder}/..");
+        let refused = rig.sortie(&["--dir", &directory, "run", "true"]).finish();
+        refused.fails(125, "not a sortie directory");
+        assert_eq!(std::fs::read_to_string(file).unwrap(), "kept");
+    }
+}

@@ -77,3 +77,27 @@ fn the_default_profile_also_holds_for_32_bit_calls() {
     rig.run(&["-v", &format!("{}:/call:ro", rig.path("call")), "/call"])
         .exits(expected);
 }
+
+#[test]
+fn a_profile_binds_the_command_and_not_the_init() {
+    let rig = Rig::new();
+    let rule =
+        json!({"names": ["ftruncate", "clone", "wait4", "mkdir"], "action": "SCMP_ACT_ERRNO"});
+    let profile = json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [rule]});
+    let profile = rig.write("profile.json", profile.to_string());
+    let ran = rig.run(&["--seccomp", &profile, "sh", "-c", "exit 126"]);
+    assert_has(&ran.status, json!({"outcome": "exited", "exit_code": 126}));
+    let denied = rig.run(&["--seccomp", &profile, "mkdir", "x"]);
+    assert!(denied.stderr.contains("not permitted"), "{}", denied.stderr);
+}
+
+#[test]
+fn a_profile_that_denies_even_the_exit_ends_the_launch() {
+    let rig = Rig::new();
+    let profile = rig.write("profile.json", r#"{"defaultAction": "SCMP_ACT_ERRNO"}"#);
+    for init in [&[][..], &["--no-init"]] {
+        let ran = rig.run(&[init, &["--seccomp", &profile, "true"]].concat());
+        assert_ne!(ran.status["outcome"], "exited");
+        assert_eq!(ran.status["state"], "finished");
+    }
+}

@@ -34,7 +34,9 @@ pub struct Server {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Trouble {
-    #[error("no server is listening on {0:?} (start one with `sortie serve`)")]
+    #[error(
+        "no server is listening on {0:?} (`sortie serve` starts one, and adopts any containers that still run)"
+    )]
     Absent(PathBuf),
     #[error("the connection to the server broke: {0}")]
     Broken(#[from] hyper::Error),

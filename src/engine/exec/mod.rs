@@ -40,6 +40,8 @@ pub struct Target {
     pub placement: Placement,
     /// The container's own, with all its restrictions.
     pub process: Process,
+    /// Keeps a pause waiting.
+    pub starting: Rc<()>,
 }
 
 /// Serves the connection to its end. The command is killed if the client goes first.
@@ -77,7 +79,10 @@ async fn run(
     client: &Client<'_>,
 ) -> io::Result<()> {
     client.tell(Control::Accepted).await?;
-    let (running, streams) = match start::start(target, &spec).await {
+    let starting = target.starting.clone();
+    let started = start::start(target, &spec).await;
+    drop(starting);
+    let (running, streams) = match started {
         Ok(started) => started,
         Err(failure) => {
             let error = Some(failure);

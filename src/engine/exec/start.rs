@@ -43,22 +43,18 @@ impl Drop for Running {
     }
 }
 
-fn cannot(what: &str) -> impl Fn(io::Error) -> Failure {
-    move |error| Failure::io(Stage::Starting, format!("cannot {what}"), error)
-}
-
 /// It must not be cancelled: a PID namespace cannot end while a process in it is unreaped.
 pub async fn start(target: Target, spec: &ExecSpec) -> Result<(Running, Streams), Failure> {
     let (blueprint, mut options) = enter(target, spec)?;
     if blueprint.process.terminal.is_some() {
-        let (near, far) = UnixStream::pair().map_err(cannot("create a socket"))?;
+        let (near, far) = UnixStream::pair().map_err(Stage::Starting.cannot("create a socket"))?;
         options.terminal_socket = Some(OwnedFd::from(far).into());
         let running = run(&blueprint, options).await?;
         let master = spawn::receive_descriptor(near).and_then(without_blocking);
-        let master = master.map_err(cannot("get the terminal"))?;
+        let master = master.map_err(Stage::Starting.cannot("get the terminal"))?;
         return Ok((running, Streams::Terminal(master)));
     }
-    let (streams, far_ends) = pipes().map_err(cannot("create a pipe"))?;
+    let (streams, far_ends) = pipes().map_err(Stage::Starting.cannot("create a pipe"))?;
     options.stdio = far_ends.map(|end| Some(end.into()));
     Ok((run(&blueprint, options).await?, streams))
 }
@@ -71,7 +67,7 @@ fn enter(target: Target, spec: &ExecSpec) -> Result<(Blueprint, Options), Failur
     if target.first.has_ended() {
         return Err(Failure::new(Stage::Starting, "the container has ended"));
     }
-    let joins = joins.map_err(cannot("open the container's namespaces"))?;
+    let joins = joins.map_err(Stage::Starting.cannot("open the container's namespaces"))?;
     let mut blueprint = Blueprint {
         process: process?,
         ..Blueprint::default()

@@ -1,8 +1,9 @@
 //! What the engine and the init agree on. The init includes this file too.
 //!
 //! The init's arguments are its name and then the command, or only its name for a pod. Its
-//! environment starts with its own settings: the command's rlimits as decimal numbers in threes,
-//! the paths to try for the command, and an empty string. The rest belongs to the command.
+//! environment starts with its own settings: the command's rlimits as decimal numbers in threes;
+//! a seccomp filter for the command alone, as its flags and instructions, or nothing; the paths to
+//! try for the command; and an empty string. The rest belongs to the command.
 
 /// Takes [`EXEC_STEP`] and an errno if the command cannot be executed; closed once it was.
 pub const REPORT_FD: usize = 3;

@@ -3,13 +3,10 @@
 pub(super) mod contract;
 
 use std::{
-    fs::File,
-    io::{self, Write},
+    io,
     os::fd::OwnedFd,
     sync::{Arc, OnceLock},
 };
-
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 use crate::spec::Exit;
 use contract::{NOTE_ENDED, NOTE_NOT_EXECUTED, NOTE_STARTED};
@@ -22,14 +19,8 @@ pub(super) fn program() -> io::Result<Arc<OwnedFd>> {
     if let Some(sealed) = SEALED.get() {
         return Ok(sealed.clone());
     }
-    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-    // Linux 6.3 added the flag, and may be set to require it.
-    let create = |flags| memfd_create("sortie-init", flags);
-    let mut file = File::from(create(flags | MemfdFlags::EXEC).or_else(|_| create(flags))?);
-    file.write_all(PROGRAM)?;
-    let seals = SealFlags::SEAL | SealFlags::SHRINK | SealFlags::GROW | SealFlags::WRITE;
-    fcntl_add_seals(&file, seals)?;
-    Ok(SEALED.get_or_init(|| Arc::new(file.into())).clone())
+    let sealed = super::sealed::copy_of("sortie-init", PROGRAM)?;
+    Ok(SEALED.get_or_init(|| sealed.into()).clone())
 }
 
 /// How far an init got.

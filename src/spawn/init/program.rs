@@ -12,6 +12,7 @@ mod x86_64;
 
 use contract::*;
 use core::mem::MaybeUninit;
+use x86_64::exit;
 
 const WRITE: usize = 1;
 const CLOSE: usize = 3;
@@ -27,9 +28,11 @@ const FTRUNCATE: usize = 77;
 const SETPGID: usize = 109;
 const SIGTIMEDWAIT: usize = 128;
 const PRCTL: usize = 157;
-const EXIT_GROUP: usize = 231;
-const PRLIMIT: usize = 302;
 
+const PRLIMIT: usize = 302;
+const SECCOMP: usize = 317;
+
+const INTERRUPTED: isize = -4;
 const SIGINT: isize = 2;
 const SIGTERM: isize = 15;
 const SIGCHLD: isize = 17;
@@ -37,6 +40,7 @@ const CLONE_VM_VFORK: usize = 0x4100;
 const F_SETFD: usize = 2;
 const PR_SET_DUMPABLE: usize = 4;
 const PR_SET_NAME: usize = 15;
+const SECCOMP_SET_MODE_FILTER: usize = 1;
 const SIG_SETMASK: usize = 2;
 const TIOCSPGRP: usize = 0x5410;
 const WNOHANG_WALL: usize = 0x4000_0001;
@@ -75,7 +79,9 @@ unsafe extern "C" fn main(stack: *const usize) -> ! {
     call!(FTRUNCATE, NOTE_FD, NOTE_STARTED);
     if count < 2 {
         call!(CLOSE, REPORT_FD);
-        while !matches!(next_signal(), SIGINT | SIGTERM) {}
+        while !matches!(next_signal(), SIGINT | SIGTERM) {
+            reap(0);
+        }
         finish(NOTE_ENDED, 0);
     }
     let command = start(Launch {
@@ -91,7 +97,9 @@ unsafe extern "C" fn main(stack: *const usize) -> ! {
         match next_signal() {
             SIGCHLD => reap(command),
             signal if signal > 0 => drop(call!(KILL, command, signal)),
-            _ => {}
+            INTERRUPTED => {}
+            // A seccomp profile denies it the call.
+            _ => exit(125),
         }
     }
 }
@@ -147,12 +155,27 @@ unsafe fn execute(launch: &Launch) -> usize {
             return -result as usize;
         }
     }
-    let mut end = 1;
+    let mut filter = string(1);
+    if more(filter) {
+        let (words, flags) = (filter.cast_mut().cast::<u64>(), number(&mut filter));
+        let mut count = 0;
+        while more(filter) {
+            // SAFETY: each number has at least eight digits, so this stays behind the reading.
+            unsafe { words.add(count).write_unaligned(number(&mut filter)) };
+            count += 1;
+        }
+        let program = [count, words as usize];
+        let result = call!(SECCOMP, SECCOMP_SET_MODE_FILTER, flags, program.as_ptr());
+        if result < 0 {
+            return -result as usize;
+        }
+    }
+    let mut end = 2;
     while more(string(end)) {
         end += 1;
     }
     let environment = launch.settings.wrapping_add(end + 1);
-    search((1..end).map(string), |path| {
+    search((2..end).map(string), |path| {
         -call!(EXECVE, path, launch.arguments, environment) as usize
     })
 }
@@ -192,12 +215,6 @@ fn reap(command: isize) {
 fn finish(note: usize, code: usize) -> ! {
     call!(FTRUNCATE, NOTE_FD, note);
     exit(code)
-}
-
-fn exit(code: usize) -> ! {
-    loop {
-        call!(EXIT_GROUP, code);
-    }
 }
 
 #[panic_handler]

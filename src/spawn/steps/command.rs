@@ -22,7 +22,7 @@ use crate::{
         plan::{Compiled, text},
         raw::{self, address},
     },
-    spec::blueprint::Process,
+    spec::{blueprint::Process, capability},
 };
 
 const DEFAULT_PATH: &[u8] = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -84,11 +84,15 @@ pub fn execute(plan: &mut Plan, process: &Process, options: &Options, passed: &P
     if passed.init.is_none() {
         unblock_signals(plan);
     }
-    if process.no_new_privileges && !filter_early {
+    // A job that may trace its init could make the denied calls through that.
+    let may_trace = process.capabilities.bounding & capability::known(&["SYS_PTRACE"]) != 0;
+    let filter_late = process.no_new_privileges && !filter_early;
+    let by_init = filter_late && passed.init.is_some() && options.spare_the_init && !may_trace;
+    if filter_late && !by_init {
         process::filter(plan, process, passed);
     }
     match passed.init {
-        Some(init) => execute_init(plan, program, process, init),
+        Some(init) => execute_init(plan, program, process, init, by_init),
         None => execute_last(
             plan,
             program,
@@ -155,13 +159,28 @@ fn reason(errno: i32) -> &'static str {
     }
 }
 
-fn execute_init(plan: &mut Plan, program: &OsStr, process: &Process, init: RawFd) -> Compiled {
+fn execute_init(
+    plan: &mut Plan,
+    program: &OsStr,
+    process: &Process,
+    init: RawFd,
+    loads_filter: bool,
+) -> Compiled {
+    let mut numbers = String::new();
+    if let Some(filter) = process.seccomp.as_ref().filter(|_| loads_filter) {
+        for word in [filter.flags.into()].iter().chain(&filter.instructions) {
+            let _ = write!(numbers, "{word:08} ");
+        }
+    }
     let mut rlimits = String::new();
     for limit in &process.rlimits {
         let _ = write!(rlimits, "{} {} {} ", limit.resource, limit.soft, limit.hard);
     }
     let paths = candidates(program, &process.env)?.into_iter().map(Ok);
-    let settings = [text(rlimits)].into_iter().chain(paths).chain([text("")]);
+    let settings = [text(rlimits), text(numbers)]
+        .into_iter()
+        .chain(paths)
+        .chain([text("")]);
     let environment = Strings::new(settings.chain(process.env.iter().map(text)))?;
     let name = [text("sortie-init")].into_iter();
     let arguments = Strings::new(name.chain(process.args.iter().map(text)))?;

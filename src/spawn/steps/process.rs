@@ -25,7 +25,10 @@ use crate::{
         plan::{Compiled, text},
         raw::{self, address},
     },
-    spec::blueprint::{Capabilities, Filter, Namespace, Process, Rlimit},
+    spec::{
+        Ulimit,
+        blueprint::{Capabilities, Filter, Namespace, Process, Rlimit},
+    },
 };
 
 /// What needs the host's `/proc`, or privileges that a user namespace takes away.
@@ -69,7 +72,8 @@ fn describe(limit: Rlimit) -> String {
         soft,
         hard,
     } = limit;
-    format!("set rlimit {resource} to {soft}:{hard}")
+    let name = Ulimit::NAMES.get(resource as usize).unwrap_or(&"unknown");
+    format!("set the rlimit {name} to {}:{}", soft as i64, hard as i64)
 }
 
 /// Returns the earlier soft and hard limit.
@@ -278,6 +282,8 @@ fn load(filter: &Filter, listener_socket: Option<RawFd>) -> Result<()> {
         len: u16::try_from(filter.instructions.len()).map_err(|_| Errno::TOOBIG)?,
         filter: filter.instructions.as_ptr().cast_mut().cast(),
     };
+    // The filter may kill the child before its exec, and a core dump would hold the launcher's memory.
+    raw::prctl(libc::PR_SET_DUMPABLE, 0, 0)?;
     let mode = libc::SECCOMP_SET_MODE_FILTER as usize;
     let arguments = [mode, filter.flags as usize, address(&program)];
     // SAFETY: reads the program, whose instructions have the layout of `sock_filter`.

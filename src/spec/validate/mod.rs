@@ -2,7 +2,10 @@
 
 mod values;
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use values::*;
 
@@ -11,6 +14,8 @@ use super::{
     Update, Userns, blueprint::IdMap, capability,
 };
 
+const SANDBOX: &str = "/sandbox";
+const MIN_MEMORY_BYTES: u64 = 256 << 10;
 const MAX_LABELS: usize = 256;
 const MAX_NAME_BYTES: usize = 256;
 const MAX_VALUE_BYTES: usize = 8192;
@@ -110,8 +115,23 @@ impl Spec {
             within("log_rotate.files", Some(rotate.files), 1..=1000)?;
         }
         each("fetch", &self.fetch, check_fetch)?;
+        let mut targets =
+            (self.mounts.iter().map(|it| &it.target)).chain(self.tmpfs.iter().map(|it| &it.target));
+        let hidden = targets.any(|target| target == Path::new(SANDBOX));
+        let reason = "a mount on /sandbox hides the files of fetch and collect; mount below it";
+        require(
+            !hidden || (self.fetch.is_empty() && self.collect.is_empty()),
+            "mounts",
+            reason,
+        )?;
         each("collect", &self.collect, |collect| {
             below("collect.path", &collect.path)?;
+            let inside = collect.path.is_relative() || collect.path.starts_with(SANDBOX);
+            require(
+                inside,
+                "collect.path",
+                "it is not in the sandbox: give a path below /sandbox",
+            )?;
             absolute("collect.to", &collect.to)
         })
     }
@@ -189,6 +209,9 @@ impl Limits {
     fn validate(&self) -> Checked {
         let nanoseconds = |span: Span| span.0.as_nanos() as u64;
         above_zero("limits.memory", self.memory.map(|size| size.0))?;
+        let starts = self.memory.is_none_or(|size| size.0 >= MIN_MEMORY_BYTES);
+        let reason = "no process starts in less than 256k (a bare number is bytes; write 64m)";
+        require(starts, "limits.memory", reason)?;
         above_zero("limits.disk", self.disk.map(|size| size.0))?;
         above_zero("limits.time", self.time.map(nanoseconds))?;
         above_zero("limits.cpu_time", self.cpu_time.map(nanoseconds))?;
