@@ -60,14 +60,29 @@ fn put(cgroups: &[PathBuf], pid: impl ToString) {
     }
 }
 
-fn freeze(cgroups: &[PathBuf], frozen: bool) {
-    let file = control_file(cgroups, &["freezer.state", "cgroup.freeze"]);
-    let words = if file.ends_with("freezer.state") {
-        ["THAWED", "FROZEN"]
-    } else {
-        ["0", "1"]
-    };
-    fs::write(file, words[usize::from(frozen)]).unwrap();
+/// Thaws when dropped, since a failed test could not end its frozen v1 processes otherwise.
+struct Frozen(PathBuf);
+
+impl Frozen {
+    fn set(&self, frozen: bool) -> std::io::Result<()> {
+        let words = match self.0.ends_with("freezer.state") {
+            true => ["THAWED", "FROZEN"],
+            false => ["0", "1"],
+        };
+        fs::write(&self.0, words[usize::from(frozen)])
+    }
+}
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        let _ = self.set(false);
+    }
+}
+
+fn freeze(cgroups: &[PathBuf]) -> Frozen {
+    let frozen = Frozen(control_file(cgroups, &["freezer.state", "cgroup.freeze"]));
+    frozen.set(true).unwrap();
+    frozen
 }
 
 /// The host's pids of all in a container.
@@ -96,8 +111,7 @@ fn nested_frozen_cgroups_with_foreign_forking_processes_are_destroyed() {
     strangers
         .iter()
         .for_each(|stranger| stranger.wait_for_stdout("ready"));
-    freeze(&deepest, true);
-    freeze(&middle, true);
+    let _frozen = [freeze(&deepest), freeze(&middle)];
 
     assert_has(&stop(&server, "job"), json!({"outcome": "stopped"}));
     assert_removed(&own);
@@ -179,14 +193,14 @@ fn a_container_that_cannot_be_removed_is_answered_for_and_finishes_by_itself_on_
     let freezer = [freezer.parent().unwrap().to_owned()];
     put(&own, stranger.pid());
     put(&freezer, stranger.pid());
-    freeze(&freezer, true);
-    let state = || fs::read_to_string(freezer[0].join("freezer.state")).unwrap();
+    let frozen = freeze(&freezer);
+    let state = || fs::read_to_string(&frozen.0).unwrap();
     wait_until("the freeze", || state() == "FROZEN\n");
 
     server.on("POST", "job/kill", Value::Null);
     let answer = server.wait("job");
     let listed = server.ids("state=destroying");
-    freeze(&freezer, false);
+    drop(frozen);
     assert_has(
         &answer,
         json!({"state": "destroying", "signal": 9, "blocked_on": {"overdue": true}}),
