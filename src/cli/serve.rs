@@ -107,7 +107,10 @@ fn parse(text: &str) -> std::result::Result<Options, String> {
     let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
         let before = error.span().and_then(|span| text.get(..span.start));
         let line = before.unwrap_or_default().matches('\n').count() + 1;
-        format!("line {line}: {}", error.message().trim())
+        // Quoted, so that a character that cannot be seen shows as an escape.
+        let shown = text.lines().nth(line - 1).unwrap_or_default();
+        let shown: String = shown.chars().take(80).collect();
+        format!("line {line}, {shown:?}: {}", error.message().trim())
     })?;
     let command = Options::augment_args(clap::Command::new("serve").no_binary_name(true));
     let mut flags = Vec::new();
@@ -164,6 +167,7 @@ mod tests {
             ("retain_cuont = 3", "did you mean retain_count?"),
             ("\n\nengines = = 3", "line 3"),
             ("retain_age = 'soon'", "is not a time"),
+            ("engines =\u{a0}1", "\\u{a0}"),
             ("engines = 0", "--engines"),
             ("[engines]\nx = 1", "engines: write a string"),
             ("help = true", "unknown key"),

@@ -9,6 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::future::join_all;
 use tokio::{
     sync::Notify,
     time::{sleep, timeout},
@@ -27,7 +28,9 @@ use crate::{
 };
 
 /// How many are measured or removed in one go.
-const BATCH: usize = 32;
+const BATCH: usize = 64;
+/// Threads for a batch. Where freeing a block waits for the disk, one falls behind the launches.
+const REMOVERS: usize = 4;
 /// Lets a batch gather, so that the task is not woken for every container.
 const GATHER: Duration = Duration::from_millis(30);
 /// Between batches, so that a backlog does not take a whole core.
@@ -195,11 +198,14 @@ async fn remove_some(front: &Front) -> bool {
     }
     // Once a result is gone, the next front cannot make up for an end that the log lacks.
     front.events.flush();
-    let removed = front.on_disk(move |directory| {
-        let remove = |key: Key| (forget(directory, &key.id, Some(&key)), key.id);
-        keys.into_iter().map(remove).collect::<Vec<_>>()
-    });
-    for ((removed, id), hold) in removed.await.into_iter().zip(holds) {
+    let shares = keys.chunks(BATCH / REMOVERS).map(<[Key]>::to_vec);
+    let removed = join_all(shares.map(|keys| {
+        front.on_disk(move |directory| {
+            let remove = |key: Key| (forget(directory, &key.id, Some(&key)), key.id);
+            keys.into_iter().map(remove).collect::<Vec<_>>()
+        })
+    }));
+    for ((removed, id), hold) in removed.await.into_iter().flatten().zip(holds) {
         if let Err(failure) = front.conclude_removal(&id, &hold, removed) {
             tracing::warn!("{id}: {}", failure.message);
         }
