@@ -53,6 +53,8 @@ fn every_example_prints_what_it_shows() {
     let mut count = 0;
     for (path, page) in pages() {
         let (rig, examples) = (Rig::new(), examples(&page));
+        // An example that names the default directory must not reach this host's own server.
+        rig.tmpfs("/var/lib", "");
         let commands = examples
             .iter()
             .map(|(command, _)| format!("{command}\nprintf {MARK}\n"));
