@@ -2,7 +2,7 @@
 
 use std::net::TcpListener;
 
-use super::{Cni, has_plugins};
+use super::{Cni, has_plugins, released};
 use crate::{harness::*, ports::payload_mounts};
 
 pub fn web(publish: &[&str]) -> Value {
@@ -52,7 +52,7 @@ fn the_bridge_connects_containers_and_publishes_ports_with_no_configuration() {
     let again = rig.run(&["--network", "bridge", "-p", "8080:81", "true"]);
     again.fails(125, "cannot publish 8080:81/tcp: address already in use");
     server.on("POST", "web/stop", Value::Null);
-    server.wait("web");
+    released(&server, "web");
     cni.assert_released();
     TcpListener::bind("0.0.0.0:8080").unwrap();
 }

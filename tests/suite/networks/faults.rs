@@ -1,6 +1,6 @@
 //! Plugins and configurations that go wrong.
 
-use super::Cni;
+use super::{Cni, released};
 use crate::harness::*;
 
 #[test]
@@ -151,7 +151,7 @@ fn launches_that_hang_hold_up_no_other_network_and_can_be_stopped() {
     for network in ["fine", "none"] {
         server.launch(network, json!({"command": ["true"], "network": network}));
         assert_has(
-            &server.wait(network),
+            &released(&server, network),
             json!({"exit_code": 0, "state": "finished"}),
         );
     }

@@ -8,7 +8,7 @@ mod recycling;
 
 use std::fs;
 
-use crate::harness::*;
+use crate::{harness::*, server::Server};
 
 /// A plugin that notes each call, runs the file `<its name>.<command>` if there is one, and else
 /// succeeds with a result that lists the plugins so far.
@@ -103,4 +103,12 @@ pub fn has_plugins() -> bool {
         report_skip("the CNI plugins are not installed (scripts/test installs them)");
     }
     found
+}
+
+/// The status after DEL. A wait does not last out a slow one.
+#[track_caller]
+fn released(server: &Server, id: &str) -> Value {
+    wait_for("the end of the cleanup", || {
+        Some(server.status(id)).filter(|status| status["state"] == "finished")
+    })
 }

@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 
-use super::{Cni, bridge, has_plugins};
+use super::{Cni, bridge, has_plugins, released};
 use crate::{harness::*, server::kill_and_wait};
 
 fn sleeper() -> Value {
@@ -26,7 +26,7 @@ fn a_live_container_gets_no_del_however_often_it_is_recovered() {
     }
     assert_eq!(cni.history(), ["ADD only"]);
     server.on("POST", "job/stop", Value::Null);
-    assert_eq!(server.wait("job")["state"], "finished");
+    released(&server, "job");
     assert_eq!(cni.history(), ["ADD only", "DEL only"]);
     rig.shell("cmp cni/added cni/deleted").ok();
 }
@@ -44,7 +44,7 @@ fn del_runs_from_the_record_when_the_namespace_and_the_file_are_gone() {
     rig.shell("rm -r cni/conf/* /run/sortie-cni/*").ok();
     server.command = rig.sortie(&["serve"]);
     server.start();
-    assert_eq!(server.wait("job")["state"], "finished");
+    released(&server, "job");
     let request = json!({"name": "net", "prevResult": {"by": "only"}});
     let del = json!({"command": "DEL", "netns": "", "request": request});
     assert_has(&cni.calls()[1], del);
@@ -66,7 +66,7 @@ fn an_add_that_outlives_its_engine_is_killed_before_del() {
     wait_until("the ADD", || std::fs::exists(rig.path("cni/hung")).unwrap());
     server.kill_engines();
     assert_has(
-        &server.wait("job"),
+        &released(&server, "job"),
         json!({"state": "finished", "exit_code": 0}),
     );
     assert_eq!(
@@ -96,7 +96,7 @@ fn a_published_port_survives_recovery_and_goes_with_a_lost_container() {
     server.kill_all();
     kill_and_wait(pid.as_i64().unwrap() as i32);
     server.start();
-    assert_eq!(server.wait("web")["state"], "finished");
+    released(&server, "web");
     cni.assert_released();
 }
 
