@@ -155,7 +155,7 @@ fn a_reservation_is_set_or_refused_where_the_kernel_ignores_it() {
 #[test]
 fn a_write_limit_slows_direct_writes_to_a_disk_in_guest() {
     let rig = Rig::new();
-    let made = rig.shell("modprobe brd rd_nr=1 rd_size=8192 && ls /dev/ram0");
+    let made = rig.shell("busybox modprobe brd rd_nr=1 rd_size=8192 && ls /dev/ram0");
     let disk = made.ok().trim().to_owned();
     let script = format!("dd if=/dev/zero of={disk} bs=64k count=48 oflag=direct");
     let limits = json!({"device_write_bps": {&disk: "1m"}});

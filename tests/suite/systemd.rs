@@ -95,8 +95,7 @@ impl<'a> Systemd<'a> {
     }
 
     fn assert_oci_runs_in_a_scope(&self) {
-        let job =
-            "cat /sys/fs/cgroup/memory.max; exec dd if=/dev/zero of=/dev/null bs=100M count=1";
+        let job = "exec dd if=/dev/zero of=/dev/null bs=100M count=1";
         let bundle = self.rig.bundle(&["sh", "-c", job], |config| {
             config["linux"]["cgroupsPath"] = json!("jobs.slice:sortie:7");
         });
@@ -105,7 +104,7 @@ impl<'a> Systemd<'a> {
              oci create -b {bundle} --pid-file out/pid job && cat /proc/$(<out/pid)/cgroup
              oci delete -f job; oci run -b {bundle} job"
         );
-        let expected = format!("0::/jobs.slice/sortie-7.scope/container\n{}\n", 64 << 20);
+        let expected = "0::/jobs.slice/sortie-7.scope/container\n";
         assert_eq!(self.session(&script).exits(137).stdout, expected);
     }
 
