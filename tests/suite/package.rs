@@ -43,7 +43,7 @@ fn restarting_the_unit_spares_containers_in_guest() {
         until [ -e /var/lib/sortie/containers/job/sandbox/ready ]; do sleep 0.1; done
         systemctl restart sortie
         sortie ls -q --state running
-        sortie kill --signal USR1 job; sortie wait job || sortie ls -q --outcome out_of_memory
+        sortie kill --signal USR1 job >/dev/null; sortie wait job || sortie ls -q --outcome out_of_memory
         sortie launch --id later -m 64m true; sortie wait later
         sortie shutdown; systemctl stop sortie-containers"
     );
