@@ -121,7 +121,8 @@ impl Terminal {
         loop {
             input.poll(PollFlags::IN).await?;
             match input.read(CHUNK_BYTES).await? {
-                chunk if chunk.is_empty() => return Ok(()),
+                // Ctrl-D, or a shell with no more input would wait for good.
+                chunk if chunk.is_empty() => return self.master.write_all("\x04".into()).await,
                 chunk => self.master.write_all(chunk).await?,
             }
             tokio::task::yield_now().await;

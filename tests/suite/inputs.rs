@@ -15,6 +15,13 @@ fn a_mistake_gets_one_line_that_names_it() {
         ("bacth -", "'batch'"),
         ("run --memroy 1g true", "'--memory'"),
         ("run -m 1,5g true", "is not a size"),
+        ("run -m 64 true", "write 64m"),
+        ("run -v /usr:/x -v /bin:/x true", "given twice"),
+        ("run --collect /tmp/x:out true", "not in the sandbox"),
+        (
+            "run --tmpfs /sandbox --collect x:out true",
+            "hides the files",
+        ),
         ("run --timeout soon true", "is not a time"),
         ("run --id ../x true", "is not an id"),
         ("run -v missing:/data true", "missing"),

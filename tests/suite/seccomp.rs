@@ -101,3 +101,18 @@ fn a_profile_that_denies_even_the_exit_ends_the_launch() {
         assert_eq!(ran.status["state"], "finished");
     }
 }
+
+#[test]
+fn a_slip_in_a_profile_that_would_allow_a_call_is_refused() {
+    let rig = Rig::new();
+    for (key, name, words) in [
+        ("syscall", "mkdir", "denies nothing"),
+        ("syscalls", " mkdir", "not the name"),
+    ] {
+        let rule = json!({"names": [name], "action": "SCMP_ACT_ERRNO"});
+        let profile = json!({"defaultAction": "SCMP_ACT_ALLOW", key: [rule]});
+        let profile = rig.write(&format!("{key}.json"), profile.to_string());
+        let refused = rig.sortie(&["run", "--seccomp", &profile, "true"]).finish();
+        refused.fails(125, words);
+    }
+}

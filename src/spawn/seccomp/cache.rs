@@ -73,6 +73,19 @@ fn compile_file(path: &Path, capabilities: u64) -> Result<Filter, SpecError> {
                 "SCMP_ACT_NOTIFY is supported by sortie-oci only".into(),
             ));
         }
+        // Unknown keys and names are skipped, as in Docker, so a slip would silently allow a call.
+        if profile.syscalls.is_empty() && profile.default_action == "SCMP_ACT_ALLOW" {
+            let message =
+                "it has no `syscalls` and denies nothing; check the spelling, or use `unconfined`";
+            return Err(SpecError(message.into()));
+        }
+        let mut names = profile.syscalls.iter().flat_map(|rule| &rule.names);
+        let is_plain = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_');
+        if let Some(name) = names.find(|name| !name.bytes().all(is_plain)) {
+            return Err(SpecError(format!(
+                "{name:.40?} is not the name of a system call"
+            )));
+        }
         compile(&profile, capabilities)
     });
     compiled.map_err(|error| SpecError(format!("{}: {error}", path.display())))

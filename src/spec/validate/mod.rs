@@ -3,14 +3,14 @@
 mod values;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
 };
 
 use values::*;
 
 use super::{
-    ExecSpec, Fetch, Limits, MountFrom, Network, Size, Span, Spec, SpecError, Stdin, Ulimit,
+    ExecSpec, Fetch, Limits, Mount, MountFrom, Network, Size, Span, Spec, SpecError, Stdin, Ulimit,
     Update, Userns, blueprint::IdMap, capability,
 };
 
@@ -83,6 +83,11 @@ impl Spec {
     }
 
     fn check_mounts(&self) -> Checked {
+        let mut targets = BTreeSet::new();
+        for Mount { target, .. } in &self.mounts {
+            let reason = format_args!("{target:?} is given twice");
+            require(targets.insert(target), "mounts.target", reason)?;
+        }
         each("mounts", &self.mounts, |mount| {
             target("mounts.target", &mount.target)?;
             if mount.from == MountFrom::Host {
