@@ -18,7 +18,8 @@ pub fn cgroups_of(pid: &Value) -> Vec<PathBuf> {
             _ => names.trim_start_matches("name="),
         };
         let is_ours = path.contains("/c") && path.contains("/sortie-");
-        is_ours.then(|| format!("/sys/fs/cgroup/{hierarchy}{path}").into())
+        let folder = format!("/sys/fs/cgroup/{hierarchy}{path}").replace("//", "/");
+        is_ours.then(|| folder.into())
     };
     listing.lines().filter_map(place).collect()
 }
