@@ -17,6 +17,8 @@ pub mod protocol;
 mod provision;
 mod recovery;
 mod release;
+#[cfg(test)]
+mod released;
 mod settings;
 mod start;
 mod state;

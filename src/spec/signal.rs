@@ -19,7 +19,6 @@ const RTMAX: i32 = 64;
 
 impl Signal {
     pub const KILL: Self = Self(libc::SIGKILL as u8);
-    pub const PIPE: Self = Self(libc::SIGPIPE as u8);
     pub const TERM: Self = Self(libc::SIGTERM as u8);
 
     pub fn from_number(number: i32) -> Option<Self> {

@@ -1,17 +1,11 @@
 //! The one way to read what people save as text: UTF-8 or UTF-16, with or without a byte order
 //! mark, with any line ending, and never without a bound on its size.
 
-use std::{
-    borrow::Cow,
-    fs::File,
-    io::{self, ErrorKind, Read},
-    path::Path,
-};
+use std::{borrow::Cow, fs::File, io::Read, path::Path};
 
 use super::{Size, SpecError, cause};
 
 const BOM: char = '\u{feff}';
-const READ_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Encoding {
@@ -210,12 +204,13 @@ impl Splitter {
 }
 
 /// The lines of a file or pipe, each as soon as it is complete.
+#[cfg(any(test, feature = "internals"))]
 pub fn lines(
     mut input: impl Read,
     max_line_bytes: usize,
-) -> impl Iterator<Item = io::Result<Line>> {
+) -> impl Iterator<Item = std::io::Result<Line>> {
     let mut splitter = Splitter::new(max_line_bytes);
-    let mut piece = vec![0; READ_BYTES];
+    let mut piece = vec![0; 64 << 10];
     std::iter::from_fn(move || {
         loop {
             match splitter.next_line() {
@@ -225,7 +220,7 @@ pub fn lines(
             match input.read(&mut piece) {
                 Ok(0) => splitter.end(),
                 Ok(count) => splitter.push(&piece[..count]),
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) if error.kind() == std::io::ErrorKind::Interrupted => {}
                 Err(error) => return Some(Err(error)),
             }
         }

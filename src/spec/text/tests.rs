@@ -65,7 +65,7 @@ fn a_bad_line_spoils_only_itself() {
 fn an_endless_input_is_refused_at_the_limit() {
     let error = read_file(Path::new("/dev/zero"), 1024).unwrap_err();
     assert!(error.0.ends_with("larger than the limit of 1 KiB"));
-    let first = lines(io::repeat(b'x'), 1024).next().unwrap().unwrap();
+    let first = lines(std::io::repeat(b'x'), 1024).next().unwrap().unwrap();
     assert!(first.text.unwrap_err().0.contains("limit of 1 KiB"));
 }
 
