@@ -164,7 +164,10 @@ fn recycled_after(server: &Server, before: &Value, after: &Value) -> Value {
         server.call("POST", path, spec.clone()).is(201)
     };
     wait_for("a recycled cgroup", || {
-        assert_has(&run(before), json!({"exit_code": 0}));
+        // A spare rests before it is handed out, which the first's does while the second runs.
+        for _ in 0..2 {
+            assert_has(&run(before), json!({"exit_code": 0}));
+        }
         Some(run(after)).filter(was_recycled)
     })
 }

@@ -205,7 +205,7 @@ fn the_cache_shares_a_filter_until_its_file_changes() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let mut cache = Cache::default();
     let mut load = || cache.filter(Some(file.path()), 0).unwrap().unwrap();
-    std::fs::write(&file, "\u{feff}{\"defaultAction\": \"SCMP_ACT_ALLOW\"}\r\n").unwrap();
+    std::fs::write(&file, "\u{feff}{\"defaultAction\": \"SCMP_ACT_LOG\"}\r\n").unwrap();
     assert!(std::sync::Arc::ptr_eq(&load(), &load()));
     std::fs::write(&file, r#"{"defaultAction": "SCMP_ACT_ERRNO"}"#).unwrap();
     assert_eq!(call(&load(), Abi::Native, "read", 0), EPERM);
