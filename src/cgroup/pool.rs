@@ -37,7 +37,11 @@ use crate::{
     },
 };
 
-const CAPACITY: usize = 256;
+const CAPACITY: usize = 10_000;
+/// More spares than this mean that containers are ending in a wave. Removing a memory cgroup visits
+/// every mounted file system on the host, so it is far cheaper once the wave has passed.
+const WAVE: usize = 256;
+const LONGEST_WAVE: Duration = Duration::from_secs(120);
 /// The kernel frees a container's namespaces and tasks a few RCU periods after its end.
 pub(super) const REST: Duration = Duration::from_millis(50);
 /// A spare that nobody took for this long is removed.
@@ -129,7 +133,22 @@ impl Pool {
         self.spares.borrow_mut().clear();
     }
 
-    fn put(&self, spare: Spare) {
+    fn next_expiry(&self) -> Option<Instant> {
+        let spares = self.spares.borrow();
+        let (oldest, newest) = (spares.front()?.since, spares.back()?.since);
+        let in_a_wave = (newest + LIFETIME).min(oldest + LONGEST_WAVE);
+        Some(if spares.len() > WAVE {
+            in_a_wave
+        } else {
+            oldest + LIFETIME
+        })
+    }
+
+    fn put(&self, mut spare: Spare) {
+        if self.spares.borrow().len() > WAVE {
+            // So many must hold no descriptors.
+            (spare.alarm, spare.held) = (None, None);
+        }
         self.spares.borrow_mut().push_back(spare);
         self.filled.notify_one();
     }
@@ -149,16 +168,10 @@ impl Spare {
 /// Removes spares as they expire. With none left it needs no timer.
 async fn expire(tree: Weak<Shared>, filled: Rc<Notify>) -> Option<()> {
     loop {
-        let oldest = tree
-            .upgrade()?
-            .pool
-            .spares
-            .borrow()
-            .front()
-            .map(|spare| spare.since);
-        match oldest {
+        let due = tree.upgrade()?.pool.next_expiry();
+        match due {
             None => filled.notified().await,
-            Some(since) if since.elapsed() < LIFETIME => sleep_until(since + LIFETIME).await,
+            Some(due) if Instant::now() < due => sleep_until(due).await,
             Some(_) => {
                 let tree = tree.upgrade()?;
                 let spare = tree.pool.spares.borrow_mut().pop_front()?;

@@ -17,6 +17,9 @@ use crate::{
     spec::{Failure, Stage, State},
 };
 
+/// With fewer live containers, a network namespace is quick to tear down.
+const CROWD: usize = 128;
+
 async fn off_thread(
     work: impl FnOnce() -> Result<(), Failure> + Send + 'static,
 ) -> Result<(), Failure> {
@@ -66,12 +69,17 @@ pub async fn network(engine: &Engine, container: &Container) -> Result<(), Failu
         // Unrecorded, it costs a second DEL.
         let _ = container.save(engine);
     }
-    match container.netns.take() {
-        Some(netns) if container.netns_reusable.get() && container.contained.get() => {
-            engine.namespaces.give_back(netns).await;
+    let Some(netns) = container.netns.take() else {
+        return Ok(());
+    };
+    if !container.netns_reusable.get() || !container.contained.get() {
+        engine.namespaces.discard(netns);
+    } else if !engine.namespaces.give_back(netns.clone()).await {
+        let live = engine.containers.borrow().len();
+        if live > CROWD {
+            // Each takes one descriptor, where a container takes several.
+            (engine.wave).hold(netns, 4 * engine.capacity.saturating_sub(live));
         }
-        Some(netns) => engine.namespaces.discard(netns),
-        None => {}
     }
     Ok(())
 }

@@ -8,6 +8,7 @@ mod ports;
 mod settings;
 #[cfg(test)]
 mod tests;
+mod wave;
 
 #[cfg(any(test, feature = "internals"))]
 pub use cni::fuzz::fuzz;
@@ -17,3 +18,4 @@ pub use netns::Netns;
 pub use pool::Pool;
 pub use ports::{Ports, Watch};
 pub use settings::Settings;
+pub use wave::Wave;

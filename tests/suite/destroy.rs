@@ -148,7 +148,7 @@ fn a_cgroup_that_is_busy_after_an_oom_kill_is_removed_later() {
     let status = server.launch_script("job", script, json!({"limits": {"memory": "15m"}}));
     let own = cgroups_of(&status["pid"]);
     let events = control_file(&own, &["memory.oom_control", "memory.events"]);
-    let busy = events.parent().unwrap();
+    let busy = &events.parent().unwrap().canonicalize().unwrap();
     mount_bind(busy, busy).unwrap();
     fs::write(
         format!("{}/go", status["sandbox_path"].as_str().unwrap()),

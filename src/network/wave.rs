@@ -1,0 +1,43 @@
+//! Holds dead network namespaces back while many containers are ending.
+//!
+//! To tear one down, the kernel looks for each of its sysfs entries in every sysfs that is mounted
+//! on the host. That is one for each live container, so the teardown is cheap once they are gone.
+
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+    time::Duration,
+};
+
+use tokio::time::{Instant, sleep};
+
+use super::Netns;
+
+/// A wave is over when no container has ended for this long.
+const QUIET: Duration = Duration::from_millis(500);
+const LONGEST: Duration = Duration::from_secs(120);
+
+#[derive(Default)]
+pub struct Wave {
+    held: Rc<RefCell<Vec<Netns>>>,
+    grew: Rc<Cell<bool>>,
+}
+
+impl Wave {
+    /// Lets go of `netns` when the wave is over, or when more than `room` are held.
+    pub fn hold(&self, netns: Netns, room: usize) {
+        let mut held = self.held.borrow_mut();
+        if held.is_empty() {
+            let (held, grew, began) = (self.held.clone(), self.grew.clone(), Instant::now());
+            tokio::task::spawn_local(async move {
+                while grew.replace(false) && began.elapsed() < LONGEST {
+                    sleep(QUIET).await;
+                }
+                held.take();
+            });
+        }
+        held.truncate(room.max(1));
+        held.push(netns);
+        self.grew.set(true);
+    }
+}
