@@ -10,6 +10,7 @@ use bytes::Bytes;
 use hyper::{Method, StatusCode};
 use rustix::process::Signal;
 use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
 use tokio::time::sleep;
 
 use super::{
@@ -195,6 +196,13 @@ impl Server {
             refusal(&reply).context(action.to_owned())
         );
         Ok(())
+    }
+
+    /// What a route below a container answers, be it an error.
+    pub async fn ask(&self, method: Method, id: &str, route: &str, body: Value) -> Result<Value> {
+        let path = format!("/v1/containers/{id}{route}");
+        let reply = self.send(method, &path, body.to_string().into()).await?;
+        serde_json::from_slice(&reply.body).with_context(|| refusal(&reply))
     }
 
     pub async fn forget(&self, id: &str) -> Result<()> {

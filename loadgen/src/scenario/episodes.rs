@@ -3,14 +3,16 @@
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 use fastrand::Rng;
+use hyper::Method;
 use serde_json::json;
 use tokio::time::sleep;
 
 use super::{
-    Scenario,
+    Fault, Scenario,
     fixtures::{CRASHING, HANGING, SUBNET_PREFIX, Tmpfs, WORKING},
-    mix::{INPUT_CODE, Scene},
+    mix::{INPUT_CODE, SHORTAGES, Scene},
 };
 use crate::{
     case::Work,
@@ -33,14 +35,19 @@ pub enum Episode {
     Mishap,
     Listener,
     Fetch,
+    Collect,
+    Exec,
+    Update,
+    Userns,
+    Terminal,
     BadPlugin,
     Frozen,
     Busy,
 }
 
 /// How often each episode comes in a storm and in a soak.
-const WEIGHTS: [(Episode, u32, u32); 12] = [
-    (Episode::Echo, 20, 104),
+const WEIGHTS: [(Episode, u32, u32); 17] = [
+    (Episode::Echo, 20, 76),
     (Episode::Network, 25, 8),
     (Episode::Oom, 15, 8),
     (Episode::Stop, 25, 24),
@@ -49,6 +56,11 @@ const WEIGHTS: [(Episode, u32, u32); 12] = [
     (Episode::Mishap, 0, 14),
     (Episode::Listener, 0, 4),
     (Episode::Fetch, 0, 6),
+    (Episode::Collect, 0, 6),
+    (Episode::Exec, 0, 6),
+    (Episode::Update, 0, 6),
+    (Episode::Userns, 0, 6),
+    (Episode::Terminal, 0, 4),
     (Episode::BadPlugin, 0, 2),
     (Episode::Frozen, 0, 4),
     (Episode::Busy, 0, 2),
@@ -88,6 +100,25 @@ impl Episode {
             Self::Mishap => scene.run(&mishap(scene, rng)).await.map(drop),
             Self::Listener => scene.run(&listener(scene, rng)).await.map(drop),
             Self::Fetch => scene.run(&fetcher(scene)).await.map(drop),
+            Self::Collect => collect(scene).await,
+            Self::Exec => exec(scene).await,
+            Self::Update => update(scene).await,
+            Self::Userns => {
+                let map = json!({"uid_map": [{"container": 0, "host": 100_000, "size": 65_536}]});
+                scene
+                    .run(&echo(scene, rng).with("userns", map))
+                    .await
+                    .map(drop)
+            }
+            Self::Terminal => {
+                let task = Task::shell(
+                    scene.new_id(),
+                    scene.job,
+                    "[ -t 1 ] && exit 5",
+                    Ending::Code(5),
+                );
+                scene.run(&task.with("tty", true)).await.map(drop)
+            }
             Self::BadPlugin => bad_plugin(scene, rng).await,
             Self::Frozen => frozen(scene).await,
             Self::Busy => busy(scene, rng).await,
@@ -188,13 +219,18 @@ async fn pod(scene: &Scene<'_>, rng: &mut Rng) -> Result<()> {
 }
 
 fn over_a_limit(scene: &Scene, rng: &mut Rng) -> Task {
-    let (script, limits, outcome) = match rng.u8(..5) {
+    let (script, limits, outcome) = match rng.u8(..6) {
         0 => (
             "while :; do :; done",
             json!({"cpu_time": "20ms"}),
             "cpu_time_exceeded",
         ),
         1 | 2 => ("exec yes", json!({"output": "64k"}), "output_exceeded"),
+        3 => (
+            "until dd if=/dev/zero of=/tmp/big bs=1M count=2 2>&-; do :; done",
+            json!({"disk": "1m"}),
+            "disk_exceeded",
+        ),
         _ => ("exec sleep 3600", json!({"time": "30ms"}), "timed_out"),
     };
     Task::shell(scene.new_id(), scene.job, script, Ending::Outcome(outcome)).with("limits", limits)
@@ -232,6 +268,59 @@ fn fetcher(scene: &Scene) -> Task {
     let script = "read code </sandbox/input; exit $code";
     let input = json!([{"url": scene.input().to_str(), "to": "input"}]);
     Task::shell(scene.new_id(), scene.job, script, Ending::Code(INPUT_CODE)).with("fetch", input)
+}
+
+async fn collect(scene: &Scene<'_>) -> Result<()> {
+    let id = scene.new_id();
+    let (to, script) = (
+        scene.input().with_file_name(&id),
+        format!("echo {id} >result; exit 0"),
+    );
+    let task = Task::shell(id, scene.job, script, Ending::Code(0));
+    let task = task.with("collect", json!([{"path": "result", "to": to.to_str()}]));
+    let status = scene.run(&task).await?;
+    let result = host::read(&to);
+    let _ = std::fs::remove_file(&to);
+    let excused = scene.saw(&SHORTAGES) || status.outcome() != "exited";
+    ensure!(
+        excused || result.trim() == task.id,
+        "{}: {result:?} was collected: it is {status}",
+        task.id
+    );
+    Ok(())
+}
+
+/// A further command dies with the front or the engine, and may meet a shortage.
+async fn exec(scene: &Scene<'_>) -> Result<()> {
+    let task = sleeper(scene);
+    if scene.start(&task).await?.is_none() {
+        return Ok(());
+    }
+    let command =
+        json!({"command": ["/bin/sh", "-c", "read line; echo $line; exit 7"], "stdin": task.id});
+    let answer = scene.ask(&task, Method::POST, "/exec", command).await?;
+    let right = answer["exit_code"] == 7 && answer["stdout"] == format!("{}\n", task.id);
+    ensure!(
+        right || scene.saw(Fault::value_variants()),
+        "{}: its exec gave {answer}",
+        task.id
+    );
+    stop(scene, &task).await
+}
+
+/// Only the new limit can end it, so an update that is forgotten leaves it stuck.
+async fn update(scene: &Scene<'_>) -> Result<()> {
+    let task = Task::sleeping(scene.new_id(), scene.job, Ending::Outcome("timed_out"));
+    if scene.start(&task).await?.is_none() {
+        return Ok(());
+    }
+    let limits = json!({"limits": {"memory": "64m", "time": "200ms"}});
+    let answer = scene.ask(&task, Method::PATCH, "", limits).await?;
+    scene
+        .finish(&task)
+        .await
+        .map(drop)
+        .with_context(|| format!("its update gave {answer}"))
 }
 
 async fn bad_plugin(scene: &Scene<'_>, rng: &mut Rng) -> Result<()> {

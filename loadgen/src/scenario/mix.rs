@@ -2,11 +2,12 @@
 //!
 //! Every command first appends its id to a shared file, the ledger, which so tells how often it ran.
 
-use std::{cell::RefCell, collections::HashMap, fs, path::PathBuf};
+use std::{cell::RefCell, collections::HashMap, fs, os::unix::fs::PermissionsExt, path::PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
-use serde_json::json;
+use hyper::Method;
+use serde_json::{Value, json};
 
 use super::{
     Fault, episodes,
@@ -24,7 +25,7 @@ use crate::{
 /// What the file at [`Scene::input`] holds.
 pub const INPUT_CODE: i32 = 42;
 const ENGINE_DEATHS: [Fault; 2] = [Fault::Engine, Fault::All];
-const SHORTAGES: [Fault; 3] = [Fault::Disk, Fault::Descriptors, Fault::Pids];
+pub const SHORTAGES: [Fault; 3] = [Fault::Disk, Fault::Descriptors, Fault::Pids];
 
 struct Mix<'a> {
     bench: &'a Bench<'a>,
@@ -54,6 +55,8 @@ pub async fn run<'a>(bench: &'a Bench<'a>, pace: &Pace) -> Result<()> {
     };
     fs::create_dir(&mix.ledger)?;
     fs::write(mix.ledger.join("ran"), "")?;
+    // For the jobs in user namespaces.
+    fs::set_permissions(mix.ledger.join("ran"), fs::Permissions::from_mode(0o666))?;
     fs::write(mix.ledger.join("input"), format!("{INPUT_CODE}\n"))?;
     let play = async |ticket: Ticket| {
         let mut rng = Rng::with_seed(bench.settings.seed.rotate_left(32) ^ ticket.number);
@@ -114,7 +117,7 @@ impl Scene<'_> {
         self.saw(&ENGINE_DEATHS) || self.saw(&SHORTAGES)
     }
 
-    fn saw(&self, kinds: &[Fault]) -> bool {
+    pub fn saw(&self, kinds: &[Fault]) -> bool {
         self.mix.history.any_since(self.mark, kinds)
     }
 
@@ -152,6 +155,18 @@ impl Scene<'_> {
         self.step(task, self.mix.server.act(&task.id, action)).await
     }
 
+    /// See [`Server::ask`].
+    pub async fn ask(
+        &self,
+        task: &Task,
+        method: Method,
+        route: &str,
+        body: Value,
+    ) -> Result<Value> {
+        self.step(task, self.mix.server.ask(method, &task.id, route, body))
+            .await
+    }
+
     /// Waits for the end, judges it, and has the record removed.
     pub async fn finish(&self, task: &Task) -> Result<Status> {
         let (bench, server) = (self.mix.bench, self.mix.server);
@@ -170,6 +185,12 @@ impl Scene<'_> {
             return match status.outcome() {
                 "start_failed" if self.is_disturbed() => Ok(never()),
                 "lost" if self.saw(&ENGINE_DEATHS) && status.times.running.is_none() => Ok(never()),
+                // A terminal hangs up when its engine dies.
+                "signaled" | "exited"
+                    if self.saw(&ENGINE_DEATHS) && task.fields.contains_key("tty") =>
+                {
+                    Ok(Claim::AtMostOnce)
+                }
                 // The shell could not fork.
                 "exited" if self.saw(&[Fault::Pids]) && status.exit_code == Some(2) => {
                     Ok(Claim::Once)
