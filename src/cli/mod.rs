@@ -20,7 +20,7 @@ mod tests;
 
 use std::{env, path::PathBuf, process::ExitCode};
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::{
     engine,
@@ -127,13 +127,27 @@ async fn sweep(directory: &Directory) {
     engine::sweep(directory).await.iter().for_each(error::warn);
 }
 
+/// Scripts and unit files turn a variable off by emptying it.
+fn without_empty_variables(command: clap::Command) -> clap::Command {
+    let is_empty = |name| env::var_os(name).is_some_and(|value| value.is_empty());
+    let unless_empty =
+        |flag: clap::Arg| match flag.get_env().map(ToOwned::to_owned).is_some_and(is_empty) {
+            true => flag.env(None),
+            false => flag,
+        };
+    command
+        .mut_args(unless_empty)
+        .mut_subcommands(without_empty_variables)
+}
+
 /// The `sortie` program.
 pub fn main() -> ExitCode {
     // How sortie starts itself. It is no part of the interface, so the parser does not know it.
     if env::args_os().nth(1).is_some_and(|word| word == "__engine") {
         return engine::process_main();
     }
-    let done = match Cli::try_parse() {
+    let matches = without_empty_variables(Cli::command()).try_get_matches();
+    let done = match matches.and_then(|mut matches| Cli::from_arg_matches_mut(&mut matches)) {
         Ok(cli) => dispatch(cli.command, &cli.global),
         Err(error) => error::usage(&error),
     };

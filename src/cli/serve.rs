@@ -113,15 +113,17 @@ fn parse(text: &str) -> std::result::Result<Options, String> {
         format!("line {line}, {shown:?}: {}", error.message().trim())
     })?;
     let command = Options::augment_args(clap::Command::new("serve").no_binary_name(true));
+    let command = super::without_empty_variables(command);
     let mut flags = Vec::new();
     for (key, value) in &table {
         let name = key.to_lowercase().replace('_', "-");
         let longs = || command.get_arguments().filter_map(|flag| flag.get_long());
         if !longs().any(|long| long == name) {
-            let likeness = |long: &&str| (strsim::jaro_winkler(long, &name) * 1e6) as u32;
-            let nearest = longs().max_by_key(likeness).unwrap_or_default();
-            let nearest = nearest.replace('-', "_");
-            return Err(format!("{key:.100}: unknown key; did you mean {nearest}?"));
+            let advice = match crate::spec::text::nearest(&name, longs()) {
+                Some(nearest) => format!("did you mean {}?", nearest.replace('-', "_")),
+                None => "the keys are the flags of sortie serve --help".into(),
+            };
+            return Err(format!("{key:.100}: unknown key; {advice}"));
         }
         let values = value
             .as_array()

@@ -85,13 +85,10 @@ pub fn parse(name: &str) -> Result<u64, String> {
         return Ok(1 << number);
     }
     let shown: String = bare.chars().take(40).collect();
-    let nearest = NAMES
-        .iter()
-        .min_by_key(|known| strsim::levenshtein(known, &shown));
-    let nearest = nearest.unwrap_or(&"ALL");
-    Err(format!(
-        "{shown:?} is not a capability: did you mean {nearest}?"
-    ))
+    Err(match super::text::nearest(bare, NAMES) {
+        Some(nearest) => format!("{shown:?} is not a capability: did you mean {nearest}?"),
+        None => format!("{shown:?} is not a capability: see capabilities(7)"),
+    })
 }
 
 /// `DEFAULT` after `--cap-add` and `--cap-drop`. As in Docker, a name outranks `ALL`.

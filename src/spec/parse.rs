@@ -86,10 +86,36 @@ fn explain(field: &str, error: &serde_json::Error) -> SpecError {
         let reason = r#"write a list of words, such as ["sh", "-c", "echo hello"]"#;
         return SpecError::at(field, reason);
     }
-    SpecError::at(field, &suggest(reason).unwrap_or_else(|| reason.into()))
+    SpecError::at(
+        field,
+        &suggest(reason).unwrap_or_else(|| in_json_words(reason)),
+    )
 }
 
-/// Rewrites serde's "unknown field `a`, expected one of `b`, `c`" to name the nearest only.
+/// Serde says what it expected by Rust's names.
+fn in_json_words(reason: &str) -> String {
+    let Some((found, expected)) = reason.rsplit_once(", expected ") else {
+        return reason.into();
+    };
+    let expected = match expected {
+        "a sequence" => "a list",
+        "a boolean" => "true or false",
+        "path string" => "a path",
+        "i64" => "a whole number",
+        "u16" => "a whole number from 0 to 65535",
+        "u32" | "u64" => "a whole number, not negative",
+        _ if expected == "a map" || expected.starts_with("struct ") => "an object",
+        _ => expected,
+    };
+    let found = match found {
+        "invalid type: sequence" => "invalid type: list",
+        "invalid type: map" => "invalid type: object",
+        _ => found,
+    };
+    format!("{found}, expected {expected}")
+}
+
+/// Rewrites serde's "unknown field `a`, expected one of `b`, `c`" to name the nearest, if one is near.
 fn suggest(reason: &str) -> Option<String> {
     let rest = reason.strip_prefix("unknown field `")?;
     let (given, expected) = rest.rsplit_once("`, expected ")?;
@@ -104,7 +130,10 @@ fn suggest(reason: &str) -> Option<String> {
         let here = |name, shown| known.contains(&name).then_some(shown);
         here(outer, field).or(here(inner, inner))
     });
-    let likeness = |name: &&str| (strsim::jaro_winkler(name, &plain) * 1e6) as u32;
-    let nearest = synonym.or_else(|| known.iter().copied().max_by_key(likeness))?;
-    Some(format!("unknown field; did you mean {nearest}?"))
+    Some(
+        match synonym.or_else(|| text::nearest(&plain, known.iter().copied())) {
+            Some(nearest) => format!("unknown field; did you mean {nearest}?"),
+            None => format!("unknown field; the fields are {}", known.join(", ")),
+        },
+    )
 }

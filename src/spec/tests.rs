@@ -33,6 +33,10 @@ fn an_unknown_field_gets_the_nearest_known_one() {
             "comand: unknown field; did you mean command?",
         ),
         (json!({"memory": 1}), "did you mean limits.memory?"),
+        (
+            json!({"limits": {"quux": 1}}),
+            "unknown field; the fields are memory, ",
+        ),
         (json!({"Stop-Signal": 1}), "did you mean stop_signal?"),
         (
             json!({"limits": {"timeout": 1}}),
@@ -61,6 +65,15 @@ fn what_is_not_a_spec_is_told_why() {
         "command: write a list of words",
     );
     refused(checked("{}"), "nothing to run");
+    refused(
+        with(json!({"env": ["A=1"]})),
+        "env: invalid type: list, expected an object",
+    );
+    refused(with(json!({"limits": 5})), "expected an object");
+    refused(
+        with(json!({"limits": {"pids": -1}})),
+        "expected a whole number, not negative",
+    );
     let nested = format!(r#"{{"network_args": {{"a": {}"#, "[".repeat(100_000));
     refused(checked(&nested), "recursion limit");
 }

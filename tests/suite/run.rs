@@ -178,3 +178,12 @@ fn many_runs_share_one_directory_and_one_wins_an_id() {
     let winners = outputs.iter().filter(|output| output.code != 125);
     assert_eq!(winners.map(Output::ok).collect::<Vec<_>>(), ["won\n"]);
 }
+
+#[test]
+fn an_empty_variable_is_an_unset_one() {
+    let rig = Rig::new();
+    let script = "mkdir state && export XDG_STATE_HOME=$PWD/state && chmod 777 state && cp $(which sortie) . &&
+        SORTIE_PULL= SORTIE_FETCH_STALL= sortie run echo hello &&
+        SORTIE_DIR= setpriv --reuid 1000 --regid 1000 --clear-groups ./sortie image prune && ls state";
+    assert_eq!(rig.shell(script).ok(), "hello\nfreed 0 B\nsortie\n");
+}

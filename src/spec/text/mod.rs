@@ -92,6 +92,17 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     text.chars().map(shown).collect()
 }
 
+/// The known name that `given` is most likely a slip for, if it is like any.
+pub fn nearest<'a>(given: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    const ALIKE: f64 = 0.75;
+    let given: String = given.chars().take(64).collect();
+    let scored = known
+        .into_iter()
+        .map(|name| (strsim::jaro_winkler(name, &given), name));
+    let (likeness, name) = scored.max_by(|a, b| a.0.total_cmp(&b.0))?;
+    (likeness >= ALIKE).then_some(name)
+}
+
 /// A line that is not blank, without the space around it.
 #[derive(Debug, PartialEq)]
 pub struct Line {
