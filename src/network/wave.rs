@@ -24,7 +24,7 @@ pub struct Wave {
 }
 
 impl Wave {
-    /// Lets go of `netns` when the wave is over, or when more than `room` are held.
+    /// Lets go of `netns` when the wave is over, or when another comes and `room` are held.
     pub fn hold(&self, netns: Netns, room: usize) {
         let mut held = self.held.borrow_mut();
         if held.is_empty() {
@@ -36,8 +36,38 @@ impl Wave {
                 held.take();
             });
         }
-        held.truncate(room.max(1));
+        held.truncate(room.saturating_sub(1));
         held.push(netns);
         self.grew.set(true);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs::File, os::fd::OwnedFd, sync::Arc};
+
+    use super::*;
+
+    #[test]
+    fn a_wave_holds_no_more_than_its_room_and_lets_go_when_it_is_over() {
+        let check = async {
+            let wave = Wave::default();
+            let hold = |_| {
+                let netns = Netns::from(OwnedFd::from(File::open("/dev/null").unwrap()));
+                let watched = Arc::downgrade(netns.fd());
+                wave.hold(netns, 3);
+                watched
+            };
+            let watched = [(); 10].map(hold);
+            let open = || watched.iter().filter(|it| it.strong_count() > 0).count();
+            assert_eq!(open(), 3);
+            let over = async {
+                while open() > 0 {
+                    sleep(QUIET / 10).await;
+                }
+            };
+            tokio::time::timeout(LONGEST / 2, over).await.unwrap();
+        };
+        crate::ring::block_on(check).unwrap();
     }
 }
