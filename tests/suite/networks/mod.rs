@@ -89,7 +89,8 @@ impl<'a> Cni<'a> {
         // The kernel removes the interfaces of a dead namespace a little later.
         wait_until("the interfaces to go", || {
             let left = self.rig.shell(leftovers).stdout;
-            assert!(left.lines().all(|line| line.contains("veth")), "{left}");
+            let is_interface = |line: &str| line.contains(" link/ether ");
+            assert!(left.lines().all(is_interface), "{left}");
             left.is_empty()
         });
     }
