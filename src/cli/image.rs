@@ -47,8 +47,9 @@ pub enum Image {
     /// Remove images; the files of one in use stay until a later prune, pull or import
     #[command(after_help = "Examples:\n  sortie image rm debian:12")]
     Rm {
+        /// A name, or an id from `image ls`, which stands for all its names
         #[arg(required = true, value_name = "IMAGE")]
-        images: Vec<Reference>,
+        images: Vec<String>,
     },
     /// Free the space of images that have neither a name nor a container
     #[command(after_help = "Examples:\n  sortie image prune")]
@@ -117,9 +118,28 @@ fn list(store: &Store, global: &Global) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn remove(store: &Store, names: &[Reference], global: &Global) -> Result<ExitCode> {
+/// As in Docker, a name goes before an id.
+fn names_of(image: &str, listed: &[Listing]) -> Result<Vec<Reference>> {
+    const SHORT_ID: usize = 12;
+    let name: Reference = image.parse()?;
+    let digits = image.strip_prefix("sha256:").unwrap_or(image);
+    let has_id = |it: &&Listing| digits.len() >= SHORT_ID && it.id.hex().starts_with(digits);
+    let names = listed.iter().filter(has_id).map(|it| Ok(it.name.parse()?));
+    let names: Vec<_> = names.collect::<Result<_>>()?;
+    let is_name = listed.iter().any(|it| it.name == name.to_string());
+    Ok(if is_name || names.is_empty() {
+        vec![name]
+    } else {
+        names
+    })
+}
+
+fn remove(store: &Store, images: &[String], global: &Global) -> Result<ExitCode> {
+    // A name that is damaged cannot be listed, and can still be removed.
+    let listed = store.list().unwrap_or_default();
+    let names = images.iter().map(|image| names_of(image, &listed));
     let mut code = ExitCode::SUCCESS;
-    for name in names {
+    for name in &names.collect::<Result<Vec<_>>>()?.concat() {
         match store.remove(name) {
             Ok(()) if global.json => print::json(&json!({"removed": name.to_string()}))?,
             Ok(()) => print::line(name)?,

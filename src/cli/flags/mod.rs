@@ -136,9 +136,9 @@ struct NetworkFlags {
     /// none, host, bridge or the name of a CNI network
     #[arg(long, alias = "net", value_name = "NAME", default_value_t)]
     network: Network,
-    /// Forward a host port, such as 8080:80 or 127.0.0.1:53:53/udp; repeatable
-    #[arg(short, long, value_name = "MAPPING")]
-    publish: Vec<Publish>,
+    /// Forward host ports, such as 8080:80, 127.0.0.1:53:53/udp or 7000-7009:6000-6009; repeatable
+    #[arg(short, long, value_name = "MAPPING", value_parser = values::publish)]
+    publish: Vec<Box<[Publish]>>,
     /// Pass a capability argument to the CNI plugins; repeatable
     #[arg(long, value_name = "NAME=JSON", value_parser = values::network_arg)]
     network_arg: Vec<(String, serde_json::Value)>,
@@ -226,7 +226,7 @@ impl SpecFlags {
                 files: files.log_files.unwrap_or_else(LogRotate::default_files),
             }),
             network: network.network,
-            publish: network.publish,
+            publish: network.publish.concat(),
             network_args: network.network_arg.into_iter().collect(),
             ports,
             parent: network.parent,

@@ -71,6 +71,20 @@ fn limit_and_privilege_flags_give_the_spec_that_json_does() {
 }
 
 #[test]
+fn a_published_range_is_a_mapping_for_each_port() {
+    let publish = ["1:2", "[::1]:7000:80/udp", "[::1]:7001:81/udp"];
+    same(
+        "--net bridge -p 1:2 -p [::1]:7000-7001:80-81/udp x",
+        json!({"network": "bridge", "publish": publish, "command": ["x"]}),
+    );
+    assert!(
+        values::publish("7000-7002:80-81")
+            .unwrap_err()
+            .contains("differ in length")
+    );
+}
+
+#[test]
 fn an_env_file_may_be_written_for_docker_or_for_a_shell() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let text = "\u{feff}# note\r\nA=1\r\n\r\n export B = two words \nexport C=\" x \"\nD='a'\nE=#\nUNSET_\n";

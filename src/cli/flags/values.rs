@@ -3,7 +3,7 @@
 use std::{fmt::Display, str::FromStr};
 
 use crate::spec::{
-    Collect, Device, Fetch, Mount, MountFrom, PortRange, Tmpfs, Ulimit, blueprint::IdMap,
+    Collect, Device, Fetch, Mount, MountFrom, PortRange, Publish, Tmpfs, Ulimit, blueprint::IdMap,
 };
 
 type Parsed<T> = Result<T, String>;
@@ -32,6 +32,22 @@ pub fn network_arg(text: &str) -> Parsed<(String, serde_json::Value)> {
 pub fn port_ranges(text: &str) -> Parsed<Box<[PortRange]>> {
     let ranges = text.split(',').filter(|range| !range.trim().is_empty());
     ranges.map(part).collect()
+}
+
+/// Two ranges of one length stand for a mapping of each port.
+pub fn publish(text: &str) -> Parsed<Box<[Publish]>> {
+    let (ports, protocol) = text.split_once('/').unwrap_or((text, "tcp"));
+    let Some((outside, inside)) = ports.rsplit_once(':').filter(|_| ports.contains('-')) else {
+        return Ok([part(text)?].into());
+    };
+    let (address, outside) = outside.split_at(outside.rfind(':').map_or(0, |at| at + 1));
+    let [outside, inside] =
+        [part::<PortRange>(outside)?, part(inside)?].map(|it| it.first..=it.last);
+    if outside.len() != inside.len() {
+        return Err("the two ranges differ in length".into());
+    }
+    let mapping = |(from, to)| part(&format!("{address}{from}:{to}/{protocol}"));
+    outside.zip(inside).map(mapping).collect()
 }
 
 pub fn volume(text: &str) -> Parsed<Mount> {

@@ -19,6 +19,11 @@ fn a_root_tarball_is_the_same_image_however_it_arrives() {
     rig.shell("sortie image rm b c && sortie image import root.tar a")
         .ok();
     assert_eq!((layers(&rig), stored(&rig, "records")), (1, 1));
+
+    let by_id = "sortie image import root.tar b && set -- $(sortie image ls | tail -n 1) &&
+        sortie image rm $2";
+    rig.shell(by_id).ok();
+    assert_store_is_empty(&rig);
 }
 
 #[test]
