@@ -10,7 +10,8 @@ use super::{Size, Spec, text};
 pub struct SpecError(pub String);
 
 /// An error quotes what it was given, which may be most of a spec.
-const MAX_MESSAGE_CHARS: usize = 400;
+const MAX_FIELD_CHARS: usize = 100;
+const MAX_REASON_CHARS: usize = 400;
 
 /// What other launchers and sortie's own flags call the fields of a spec.
 const SYNONYMS: [(&str, &[&str]); 13] = [
@@ -30,21 +31,25 @@ const SYNONYMS: [(&str, &[&str]); 13] = [
 ];
 
 impl SpecError {
-    /// Keeps the two ends of a long message, and escapes what would break its line.
+    /// Shortens the field and the reason apart, so that neither crowds out the other.
     pub(super) fn at(field: &str, reason: &str) -> Self {
+        let reason = ends(reason, MAX_REASON_CHARS);
         let whole = match field {
-            "" | "." | "?" => reason.to_owned(),
-            _ => format!("{field}: {reason}"),
+            "" | "." | "?" => reason,
+            _ => format!("{}: {reason}", ends(field, MAX_FIELD_CHARS)),
         };
-        let kept: String = match whole.chars().count().checked_sub(MAX_MESSAGE_CHARS) {
-            None | Some(0) => whole,
-            Some(excess) => {
-                let half = MAX_MESSAGE_CHARS / 2;
-                let head = whole.chars().take(half).chain("...".chars());
-                head.chain(whole.chars().skip(half + excess)).collect()
-            }
-        };
-        Self(text::printable(&kept).into())
+        Self(text::printable(&whole).into())
+    }
+}
+
+/// All of `text`, or `most` characters from its two ends.
+fn ends(text: &str, most: usize) -> String {
+    match text.chars().count().saturating_sub(most) {
+        0 => text.to_owned(),
+        excess => {
+            let head = text.chars().take(most / 2).chain("...".chars());
+            head.chain(text.chars().skip(most / 2 + excess)).collect()
+        }
     }
 }
 
