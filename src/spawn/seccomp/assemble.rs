@@ -1,19 +1,28 @@
 //! A policy as classic BPF: a binary search over ranges of numbers. BPF jumps only forward, so the
 //! program is written from its end, and every target is known when its jump is made.
+//!
+//! The kernel compiles it anew for every container, at a cost that grows with its length. So the
+//! 32-bit ABIs test up to 32 numbers at once against a mask. The native one does not, because the
+//! kernel skips the filter for a call only where plain comparisons show that it is allowed.
 
 use libc::{
-    BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_LD, BPF_RET, BPF_W,
+    BPF_ABS, BPF_ALU, BPF_AND, BPF_IMM, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JGT, BPF_JMP, BPF_JSET,
+    BPF_LD, BPF_LSH, BPF_MISC, BPF_RET, BPF_W, BPF_X,
 };
 
 use super::{
     numbers::{AUDIT_X86, AUDIT_X86_64, Abi, X32_BIT},
     policy::{Condition, Operator, Policy, Verdict},
+    spans::{self, Span},
 };
 
 // Offsets in `seccomp_data`.
 const NUMBER: u32 = 0;
 const ARCHITECTURE: u32 = 4;
 const ARGUMENTS: u32 = 16;
+
+const COPY_A_TO_X: u32 = BPF_MISC;
+const COPY_X_TO_A: u32 = BPF_MISC | 0x80;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Target {
@@ -22,30 +31,26 @@ enum Target {
     At(usize),
 }
 
+const KILL: Target = Target::Return(libc::SECCOMP_RET_KILL_PROCESS);
+
 #[derive(Default)]
-struct Assembler {
+struct Assembler<'a> {
     reversed: Vec<u64>,
     /// Where each action was last returned.
     returns: Vec<(u32, usize)>,
+    /// Where the conditions of a verdict are tested, by whether arguments have 64 bits.
+    verdicts: Vec<(&'a Verdict, bool, Target)>,
 }
 
 pub fn program(policy: &Policy) -> Vec<u64> {
     let mut code = Assembler::default();
-    let kill = Target::Return(libc::SECCOMP_RET_KILL_PROCESS);
-    let search = |code: &mut Assembler, wanted| {
-        let found = policy.abis.iter().find(|(abi, _)| *abi == wanted);
-        found.map_or(kill, |(abi, ranges)| {
-            code.search(ranges, *abi == Abi::Native)
-        })
-    };
-    let x86 = search(&mut code, Abi::X86);
-    let x86 = code.load(NUMBER, x86);
-    let foreign = code.branch(BPF_JEQ, AUDIT_X86, x86, kill);
-    let x32 = search(&mut code, Abi::X32);
+    let x86 = code.abi(policy, Abi::X86);
+    let foreign = code.branch(BPF_JEQ, AUDIT_X86, x86, KILL);
+    let x32 = code.abi(policy, Abi::X32);
     // A tracer skips a call by making its number -1.
     let skipped = Target::Return(libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32);
     let x32 = code.branch(BPF_JEQ, u32::MAX, skipped, x32);
-    let native = search(&mut code, Abi::Native);
+    let native = code.abi(policy, Abi::Native);
     let own = code.branch(BPF_JGE, X32_BIT, x32, native);
     let own = code.load(NUMBER, own);
     let start = code.branch(BPF_JEQ, AUDIT_X86_64, own, foreign);
@@ -54,7 +59,7 @@ pub fn program(policy: &Policy) -> Vec<u64> {
     code.reversed
 }
 
-impl Assembler {
+impl<'a> Assembler<'a> {
     fn emit(&mut self, code: u32, yes: usize, no: usize, constant: u32) -> usize {
         let jumps = (yes as u64) << 16 | (no as u64) << 24;
         self.reversed
@@ -111,17 +116,51 @@ impl Assembler {
         self.step(BPF_LD | BPF_W | BPF_ABS, offset, next)
     }
 
-    /// `wide`: whether arguments have 64 bits.
-    fn search(&mut self, ranges: &[(u32, Verdict)], wide: bool) -> Target {
-        if let [(_, verdict)] = ranges {
-            return self.verdict(verdict, wide);
+    /// The native part expects the number to be loaded.
+    fn abi(&mut self, policy: &'a Policy, abi: Abi) -> Target {
+        let Some((_, ranges)) = policy.abis.iter().find(|(known, _)| *known == abi) else {
+            return KILL;
+        };
+        if abi == Abi::Native {
+            return self.search(&spans::plain(ranges), true);
         }
-        let (low, high) = ranges.split_at(ranges.len() / 2);
-        let (above, below) = (self.search(high, wide), self.search(low, wide));
-        self.branch(BPF_JGE, high[0].0, above, below)
+        let search = self.search(&spans::packed(ranges), false);
+        // Leaves the number in A, and its bit of a mask in X.
+        let prologue = [
+            (BPF_LD | BPF_W | BPF_ABS, NUMBER),
+            (BPF_ALU | BPF_AND, u32::BITS - 1),
+            (COPY_A_TO_X, 0),
+            (BPF_LD | BPF_IMM, 1),
+            (BPF_ALU | BPF_LSH | BPF_X, 0),
+            (COPY_A_TO_X, 0),
+            (BPF_LD | BPF_W | BPF_ABS, NUMBER),
+        ];
+        (prologue.into_iter()).rfold(search, |next, (code, constant)| {
+            self.step(code, constant, next)
+        })
     }
 
-    fn verdict(&mut self, verdict: &Verdict, wide: bool) -> Target {
+    /// `wide`: whether arguments have 64 bits.
+    fn search(&mut self, spans: &[(u32, Span<'a>)], wide: bool) -> Target {
+        match *spans {
+            [(_, Span::Whole(verdict))] => self.verdict(verdict, wide),
+            [(_, Span::Masked { mask, set, clear })] => {
+                let test = self.branch(BPF_JSET, mask, Target::Return(set), Target::Return(clear));
+                self.step(COPY_X_TO_A, 0, test)
+            }
+            _ => {
+                let (low, high) = spans.split_at(spans.len() / 2);
+                let (above, below) = (self.search(high, wide), self.search(low, wide));
+                self.branch(BPF_JGE, high[0].0, above, below)
+            }
+        }
+    }
+
+    fn verdict(&mut self, verdict: &'a Verdict, wide: bool) -> Target {
+        let mut known = self.verdicts.iter();
+        if let Some(&(.., place)) = known.find(|known| (known.0, known.1) == (verdict, wide)) {
+            return place;
+        }
         let mut otherwise = Target::Return(verdict.otherwise);
         for (conditions, action) in verdict.cases.iter().rev() {
             otherwise = conditions
@@ -130,6 +169,7 @@ impl Assembler {
                     self.condition(condition, wide, holds, otherwise)
                 });
         }
+        self.verdicts.push((verdict, wide, otherwise));
         otherwise
     }
 

@@ -100,8 +100,9 @@ const NEW_NAMESPACES: i32 = libc::CLONE_NEWCGROUP
     | libc::CLONE_NEWPID
     | libc::CLONE_NEWUSER
     | libc::CLONE_NEWUTS;
-/// `PER_LINUX` and `PER_LINUX32`, each also with `UNAME26`, and the query.
-const PERSONALITIES: [u64; 5] = [0, 8, 0x2_0000, 0x2_0008, 0xffff_ffff];
+/// `PER_LINUX32` and `UNAME26`.
+const PERSONALITY_BITS: u64 = 8 | 0x2_0000;
+const PERSONALITY_QUERY: u64 = 0xffff_ffff;
 /// `AF_MCTP`. An open-ended test would pass `AF_VSOCK` with junk in the bits that the kernel drops.
 const LAST_FAMILY: i32 = 45;
 
@@ -146,7 +147,12 @@ pub fn profile() -> Profile {
         },
         ..allow(names)
     }));
-    rules.extend(PERSONALITIES.map(|value| allow_if("personality", "SCMP_CMP_EQ", value)));
+    rules.push(allow_if(
+        "personality",
+        "SCMP_CMP_MASKED_EQ",
+        !PERSONALITY_BITS,
+    ));
+    rules.push(allow_if("personality", "SCMP_CMP_EQ", PERSONALITY_QUERY));
     // A vsock reaches the hypervisor from any network namespace.
     rules.push(allow_if("socket", "SCMP_CMP_LT", libc::AF_VSOCK as u64));
     let later_families = libc::AF_VSOCK + 1..=LAST_FAMILY;

@@ -5,6 +5,7 @@ mod cache;
 mod default;
 mod numbers;
 mod policy;
+mod spans;
 #[cfg(test)]
 mod tests;
 

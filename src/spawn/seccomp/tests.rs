@@ -17,7 +17,7 @@ fn interpret(filter: &Filter, abi: Abi, number: u32, arguments: [u64; 2]) -> u32
     };
     let halves = arguments.map(|argument| [argument as u32, (argument >> 32) as u32]);
     let data = [&[number, architecture, 0, 0], halves.as_flattened()].concat();
-    let (mut next, mut value) = (0, 0);
+    let (mut next, mut value, mut index) = (0, 0, 0);
     loop {
         let word = filter.instructions[next];
         let constant = (word >> 32) as u32;
@@ -25,7 +25,12 @@ fn interpret(filter: &Filter, abi: Abi, number: u32, arguments: [u64; 2]) -> u32
         next += 1;
         match word as u16 {
             0x20 => value = data[constant as usize / 4],
+            0x00 => value = constant,
+            0x07 => index = value,
+            0x87 => value = index,
             0x54 => value &= constant,
+            0x6c => value <<= index,
+            0x45 => next += skip(value & constant != 0),
             0x05 => next += constant as usize,
             0x15 => next += skip(value == constant),
             0x25 => next += skip(value > constant),
@@ -52,7 +57,7 @@ fn compiled(profile: Value) -> Filter {
 fn the_default_profile_holds_on_every_abi() {
     let filter = compile(&default::profile(), capability::DEFAULT).unwrap();
     assert!(
-        filter.instructions.len() < 450,
+        filter.instructions.len() < 260,
         "{}",
         filter.instructions.len()
     );
@@ -69,7 +74,10 @@ fn the_default_profile_holds_on_every_abi() {
         ("socket", 40, EPERM),
         ("socket", 1 << 32 | 40, EPERM),
         ("personality", 8, ALLOW),
+        ("personality", 0x2_0008, ALLOW),
+        ("personality", 0xffff_ffff, ALLOW),
         ("personality", 0x4_0000, EPERM),
+        ("personality", 0x4_0008, EPERM),
         ("file_setattr", 0, ENOSYS),
     ];
     for (_, abi) in ABIS {
@@ -196,6 +204,41 @@ fn random_profiles_mean_what_they_say() {
                 .find(|rule| rule.0 == number && rule.2.iter().all(holds));
             let expected = rule.map_or(ALLOW, |rule| ERRNO | rule.1);
             assert_eq!(interpret(&filter, Abi::Native, number, arguments), expected);
+        }
+    }
+}
+
+/// Dense and sparse profiles with two or three actions, which is where masks begin and end.
+#[test]
+fn every_number_of_every_abi_gets_the_action_of_its_range() {
+    let mut random = fastrand::Rng::with_seed(7);
+    let names = default::profile()
+        .syscalls
+        .into_iter()
+        .flat_map(|rule| rule.names);
+    let names: Vec<_> = names.collect();
+    let mut profiles = vec![default::profile()];
+    for one_in in [1, 2, 2, 3, 5, 8, 20] {
+        let rules = [("SCMP_ACT_LOG", 30), ("SCMP_ACT_ALLOW", one_in)].map(|(action, one_in)| {
+            let chosen = names.iter().filter(|_| random.u32(..one_in) == 0);
+            json!({"names": Vec::from_iter(chosen), "action": action})
+        });
+        let architectures = ABIS.map(|(name, _)| name);
+        let profile = json!({"defaultAction": "SCMP_ACT_ERRNO", "architectures": architectures, "syscalls": rules});
+        profiles.push(serde_json::from_value(profile).unwrap());
+    }
+    for profile in profiles {
+        let filter = compile(&profile, capability::DEFAULT).unwrap();
+        for (abi, ranges) in policy::Policy::new(&profile, capability::DEFAULT)
+            .unwrap()
+            .abis
+        {
+            for number in (ranges[0].0..).take(700) {
+                let (_, verdict) = ranges.iter().rfind(|(first, _)| *first <= number).unwrap();
+                // These arguments meet no condition of these profiles.
+                let action = interpret(&filter, abi, number, [0x7fff_ffff; 2]);
+                assert_eq!(action, verdict.otherwise, "{abi:?} {number}");
+            }
         }
     }
 }
