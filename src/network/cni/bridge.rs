@@ -27,7 +27,6 @@ use crate::{
 };
 
 pub const NAME: &str = "bridge";
-pub const IPAM: &str = "host-local";
 const BLOCK_PREFIX: u8 = 22;
 /// How long the firewall's rules are trusted to be still there.
 const RULES_TRUSTED: Duration = Duration::from_secs(60);
@@ -70,7 +69,7 @@ impl Bridge {
 
     fn plugin(&self, block: Subnet) -> Object {
         let ipam = json!({
-            "type": IPAM,
+            "type": super::host_local::NAME,
             "ranges": [[{"subnet": block}]],
             "routes": [{"dst": "0.0.0.0/0"}],
             "dataDir": self.leases().to_string_lossy(),

@@ -5,6 +5,7 @@ mod bridge;
 mod config;
 #[cfg(any(test, feature = "internals"))]
 pub mod fuzz;
+mod host_local;
 mod invoke;
 mod publish;
 mod roll;
@@ -86,7 +87,7 @@ impl Cni {
         match config::find(&self.conf_dirs, network) {
             Ok(config) => Ok((config, false)),
             Err(missing) if network == bridge::NAME && missing.invalid.is_none() => {
-                config::program(bridge::IPAM, &self.bin_dirs)?;
+                config::program(host_local::NAME, &self.bin_dirs)?;
                 Ok((self.bridge.config(), true))
             }
             Err(missing) => Err(missing.explain(&self.conf_dirs, network)),
@@ -204,6 +205,7 @@ impl Cni {
                     return Err(failure(plugin, Verb::Del, &fault));
                 }
             }
+            free_blank_leases(&attachment.network, reached).await;
             roll.strike(&attachment.container).map_err(no_roll)?;
         }
         self.host_ports.borrow_mut().remove(&attachment.container);
@@ -285,6 +287,16 @@ async fn turn<'a>(
 ) -> Option<SemaphorePermit<'a>> {
     progress(&format!("a turn at {}", step(first, verb)));
     lane.acquire().await.ok()
+}
+
+/// What this misses is found after the network's next DEL.
+async fn free_blank_leases(network: &str, plugins: &[Plugin]) {
+    for leases in (plugins.iter()).filter_map(|plugin| host_local::leases(plugin, network)) {
+        let freed = tokio::time::timeout(GC_DEADLINE, host_local::free_blank(leases)).await;
+        if let Err(error) = freed.unwrap_or_else(|late| Err(late.into())) {
+            tracing::warn!("cannot free the blank leases of the network {network}: {error}");
+        }
+    }
 }
 
 /// Whether a failed DEL means that the plugin has nothing to release. A configuration that it

@@ -1,5 +1,7 @@
 //! Plugins and configurations that go wrong.
 
+use std::fs;
+
 use super::{Cni, released};
 use crate::harness::*;
 
@@ -122,6 +124,36 @@ fn a_configuration_that_a_real_plugin_rejects_does_not_stick() {
         assert_eq!(ran.status["state"], "finished", "{ran:?}");
         ran.fails(125, "CNI plugin ptp (ADD): ");
     }
+}
+
+#[test]
+fn a_lease_that_a_killed_plugin_left_blank_is_freed() {
+    let rig = Rig::new();
+    let cni = Cni::new(&rig);
+    let mut plugin = cni.plugin("killed");
+    plugin["ipam"] = json!({"type": "host-local", "dataDir": rig.path("leases")});
+    cni.configure(json!({"cniVersion": "1.0.0", "name": "net", "plugins": [plugin]}));
+    rig.write("leases/net/lock", "");
+    rig.write("leases/net/192.0.2.6", "another\r\neth0");
+    let script = "cd $home/../leases/net; touch 192.0.2.7 2001:db8::7; kill -9 $$";
+    cni.on("killed.ADD", script);
+    rig.run(&cni.flags(&["--network", "net", "true"]))
+        .fails(125, "killed by signal 9");
+    assert_eq!(rig.shell("ls leases/net").ok(), "192.0.2.6\nlock\n");
+}
+
+#[test]
+fn a_lease_that_a_live_plugin_is_about_to_write_is_kept() {
+    let rig = Rig::new();
+    let cni = Cni::new(&rig);
+    let mut plugin = cni.plugin("quick");
+    plugin["ipam"] = json!({"type": "host-local", "dataDir": rig.path("leases")});
+    cni.configure(json!({"cniVersion": "1.0.0", "name": "net", "plugins": [plugin]}));
+    let lock = fs::File::open(rig.write("leases/net/lock", "")).unwrap();
+    lock.lock().unwrap();
+    let lease = rig.write("leases/net/192.0.2.6", "");
+    rig.run(&cni.flags(&["--network", "net", "true"])).exits(0);
+    assert!(fs::exists(lease).unwrap());
 }
 
 #[test]
