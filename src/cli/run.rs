@@ -191,7 +191,7 @@ async fn forward(mut signals: Signals, engine: &Engine, id: &Id) -> Infallible {
                 grace: Some(Span(Duration::ZERO)),
             },
         };
-        // It takes effect at once, and is refused only if the container has just ended.
+        // It needs no awaiting, and is refused only if the container has just ended.
         drop(engine.call(command));
     }
 }

@@ -47,7 +47,7 @@ impl Container {
 }
 
 impl Engine {
-    /// Launches, stops and signals take effect before this returns.
+    /// Launches, stops and signals take effect whether or not the answer is awaited.
     pub fn call(&self, command: Command) -> Later {
         (self.begin(command)).unwrap_or_else(|refusal| ready(Err(refusal)).boxed_local())
     }
@@ -68,7 +68,7 @@ impl Engine {
                 container.send(self, by_client(signal, grace.map(|span| span.0)));
                 self.show(&container)
             }
-            Command::Kill { id, signal } => self.kill(&*self.find(&id)?, signal)?,
+            Command::Kill { id, signal } => self.kill(&self.find(&id)?, signal)?,
             Command::Inspect { id } => self.show(&*self.find(&id)?),
             Command::Stats { id } => return Ok(stats(self.find(&id)?).boxed_local()),
             Command::Update { id, update } => {
@@ -131,18 +131,32 @@ impl Engine {
         Answer::Done
     }
 
-    fn kill(&self, container: &Container, signal: Signal) -> Result<Answer, Refusal> {
+    fn kill(&self, container: &Rc<Container>, signal: Signal) -> Result<Answer, Refusal> {
         if signal.number() == libc::SIGSTOP && container.spec().has_init() {
             return Err(Reason::Invalid.because("the init cannot pass on STOP (use sortie pause)"));
         }
+        // The command may run, and be seen to, before its spawn has reported back.
+        if container.step() == Step::Spawn && signal != Signal::KILL {
+            let (engine, container) = (self.clone(), container.clone());
+            tokio::task::spawn_local(async move {
+                let _ = container.require_running().await;
+                let _ = engine.signal_or_stop(&container, signal);
+            });
+        } else {
+            self.signal_or_stop(container, signal).map_err(failed)?;
+        }
+        Ok(self.show(container))
+    }
+
+    fn signal_or_stop(&self, container: &Container, signal: Signal) -> Result<(), Failure> {
         if container.step() < Step::Run {
             container.send(self, by_client(Some(signal), None));
         }
-        ending::signal(container, signal).map_err(failed)?;
+        ending::signal(container, signal)?;
         if signal == Signal::KILL {
-            ending::thaw(container).map_err(failed)?;
+            ending::thaw(container)?;
         }
-        Ok(self.show(container))
+        Ok(())
     }
 
     /// Changes a running container, one change at a time.

@@ -204,3 +204,28 @@ fn launches_that_hang_hold_up_no_other_network_and_can_be_stopped() {
     wait_until("the last DEL", || server.ids("state=destroying").is_empty());
     cni.assert_released();
 }
+
+/// In a user namespace ADD is part of the spawn, so a plugin can hold the container in `starting`.
+#[test]
+fn a_signal_during_the_spawn_reaches_the_command() {
+    let rig = Rig::new();
+    let cni = Cni::new(&rig);
+    cni.network("net", &["slow"]);
+    cni.on("slow.ADD", "until [ -e $home/go ]; do sleep 0.1; done");
+    let server = rig.serve(&cni.flags(&[]));
+    let map = json!([{"container": 0, "host": 100000, "size": 2000}]);
+    let spec = json!({
+        "command": ["sleep", "600"], "rootfs": rig.rootfs(), "network": "net",
+        "userns": {"uid_map": map, "gid_map": map},
+    });
+    server.on("PUT", "job", spec).is(201);
+    wait_until("the ADD", || !cni.calls().is_empty());
+    assert_eq!(server.status("job")["state"], "starting");
+    let signal = json!({"signal": "USR1"});
+    server.on("POST", "job/kill", signal).is(200);
+    rig.write("cni/go", "");
+    assert_has(
+        &released(&server, "job"),
+        json!({"outcome": "signaled", "signal": 10}),
+    );
+}
