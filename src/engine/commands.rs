@@ -150,7 +150,7 @@ impl Engine {
 
     fn signal_or_stop(&self, container: &Container, signal: Signal) -> Result<(), Failure> {
         if container.step() < Step::Run {
-            container.send(self, by_client(Some(signal), None));
+            container.send(self, by_client(Some(signal), Some(Duration::ZERO)));
         }
         ending::signal(container, signal)?;
         if signal == Signal::KILL {

@@ -261,6 +261,7 @@ impl Container {
                     self.detail.take();
                     self.begun.set(Some(step));
                 }
+                Action::WithdrawSpawn => self.abort.withdraw(),
                 Action::AbortSpawn => self.abort.abort(),
                 Action::Publish => self.publish(engine),
             }

@@ -32,7 +32,7 @@ pub async fn spawn(engine: &Engine, container: &Container) -> Result<Event, Fail
     let turn = tokio::select! {
         biased;
         turn = engine.starting.acquire() => turn,
-        () = container.until(|it| it.abort.is_wanted()) => {
+        () = container.until(|it| it.abort.is_withdrawn()) => {
             return Err(Failure::new(Stage::Starting, "it was still waiting for its turn"));
         }
     };
@@ -119,7 +119,7 @@ async fn connect(
         .map_err(Stage::Starting.cannot("open the network namespace"))?;
     tokio::select! {
         added = isolate::add(engine, container, netns) => added?,
-        () = container.until(|it| it.abort.is_wanted()) => {
+        () = container.until(|it| it.abort.is_withdrawn()) => {
             return Err(Failure::new(Stage::Starting, "it was still waiting for its network"));
         }
     }

@@ -66,6 +66,8 @@ pub enum Action {
     Record,
     /// Cancel the work under way, and start on this step's.
     Begin(Step),
+    /// Let the spawn under way fail at its next wait, unless its command begins first.
+    WithdrawSpawn,
     /// Kill the child of the spawn under way, which then ends by itself.
     AbortSpawn,
     /// Tell the front.

@@ -50,7 +50,7 @@ pub struct Machine {
 /// How the present step is going.
 #[derive(Debug, Default)]
 struct Wait {
-    /// When the attempt under way began, or a spawn was aborted.
+    /// When the attempt under way began, or a spawn was withdrawn or aborted.
     attempt: Duration,
     failures: u32,
     error: Option<String>,
@@ -134,6 +134,15 @@ impl Machine {
         (self.intent.grace.or(of_spec)).unwrap_or(Spec::DEFAULT_STOP_GRACE)
     }
 
+    /// How long a stopped spawn has to report a command that had already begun.
+    fn leeway(&self) -> Duration {
+        (self.grace() / 10).min(PATIENCE)
+    }
+
+    fn is_aborted(&self) -> bool {
+        self.intent.cause.is_some() && self.grace().is_zero()
+    }
+
     pub fn wall_time(&self, now: Now) -> Duration {
         (self.intent.started).map_or(Duration::ZERO, |at| now.clock.saturating_sub(at))
     }
@@ -179,7 +188,7 @@ impl Machine {
         let stopped_early = self.intent.started.is_none() && self.status.stopped_by.is_some();
         match self.step() {
             _ if self.wait.overdue => None,
-            Step::Spawn => self.intent.cause.map(|_| self.wait.attempt + PATIENCE),
+            Step::Spawn => self.is_aborted().then(|| self.wait.attempt + PATIENCE),
             Step::Network if stopped_early => Some(self.intent.entered + SHORT_PATIENCE),
             Step::Undo => None,
             step => step.is_retried().then(|| self.intent.entered + PATIENCE),
@@ -191,7 +200,8 @@ impl Machine {
         match self.step() {
             Step::Terminate => Some(self.intent.entered + self.grace()),
             Step::Drain if self.attached => None,
-            Step::Spawn if self.intent.cause.is_some() => None,
+            Step::Spawn if self.is_aborted() => None,
+            Step::Spawn if self.intent.cause.is_some() => Some(self.wait.attempt + self.leeway()),
             step => Some(self.wait.attempt + step.allowance()?),
         }
     }
@@ -307,8 +317,12 @@ impl Machine {
             self.status.pid = Some(pid);
             self.intent.started = Some(now.clock);
             self.status.times.entry(State::Running).or_insert(now.wall);
-            let wanted = self.intent.cause.is_none();
-            self.enter(if wanted { Step::Run } else { Step::Kill }, now);
+            let next = match self.intent.cause {
+                None => Step::Run,
+                Some(Cause::Stopped) if !self.is_aborted() => Step::Dismiss,
+                Some(_) => Step::Kill,
+            };
+            self.enter(next, now);
         }
     }
 
@@ -364,12 +378,16 @@ impl Machine {
         let at_once = stop.grace.unwrap_or(self.grace()).is_zero();
         match step {
             _ if step < Step::Spawn => self.abandon(now),
-            Step::Spawn if first => self.abort_spawn(now),
+            Step::Spawn if at_once && (first || !self.is_aborted()) => self.abort_spawn(now),
+            Step::Spawn if first => self.withdraw_spawn(now),
             _ if step.has_process() && at_once => self.kill(now),
             Step::Run => self.enter(Step::Dismiss, now),
             // A later stop can only shorten the grace.
-            Step::Dismiss | Step::Terminate => {
-                let spent = now.clock.saturating_sub(self.intent.entered);
+            Step::Spawn | Step::Dismiss | Step::Terminate => {
+                let spent = match step {
+                    Step::Spawn => Duration::ZERO,
+                    _ => now.clock.saturating_sub(self.intent.entered),
+                };
                 let shorter = stop.grace.map(|grace| self.grace().min(spent + grace));
                 if shorter.is_some_and(|shorter| shorter < self.grace()) {
                     self.intent.grace = shorter;
@@ -391,8 +409,15 @@ impl Machine {
         }
     }
 
-    fn abort_spawn(&mut self, now: Now) {
+    /// The command may run, and be seen to, before its spawn has reported back.
+    fn withdraw_spawn(&mut self, now: Now) {
         self.wait.attempt = now.clock;
+        self.act(Action::Record);
+        self.act(Action::WithdrawSpawn);
+    }
+
+    fn abort_spawn(&mut self, now: Now) {
+        (self.wait.attempt, self.intent.grace) = (now.clock, Some(Duration::ZERO));
         self.act(Action::Record);
         self.act(Action::AbortSpawn);
     }
@@ -426,6 +451,7 @@ impl Machine {
         let message = format!("still {} after {spent}", step.describe());
         let failure = Failure::new(step.stage(), message);
         match step {
+            Step::Spawn if self.intent.cause.is_some() => self.abort_spawn(now),
             Step::Spawn => {
                 (self.intent.cause, self.status.error) = (Some(Cause::StartFailed), Some(failure));
                 self.abort_spawn(now);

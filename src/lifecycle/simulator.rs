@@ -97,6 +97,7 @@ impl World {
                     self.journal = (self.machine.status.clone(), self.machine.intent().clone());
                 }
                 Action::Begin(step) => self.begin(step),
+                Action::WithdrawSpawn => assert_eq!(self.work, Some(Step::Spawn)),
                 Action::AbortSpawn => self.kill(),
                 Action::Publish => {
                     let outcome = self.machine.status.outcome;

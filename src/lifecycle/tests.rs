@@ -103,3 +103,43 @@ fn a_stop_settles_a_launch_within_two_seconds_though_its_network_hangs_both_ways
     assert!(settled < 2 * SECOND);
     assert!(machine.snapshot(at(settled), None).is_settled());
 }
+
+#[test]
+fn a_command_that_began_while_it_was_being_stopped_has_its_grace() {
+    let mut machine = machine_in(Step::Spawn, Spec::default());
+    let actions = machine.handle(stop(None), at(Duration::ZERO));
+    assert_eq!(actions[..], [Action::Record, Action::WithdrawSpawn]);
+    for event in [Event::Started { pid: 7 }, Event::Done] {
+        machine.handle(event, at(SECOND / 2));
+    }
+    assert_eq!(machine.step(), Step::Terminate);
+    let killed = wait_until(&mut machine, |it| it.step() == Step::Kill);
+    assert_eq!(killed, SECOND / 2 + Spec::DEFAULT_STOP_GRACE);
+}
+
+#[test]
+fn a_stopped_spawn_that_hangs_is_aborted_after_a_tenth_of_the_shortest_grace() {
+    for (graces, expected) in [
+        (&[10][..], 1),
+        (&[3600], 10),
+        (&[50, 20, 90], 2),
+        (&[50, 0], 0),
+        (&[0], 0),
+    ] {
+        let mut machine = machine_in(Step::Spawn, Spec::default());
+        let (mut clock, mut stops) = (Duration::ZERO, graces.iter());
+        loop {
+            let event = stops.next().map(|&grace| stop(Some(grace * SECOND)));
+            if event.is_none() {
+                clock = machine.deadline().unwrap();
+            }
+            let actions = machine.handle(event.unwrap_or(Event::Timer), at(clock));
+            if actions.contains(&Action::AbortSpawn) {
+                break;
+            }
+        }
+        assert_eq!(clock, expected * SECOND, "{graces:?}");
+        machine.handle(Event::Started { pid: 7 }, at(clock));
+        assert_eq!(machine.step(), Step::Kill, "{graces:?}");
+    }
+}

@@ -35,6 +35,7 @@ const CLONE_INTO_CGROUP: u64 = 1 << 33;
 pub struct Abort(Arc<Switch>);
 
 struct Switch {
+    withdrawn: AtomicBool,
     wanted: AtomicBool,
     /// The kernel writes it before the child runs.
     pidfd: AtomicI32,
@@ -45,6 +46,7 @@ struct Switch {
 impl Default for Switch {
     fn default() -> Self {
         Self {
+            withdrawn: false.into(),
             wanted: false.into(),
             pidfd: (-1).into(),
             lock: ().into(),
@@ -57,8 +59,18 @@ impl Abort {
         self.0.lock.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Keeps a child from setting out, and spares one that has: it may be the command by now.
+    pub fn withdraw(&self) {
+        self.0.withdrawn.store(true, SeqCst);
+    }
+
+    pub fn is_withdrawn(&self) -> bool {
+        self.0.withdrawn.load(SeqCst)
+    }
+
     /// Either this finds the pidfd, or the child or [`Starting`](super::Starting) finds the wish.
     pub fn abort(&self) {
+        self.withdraw();
         self.0.wanted.store(true, SeqCst);
         let _held = self.lock();
         if let pidfd @ 0.. = self.0.pidfd.load(SeqCst) {
@@ -152,7 +164,7 @@ unsafe extern "C" fn entry(errand: usize) -> ! {
         is_bounded: errand.start.is_bounded,
     };
     let (step, errno) = 'run: {
-        if errand.abort.is_wanted() {
+        if errand.abort.is_withdrawn() {
             break 'run (TABLE_STEP, Errno::CANCELED);
         }
         // Until it has its own table the child holds its engine's lock, so a recovery that gets

@@ -82,7 +82,7 @@ pub async fn run(script: Arc<Script>, start: Start, abort: &Abort) -> io::Result
         done: sender,
         _thread: THREADS.acquire().await.map_err(io::Error::other)?,
     };
-    if abort.is_wanted() {
+    if abort.is_withdrawn() {
         return Err(io::Error::from_raw_os_error(libc::ECANCELED));
     }
     let thread = take_thread(bounding)?;

@@ -289,3 +289,53 @@ fn a_stop_that_races_the_start_or_the_exit_leaves_nothing() {
         assert_has(&status, json!({"error": null}));
     }
 }
+
+/// A spec whose command cannot be executed as long as the process, which has a lease on it, lives.
+fn hold_exec(rig: &Rig) -> (Process, Value) {
+    let rootfs = rig.rootfs();
+    let command = format!("{rootfs}/sleep");
+    let busybox = format!("{rootfs}/bin/busybox");
+    rig.command("cp").args([&busybox, &command]).finish().ok();
+    let lease = "import fcntl, signal, sys, time
+signal.signal(signal.SIGIO, lambda *_: print('wanted', flush=True))
+file = open(sys.argv[1])
+fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+print('ready', flush=True)
+time.sleep(600)";
+    let holder = rig.command("python3").args(["-c", lease, &command]).start();
+    holder.wait_for_stdout("ready");
+    (
+        holder,
+        json!({"command": ["/sleep", "600"], "rootfs": rootfs}),
+    )
+}
+
+#[test]
+fn a_stop_that_comes_before_the_spawn_has_reported_back_gives_the_command_its_signal() {
+    let rig = Rig::new();
+    let server = serve(&rig);
+    let (holder, spec) = hold_exec(&rig);
+    server.on("PUT", "job", spec).is(201);
+    holder.wait_for_stdout("wanted");
+    let reply = server.on("POST", "job/stop", json!({"grace": "10m"}));
+    assert_eq!(reply.is(200)["state"], "starting");
+    drop(holder);
+    assert_has(
+        &server.wait("job"),
+        json!({"outcome": "stopped", "signal": 15}),
+    );
+}
+
+#[test]
+fn a_stop_kills_a_spawn_that_hangs() {
+    let rig = Rig::new();
+    let server = serve(&rig);
+    let (holder, spec) = hold_exec(&rig);
+    server.on("PUT", "job", spec).is(201);
+    holder.wait_for_stdout("wanted");
+    server.on("POST", "job/stop", Value::Null).is(200);
+    assert_has(
+        &server.wait("job"),
+        json!({"outcome": "stopped", "signal": 9}),
+    );
+}
