@@ -12,7 +12,7 @@ mod wave;
 
 #[cfg(any(test, feature = "internals"))]
 pub use cni::fuzz::fuzz;
-pub use cni::{Attachment, Cni};
+pub use cni::{Attachment, Cni, bridge_leases};
 pub use names::{Reach, write_names};
 pub use netns::Netns;
 pub use pool::Pool;

@@ -6,7 +6,6 @@
 
 use std::{
     fmt, fs,
-    net::IpAddr,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
@@ -20,6 +19,7 @@ use crate::{
     cgroup::{Parent, Tree},
     cli::{Error, Result, sweep},
     journal::{Directory, EngineName, Lookup, Role, Seat},
+    network::bridge_leases,
     rootfs::remove_tree,
     spec::Id,
 };
@@ -141,10 +141,9 @@ fn mounts(directory: &Directory) -> Vec<PathBuf> {
         .collect()
 }
 
-/// Those of the built-in network: a file named after the address, that holds `ID-SUFFIX`.
+/// Those of the built-in network: each file holds `ID-SUFFIX`.
 fn leases(directory: &Directory) -> Vec<PathBuf> {
     let holder = |path: &Path| -> Option<Id> {
-        path.file_name()?.to_str()?.parse::<IpAddr>().ok()?;
         fs::read_to_string(path)
             .ok()?
             .lines()
@@ -157,14 +156,8 @@ fn leases(directory: &Directory) -> Vec<PathBuf> {
     let is_leaked = |path: &PathBuf| {
         holder(path).is_some_and(|id| !is_owned(directory, &id) && holder(path) == Some(id))
     };
-    let files = fs::read_dir(directory.path().join("leases/bridge"))
-        .into_iter()
-        .flatten();
-    files
-        .flatten()
-        .map(|file| file.path())
-        .filter(is_leaked)
-        .collect()
+    let files = bridge_leases(directory.path()).map(|(_, file)| file);
+    files.filter(is_leaked).collect()
 }
 
 fn sandboxes(directory: &Directory) -> Vec<PathBuf> {

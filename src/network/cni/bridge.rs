@@ -7,7 +7,7 @@ use std::{
     collections::BTreeMap,
     fs::{self, File},
     io,
-    net::Ipv4Addr,
+    net::{IpAddr, Ipv4Addr},
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
@@ -18,6 +18,7 @@ use tokio::sync::Mutex;
 use super::{
     attachment::{Object, Version},
     config::Config,
+    host_local,
     invoke::{self, Runner},
     roll::{self, HOST_STATE},
 };
@@ -27,6 +28,8 @@ use crate::{
 };
 
 pub const NAME: &str = "bridge";
+/// In sortie's directory.
+const LEASES: &str = "leases";
 const BLOCK_PREFIX: u8 = 22;
 /// How long the firewall's rules are trusted to be still there.
 const RULES_TRUSTED: Duration = Duration::from_secs(60);
@@ -37,6 +40,11 @@ pub struct Bridge {
     rules_seen: Mutex<Option<Instant>>,
 }
 
+/// The addresses that the containers of `directory` hold, each with its file.
+pub fn leases(directory: &Path) -> impl Iterator<Item = (IpAddr, PathBuf)> + use<> {
+    host_local::list(&directory.join(LEASES).join(NAME))
+}
+
 impl Bridge {
     pub fn new(subnet: Subnet, directory: &Path) -> Self {
         Self {
@@ -44,10 +52,6 @@ impl Bridge {
             directory: directory.into(),
             rules_seen: Mutex::default(),
         }
-    }
-
-    fn leases(&self) -> PathBuf {
-        self.directory.join("leases")
     }
 
     /// On the first block. DEL finds a lease by its container, so it works with any block.
@@ -69,10 +73,10 @@ impl Bridge {
 
     fn plugin(&self, block: Subnet) -> Object {
         let ipam = json!({
-            "type": super::host_local::NAME,
+            "type": host_local::NAME,
             "ranges": [[{"subnet": block}]],
             "routes": [{"dst": "0.0.0.0/0"}],
-            "dataDir": self.leases().to_string_lossy(),
+            "dataDir": self.directory.join(LEASES).to_string_lossy(),
         });
         let fields: [(_, Value); _] = [
             ("type", "bridge".into()),
@@ -127,12 +131,13 @@ impl Bridge {
         Ok(free.or(full.iter().min().map(|(_, index)| self.block(*index))))
     }
 
-    /// How many addresses are leased in each block. A lease is a file named after its address.
+    /// How many addresses are leased in each block.
     fn leased(&self) -> BTreeMap<u32, u32> {
         let mut leased = BTreeMap::new();
-        let files = fs::read_dir(self.leases().join(NAME)).into_iter().flatten();
-        let names = files.filter_map(|file| file.ok()?.file_name().into_string().ok());
-        for address in names.filter_map(|name| name.parse::<Ipv4Addr>().ok()) {
+        for (address, _) in leases(&self.directory) {
+            let IpAddr::V4(address) = address else {
+                continue;
+            };
             let offset = address
                 .to_bits()
                 .wrapping_sub(self.subnet.address.to_bits());
@@ -200,7 +205,7 @@ mod tests {
         let (claims, directory) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
         let bridge = Bridge::new("10.87.0.0/16".parse().unwrap(), directory.path());
         assert_eq!(chosen(&bridge, claims.path()).unwrap(), "10.87.0.0/22");
-        let leases = bridge.leases().join(NAME);
+        let leases = bridge.directory.join(LEASES).join(NAME);
         fs::create_dir_all(&leases).unwrap();
         for host in 2..900 {
             File::create(leases.join(format!("10.87.{}.{}", host / 256, host % 256))).unwrap();

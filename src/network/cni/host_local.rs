@@ -1,10 +1,10 @@
-//! Frees the addresses that a killed `host-local` plugin had half leased.
+//! The lease files of the `host-local` plugin.
 //!
 //! It creates a file named after the address, and then writes the container's name into it. DEL
 //! looks for that name, so a kill between the two would lose the address for good.
 
 use std::{
-    fs::{self, DirEntry, File},
+    fs::{self, File},
     io,
     net::IpAddr,
     path::{Path, PathBuf},
@@ -22,11 +22,16 @@ pub fn leases(plugin: &Plugin, network: &str) -> Option<PathBuf> {
     Some(Path::new(data_dir.unwrap_or(DEFAULT_DATA_DIR)).join(network))
 }
 
+/// The leases in a network's folder, which also has files of other kinds.
+pub fn list(leases: &Path) -> impl Iterator<Item = (IpAddr, PathBuf)> + use<> {
+    let files = fs::read_dir(leases).into_iter().flatten().flatten();
+    files.filter_map(|file| Some((file.file_name().to_str()?.parse().ok()?, file.path())))
+}
+
 pub async fn free_blank(leases: PathBuf) -> io::Result<()> {
     let folder = leases.clone();
     let blank = tokio::task::spawn_blocking(move || {
-        let files = fs::read_dir(folder).into_iter().flatten().flatten();
-        let paths = files.filter(is_lease).map(|file| file.path());
+        let paths = list(&folder).map(|(_, path)| path);
         Vec::from_iter(paths.filter(|path| is_blank(path)))
     });
     let blank = blank.await?;
@@ -37,10 +42,6 @@ pub async fn free_blank(leases: PathBuf) -> io::Result<()> {
     let lock = File::open(leases.join("lock"))?;
     roll::lock(&lock, File::try_lock).await?;
     (blank.iter().filter(|path| is_blank(path))).try_for_each(fs::remove_file)
-}
-
-fn is_lease(file: &DirEntry) -> bool {
-    file.file_name().to_string_lossy().parse::<IpAddr>().is_ok()
 }
 
 fn is_blank(path: &Path) -> bool {

@@ -23,7 +23,10 @@ use std::{
 use serde_json::{Value, json};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-pub use self::attachment::{Attachment, Dns};
+pub use self::{
+    attachment::{Attachment, Dns},
+    bridge::leases as bridge_leases,
+};
 use self::{
     attachment::{Object, Plugin, Version},
     bridge::Bridge,

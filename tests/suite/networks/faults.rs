@@ -126,13 +126,19 @@ fn a_configuration_that_a_real_plugin_rejects_does_not_stick() {
     }
 }
 
+/// The network `net` of one plugin, whose leases are in `leases/net`.
+fn with_host_local<'a>(rig: &'a Rig, plugin: &str) -> Cni<'a> {
+    let cni = Cni::new(rig);
+    let mut plugin = cni.plugin(plugin);
+    plugin["ipam"] = json!({"type": "host-local", "dataDir": rig.path("leases")});
+    cni.configure(json!({"cniVersion": "1.0.0", "name": "net", "plugins": [plugin]}));
+    cni
+}
+
 #[test]
 fn a_lease_that_a_killed_plugin_left_blank_is_freed() {
     let rig = Rig::new();
-    let cni = Cni::new(&rig);
-    let mut plugin = cni.plugin("killed");
-    plugin["ipam"] = json!({"type": "host-local", "dataDir": rig.path("leases")});
-    cni.configure(json!({"cniVersion": "1.0.0", "name": "net", "plugins": [plugin]}));
+    let cni = with_host_local(&rig, "killed");
     rig.write("leases/net/lock", "");
     rig.write("leases/net/192.0.2.6", "another\r\neth0");
     let script = "cd $home/../leases/net; touch 192.0.2.7 2001:db8::7; kill -9 $$";
@@ -145,10 +151,7 @@ fn a_lease_that_a_killed_plugin_left_blank_is_freed() {
 #[test]
 fn a_lease_that_a_live_plugin_is_about_to_write_is_kept() {
     let rig = Rig::new();
-    let cni = Cni::new(&rig);
-    let mut plugin = cni.plugin("quick");
-    plugin["ipam"] = json!({"type": "host-local", "dataDir": rig.path("leases")});
-    cni.configure(json!({"cniVersion": "1.0.0", "name": "net", "plugins": [plugin]}));
+    let cni = with_host_local(&rig, "quick");
     let lock = fs::File::open(rig.write("leases/net/lock", "")).unwrap();
     lock.lock().unwrap();
     let lease = rig.write("leases/net/192.0.2.6", "");
