@@ -14,6 +14,8 @@ use std::{
 use tokio::sync::{mpsc, oneshot};
 use tokio_uring::buf::BoundedBuf;
 
+use super::driver::RETRIES;
+
 const CHUNK_BYTES: u64 = 256 << 10;
 
 type Job = Box<dyn FnOnce() + Send>;
@@ -25,7 +27,8 @@ pub async fn read_at(file: &File, offset: u64, length: usize) -> io::Result<Vec<
     let file = file.try_clone()?;
     let answer = submit(move || async move {
         let file = tokio_uring::fs::File::from_std(file);
-        let (read, mut bytes) = file.read_at(Vec::with_capacity(length), offset).await;
+        let buffer = Vec::with_capacity(length);
+        let (read, mut bytes) = retrying(buffer, |it| file.read_at(it, offset)).await;
         file.close().await?;
         bytes.truncate(length);
         read.map(|_| bytes)
@@ -62,18 +65,32 @@ async fn copy_chunks(
     while done < length {
         before_chunk(done)?;
         let wanted = (length - done).min(CHUNK_BYTES) as usize;
-        let (read, chunk) = from.read_at(buffer.slice(..wanted), done).await;
+        let (read, chunk) = retrying(buffer.slice(..wanted), |it| from.read_at(it, done)).await;
         let read = read?;
         if read == 0 {
             return Err(io::Error::other("the file shrank while it was copied"));
         }
         let chunk = chunk.into_inner().slice(..read);
-        let (written, chunk) = to.write_all_at(chunk, done).await;
+        let (written, chunk) = retrying(chunk, |it| to.write_all_at(it, done)).await;
         written?;
         buffer = chunk.into_inner();
         done += read as u64;
     }
     Ok(())
+}
+
+/// Makes `operation` again if the kernel cancels it unasked; see [`RETRIES`].
+async fn retrying<T, B, F>(mut buffer: B, operation: impl Fn(B) -> F) -> (io::Result<T>, B)
+where
+    F: Future<Output = (io::Result<T>, B)>,
+{
+    for _ in 0..RETRIES {
+        match operation(buffer).await {
+            (Err(error), back) if error.raw_os_error() == Some(libc::ECANCELED) => buffer = back,
+            ended => return ended,
+        }
+    }
+    operation(buffer).await
 }
 
 fn submit<F>(job: impl FnOnce() -> F + Send + 'static) -> io::Result<oneshot::Receiver<F::Output>>
@@ -136,6 +153,24 @@ mod tests {
             assert_eq!(read_at(&file, 10, 4).await.unwrap(), b"");
         };
         crate::ring::block_on(reads).unwrap();
+    }
+
+    #[test]
+    fn only_an_unasked_cancel_is_retried_and_not_for_ever() {
+        let tries_until_end = |errno, failures: u8| {
+            let operation = |tries: u8| async move {
+                let error = io::Error::from_raw_os_error(errno);
+                (
+                    if tries < failures { Err(error) } else { Ok(()) },
+                    tries + 1,
+                )
+            };
+            let (result, tries) = crate::ring::block_on(retrying(0, operation)).unwrap();
+            (result.is_ok(), tries)
+        };
+        assert_eq!(tries_until_end(libc::ECANCELED, 3), (true, 4));
+        assert_eq!(tries_until_end(libc::ECANCELED, 255), (false, RETRIES + 1));
+        assert_eq!(tries_until_end(libc::EIO, 3), (false, 1));
     }
 
     #[test]

@@ -19,6 +19,10 @@ const SUBMISSION_ENTRIES: u32 = 256;
 const COMPLETION_ENTRIES: u32 = 4096;
 /// How long a closing ring waits for an operation that the kernel cannot cancel.
 const CLOSE_DEADLINE: Duration = Duration::from_secs(2);
+/// How often an operation is made again after the kernel has cancelled it unasked. It does that,
+/// with nothing done, when it cannot start a worker thread: a pending signal is enough, and then the
+/// next try succeeds. The bound is for a lasting cause, such as a limit on pids.
+pub const RETRIES: u8 = 16;
 
 /// All that an entry points to.
 #[derive(Default)]
@@ -37,6 +41,8 @@ pub enum Buffer {
 }
 
 struct Slot {
+    entry: squeue::Entry,
+    retries_left: u8,
     held: Held,
     result: Option<i32>,
     waker: Option<Waker>,
@@ -95,6 +101,8 @@ impl Driver {
     /// Every descriptor and all memory that `entry` names must be owned by `held`.
     pub unsafe fn start(&mut self, entry: squeue::Entry, held: Held) -> usize {
         let id = self.slots.insert(Slot {
+            entry: entry.clone(),
+            retries_left: RETRIES,
             held,
             result: None,
             waker: None,
@@ -172,10 +180,16 @@ impl Driver {
         for completion in self.ring.completion() {
             let id = (completion.user_data() & !CANCEL) as usize;
             let slot = &mut self.slots[id];
-            if completion.user_data() & CANCEL == 0 {
-                slot.result = Some(completion.result());
-            } else {
+            let unasked = completion.result() == -libc::ECANCELED && !slot.abandoned;
+            if completion.user_data() & CANCEL != 0 {
                 slot.cancel_in_flight = false;
+            } else if unasked && slot.retries_left > 0 {
+                slot.retries_left -= 1;
+                self.backlog
+                    .push_back(slot.entry.clone().user_data(id as u64));
+                continue;
+            } else {
+                slot.result = Some(completion.result());
             }
             if let Some(waker) = slot.waker.take() {
                 waker.wake();

@@ -1,6 +1,7 @@
 use std::{os::fd::AsRawFd, pin::pin, time::Duration};
 
 use futures_util::{FutureExt, future::join_all};
+use io_uring::{opcode, types};
 use rustix::{
     event::{EventfdFlags, eventfd},
     fd::AsFd,
@@ -107,5 +108,47 @@ fn a_control_file_longer_than_a_page_is_read_whole() {
             read_file(rustix::fs::CWD, file.path()).await.unwrap(),
             content
         )
+    });
+}
+
+/// Cancels the one operation on `fd` without the driver's knowledge, once it is in the kernel.
+async fn cancel_as_the_kernel(fd: &Fd) {
+    loop {
+        let target = types::CancelBuilder::fd(types::Fd(fd.as_fd().as_raw_fd()));
+        let entry = opcode::AsyncCancel2::new(target).build();
+        // SAFETY: the entry names no memory, and `fd` is borrowed until it has completed.
+        match unsafe { operation::Operation::start(entry, Default::default()) }.await {
+            Ok(_) => return,
+            Err(error) => assert_eq!(error.raw_os_error(), Some(libc::ENOENT)),
+        }
+    }
+}
+
+#[test]
+fn an_operation_that_the_kernel_cancels_by_itself_is_made_again() {
+    run(async {
+        let event = Fd::from(eventfd(0, EventfdFlags::CLOEXEC).unwrap());
+        let interfere = async {
+            for _ in 0..3 {
+                cancel_as_the_kernel(&event).await;
+            }
+            rustix::io::write(&event, &7u64.to_ne_bytes()).map_err(std::io::Error::from)
+        };
+        let (read, _) = tokio::try_join!(event.read(8), interfere).unwrap();
+        assert_eq!(*read, 7u64.to_ne_bytes());
+    });
+}
+
+#[test]
+fn an_operation_that_the_kernel_always_cancels_fails_in_the_end() {
+    run(async {
+        let event = Fd::from(eventfd(0, EventfdFlags::CLOEXEC).unwrap());
+        let interfere = async {
+            for _ in 0..=driver::RETRIES {
+                cancel_as_the_kernel(&event).await;
+            }
+        };
+        let (read, ()) = tokio::join!(event.read(8), interfere);
+        assert_eq!(read.unwrap_err().raw_os_error(), Some(libc::ECANCELED));
     });
 }
