@@ -67,6 +67,8 @@ pub struct Cgroup {
     pub(super) watch: RefCell<Watch>,
     /// Forks refused before [`Cgroup::kill`] began to refuse all of them.
     pub(super) refused_forks: Cell<Option<u64>>,
+    /// A read has failed for lack of descriptors or memory.
+    pub(super) met_shortage: Cell<bool>,
 }
 
 impl Cgroup {
@@ -81,6 +83,7 @@ impl Cgroup {
             reuse: Reuse::default(),
             watch: RefCell::default(),
             refused_forks: Cell::new(None),
+            met_shortage: Cell::default(),
         }
     }
 
@@ -116,10 +119,20 @@ impl Cgroup {
     }
 
     pub(super) async fn read(&self, controller: Controller, file: &str) -> Option<String> {
-        match self.held(controller, file) {
-            Some(held) => held.ok()?.read_control().await.ok(),
-            None => file::read(&self.path(controller, file)?).await.ok(),
+        self.noting_shortage(match self.held(controller, file) {
+            Some(Ok(held)) => held.read_control().await,
+            Some(Err(error)) => Err(error),
+            None => file::read(&self.path(controller, file)?).await,
+        })
+    }
+
+    /// Keeps a file that cannot be read just now apart from one that this host does not have.
+    pub(super) fn noting_shortage<T>(&self, result: io::Result<T>) -> Option<T> {
+        let code = result.as_ref().err().and_then(io::Error::raw_os_error);
+        if matches!(code, Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)) {
+            self.met_shortage.set(true);
         }
+        result.ok()
     }
 
     pub(super) async fn number(&self, controller: Controller, file: &str) -> Option<u64> {

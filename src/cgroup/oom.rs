@@ -82,6 +82,8 @@ impl Cgroup {
             .take_while(|it| it.starts_with(&hierarchy.mount))
         {
             let Some((limit, was_met)) = limit_of(cgroup, hierarchy.unified).await else {
+                // It has no limit, or its files could not be opened.
+                self.noting_shortage(file::open(cgroup, OFlags::PATH));
                 continue;
             };
             match (was_met, cgroup == own) {

@@ -10,6 +10,9 @@ use super::{
     directory::OWN,
     file,
 };
+use crate::spec::Oom;
+
+const SHORTAGE_PAUSE: Duration = Duration::from_millis(50);
 
 /// Those of a pod include its children.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -21,6 +24,19 @@ pub struct Counters {
 }
 
 impl Cgroup {
+    /// What the outcome depends on. It waits out a shortage of descriptors or memory, in which an
+    /// unread counter would pass for a limit that was not hit. The caller sets the deadline.
+    pub async fn final_usage(&self) -> (Counters, Option<Oom>) {
+        loop {
+            self.met_shortage.set(false);
+            let read = join(self.usage(), self.oom()).await;
+            if !self.met_shortage.get() {
+                return read;
+            }
+            tokio::time::sleep(SHORTAGE_PAUSE).await;
+        }
+    }
+
     /// Read it before the release.
     pub async fn usage(&self) -> Counters {
         let all = join3(

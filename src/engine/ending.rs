@@ -77,7 +77,7 @@ pub async fn measure(container: &Container) -> Result<Event, Failure> {
     container.capture.take();
     let mut measured = Measured::default();
     if let Some(cgroup) = container.cgroup.get() {
-        let (counters, oom) = tokio::join!(cgroup.usage(), cgroup.oom());
+        let (counters, oom) = cgroup.final_usage().await;
         measured.cpu = counters.cpu_time;
         measured.peak_memory_bytes = counters.peak_memory_bytes;
         measured
