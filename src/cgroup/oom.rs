@@ -81,9 +81,7 @@ impl Cgroup {
             .ancestors()
             .take_while(|it| it.starts_with(&hierarchy.mount))
         {
-            let Some((limit, was_met)) = limit_of(cgroup, hierarchy.unified).await else {
-                // It has no limit, or its files could not be opened.
-                self.noting_shortage(file::open(cgroup, OFlags::PATH));
+            let Some((limit, was_met)) = limit_of(self, cgroup, hierarchy.unified).await else {
                 continue;
             };
             match (was_met, cgroup == own) {
@@ -172,11 +170,12 @@ async fn await_event(events: &Fd) -> io::Result<()> {
 }
 
 /// A cgroup's memory limit, and whether it was ever met.
-async fn limit_of(cgroup: &Path, unified: bool) -> Option<(u64, bool)> {
-    let number = async |name: &str| file::read_number(&cgroup.join(name)).await;
+async fn limit_of(reader: &Cgroup, cgroup: &Path, unified: bool) -> Option<(u64, bool)> {
+    let read = async |name: &str| reader.noting_shortage(file::read(&cgroup.join(name)).await);
+    let number = async |name: &str| file::number(&read(name).await?);
     if unified {
         let limit = number("memory.max").await?;
-        let events = file::read(&cgroup.join("memory.events.local")).await.ok()?;
+        let events = read("memory.events.local").await?;
         return Some((limit, file::field(&events, "oom")? > 0));
     }
     // `failcnt` would be the natural witness, but a charge that fails on `memsw` does not raise it.
