@@ -173,7 +173,6 @@ fn containerd_runs_execs_pauses_stops_and_removes() {
 }
 
 #[test]
-#[ignore = "needs Debian's slurmctld, slurmd, slurm-client and munge"]
 fn slurm_runs_and_cancels_a_step_in_a_container() {
     let rig = Runtime::new();
     hide_the_hosts_state(&rig);
