@@ -1,7 +1,7 @@
 //! Faults that strike the whole server, on a seeded schedule.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, RefCell},
     fs::{self, File},
     io::{self, Read},
     path::PathBuf,
@@ -42,29 +42,36 @@ pub enum Fault {
     Pids,
 }
 
-const KINDS: usize = Fault::Pids as usize + 1;
 /// How long a shortage lasts.
 const SHORTAGE_MILLIS: std::ops::Range<u64> = 20..200;
 
-/// How many faults of each kind have begun and ended, to tell which ones a container lived through.
+/// The faults so far, which strike one at a time, to tell which ones a container lived through.
 #[derive(Default)]
 pub struct History {
-    begun: [Cell<u64>; KINDS],
-    ended: [Cell<u64>; KINDS],
+    begun: RefCell<Vec<Fault>>,
+    ended: Cell<usize>,
 }
 
+/// How many faults were over at some moment.
 #[derive(Clone, Copy)]
-pub struct Mark([u64; KINDS]);
+pub struct Mark(usize);
 
 impl History {
     pub fn mark(&self) -> Mark {
-        Mark(self.ended.each_ref().map(Cell::get))
+        Mark(self.ended.get())
     }
 
     pub fn any_since(&self, mark: Mark, kinds: &[Fault]) -> bool {
-        kinds
-            .iter()
-            .any(|&kind| self.begun[kind as usize].get() > mark.0[kind as usize])
+        (self.begun.borrow()[mark.0..].iter()).any(|kind| kinds.contains(kind))
+    }
+
+    /// For a problem's line: the first faults that were not over at `mark`.
+    pub fn next_after(&self, mark: Mark) -> String {
+        let next = Vec::from_iter(self.begun.borrow()[mark.0..].iter().take(3).map(name_of));
+        match next.is_empty() {
+            true => String::new(),
+            false => format!(" (from fault {} on: {})", mark.0 + 1, next.join(", ")),
+        }
     }
 }
 
@@ -85,11 +92,11 @@ pub async fn inject(bench: &Bench<'_>, pace: &Pace, history: &History) -> Result
         }
         let fault = deck.pop().context("there is no kind of fault")?;
         let name = name_of(&fault);
-        history.begun[fault as usize].update(|count| count + 1);
+        history.begun.borrow_mut().push(fault);
         let strike = timeout(settings.common.deadline, strike(bench, fault, rng.fork())).await;
         let struck = strike.context("the server did not get over it").flatten();
         struck.with_context(|| format!("fault {} ({name})", index + 1))?;
-        history.ended[fault as usize].update(|count| count + 1);
+        history.ended.update(|count| count + 1);
         bench.count(format!("fault {name}"));
     }
     Ok(())

@@ -4,13 +4,14 @@
 
 use std::{cell::RefCell, collections::HashMap, fs, os::unix::fs::PermissionsExt, path::PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use fastrand::Rng;
 use hyper::Method;
 use serde_json::{Value, json};
 
 use super::{
-    Fault, episodes,
+    Fault,
+    episodes::{self, Episode},
     faults::{self, History, Mark},
 };
 use crate::{
@@ -34,6 +35,8 @@ struct Mix<'a> {
     ledger: PathBuf,
     /// What the ledger must say of each container that has been judged.
     claims: RefCell<HashMap<String, Claim>>,
+    /// For each of them, its episode and where that began among the faults.
+    origins: RefCell<HashMap<String, (Episode, Mark)>>,
 }
 
 /// What a status implies about how often the command ran.
@@ -52,6 +55,7 @@ pub async fn run<'a>(bench: &'a Bench<'a>, pace: &Pace) -> Result<()> {
         history: History::default(),
         ledger: bench.dir.join("ledger"),
         claims: RefCell::default(),
+        origins: RefCell::default(),
     };
     fs::create_dir(&mix.ledger)?;
     fs::write(mix.ledger.join("ran"), "")?;
@@ -65,19 +69,29 @@ pub async fn run<'a>(bench: &'a Bench<'a>, pace: &Pace) -> Result<()> {
             mix: &mix,
             ticket,
             job: jobs[rng.usize(..jobs.len())],
+            episode: episodes::choose(bench.settings.scenario, &mut rng),
             mark: mix.history.mark(),
         };
-        let episode = episodes::choose(bench.settings.scenario, &mut rng);
-        let result = episode.play(&scene, &mut rng).await;
-        bench.note(&format!("{episode:?}").to_lowercase(), result)
+        let result = scene.episode.play(&scene, &mut rng).await;
+        result.or_else(|error| mix.report(scene.episode, scene.mark, error))
     };
     tokio::try_join!(pace.drive(play), faults::inject(bench, pace, &mix.history))?;
     bench.figure("requests_retried", mix.server.retries() as f64);
     let ledger = fs::read_to_string(mix.ledger.join("ran"))?;
     for (id, fault) in audit(&ledger, &mix.claims.borrow()) {
-        bench.note::<()>(id, Err(anyhow::anyhow!(fault)))?;
+        match mix.origins.borrow().get(id) {
+            Some(&(episode, mark)) => mix.report(episode, mark, anyhow!("{id}: {fault}"))?,
+            None => bench.note::<()>(id, Err(anyhow!(fault)))?,
+        }
     }
     Ok(())
+}
+
+impl Mix<'_> {
+    fn report(&self, episode: Episode, began: Mark, problem: anyhow::Error) -> Result<()> {
+        let origin = format!("{episode:?}{}", self.history.next_after(began));
+        self.bench.note::<()>(&origin.to_lowercase(), Err(problem))
+    }
 }
 
 /// The containers whose status disagrees with the ledger, and how.
@@ -100,6 +114,7 @@ pub struct Scene<'a> {
     mix: &'a Mix<'a>,
     pub ticket: Ticket,
     pub job: Job,
+    episode: Episode,
     mark: Mark,
 }
 
@@ -175,6 +190,11 @@ impl Scene<'_> {
         let claim = self.judge(task, &status).context(task.id.clone())?;
         bench.count(format!("outcome {}", status.outcome()));
         self.mix.claims.borrow_mut().insert(task.id.clone(), claim);
+        let origin = (self.episode, self.mark);
+        self.mix
+            .origins
+            .borrow_mut()
+            .insert(task.id.clone(), origin);
         self.step(task, server.forget(&task.id)).await?;
         Ok(status)
     }
