@@ -24,7 +24,7 @@ use super::{
     update::Age,
 };
 use crate::{
-    ring::Fd,
+    ring::{Fd, shortage},
     spawn::Placement,
     spec::{Failure, Stage, resources::Resources},
 };
@@ -67,8 +67,8 @@ pub struct Cgroup {
     pub(super) watch: RefCell<Watch>,
     /// Forks refused before [`Cgroup::kill`] began to refuse all of them.
     pub(super) refused_forks: Cell<Option<u64>>,
-    /// A read has failed for lack of descriptors or memory.
-    pub(super) met_shortage: Cell<bool>,
+    /// How many reads have failed of a shortage, and the errno of the last.
+    shortages: Cell<(u64, Option<i32>)>,
 }
 
 impl Cgroup {
@@ -83,7 +83,7 @@ impl Cgroup {
             reuse: Reuse::default(),
             watch: RefCell::default(),
             refused_forks: Cell::new(None),
-            met_shortage: Cell::default(),
+            shortages: Cell::default(),
         }
     }
 
@@ -128,11 +128,21 @@ impl Cgroup {
 
     /// Keeps a file that cannot be read just now apart from one that this host does not have.
     pub(super) fn noting_shortage<T>(&self, result: io::Result<T>) -> Option<T> {
-        let code = result.as_ref().err().and_then(io::Error::raw_os_error);
-        if matches!(code, Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)) {
-            self.met_shortage.set(true);
+        let noted = shortage::apart(result).inspect_err(|error| {
+            let (count, _) = self.shortages.get();
+            self.shortages.set((count + 1, error.raw_os_error()));
+        });
+        noted.ok()?.ok()
+    }
+
+    /// What `reads` gives, unless a shortage may have made a counter pass for zero or absent.
+    pub(super) async fn unless_short<T>(&self, reads: impl Future<Output = T>) -> io::Result<T> {
+        let (before, _) = self.shortages.get();
+        let read = reads.await;
+        match self.shortages.get() {
+            (count, Some(errno)) if count != before => Err(io::Error::from_raw_os_error(errno)),
+            _ => Ok(read),
         }
-        result.ok()
     }
 
     pub(super) async fn number(&self, controller: Controller, file: &str) -> Option<u64> {

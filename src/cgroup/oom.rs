@@ -19,7 +19,7 @@ use rustix::{
 
 use super::{Cgroup, Controller::Memory, directory::OWN, file, parent::Hierarchy};
 use crate::{
-    ring::Fd,
+    ring::{Fd, shortage},
     spec::{Oom, OomScope},
 };
 
@@ -100,31 +100,43 @@ impl Cgroup {
     /// Returns after each new kill among its own processes, and otherwise never. It holds one
     /// descriptor from the first poll until the release, and no timer. Drop it to cancel.
     pub async fn watch_oom(&self) -> Oom {
-        match self.await_kill().await {
-            Some(report) => report,
-            None => pending().await,
+        let mut may_have_missed = false;
+        let watch = || self.await_kill(std::mem::replace(&mut may_have_missed, true));
+        match shortage::outwait(Duration::MAX, watch).await {
+            Ok(report) => report,
+            Err(_) => pending().await,
         }
     }
 
-    async fn await_kill(&self) -> Option<Oom> {
-        let alarm = self.alarm().ok()?;
+    /// The report, if there was a kill since the last one.
+    async fn new_kill(&self) -> io::Result<Option<Oom>> {
+        let reported = self.watch.borrow().kills_reported;
+        let report = self.unless_short(self.oom()).await?;
+        let report = report.filter(|report| report.kills > reported);
+        Ok(report.inspect(|report| self.watch.borrow_mut().kills_reported = report.kills))
+    }
+
+    async fn await_kill(&self, recount: bool) -> io::Result<Oom> {
+        let alarm = self.alarm()?;
+        if recount && let Some(report) = self.new_kill().await? {
+            return Ok(report);
+        }
         loop {
             if self.is_v2(Memory) {
-                await_event(&alarm).await.ok()?;
+                await_event(&alarm).await?;
             } else {
-                alarm.read(size_of::<u64>()).await.ok()?;
+                alarm.read(size_of::<u64>()).await?;
             }
             // Removing a v1 cgroup sounds the alarm too, and then this read fails.
-            let stat = self.read(Memory, "memory.stat").await?;
+            let stat = self.unless_short(self.read(Memory, "memory.stat")).await?;
+            let stat = stat.ok_or(io::ErrorKind::NotFound)?;
             for pause in RECOUNT_AFTER_MS.map(Duration::from_millis) {
                 let earlier = self.watch.borrow_mut().snapshot.replace(stat.clone());
                 if !pause.is_zero() {
                     tokio::time::sleep(pause).await;
                 }
-                let reported = self.watch.borrow().kills_reported;
-                if let Some(report) = self.oom().await.filter(|report| report.kills > reported) {
-                    self.watch.borrow_mut().kills_reported = report.kills;
-                    return Some(report);
+                if let Some(report) = self.new_kill().await? {
+                    return Ok(report);
                 }
                 self.watch.borrow_mut().snapshot = earlier;
             }

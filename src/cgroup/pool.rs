@@ -210,7 +210,7 @@ impl Cgroup {
         if self.reuse.fate.get() == Fate::Eligible
             && self.reuse.is_complete.get()
             && tree.pool.spares.borrow().len() < CAPACITY
-            && self.is_untouched().await
+            && matches!(self.unless_short(self.is_untouched()).await, Ok(true))
             && self.reuse.fate.get() == Fate::Eligible
         {
             self.reuse.fate.set(Fate::Retired);

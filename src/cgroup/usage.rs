@@ -1,6 +1,6 @@
 //! What a cgroup has used. Whatever the host cannot tell is `None`, never zero.
 
-use std::time::Duration;
+use std::{io, time::Duration};
 
 use futures_util::future::{join, join3};
 
@@ -12,8 +12,6 @@ use super::{
 };
 use crate::spec::Oom;
 
-const SHORTAGE_PAUSE: Duration = Duration::from_millis(50);
-
 /// Those of a pod include its children.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Counters {
@@ -24,17 +22,9 @@ pub struct Counters {
 }
 
 impl Cgroup {
-    /// What the outcome depends on. It waits out a shortage of descriptors or memory, in which an
-    /// unread counter would pass for a limit that was not hit. The caller sets the deadline.
-    pub async fn final_usage(&self) -> (Counters, Option<Oom>) {
-        loop {
-            self.met_shortage.set(false);
-            let read = join(self.usage(), self.oom()).await;
-            if !self.met_shortage.get() {
-                return read;
-            }
-            tokio::time::sleep(SHORTAGE_PAUSE).await;
-        }
+    /// What the outcome depends on. It fails only of a shortage.
+    pub async fn final_usage(&self) -> io::Result<(Counters, Option<Oom>)> {
+        self.unless_short(join(self.usage(), self.oom())).await
     }
 
     /// Read it before the release.

@@ -230,6 +230,15 @@ impl Container {
         engine.ledger.append(entries)
     }
 
+    /// For a change that is made in any case. The error still says that the disk is full.
+    pub fn save_anyhow(&self, engine: &Engine) -> io::Result<()> {
+        self.save(engine).inspect_err(|_| {
+            if (engine.ledger.append_from_reserve(self.state_entry())).is_err() {
+                self.bar_a_start();
+            }
+        })
+    }
+
     /// For an end that the journal has no room for. A recovery starts no container that has a note,
     /// and an empty file needs no block.
     fn bar_a_start(&self) {
@@ -250,7 +259,7 @@ impl Container {
         let mut saved = Ok(());
         for action in actions {
             match action {
-                Action::Record => saved = self.save(engine).inspect_err(|_| self.bar_a_start()),
+                Action::Record => saved = self.save_anyhow(engine),
                 Action::Begin(step) => {
                     // Any other step may go unrecorded: a recovery repeats it, and no harm is done.
                     if let (Step::Spawn, Err(error)) = (step, std::mem::replace(&mut saved, Ok(())))

@@ -1,10 +1,11 @@
 //! From the stop signal to the measurements that decide the outcome.
 
-use std::time::Duration;
+use std::{io, time::Duration};
 
 use super::{Engine, container::Container, pods, watch};
 use crate::{
     lifecycle::{Event, Measured},
+    ring::shortage,
     spec::{Failure, Limit, Signal, Stage},
 };
 
@@ -75,9 +76,17 @@ pub async fn drain(container: &Container) -> Result<(), Failure> {
 
 pub async fn measure(container: &Container) -> Result<Event, Failure> {
     container.capture.take();
+    // In a shortage, what could not be read would pass for a limit that was not hit. The step has
+    // the deadline.
+    let measured = shortage::outwait(Duration::MAX, || read_usage(container)).await;
+    let measured = measured.map_err(Stage::Destroying.cannot("read the usage"))?;
+    Ok(Event::Measured(measured.into()))
+}
+
+async fn read_usage(container: &Container) -> io::Result<Measured> {
     let mut measured = Measured::default();
     if let Some(cgroup) = container.cgroup.get() {
-        let (counters, oom) = cgroup.final_usage().await;
+        let (counters, oom) = cgroup.final_usage().await?;
         measured.cpu = counters.cpu_time;
         measured.peak_memory_bytes = counters.peak_memory_bytes;
         measured
@@ -86,9 +95,9 @@ pub async fn measure(container: &Container) -> Result<Event, Failure> {
         measured.oom = oom;
     }
     if let Some(limit) = container.spec().limits.disk
-        && watch::disk_usage(container).await > limit.0
+        && watch::disk_usage(container).await? > limit.0
     {
         measured.limits_hit.push(Limit::Disk);
     }
-    Ok(Event::Measured(measured.into()))
+    Ok(measured)
 }

@@ -6,7 +6,7 @@ use super::{
     Attached, Engine,
     container::{Container, now},
     driver,
-    ledger::{Entry, Holdings},
+    ledger::Holdings,
     pods,
     protocol::{Reason, Refusal},
 };
@@ -94,6 +94,7 @@ impl Engine {
     }
 
     fn claim(&self, container: &Container) -> Result<(), Refusal> {
+        self.reserve_for(self.containers.borrow().len() + 1);
         let entries = [container.spec_entry(), container.state_entry()];
         (self.ledger.append(entries)).map_err(|error| unwritable(self, &error))?;
         let refusal = match self.seat.claim(&container.id) {
@@ -101,8 +102,7 @@ impl Engine {
             Ok(Claim::Taken) => taken(&container.id),
             Err(error) => unwritable(self, &error),
         };
-        let id = container.id.clone();
-        let _ = self.ledger.append([Entry::Dropped { id }]);
+        self.ledger.drop_id(container.id.clone());
         Err(refusal)
     }
 }

@@ -22,6 +22,10 @@ use crate::{
     },
 };
 
+const RESERVE_BYTES: u64 = 128 << 10;
+/// A stop and an outcome take about four entries of a kibibyte.
+const RESERVE_BYTES_EACH: u64 = 4 << 10;
+
 /// A later entry replaces an earlier one of its kind and id.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -189,6 +193,21 @@ impl Ledger {
     pub fn append(&self, entries: impl IntoIterator<Item = Entry>) -> io::Result<()> {
         let appended = self.journal.append(entries);
         appended.inspect_err(|_| self.filters.borrow_mut().clear())
+    }
+
+    /// For what happens whether or not the disk has room for its entry.
+    pub fn append_from_reserve(&self, entry: Entry) -> io::Result<()> {
+        self.journal.append_from_reserve(entry)
+    }
+
+    /// Keeps room for the ends of so many containers.
+    pub fn reserve_for(&self, containers: usize) {
+        (self.journal).set_reserve(RESERVE_BYTES + containers as u64 * RESERVE_BYTES_EACH);
+    }
+
+    /// A recovery can do without this entry, since it finds the id unclaimed.
+    pub fn drop_id(&self, id: Id) {
+        let _ = self.append_from_reserve(Entry::Dropped { id });
     }
 
     pub async fn sync(&self) -> io::Result<()> {

@@ -9,14 +9,14 @@ use super::{
     Engine,
     container::{Container, NOTE, now, unrecorded},
     driver, isolate,
-    ledger::{Entry, Holdings, Recovered, Saved},
+    ledger::{Holdings, Recovered, Saved},
     pods,
     provision::output_limit,
     watch::{self, lost},
 };
 use crate::{
     cgroup::Mode,
-    journal::{Claim, Lookup, Record},
+    journal::{Claim, Lookup, Record, Seat},
     lifecycle::{End, Found, Machine, Step},
     network::Netns,
     output::Capture,
@@ -47,9 +47,10 @@ pub async fn recover(engine: &Engine, recovered: Recovered) -> Result<(), Failur
         (false, true) => Trust::Whole,
     };
     engine.warnings.replace(recovered.damage);
-    let mut live = recovered.live;
+    let live = recovered.live;
     for record in recovered.finished.into_values() {
-        restore_result(engine, *record, &mut live, trust);
+        restore_result(engine, *record, &live, trust)
+            .map_err(Stage::Recovering.cannot("look for a result"))?;
     }
     let specless = live.iter().filter(|(_, saved)| saved.specs.is_none());
     let mut unknown: Vec<_> = specless.map(|(id, _)| id.clone()).collect();
@@ -61,6 +62,7 @@ pub async fn recover(engine: &Engine, recovered: Recovered) -> Result<(), Failur
         revive_unrecorded(engine).map_err(Stage::Recovering.cannot("list the containers"))?,
     );
     let containers = engine.all();
+    engine.reserve_for(containers.len());
     for child in &containers {
         if let Some(Ok(parent)) = child.spec().parent.as_ref().map(|id| engine.find(id)) {
             pods::link(&parent, child);
@@ -84,13 +86,12 @@ pub async fn recover(engine: &Engine, recovered: Recovered) -> Result<(), Failur
         let actions = container.machine.borrow_mut().resume(found, now());
         container.carry_out(engine, actions);
         if trust == Trust::Rebooted {
-            let _ = container.save(engine);
+            let _ = container.save_anyhow(engine);
         }
     }
     // Only now, when no record names a process of an earlier boot any more.
-    let header = engine
-        .ledger
-        .append([engine.ledger.header(engine.cgroups.parent())]);
+    let header = engine.ledger.header(engine.cgroups.parent());
+    let header = engine.ledger.append_from_reserve(header);
     if let (Err(error), None) = (header, recovered.cgroups) {
         return Err(unrecorded(Stage::Queued, error));
     }
@@ -101,9 +102,14 @@ pub async fn recover(engine: &Engine, recovered: Recovered) -> Result<(), Failur
 }
 
 /// Stores a result that the journal has and the directory lacks.
-fn restore_result(engine: &Engine, record: Record, live: &mut HashMap<Id, Saved>, trust: Trust) {
+fn restore_result(
+    engine: &Engine,
+    record: Record,
+    live: &HashMap<Id, Saved>,
+    trust: Trust,
+) -> io::Result<()> {
     let id = record.status.id.clone();
-    let missing = match engine.seat.directory().lookup(&id) {
+    let missing = match engine.seat.directory().lookup(&id)? {
         _ if live.contains_key(&id) => false,
         Lookup::Live(Some(owner)) => owner == *engine.seat.name(),
         Lookup::Live(None) | Lookup::Damaged(_) => trust == Trust::Rebooted,
@@ -116,20 +122,15 @@ fn restore_result(engine: &Engine, record: Record, live: &mut HashMap<Id, Saved>
         container.submitted.replace(record.submitted);
         engine.containers.borrow_mut().insert(id, container.into());
     }
+    Ok(())
 }
 
 fn revive(engine: &Engine, id: Id, saved: Saved, trust: Trust) -> io::Result<()> {
     let Some(mut state) = saved.state else {
         return Ok(());
     };
-    // Past its first step it had its folder. If that is gone, it finished and was removed.
-    let was_claimed = state.intent.step > Step::Queue && trust != Trust::Rebooted;
-    let is_ours = match engine.seat.directory().lookup(&id) {
-        Lookup::Absent if was_claimed && state.intent.step > Step::Kill => false,
-        _ => engine.seat.reclaim(&id)? == Claim::Won,
-    };
-    if !is_ours {
-        let _ = engine.ledger.append([Entry::Dropped { id }]);
+    if !is_ours(&engine.seat, &id, state.intent.step, trust)? {
+        engine.ledger.drop_id(id);
         return Ok(());
     }
     let (spec, submitted) = saved.specs.unwrap_or_default();
@@ -144,17 +145,34 @@ fn revive(engine: &Engine, id: Id, saved: Saved, trust: Trust) -> io::Result<()>
     Ok(())
 }
 
+/// Whether an id that the journal has at `step` is this engine's to go on with.
+fn is_ours(seat: &Seat, id: &Id, step: Step, trust: Trust) -> io::Result<bool> {
+    let had_claim = trust == Trust::Rebooted || (Step::Provision..=Step::Kill).contains(&step);
+    match seat.directory().lookup(id)? {
+        Lookup::Live(Some(owner)) => Ok(owner == *seat.name()),
+        Lookup::Finished(_) | Lookup::Damaged(_) => Ok(false),
+        Lookup::Absent | Lookup::Live(None) if had_claim => Ok(seat.reclaim(id)? == Claim::Won),
+        // Either it was removed after its end, or it never had the claim. Then nobody was told that
+        // it was recorded, and the id may have run, and been removed, under another launch.
+        Lookup::Absent | Lookup::Live(None) => {
+            seat.withdraw_claim(id);
+            Ok(false)
+        }
+    }
+}
+
 /// Ids that this engine has claimed and of which its journal says nothing.
 fn revive_unrecorded(engine: &Engine) -> io::Result<Vec<Id>> {
     if engine.seat.claims()? <= engine.containers.borrow().len() {
         return Ok(Vec::new());
     }
     let directory = engine.seat.directory();
-    let is_ours = |id: &Id| matches!(directory.lookup(id), Lookup::Live(Some(it)) if it == *engine.seat.name());
-    let ids = directory
-        .ids()?
-        .filter(|id| engine.find(id).is_err() && is_ours(id));
-    let ids: Vec<_> = ids.collect();
+    let mut ids = Vec::new();
+    for id in directory.ids()?.filter(|id| engine.find(id).is_err()) {
+        if matches!(directory.lookup(&id)?, Lookup::Live(Some(it)) if it == *engine.seat.name()) {
+            ids.push(id);
+        }
+    }
     for id in &ids {
         let machine = Machine::new(
             Status::queued(id.clone(), Arc::default(), now().wall),

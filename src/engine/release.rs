@@ -134,8 +134,7 @@ pub async fn store(engine: &Engine, container: &Container) -> Result<(), Failure
 async fn vanish(engine: &Engine, container: &Container) -> Result<(), Failure> {
     let (directory, id) = (engine.seat.directory().clone(), container.id.clone());
     off_thread(move || super::forget(&directory, &id)).await?;
-    let id = container.id.clone();
-    let _ = engine.ledger.append([Entry::Dropped { id }]);
+    engine.ledger.drop_id(container.id.clone());
     container.machine.borrow_mut().status.sandbox_path = None;
     Ok(())
 }

@@ -149,6 +149,13 @@ impl Engine {
         self.seat.name().role() == Role::Server
     }
 
+    /// A foreground engine needs no reserve, since its containers die with it.
+    pub(super) fn reserve_for(&self, containers: usize) {
+        if self.serves() {
+            self.ledger.reserve_for(containers);
+        }
+    }
+
     pub(super) fn all(&self) -> Vec<Rc<Container>> {
         self.containers.borrow().values().cloned().collect()
     }

@@ -128,6 +128,6 @@ async fn await_arrivals(container: &Container) -> Result<(), Refusal> {
 
 pub async fn resume(engine: &Engine, container: &Container) -> Result<(), Refusal> {
     ending::thaw(container).map_err(failed)?;
-    let _ = container.save(engine);
+    let _ = container.save_anyhow(engine);
     Ok(())
 }

@@ -133,7 +133,7 @@ async fn cpu_time(cgroup: &Cgroup, limit: Duration) {
     }
 }
 
-pub async fn disk_usage(container: &Container) -> u64 {
+pub async fn disk_usage(container: &Container) -> io::Result<u64> {
     let (folder, pid) = (
         container.folder.clone(),
         container
@@ -143,7 +143,7 @@ pub async fn disk_usage(container: &Container) -> u64 {
             .map(|it| it.pid()),
     );
     let walk = tokio::task::spawn_blocking(move || rootfs::disk_usage(&folder, pid));
-    walk.await.unwrap_or(0)
+    walk.await?
 }
 
 async fn disk(container: &Container, limit: u64) {
@@ -151,7 +151,7 @@ async fn disk(container: &Container, limit: u64) {
     loop {
         tokio::time::sleep(pause).await;
         let began = Instant::now();
-        if disk_usage(container).await > limit {
+        if disk_usage(container).await.is_ok_and(|used| used > limit) {
             return;
         }
         pause = DISK_PAUSE.max(10 * began.elapsed());
@@ -165,7 +165,7 @@ async fn ports(engine: &Engine, container: &Container, watch: &Watch) {
         if engine.ports.enforces() {
             return;
         }
-        let _ = container.save(engine);
+        let _ = container.save_anyhow(engine);
         container.publish(engine);
     }
 }

@@ -16,7 +16,10 @@ use std::{
 };
 
 use super::{EngineName, Record};
-use crate::spec::{Failure, Id, Stage, cause};
+use crate::{
+    ring::shortage,
+    spec::{Failure, Id, Stage, cause},
+};
 
 /// In a live container's folder: holds the name of its engine.
 pub(super) const OWNER: &str = "owner";
@@ -108,25 +111,28 @@ impl Directory {
         Ok(names(self.path.join(ENGINES))?.collect())
     }
 
-    pub fn lookup(&self, id: &Id) -> Lookup {
+    /// It fails only of a shortage, which must not pass for a free id or a damaged result.
+    pub fn lookup(&self, id: &Id) -> io::Result<Lookup> {
         let folder = self.container(id);
         // The result is whole before the owner goes, so this order never sees half of one.
-        let owner = || match fs::read_to_string(folder.join(OWNER)) {
-            Ok(name) => Some(Lookup::Live(name.parse().ok())),
-            Err(_) => None,
+        let owner = || {
+            let name = shortage::apart(fs::read_to_string(folder.join(OWNER)))?;
+            io::Result::Ok(name.ok().map(|name| Lookup::Live(name.parse().ok())))
         };
-        if let Some(live) = owner() {
-            return live;
+        if let Some(live) = owner()? {
+            return Ok(live);
         }
         let path = folder.join(RESULT);
-        let reason = match fs::read(&path).map(|bytes| Record::from_stored(&bytes)) {
-            Ok(Ok(record)) => return Lookup::Finished(record.into()),
+        let stored = shortage::apart(fs::read(&path))?;
+        let reason = match stored.map(|bytes| Record::from_stored(&bytes)) {
+            Ok(Ok(record)) => return Ok(Lookup::Finished(record.into())),
             Ok(Err(reason)) => reason,
             Err(error) if error.kind() != ErrorKind::NotFound => cause(&error),
-            Err(_) if folder.exists() => return Lookup::Live(None),
-            Err(_) => return Lookup::Absent,
+            Err(_) if folder.exists() => return Ok(Lookup::Live(None)),
+            Err(_) => return Ok(Lookup::Absent),
         };
-        owner().unwrap_or_else(|| Lookup::Damaged(format!("cannot read {path:?}: {reason}")))
+        let damaged = || Lookup::Damaged(format!("cannot read {path:?}: {reason}"));
+        Ok(owner()?.unwrap_or_else(damaged))
     }
 
     /// Frees an id in one step, and returns where its files now wait to be removed.

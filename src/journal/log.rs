@@ -2,6 +2,9 @@
 //!
 //! Compaction renames the file and starts a new one with what is still live. The old one is read
 //! first in a recovery, and goes only when all that it describes has reached the disk.
+//!
+//! Blocks are allocated ahead of the file's end, as a reserve for what must be written even when the
+//! disk is full.
 
 use std::{
     cell::{Cell, RefCell},
@@ -12,6 +15,7 @@ use std::{
     rc::Rc,
 };
 
+use rustix::{fs::FallocateFlags, io::Errno};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{Seat, line};
@@ -23,6 +27,8 @@ const PREVIOUS: &str = "journal.old";
 /// In the directory: copies of journals with a line that could not be read.
 const DAMAGED: &str = "damaged";
 const COMPACT_BYTES: u64 = 8 << 20;
+/// Allocated beyond the reserve, so that most appends need no allocation.
+const SLACK_BYTES: u64 = 16 << 10;
 
 #[derive(Serialize, Deserialize)]
 struct Header {
@@ -41,6 +47,9 @@ pub struct Journal {
     folder: PathBuf,
     file: RefCell<Rc<Fd>>,
     length: Cell<u64>,
+    reserve: Cell<u64>,
+    /// Up to where the file is known to have its blocks.
+    allocated: Cell<u64>,
     /// The length after the last compaction.
     compacted: Cell<u64>,
     appends: Cell<u64>,
@@ -116,11 +125,16 @@ impl Journal {
         })?;
         copies.into_inner()?;
         let file = open_file(&folder)?;
-        rustix::fs::ftruncate(&*file, length)?;
+        // Even a cut that leaves the length would give up the reserve.
+        if rustix::fs::fstat(&*file)?.st_size as u64 != length {
+            rustix::fs::ftruncate(&*file, length)?;
+        }
         let journal = Self {
             folder,
             file: RefCell::new(file),
             length: Cell::new(length),
+            reserve: Cell::new(0),
+            allocated: Cell::new(length),
             compacted: Cell::new(0),
             appends: Cell::new(0),
             synced: tokio::sync::Mutex::new(0),
@@ -129,14 +143,50 @@ impl Journal {
         Ok((journal, replay))
     }
 
+    /// How many bytes [`append`](Self::append) has to leave allocated behind what it writes.
+    pub fn set_reserve(&self, bytes: u64) {
+        self.reserve.set(bytes);
+    }
+
     /// Writes all of `entries` or none. They then survive the death of any process.
     pub fn append<T: Serialize>(&self, entries: impl IntoIterator<Item = T>) -> io::Result<()> {
+        self.write(entries, self.reserve.get())
+    }
+
+    /// As [`append`](Self::append), but on a full disk it uses up the reserve.
+    pub fn append_from_reserve(&self, entry: impl Serialize) -> io::Result<()> {
+        self.write([entry], 0)
+    }
+
+    fn allocate(&self, end: u64) -> io::Result<()> {
+        let start = self.allocated.get().max(self.length.get());
+        if end <= start {
+            return Ok(());
+        }
+        let (file, bytes) = (self.file.borrow(), end + SLACK_BYTES - start);
+        let allocate = || rustix::fs::fallocate(&**file, FallocateFlags::KEEP_SIZE, start, bytes);
+        match rustix::io::retry_on_intr(allocate) {
+            // Such a file system has no reserve.
+            Ok(()) | Err(Errno::OPNOTSUPP) => self.allocated.set(start + bytes),
+            Err(error) => return Err(error.into()),
+        }
+        Ok(())
+    }
+
+    fn write<T: Serialize>(
+        &self,
+        entries: impl IntoIterator<Item = T>,
+        reserve: u64,
+    ) -> io::Result<()> {
         let (start, mut buffer) = (self.length.get(), Vec::with_capacity(2048));
         if start == 0 {
             line::encode(&Header { journal: VERSION }, &mut buffer)?;
         }
         for entry in entries {
             line::encode(&entry, &mut buffer)?;
+        }
+        if reserve > 0 {
+            self.allocate(start + buffer.len() as u64 + reserve)?;
         }
         let file = self.file.borrow();
         let mut written = 0;
@@ -145,6 +195,7 @@ impl Journal {
                 Ok(count) => written += count,
                 Err(error) => {
                     let _ = rustix::fs::ftruncate(&**file, start);
+                    self.allocated.set(start);
                     return Err(error.into());
                 }
             }
@@ -186,20 +237,29 @@ impl Journal {
     pub async fn compact<T: Serialize>(&self, live: Vec<T>) -> io::Result<()> {
         let previous = self.folder.join(PREVIOUS);
         // After a compaction that failed half way, the previous file is still needed.
-        if !previous.exists() {
-            fs::rename(self.folder.join(CURRENT), &previous)?;
-            let file = open_file(&self.folder).inspect_err(|_| {
-                let _ = fs::rename(&previous, self.folder.join(CURRENT));
-            })?;
-            self.file.replace(file);
-            self.length.set(0);
-            self.name_synced.set(false);
+        if previous.exists() {
+            self.append(live)?;
+        } else {
+            let current = self.folder.join(CURRENT);
+            fs::rename(&current, &previous)?;
+            (self.begin_file(live)).inspect_err(|_| drop(fs::rename(&previous, current)))?;
         }
-        self.append(live)?;
         self.compacted.set(self.length.get());
         // The previous file is the only durable copy of results whose own files are not yet synced.
         self.sync_file_system().await?;
         fs::remove_file(previous)
+    }
+
+    /// Goes on in a new file. If that has no room, it stays with the old one and its reserve.
+    fn begin_file<T: Serialize>(&self, entries: Vec<T>) -> io::Result<()> {
+        let file = self.file.replace(open_file(&self.folder)?);
+        let (length, allocated) = (self.length.take(), self.allocated.take());
+        self.name_synced.set(false);
+        self.append(entries).inspect_err(|_| {
+            self.file.replace(file);
+            self.length.set(length);
+            self.allocated.set(allocated);
+        })
     }
 
     /// Returns when every stored result is on disk.

@@ -99,13 +99,26 @@ impl Seat {
     /// Claims an id by making its folder. The journal must name the id first.
     pub fn claim(&self, id: &Id) -> io::Result<Claim> {
         let containers = self.directory.containers();
-        match rustix::fs::mkdirat(containers, id.as_str(), Mode::from_raw_mode(0o755)) {
-            Err(Errno::EXIST) => return Ok(Claim::Taken),
-            made => made?,
+        loop {
+            match rustix::fs::mkdirat(containers, id.as_str(), Mode::from_raw_mode(0o755)) {
+                Err(Errno::EXIST) => return Ok(Claim::Taken),
+                made => made?,
+            }
+            match self.sign(id) {
+                // A recovery took the empty folder for its own.
+                Err(error) if error.kind() == ErrorKind::NotFound && self.is_seated() => {}
+                signed => return signed.inspect_err(|_| self.withdraw_claim(id)),
+            }
         }
-        self.sign(id).inspect_err(|_| {
-            let _ = rustix::fs::unlinkat(containers, id.as_str(), AtFlags::REMOVEDIR);
-        })
+    }
+
+    fn is_seated(&self) -> bool {
+        rustix::fs::statat(&self.folder, OWNER, AtFlags::empty()).is_ok()
+    }
+
+    /// Removes the folder of a claim that was cut short. One with anything in it stays.
+    pub fn withdraw_claim(&self, id: &Id) {
+        let _ = rustix::fs::unlinkat(self.directory.containers(), id.as_str(), AtFlags::REMOVEDIR);
     }
 
     /// A hard link, because it costs no inode.
@@ -118,9 +131,9 @@ impl Seat {
         }
     }
 
-    /// After a crash, for an id that the journal names: completes a claim that was cut short.
+    /// After a crash, for an id that it has held: makes up for a claim that was lost.
     pub fn reclaim(&self, id: &Id) -> io::Result<Claim> {
-        match self.directory.lookup(id) {
+        match self.directory.lookup(id)? {
             Lookup::Absent => self.claim(id),
             Lookup::Live(Some(owner)) if owner == self.name => Ok(Claim::Won),
             Lookup::Live(None) => self.sign(id),

@@ -26,7 +26,7 @@ fn a_seat_has_one_holder_and_an_id_one_owner() {
     let (_folder, seat) = setting();
     let (directory, id) = (seat.directory(), Id::generate());
     assert!(Seat::take(directory, seat.name()).unwrap().is_none());
-    assert!(matches!(directory.lookup(&id), Lookup::Absent));
+    assert!(matches!(directory.lookup(&id), Ok(Lookup::Absent)));
     assert_eq!(seat.claim(&id).unwrap(), Claim::Won);
     let other = new_seat(directory);
     assert_eq!(other.claim(&id).unwrap(), Claim::Taken);
@@ -39,7 +39,7 @@ fn a_seat_has_one_holder_and_an_id_one_owner() {
         served: false,
     };
     seat.store(&record).unwrap();
-    assert!(matches!(directory.lookup(&id), Lookup::Finished(stored) if *stored == record));
+    assert!(matches!(directory.lookup(&id), Ok(Lookup::Finished(stored)) if *stored == record));
     assert_eq!(seat.reclaim(&id).unwrap(), Claim::Taken);
 }
 
@@ -95,4 +95,21 @@ fn compaction_keeps_what_is_live_and_what_follows() {
     })
     .unwrap();
     assert_eq!(reopen(&seat).1.entries, [2, 4]);
+}
+
+#[test]
+fn without_room_for_its_reserve_a_journal_takes_only_what_may_use_it_and_keeps_its_file() {
+    let (_folder, seat) = setting();
+    let (journal, _) = reopen(&seat);
+    journal.append([1]).unwrap();
+    // No file can be that long, so the kernel refuses before it allocates anything.
+    journal.set_reserve(1 << 63);
+    journal.append([2]).unwrap_err();
+    journal.append_from_reserve(3).unwrap();
+    ring::block_on(journal.compact(vec![4]))
+        .unwrap()
+        .unwrap_err();
+    journal.append_from_reserve(5).unwrap();
+    assert!(!seat.path().join("journal.old").exists());
+    assert_eq!(reopen(&seat).1.entries, [1, 3, 5]);
 }

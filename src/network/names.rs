@@ -11,9 +11,12 @@ use std::{
 use rustix::mount::MountAttrFlags;
 
 use super::{Attachment, cni::Dns};
-use crate::spec::{
-    Failure, Stage,
-    blueprint::{Attributes, Mount, Source},
+use crate::{
+    ring::shortage,
+    spec::{
+        Failure, Stage,
+        blueprint::{Attributes, Mount, Source},
+    },
 };
 
 const LOCALHOST: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n";
@@ -32,13 +35,13 @@ pub enum Reach<'a> {
 pub fn write_names(folder: &Path, hostname: &str, reach: Reach) -> Result<Vec<Mount>, Failure> {
     let (hosts, resolver) = match reach {
         Reach::Host => {
-            let hosts = read("/etc/hosts").unwrap_or_else(|| LOCALHOST.into());
+            let hosts = read("/etc/hosts")?.unwrap_or_else(|| LOCALHOST.into());
             let hosts = format!("{}\n127.0.1.1\t{hostname}\n", hosts.trim_end());
-            (hosts, read(HOST_RESOLVERS[0]).unwrap_or_default())
+            (hosts, read(HOST_RESOLVERS[0])?.unwrap_or_default())
         }
         Reach::Cni(attachment) => (
             hosts(hostname, &attachment.addresses()),
-            resolver(&attachment.dns()),
+            resolver(&attachment.dns())?,
         ),
     };
     let files = [
@@ -50,8 +53,11 @@ pub fn write_names(folder: &Path, hostname: &str, reach: Reach) -> Result<Vec<Mo
     written.collect()
 }
 
-fn read(path: &str) -> Option<String> {
-    Some(String::from_utf8_lossy(&fs::read(path).ok()?).into_owned())
+/// `None` if the host has no such file to offer.
+fn read(path: &str) -> Result<Option<String>, Failure> {
+    let bytes = shortage::apart(fs::read(path))
+        .map_err(|it| Failure::io(Stage::Isolating, format!("cannot read {path}"), it))?;
+    Ok(bytes.ok().map(|it| String::from_utf8_lossy(&it).into()))
 }
 
 fn write(folder: &Path, name: &str, text: &str) -> Result<Mount, Failure> {
@@ -89,14 +95,15 @@ fn hosts(hostname: &str, addresses: &[String]) -> String {
 }
 
 /// The network's own servers if it names any, and else the host's.
-fn resolver(dns: &Dns) -> String {
+fn resolver(dns: &Dns) -> Result<String, Failure> {
     if dns.nameservers.is_empty() {
-        let files = HOST_RESOLVERS.into_iter().filter_map(read);
+        let [own, behind_stub] = HOST_RESOLVERS.map(read);
+        let files = own?.into_iter().chain(behind_stub?);
         let files: Vec<_> = files.map(|text| without_loopback(&text)).collect();
         let usable = files
             .iter()
             .find(|it| it.lines().any(|it| server(it).is_some()));
-        return usable.or(files.first()).cloned().unwrap_or_default();
+        return Ok(usable.or(files.first()).cloned().unwrap_or_default());
     }
     let mut text = String::new();
     let mut line = |key: &str, values: &[String]| {
@@ -109,7 +116,7 @@ fn resolver(dns: &Dns) -> String {
     line("domain", dns.domain.as_slice());
     line("search", &dns.search);
     line("options", &dns.options);
-    text
+    Ok(text)
 }
 
 fn server(line: &str) -> Option<IpAddr> {
@@ -145,7 +152,7 @@ mod tests {
             ..Dns::default()
         };
         assert_eq!(
-            resolver(&dns),
+            resolver(&dns).unwrap(),
             "nameserver 192.0.2.1\nnameserver 192.0.2.2\nsearch a.test nameserver\n"
         );
     }

@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, File, Permissions},
+    future::ready,
     io::{self, ErrorKind, Seek, SeekFrom},
     os::{
         fd::OwnedFd,
@@ -15,15 +16,17 @@ use bytes::Bytes;
 use rustix::fs::{CWD, FileType, Mode};
 
 use super::{meter::Meter, segments};
-use crate::{ring::Fd, spec::LogRotate};
+use crate::{
+    ring::{Fd, shortage},
+    spec::LogRotate,
+};
 
 const MODE: u32 = 0o644;
 /// The mode of a log that was given up. A later engine must not append to it, and a change of mode
 /// is a record that can be made on a full disk.
 const ABANDONED_MODE: u32 = 0o444;
 /// Descriptors come free all the time, so a lack of them is waited out for this long.
-const OPEN_TRIES: u32 = 100;
-const OPEN_PAUSE: Duration = Duration::from_millis(50);
+const OPEN_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Log {
     path: PathBuf,
@@ -115,21 +118,9 @@ impl Log {
         }
         let file = match self.file.take() {
             Some(file) => file,
-            None => self.open_patiently().await?,
+            None => shortage::outwait(OPEN_PATIENCE, || ready(self.open())).await?,
         };
         Ok((self.file.insert(file), most - self.size))
-    }
-
-    async fn open_patiently(&self) -> io::Result<Fd> {
-        for _ in 1..OPEN_TRIES {
-            match self.open() {
-                Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
-                    tokio::time::sleep(OPEN_PAUSE).await
-                }
-                opened => return opened,
-            }
-        }
-        self.open()
     }
 
     /// Not `O_APPEND`, which splice refuses.

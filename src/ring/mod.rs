@@ -11,6 +11,7 @@ mod fd;
 mod operation;
 mod plain;
 mod runtime;
+pub mod shortage;
 #[cfg(test)]
 mod tests;
 

@@ -3,6 +3,7 @@
 use std::{
     collections::HashSet,
     ffi::CStr,
+    io,
     os::fd::BorrowedFd,
     path::{Path, PathBuf},
 };
@@ -17,6 +18,7 @@ use super::{
     quota,
     tree::{self, Visitor},
 };
+use crate::ring::shortage;
 
 const BLOCK_BYTES: u64 = 512;
 
@@ -69,11 +71,13 @@ pub fn tree_usage(path: &Path) -> u64 {
 
 /// The bytes in the sandbox, `/tmp` and the writable layer of the container in `dir`. With the
 /// `pid` of its first process, also those that have no name on the host. For a blocking thread.
-pub fn disk_usage(dir: &Path, pid: Option<i32>) -> u64 {
+/// It fails only of a shortage.
+pub fn disk_usage(dir: &Path, pid: Option<i32>) -> io::Result<u64> {
     let mut counter = Counter::default();
     for name in [SANDBOX, TMP, UPPER] {
         // The tree changes under the walk. What one check misses, the next one sees.
-        let _ = tree::walk(&dir.join(name), &mut counter);
+        let walked = tree::walk(&dir.join(name), &mut counter);
+        let _ = shortage::apart(walked.map_err(io::Error::from))?;
     }
     if let Some(pid) = pid {
         let root = PathBuf::from(format!("/proc/{pid}/root/"));
@@ -93,7 +97,7 @@ pub fn disk_usage(dir: &Path, pid: Option<i32>) -> u64 {
             }
         }
     }
-    counter.bytes.max(quota::usage(dir))
+    Ok(counter.bytes.max(quota::usage(dir)))
 }
 
 /// What the processes of a container hold open. Its own procfs lists them and no others.

@@ -253,7 +253,7 @@ fn a_deep_tree_without_permissions_is_counted_and_removed() {
             }
             parent = child;
         }
-        let before = disk_usage(top.path(), None);
+        let before = disk_usage(top.path(), None).unwrap();
         let create = OFlags::CREATE | OFlags::WRONLY | OFlags::CLOEXEC;
         let file = rustix::fs::openat(&parent, "file", create, Mode::empty()).unwrap();
         File::from(file).write_all(&[1; 1 << 20]).unwrap();
@@ -265,7 +265,7 @@ fn a_deep_tree_without_permissions_is_counted_and_removed() {
             rustix::fs::AtFlags::empty(),
         )
         .unwrap();
-        assert_eq!((disk_usage(top.path(), None) - before) >> 18, 4);
+        assert_eq!((disk_usage(top.path(), None).unwrap() - before) >> 18, 4);
         assert_eq!(
             top.path().join("tmp").metadata().unwrap().mode() & 0o777,
             0o400

@@ -1,6 +1,6 @@
 //! From an id to its container, wherever that is, and on to its engine.
 
-use std::{sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
@@ -15,7 +15,8 @@ use crate::{
         protocol::{Answer, Command, Reason},
     },
     journal::{Directory, EngineName, Lookup, Role, Seat},
-    spec::{Id, Signal, Status},
+    ring::shortage,
+    spec::{Id, Signal, Status, cause},
 };
 
 /// Between two looks at the directory, where nothing announces a change.
@@ -51,18 +52,19 @@ enum Stored {
     Abandoned(EngineName),
 }
 
-fn read(directory: &Directory, id: &Id) -> Stored {
+fn read(directory: &Directory, id: &Id) -> io::Result<Stored> {
     let found = |record, place| {
         let view = View::new(record);
         Stored::Found(Found { view, place })
     };
-    match directory.lookup(id) {
+    Ok(match directory.lookup(id)? {
         Lookup::Absent => Stored::Absent,
         Lookup::Finished(record) => found(*record, Place::Finished),
         Lookup::Damaged(reason) => Stored::Damaged(reason),
         Lookup::Live(Some(owner)) if owner.role() == Role::Foreground => {
-            if !matches!(Seat::take_existing(directory, &owner), Ok(None)) {
-                return Stored::Abandoned(owner);
+            let seat = shortage::apart(Seat::take_existing(directory, &owner))?;
+            if !matches!(seat, Ok(None)) {
+                return Ok(Stored::Abandoned(owner));
             }
             let records = engine::recorded(directory, &owner).unwrap_or_default();
             match records.into_iter().find(|record| record.status.id == *id) {
@@ -71,7 +73,7 @@ fn read(directory: &Directory, id: &Id) -> Stored {
             }
         }
         Lookup::Live(owner) => Stored::Unsettled(owner),
-    }
+    })
 }
 
 impl Front {
@@ -90,7 +92,8 @@ impl Front {
                 },
                 None => {
                     let wanted = id.clone();
-                    let owner = match self.on_disk(move |it| read(it, &wanted)).await {
+                    let stored = self.on_disk(move |it| read(it, &wanted)).await;
+                    let owner = match stored.map_err(|error| unreadable(id, &error))? {
                         Stored::Absent => return Ok(None),
                         Stored::Found(found) => return Ok(Some(found)),
                         Stored::Damaged(reason) => return Err(damaged(id, &reason)),
@@ -200,6 +203,11 @@ fn in_foreground(id: &Id) -> ApiError {
     Code::WrongState.because(format!(
         "{id} belongs to a `sortie run` or `sortie batch`; signal that process instead"
     ))
+}
+
+fn unreadable(id: &Id, error: &io::Error) -> ApiError {
+    let cause = cause(error);
+    Code::Recovering.because(format!("{id}: cannot read its record: {cause}; try again"))
 }
 
 fn damaged(id: &Id, reason: &str) -> ApiError {

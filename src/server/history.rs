@@ -1,7 +1,7 @@
 //! Catches up with what happened while no front ran: the event log gets the changes that it lacks,
 //! and retention learns of every result.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, io, sync::Arc};
 
 use super::{
     Front,
@@ -11,9 +11,10 @@ use super::{
 };
 use crate::{
     journal::{Directory, Lookup},
-    spec::{Id, State},
+    spec::{Id, State, cause},
 };
 
+#[derive(Default)]
 struct Survey {
     logged: HashMap<Id, Logged>,
     /// Results whose end the log should have and has not.
@@ -24,8 +25,12 @@ struct Survey {
 /// Runs beside the requests. Whatever changes meanwhile gets its event in the usual way.
 pub async fn reconcile(front: &Front) {
     front.index.lock().touched = Some(Default::default());
-    let past = front.events.past();
-    let survey = front.on_disk(move |it| survey(it, &past)).await;
+    let past = Arc::new(front.events.past());
+    let survey = front.on_disk_patiently(move |it| survey(it, &past)).await;
+    let survey = survey.unwrap_or_else(|error| {
+        tracing::warn!("cannot read the results of earlier runs: {}", cause(&error));
+        Survey::default()
+    });
     let mut index = front.index.lock();
     let touched = index.touched.take().unwrap_or_default();
     for view in survey.unlogged {
@@ -54,14 +59,13 @@ pub async fn reconcile(front: &Front) {
     (front.retention).add_all(survey.retained.into_iter().filter(untouched));
 }
 
-fn survey(directory: &Directory, past: &Past) -> Survey {
+fn survey(directory: &Directory, past: &Past) -> io::Result<Survey> {
     let mut survey = Survey {
         logged: past.last_events(),
-        unlogged: Vec::new(),
-        retained: Vec::new(),
+        ..Survey::default()
     };
-    for id in directory.ids().into_iter().flatten() {
-        let record = match directory.lookup(&id) {
+    for id in directory.ids()? {
+        let record = match directory.lookup(&id)? {
             Lookup::Finished(record) if record.served => record,
             Lookup::Damaged(reason) => {
                 tracing::warn!("{id}: {reason}");
@@ -81,5 +85,5 @@ fn survey(directory: &Directory, past: &Past) -> Survey {
     }
     let finished = |view: &Arc<View>| view.status().times.get(&State::Finished).copied();
     survey.unlogged.sort_by_key(finished);
-    survey
+    Ok(survey)
 }

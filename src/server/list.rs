@@ -6,6 +6,7 @@ use super::{ApiError, Code, Front, Phase, events::Cursor, index::View};
 use crate::{
     engine,
     journal::{Directory, Lookup, Role},
+    ring::shortage,
     spec::{Id, State, Status, cause},
 };
 
@@ -59,7 +60,7 @@ fn page(
 ) -> io::Result<Vec<u8>> {
     let engines = directory.engines()?.into_iter();
     for name in engines.filter(|name| name.role() == Role::Foreground) {
-        let records = engine::recorded(directory, &name).unwrap_or_default();
+        let records = shortage::apart(engine::recorded(directory, &name))?.unwrap_or_default();
         live.extend(records.into_iter().map(View::new));
     }
     let by_id = |view: Arc<View>| (view.status().id.clone(), view);
@@ -72,16 +73,18 @@ fn page(
     ids.sort_unstable();
     ids.dedup();
     let view = |id: &Id| match live.get(id) {
-        Some(view) => filter.matches(view.status()).then(|| view.clone()),
+        Some(view) => filter.matches(view.status()).then(|| Ok(view.clone())),
         None => match directory.lookup(id) {
-            Lookup::Finished(record) if filter.matches(&record.status) => Some(View::new(*record)),
-            _ => None,
+            Ok(Lookup::Finished(it)) if filter.matches(&it.status) => Some(Ok(View::new(*it))),
+            found => found.err().map(Err),
         },
     };
     let mut views = ids.iter().filter_map(view).peekable();
     let (mut json, mut next) = (br#"{"containers":["#.to_vec(), "null".to_owned());
     for count in 1.. {
-        let Some(view) = views.next() else { break };
+        let Some(view) = views.next().transpose()? else {
+            break;
+        };
         if count > 1 {
             json.push(b',');
         }

@@ -23,7 +23,7 @@ mod socket;
 mod supervise;
 mod systemd;
 
-use std::{sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -51,6 +51,7 @@ pub use self::{
 use crate::{
     engine::Setup,
     journal::{Directory, Record},
+    ring::shortage,
     spawn,
     spec::{Failure, Stage, State},
 };
@@ -125,6 +126,14 @@ impl Front {
             Ok(output) => output,
             Err(error) => std::panic::resume_unwind(error.into_panic()),
         }
+    }
+
+    /// As [`on_disk`](Self::on_disk), for a job that no client would repeat after a shortage.
+    async fn on_disk_patiently<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Directory) -> io::Result<T> + Clone + Send + 'static,
+    ) -> io::Result<T> {
+        shortage::outwait(PATIENCE, || self.on_disk(job.clone())).await
     }
 
     /// As [`on_disk`](Self::on_disk), for a job that may take long.

@@ -23,6 +23,7 @@ use super::{
 use crate::{
     engine,
     journal::{Directory, Lookup},
+    ring::shortage::is_shortage,
     rootfs,
     spec::{Failure, Id, Stage, State, Status, Timestamp},
 };
@@ -201,13 +202,15 @@ async fn remove_some(front: &Front) -> bool {
     let shares = keys.chunks(BATCH / REMOVERS).map(<[Key]>::to_vec);
     let removed = join_all(shares.map(|keys| {
         front.on_disk(move |directory| {
-            let remove = |key: Key| (forget(directory, &key.id, Some(&key)), key.id);
+            let remove = |key: Key| (forget(directory, &key.id, Some(&key)), key);
             keys.into_iter().map(remove).collect::<Vec<_>>()
         })
     }));
-    for ((removed, id), hold) in removed.await.into_iter().flatten().zip(holds) {
-        if let Err(failure) = front.conclude_removal(&id, &hold, removed) {
-            tracing::warn!("{id}: {}", failure.message);
+    for ((removed, key), hold) in removed.await.into_iter().flatten().zip(holds) {
+        match front.conclude_removal(&key.id, &hold, removed) {
+            Ok(()) => {}
+            Err(failure) if is_shortage(failure.errno) => front.retention.add_all([key]),
+            Err(failure) => tracing::warn!("{}: {}", key.id, failure.message),
         }
     }
     more
@@ -219,7 +222,8 @@ fn forget(
     id: &Id,
     only: Option<&Key>,
 ) -> Result<Option<Arc<View>>, Failure> {
-    let view = match directory.lookup(id) {
+    let found = directory.lookup(id);
+    let view = match found.map_err(Stage::Destroying.cannot("read its record"))? {
         Lookup::Finished(record) => Some(View::new(*record)),
         Lookup::Absent => return Ok(None),
         Lookup::Live(Some(owner)) if only.is_none() && directory.engine(&owner).exists() => {

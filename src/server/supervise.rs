@@ -243,17 +243,16 @@ async fn follow(front: &Front, engine: &Arc<Engine>, connection: Connection) {
 /// What the index has in `engine` and is not among `live` has finished, or was never recorded.
 async fn settle_missing(front: &Front, engine: &Arc<Engine>, live: &[Record]) {
     let live: HashSet<_> = live.iter().map(|record| &record.status.id).collect();
-    let mut missing = front.index.lock().of_engine(engine);
-    missing.retain(|(id, _)| !live.contains(id));
+    let known = front.index.lock().of_engine(engine).into_iter();
+    let missing = Vec::from_iter(known.map(|(id, _)| id).filter(|id| !live.contains(id)));
     if missing.is_empty() {
         return;
     }
-    let found = front.on_disk(move |directory| {
-        let look = |(id, _)| (directory.lookup(&id), id);
-        missing.into_iter().map(look).collect::<Vec<_>>()
-    });
-    for (lookup, id) in found.await {
-        if let Lookup::Finished(record) = lookup {
+    let ids = missing.clone();
+    let found = front.on_disk_patiently(move |it| ids.iter().map(|id| it.lookup(id)).collect());
+    let mut found = found.await.map(Vec::into_iter).unwrap_or_default();
+    for id in missing {
+        if let Some(Lookup::Finished(record)) = found.next() {
             let queued = record.status.times.get(&State::Queued).copied();
             if front.index.lock().awaits(&id, queued) {
                 front.publish(engine, *record);

@@ -5,7 +5,7 @@ use clap::Args;
 use crate::{
     engine,
     journal::{Directory, Lookup},
-    spec::{Id, Outcome, State, Status, Timestamp},
+    spec::{Id, Outcome, State, Status, Timestamp, cause},
 };
 
 #[derive(Args, Clone, Copy)]
@@ -43,7 +43,16 @@ impl Policy {
         if !self.resume && !self.replace {
             return Verdict::Launch;
         }
-        match directory.lookup(id) {
+        let found = match directory.lookup(id) {
+            Ok(found) => found,
+            Err(error) => {
+                return Verdict::Refuse(format!(
+                    "cannot read the record of {id}: {}",
+                    cause(&error)
+                ));
+            }
+        };
+        match found {
             Lookup::Absent => return Verdict::Launch,
             Lookup::Live(_) => {
                 return Verdict::Refuse(format!("the id {id} belongs to a live container"));

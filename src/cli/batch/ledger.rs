@@ -192,7 +192,9 @@ impl Ledger {
         for id in ids {
             let Some(job) = self.take(&id) else { continue };
             let status = match directory.lookup(&id) {
-                Lookup::Finished(record) if earlier::queued_since(&record.status, self.began) => {
+                Ok(Lookup::Finished(record))
+                    if earlier::queued_since(&record.status, self.began) =>
+                {
                     record.status
                 }
                 _ => {

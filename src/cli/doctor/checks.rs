@@ -177,7 +177,7 @@ pub fn records(directory: &Directory) -> Vec<Check> {
             .into_iter()
             .flatten()
             .filter_map(|id| match directory.lookup(&id) {
-                Lookup::Damaged(reason) => Some(format!("{reason}; sortie rm {id} removes it")),
+                Ok(Lookup::Damaged(reason)) => Some(format!("{reason}; sortie rm {id} removes it")),
                 _ => None,
             });
     dead.chain(damaged)

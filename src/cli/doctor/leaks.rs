@@ -102,9 +102,11 @@ fn cgroups(directory: &Directory, parent: &Parent) -> Vec<PathBuf> {
 /// Whether an engine, alive or yet to be recovered, answers for the container.
 fn is_owned(directory: &Directory, id: &Id) -> bool {
     match directory.lookup(id) {
-        Lookup::Live(Some(owner)) => directory.engine(&owner).exists(),
-        Lookup::Live(None) => !is_abandoned(directory, &directory.container(id)),
-        _ => false,
+        Ok(Lookup::Live(Some(owner))) => directory.engine(&owner).exists(),
+        Ok(Lookup::Live(None)) => !is_abandoned(directory, &directory.container(id)),
+        Ok(_) => false,
+        // A repair must spare what it cannot judge.
+        Err(_) => true,
     }
 }
 
@@ -161,7 +163,7 @@ fn leases(directory: &Directory) -> Vec<PathBuf> {
 }
 
 fn sandboxes(directory: &Directory) -> Vec<PathBuf> {
-    let is_live = |id: &Id| matches!(directory.lookup(id), Lookup::Live(_));
+    let is_live = |id: &Id| matches!(directory.lookup(id), Ok(Lookup::Live(_)));
     let ids = directory.ids().into_iter().flatten();
     let orphans = ids.filter(|id| is_live(id) && !is_owned(directory, id) && is_live(id));
     let mut folders = directory.discarded().unwrap_or_default();

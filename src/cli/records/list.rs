@@ -161,13 +161,15 @@ fn stored(directory: Directory) -> Result<impl Iterator<Item = Status>> {
     let mut live: HashMap<_, _> = (journals.flatten())
         .map(|record| (record.status.id.clone(), record.status))
         .collect();
-    Ok(ids.filter_map(move |id| match directory.lookup(&id) {
-        Lookup::Finished(record) => Some(record.status),
-        Lookup::Live(_) => live.remove(&id),
-        Lookup::Absent => None,
-        Lookup::Damaged(reason) => {
-            warn(format_args!("{id}: {reason}"));
-            None
-        }
+    Ok(ids.filter_map(move |id| {
+        let reason = match directory.lookup(&id) {
+            Ok(Lookup::Finished(record)) => return Some(record.status),
+            Ok(Lookup::Live(_)) => return live.remove(&id),
+            Ok(Lookup::Absent) => return None,
+            Ok(Lookup::Damaged(reason)) => reason,
+            Err(error) => crate::spec::cause(&error),
+        };
+        warn(format_args!("{id}: {reason}"));
+        None
     }))
 }

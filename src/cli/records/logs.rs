@@ -73,7 +73,7 @@ impl Logs {
             return Ok(());
         }
         let directory = global.directory()?;
-        if let Lookup::Absent = directory.lookup(id) {
+        if let Ok(Lookup::Absent) = directory.lookup(id) {
             return Err(unknown(id));
         }
         let (folder, watched) = (directory.container(id), id.clone());
@@ -105,9 +105,9 @@ impl Logs {
 /// A container whose `run` or `batch` was killed stays live on record until the next sweep.
 fn may_write(directory: &Directory, id: &Id) -> bool {
     match directory.lookup(id) {
-        Lookup::Live(Some(owner)) if owner.role() == Role::Foreground => {
+        Ok(Lookup::Live(Some(owner))) if owner.role() == Role::Foreground => {
             matches!(Seat::take_existing(directory, &owner), Ok(None))
         }
-        found => matches!(found, Lookup::Live(_)),
+        found => matches!(found, Ok(Lookup::Live(_)) | Err(_)),
     }
 }

@@ -37,14 +37,19 @@ fn for_each(ids: impl IntoIterator<Item = Id>, act: impl Fn(&Id) -> Result) -> R
     Ok(code)
 }
 
+fn look_up(directory: &Directory, id: &Id) -> Result<Lookup> {
+    let unreadable = |error| Error::io(format_args!("{id}: cannot read its record"), error);
+    directory.lookup(id).map_err(unreadable)
+}
+
 fn stored(directory: &Directory, id: &Id) -> Result<Status> {
-    let mut found = directory.lookup(id);
+    let mut found = look_up(directory, id)?;
     if let Lookup::Live(Some(owner)) = &found {
         let records = engine::recorded(directory, owner).unwrap_or_default();
         match records.into_iter().find(|record| record.status.id == *id) {
             Some(record) => return Ok(record.status),
             // It finished between the two looks.
-            None => found = directory.lookup(id),
+            None => found = look_up(directory, id)?,
         }
     }
     match found {
@@ -122,7 +127,7 @@ impl Rm {
 
 fn remove_stored(directory: &Directory, id: &Id) -> Result {
     use crate::journal::Role::Server;
-    let remedy = match directory.lookup(id) {
+    let remedy = match look_up(directory, id)? {
         Lookup::Absent => return Err(unknown(id)),
         Lookup::Finished(_) | Lookup::Damaged(_) => return Ok(engine::forget(directory, id)?),
         Lookup::Live(Some(owner)) if owner.role() == Server => {

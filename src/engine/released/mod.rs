@@ -40,7 +40,7 @@ fn a_version_1_result_opens() {
     let container = directory.container(&id("done"));
     fs::create_dir(&container).unwrap();
     fs::copy(format!("{V1}/status.json"), container.join("status.json")).unwrap();
-    let Lookup::Finished(record) = directory.lookup(&id("done")) else {
+    let Ok(Lookup::Finished(record)) = directory.lookup(&id("done")) else {
         panic!("it is not read as a result");
     };
     assert_eq!(record.status.exit_code, Some(3));

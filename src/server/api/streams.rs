@@ -46,7 +46,7 @@ pub async fn logs(
         Place::Foreground if logs.follow.0 => {
             let (directory, id) = (front.directory().clone(), id.clone());
             Some(Box::new(move || {
-                matches!(directory.lookup(&id), Lookup::Live(_))
+                matches!(directory.lookup(&id), Ok(Lookup::Live(_)) | Err(_))
             }))
         }
         _ => None,

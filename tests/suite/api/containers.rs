@@ -136,37 +136,6 @@ fn an_update_is_in_force_at_once_and_after_a_restart() {
 }
 
 #[test]
-fn an_oom_kill_is_told_although_the_engine_is_out_of_descriptors() {
-    use rustix::process::{Pid, Resource::Nofile, Rlimit, getrlimit, prlimit};
-
-    let rig = Rig::new();
-    let server = rig.serve(&["--engines", "1"]);
-    let shared = Shared::new(&rig);
-    let dd = "exec dd if=/dev/zero of=/dev/null bs=40M count=1";
-    let mut spec = shared.spec(&format!("{}; {dd}", Shared::WAIT));
-    spec["limits"] = json!({"memory": "20m"});
-    server.launch("hog", spec);
-
-    let engine = Pid::from_raw(server.engine_pids()[0]);
-    let none_spare = Rlimit {
-        current: Some(3),
-        ..getrlimit(Nofile)
-    };
-    let before = prlimit(engine, Nofile, none_spare).unwrap();
-    shared.release();
-    wait_until("the engine to meet the shortage", || {
-        let status = server.status("hog");
-        status["state"] == "finished" || !status["blocked_on"].is_null()
-    });
-    prlimit(engine, Nofile, before).unwrap();
-    let oom = json!({"scope": "container", "limit_bytes": 20 << 20});
-    assert_has(
-        &server.wait("hog"),
-        json!({"outcome": "out_of_memory", "oom": oom}),
-    );
-}
-
-#[test]
 fn stats_show_what_a_container_uses_now() {
     let rig = Rig::new();
     let server = rig.serve(&[]);

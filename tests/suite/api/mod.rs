@@ -7,6 +7,7 @@ mod document;
 mod launches;
 mod retention;
 mod serving;
+mod shortages;
 mod streams;
 
 use crate::harness::*;

@@ -2,8 +2,6 @@ use std::io::Write;
 
 use super::*;
 
-const ONE_ENGINE: [&str; 2] = ["--engines", "1"];
-
 #[test]
 fn an_empty_or_torn_last_record_leaves_the_rest() {
     let rig = Rig::new();
@@ -154,45 +152,29 @@ fn a_cgroup_without_a_record_is_destroyed_unless_it_is_another_directorys() {
     );
 }
 
+/// The journal names an id before the claim is tried, and may never learn that it failed.
 #[test]
-fn a_full_disk_refuses_launches_and_harms_no_container() {
+fn a_repeated_launch_that_was_refused_is_not_started_by_a_recovery() {
     let rig = Rig::new();
-    rig.tmpfs(&rig.dir, "size=2m");
     let (mut server, shared) = (rig.serve(&ONE_ENGINE), Shared::new(&rig));
-    let stays = server.launch("stays", sleeper());
-    let ends = server.launch("ends", on_release(&shared, "exit 3", json!({})));
-    let mut events = server.stream("/v1/events");
-    rig.shell("cat /dev/zero >dir/filler")
-        .fails(1, "No space left");
+    let spec = shared.spec("echo >>/shared/starts");
+    for id in ["removed", "unsigned"] {
+        let put = || server.on("PUT", &format!("{id}?wait=finished"), spec.clone());
+        put().is(201);
+        put().is(200);
+        server.on("DELETE", id, NONE).is(204);
+    }
+    server.kill_all();
+    let text = fs::read_to_string(journal(&rig)).unwrap();
+    let (refusals, rest): (Vec<_>, Vec<_>) =
+        (text.split_inclusive('\n')).partition(|line| line[9..].starts_with(r#"{"dropped""#));
+    assert_eq!(refusals.len(), 2);
+    fs::write(journal(&rig), rest.concat()).unwrap();
+    // As after a claim or a removal that was cut short.
+    rig.mkdir("dir/containers/unsigned");
 
-    let mut large = sleeper();
-    large["env"] = json!({"LARGE": "x".repeat(20_000)});
-    (server.on("PUT", "refused", large.clone())).fails(507, "storage_full", "no space left");
-    server.on("GET", "refused", NONE).is(404);
-    server.on("PUT", "stays", sleeper()).is(200);
-    shared.release();
-    wait_for_exit(&ends);
-    assert_eq!(
-        server.on("GET", "ends/wait?until=outcome", NONE).is(200)["exit_code"],
-        3
-    );
-    while events.json()["status"]["exit_code"] != 3 {}
-    server.kill_front();
     server.start();
-    assert_has(
-        &server.status("stays"),
-        json!({"state": "running", "pid": stays["pid"]}),
-    );
-    server.kill_engines();
-    assert_has(
-        &server.status("stays"),
-        json!({"state": "running", "pid": stays["pid"]}),
-    );
-
-    fs::remove_file(format!("{}/filler", rig.dir)).unwrap();
-    wait_until("its result", || {
-        server.status("ends")["state"] == "finished"
-    });
-    assert_eq!(server.status("ends")["exit_code"], 3);
-    server.launch("refused", large);
+    assert_eq!(server.ids(""), [""; 0]);
+    assert_eq!(shared.read("starts").unwrap(), "\n\n");
+    server.launch("unsigned", sleeper());
 }

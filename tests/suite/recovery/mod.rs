@@ -2,6 +2,7 @@
 
 mod damage;
 mod deaths;
+mod full_disk;
 mod upgrade;
 
 use std::{fs, path::PathBuf};
@@ -9,8 +10,10 @@ use std::{fs, path::PathBuf};
 use crate::{
     api::{NONE, Shared, sh, sleeper, types},
     harness::*,
-    server::{is_alive, kill_and_wait},
+    server::{Server, is_alive, kill_and_wait},
 };
+
+const ONE_ENGINE: [&str; 2] = ["--engines", "1"];
 
 fn pid_of(status: &Value) -> i32 {
     status["pid"].as_i64().unwrap() as i32
