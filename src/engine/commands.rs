@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     lifecycle::{Event, Step, Stop},
-    spec::{Failure, Id, Signal, Stats, Usage},
+    spec::{Failure, Id, Signal, Stage, Stats, Usage},
 };
 
 /// How long a command that needs a running container waits for its start.
@@ -107,7 +107,14 @@ impl Engine {
     /// The start has not waited for the sync, so a launch that is refused here has to be ended.
     async fn acknowledge(self, id: Id) -> Reply {
         let synced = self.sync().await;
-        if let (Err(_), Ok(container)) = (&synced, self.find(&id)) {
+        if let (Err(refusal), Ok(container)) = (&synced, self.find(&id)) {
+            let why = Failure::new(Stage::Queued, refusal.message.clone());
+            container
+                .machine
+                .borrow_mut()
+                .status
+                .error
+                .get_or_insert(why);
             container.send(&self, by_client(None, Some(Duration::ZERO)));
         }
         synced.map(|()| Answer::Done)

@@ -6,6 +6,7 @@ use std::{
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     io,
     sync::Arc,
+    time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
@@ -15,6 +16,7 @@ use crate::{
     journal::{Journal, Record, Replay, Seat},
     lifecycle::Intent,
     network::Attachment,
+    ring::shortage,
     spawn::{self, Identity},
     spec::{
         Failure, Id, Signal, Spec, Stage, Status,
@@ -22,6 +24,8 @@ use crate::{
     },
 };
 
+/// A launch whose sync fails is ended, which a passing shortage is not worth.
+const SYNC_PATIENCE: Duration = Duration::from_secs(60);
 const RESERVE_BYTES: u64 = 128 << 10;
 /// A stop and an outcome take about four entries of a kibibyte.
 const RESERVE_BYTES_EACH: u64 = 4 << 10;
@@ -211,7 +215,7 @@ impl Ledger {
     }
 
     pub async fn sync(&self) -> io::Result<()> {
-        self.journal.sync().await
+        shortage::outwait(SYNC_PATIENCE, || self.journal.sync()).await
     }
 
     pub async fn make_results_durable(&self) -> io::Result<()> {
@@ -228,7 +232,7 @@ impl Ledger {
         if let Err(error) = self.journal.compact(live()).await {
             tracing::warn!("cannot compact the journal: {error}");
             self.filters.borrow_mut().clear();
-            tokio::time::sleep(std::time::Duration::from_secs(10)).await;
+            tokio::time::sleep(Duration::from_secs(10)).await;
         }
         self.compacting.set(false);
     }

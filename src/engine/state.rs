@@ -23,6 +23,7 @@ use crate::{
     image,
     journal::{Directory, EngineName, Record, Role, Seat},
     network::{Cni, Pool, Ports, Wave},
+    ring,
     rootfs::Roots,
     spawn::{self, seccomp},
     spec::{Failure, Id, Stage},
@@ -114,6 +115,7 @@ impl Engine {
         on_change: impl Fn(Record) + 'static,
     ) -> Result<Self, Failure> {
         let descriptors = spawn::prepare();
+        ring::keep_a_thread();
         let (ledger, recovered) = Ledger::open(&seat).await?;
         let (parent, moved) = choose_parent(&recovered, cgroups).await?;
         let directory = seat.directory().clone();

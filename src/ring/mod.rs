@@ -17,4 +17,4 @@ mod tests;
 
 pub use fd::{Fd, read_file};
 pub use plain::block_on_plain;
-pub use runtime::{Unavailable, block_on, is_present};
+pub use runtime::{Unavailable, block_on, is_present, keep_a_thread};

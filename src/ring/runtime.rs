@@ -53,6 +53,7 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> Result<T, Unavailable> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(BLOCKING_THREADS)
+        .thread_keep_alive(Duration::MAX)
         .build()?;
     let tasks = tokio::task::LocalSet::new();
     let output = tasks.block_on(&runtime, async {
@@ -68,6 +69,12 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> Result<T, Unavailable> {
     // A blocking job that hangs on a dead file system must not hold up the exit.
     runtime.shutdown_background();
     output
+}
+
+/// Starts a thread for `spawn_blocking`, which then stays. With none, that panics when the host is
+/// out of pids; with one, the job waits its turn.
+pub fn keep_a_thread() {
+    drop(tokio::task::spawn_blocking(|| ()));
 }
 
 /// Puts back the thread's earlier ring, also during a panic.

@@ -1,4 +1,4 @@
-//! A passing lack of descriptors or memory. A read that fails of it says nothing about the file.
+//! A passing lack of descriptors, memory or threads. What fails of it says nothing about the file.
 
 use std::{io, time::Duration};
 
@@ -6,8 +6,12 @@ use tokio::time::{Instant, sleep};
 
 const PAUSE: Duration = Duration::from_millis(50);
 
+/// The kernel cancels a ring operation for which it cannot start a thread.
 pub fn is_shortage(errno: Option<i32>) -> bool {
-    matches!(errno, Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM))
+    matches!(
+        errno,
+        Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ECANCELED)
+    )
 }
 
 /// Takes a shortage out of `result`, so that any other error may be read as an answer.

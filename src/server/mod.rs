@@ -51,7 +51,7 @@ pub use self::{
 use crate::{
     engine::Setup,
     journal::{Directory, Record},
-    ring::shortage,
+    ring::{self, shortage},
     spawn,
     spec::{Failure, Stage, State},
 };
@@ -156,6 +156,7 @@ pub async fn serve(config: Config, setup: Setup) -> Result<(), Failure> {
         signal(SignalKind::interrupt()).map_err(Stage::Recovering.cannot("catch signals"))?;
     // Every waiting client is a descriptor.
     let descriptors = spawn::prepare().min(1 << 20) as usize;
+    ring::keep_a_thread();
     let socket = Socket::bind(&setup.directory, &config).await?;
     let engines = config.engines();
     let front = Arc::new(Front {

@@ -1,6 +1,6 @@
-//! A file that cannot be opened for want of descriptors must not pass for an answer.
+//! A lack of descriptors or pids must end nothing, and must not pass for an answer.
 
-use std::{io::Write, os::unix::net::UnixStream};
+use std::{fs, io::Write, os::unix::net::UnixStream};
 
 use rustix::process::{Pid, Resource::Nofile, Rlimit, Signal, getrlimit, prlimit};
 
@@ -36,8 +36,8 @@ fn end_in_a_shortage(script: &str, limits: Value) -> Value {
     let mut spec = shared.spec(&format!("{}; {script}", Shared::WAIT));
     spec["limits"] = limits;
     // A recycled cgroup has its counters open, so reading those does not hold up the rest.
-    for id in ["first", "second"] {
-        let quick = json!({"command": ["true"], "limits": spec["limits"]});
+    for id in ["a", "b", "c", "d"] {
+        let quick = json!({"command": ["sleep", "0.1"], "limits": spec["limits"]});
         (server.on("PUT", &format!("{id}?wait=finished"), quick)).is(201);
     }
     server.launch("job", spec);
@@ -110,4 +110,52 @@ fn a_front_out_of_descriptors_calls_no_record_damaged_and_removes_no_live_contai
     assert_eq!(server.status("live")["state"], "running");
     foreground.signal(Signal::TERM);
     foreground.finish();
+}
+
+#[test]
+fn a_launch_whose_sync_meets_a_shortage_is_not_called_stopped() {
+    let rig = Rig::new();
+    let server = rig.serve(&["--engines", "1"]);
+    // An engine's first sync opens its folders.
+    let shortage = Shortage::of(server.engine_pids()[0]);
+    let api = server.api.clone();
+    let launch = std::thread::spawn(move || api.on("PUT", "job", sleeper()));
+    wait_until("the engine to meet the shortage", || {
+        let reply = server.on("GET", "job", NONE);
+        reply.code == 200 && !reply.is(200)["blocked_on"].is_null()
+    });
+    drop(shortage);
+    launch.join().unwrap().is(201);
+    assert_eq!(server.wait("job")["outcome"], "start_failed");
+}
+
+#[test]
+fn a_new_front_and_engine_see_a_container_to_its_end_without_pids() {
+    let rig = Rig::new();
+    let (mut server, shared) = (rig.serve(&["--engines", "1"]), Shared::new(&rig));
+    let mut spec = shared.spec(&format!("{}; exit 3", Shared::WAIT));
+    // Its last measurement needs a thread.
+    spec["limits"] = json!({"disk": "1m"});
+    server.launch("job", spec);
+    server.kill_all();
+    server.start();
+    let engines = server.engine_pids();
+
+    let hierarchy = if cgroup_v2() { "" } else { "pids" };
+    let cgroup = format!("/sys/fs/cgroup/{hierarchy}/no-pids-{}", engines[0]);
+    let write = |file, value: i32| fs::write(format!("{cgroup}/{file}"), value.to_string());
+    fs::create_dir(&cgroup).unwrap();
+    write("pids.max", 0).unwrap();
+    for pid in [server.front().pid(), engines[0]] {
+        write("cgroup.procs", pid).unwrap();
+    }
+    shared.release();
+    wait_until("its outcome", || {
+        server.status("job")["outcome"] == "exited"
+    });
+    write("pids.max", 1000).unwrap();
+    assert_eq!(server.wait("job")["exit_code"], 3);
+    assert_eq!(server.engine_pids(), engines);
+    server.shutdown();
+    wait_until("the cgroup's removal", || fs::remove_dir(&cgroup).is_ok());
 }
