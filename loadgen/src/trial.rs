@@ -92,6 +92,14 @@ pub async fn run(
         .transpose()
 }
 
+/// Each with its message, which is on the next line.
+fn panics_in(log: &str) -> impl Iterator<Item = String> {
+    let messages = log.lines().skip(1).chain([""]);
+    let pairs = log.lines().zip(messages);
+    (pairs.filter(|(line, _)| line.contains(" panicked at ")))
+        .map(|(line, message)| format!("{line} {message}"))
+}
+
 fn kill_leftovers() {
     Process::signal_all(&processes::descendants(), Signal::KILL);
 }
@@ -296,9 +304,14 @@ impl Bench<'_> {
                     .map(|(name, value)| (name.into(), value)),
             );
         }
+        let logs = [launcher::log_path(self.dir), sortie_dir.join("engines.log")].map(host::read);
+        // A recovery would hide it. The log of somebody else's server may tell of other runs.
+        if self.settings.common.server.is_none() {
+            let panics = logs.iter().flat_map(|log| panics_in(log));
+            trial.problems.extend(panics.take(MAX_PROBLEMS));
+        }
         if !trial.problems.is_empty() {
-            for log in [launcher::log_path(self.dir), sortie_dir.join("engines.log")] {
-                let log = host::read(log);
+            for log in logs {
                 let skipped = log.lines().count().saturating_sub(LOG_LINES);
                 trial
                     .log
@@ -306,5 +319,18 @@ impl Bench<'_> {
             }
         }
         Ok(std::mem::take(&mut trial))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_in_a_log_is_found_with_its_message() {
+        let log =
+            "WARN disk full\n\nthread 'main' (7) panicked at a.rs:1:2:\nno thread\nnote: more\n";
+        let found = Vec::from_iter(panics_in(log));
+        assert_eq!(found, ["thread 'main' (7) panicked at a.rs:1:2: no thread"]);
     }
 }
