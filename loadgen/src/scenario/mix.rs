@@ -25,6 +25,8 @@ use crate::{
 
 /// What the file at [`Scene::input`] holds.
 pub const INPUT_CODE: i32 = 42;
+/// A kill can cut a write short where it crosses into a new page, which lines of this size never do.
+const LINE_BYTES: usize = 32;
 const ENGINE_DEATHS: [Fault; 2] = [Fault::Engine, Fault::All];
 pub const SHORTAGES: [Fault; 3] = [Fault::Disk, Fault::Descriptors, Fault::Pids];
 
@@ -46,6 +48,8 @@ enum Claim {
     AtMostOnce,
     /// With the status that says so.
     Never(String),
+    /// Once, but its shell could not fork.
+    Starved,
 }
 
 pub async fn run<'a>(bench: &'a Bench<'a>, pace: &Pace) -> Result<()> {
@@ -94,19 +98,30 @@ impl Mix<'_> {
     }
 }
 
+/// Without its line feed.
+fn ledger_line(id: &str) -> String {
+    format!("{id:0$}", LINE_BYTES - 1)
+}
+
 /// The containers whose status disagrees with the ledger, and how.
 fn audit<'a>(ledger: &'a str, claims: &'a HashMap<String, Claim>) -> Vec<(&'a str, String)> {
     let mut runs: HashMap<&str, u32> = claims.keys().map(|id| (id.as_str(), 0)).collect();
-    for id in ledger.lines() {
-        *runs.entry(id).or_default() += 1;
+    let (lines, torn): (Vec<_>, Vec<_>) = ledger.lines().partition(|it| it.len() == LINE_BYTES - 1);
+    for line in lines {
+        *runs.entry(line.trim_end()).or_default() += 1;
     }
+    let torn = torn
+        .into_iter()
+        .map(|line| ("the ledger", format!("it has the torn line {line:?}")));
     let disagreement = |(id, runs)| match (runs, claims.get(id)) {
         (2.., _) => Some((id, format!("it ran {runs} times"))),
         (0, Some(Claim::Once)) => Some((id, "it has a result, but never ran".into())),
+        (0, Some(Claim::Starved)) => Some((id, "it exited with 2, but never ran".into())),
         (1, Some(Claim::Never(status))) => Some((id, format!("it ran, but it is {status}"))),
         _ => None,
     };
-    runs.into_iter().filter_map(disagreement).collect()
+    torn.chain(runs.into_iter().filter_map(disagreement))
+        .collect()
 }
 
 /// What one episode works with.
@@ -149,7 +164,8 @@ impl Scene<'_> {
         let mounts = json!([{"source": self.mix.ledger.to_str(), "target": "/ledger"}]);
         let mut entered = task.clone();
         if let Some(script) = &task.script {
-            entered.script = Some(format!("echo {} >>/ledger/ran; {script}", task.id));
+            let line = ledger_line(&task.id);
+            entered.script = Some(format!("echo '{line}' >>/ledger/ran; {script}"));
             entered = entered.with("mounts", mounts);
         }
         let spec = self.mix.bench.roots.spec(&entered)?.into();
@@ -211,9 +227,8 @@ impl Scene<'_> {
                 {
                     Ok(Claim::AtMostOnce)
                 }
-                // The shell could not fork.
                 "exited" if self.saw(&[Fault::Pids]) && status.exit_code == Some(2) => {
-                    Ok(Claim::Once)
+                    Ok(Claim::Starved)
                 }
                 _ => Err(wrong),
             };
@@ -261,9 +276,21 @@ mod tests {
             ("made-up".into(), Claim::Once),
             ("denied".into(), Claim::Never("lost".into())),
         ]);
-        let faults = audit("fine\ntwice\ndenied\ntwice\n", &claims);
+        let ledger = ["fine", "twice", "denied", "twice"]
+            .map(|id| ledger_line(id) + "\n")
+            .concat();
+        let faults = audit(&ledger, &claims);
         let mut ids: Vec<_> = faults.into_iter().map(|(id, _)| id).collect();
         ids.sort_unstable();
         assert_eq!(ids, ["denied", "made-up", "twice"]);
+    }
+
+    #[test]
+    fn no_line_of_the_ledger_crosses_a_page_and_a_torn_one_is_named() {
+        let line = ledger_line("lg1a2b1ffb453-100000000") + "\n";
+        assert_eq!(4096 % line.len(), 0);
+        let (ledger, claims) = (format!("lg1a{line}"), HashMap::new());
+        let faults = audit(&ledger, &claims);
+        assert!(matches!(&faults[..], [("the ledger", what)] if what.contains("torn")));
     }
 }
