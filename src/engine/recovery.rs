@@ -147,11 +147,12 @@ fn revive(engine: &Engine, id: Id, saved: Saved, trust: Trust) -> io::Result<()>
 
 /// Whether an id that the journal has at `step` is this engine's to go on with.
 fn is_ours(seat: &Seat, id: &Id, step: Step, trust: Trust) -> io::Result<bool> {
-    let had_claim = trust == Trust::Rebooted || (Step::Provision..=Step::Kill).contains(&step);
+    if trust == Trust::Rebooted || (Step::Provision..=Step::Kill).contains(&step) {
+        return Ok(seat.reclaim(id)? == Claim::Won);
+    }
     match seat.directory().lookup(id)? {
         Lookup::Live(Some(owner)) => Ok(owner == *seat.name()),
         Lookup::Finished(_) | Lookup::Damaged(_) => Ok(false),
-        Lookup::Absent | Lookup::Live(None) if had_claim => Ok(seat.reclaim(id)? == Claim::Won),
         // Either it was removed after its end, or it never had the claim. Then nobody was told that
         // it was recorded, and the id may have run, and been removed, under another launch.
         Lookup::Absent | Lookup::Live(None) => {
