@@ -9,10 +9,13 @@ fn on_a_small_disk() -> Rig {
     rig
 }
 
-/// Leaves no block free, and then launches until the journal takes no more either.
-fn fill(rig: &Rig, server: &Server) {
+fn fill(rig: &Rig) {
     rig.shell("cat /dev/zero >dir/filler")
         .fails(1, "No space left");
+}
+
+/// On a full disk, launches until the journal has only its reserve left.
+fn exhaust_the_journal(server: &Server) {
     let refusal = |number| {
         let reply = server.on("PUT", &format!("last-{number}"), sleeper());
         reply.code == 507
@@ -31,7 +34,7 @@ fn a_full_disk_refuses_launches_and_harms_no_container() {
     let stays = server.launch("stays", sleeper());
     let ends = server.launch("ends", on_release(&shared, "exit 3", json!({})));
     let mut events = server.stream("/v1/events");
-    fill(&rig, &server);
+    fill(&rig);
 
     let mut large = sleeper();
     large["env"] = json!({"LARGE": "x".repeat(20_000)});
@@ -78,7 +81,8 @@ fn why_a_container_was_ended_on_a_full_disk_survives_its_engine() {
     let limit = json!({"limits": {"cpu_time": "2s"}});
     let spinner = on_release(&shared, "while :; do :; done", limit);
     let spinner = server.launch("spinner", spinner);
-    fill(&rig, &server);
+    fill(&rig);
+    exhaust_the_journal(&server);
     for id in ids("stopped") {
         server.on("POST", &format!("{id}/stop"), NONE).is(200);
     }
