@@ -11,6 +11,7 @@ use std::{
 };
 
 use super::remove_tree;
+use crate::ring::shortage;
 
 /// What programs under `/usr` need to start, to find each other and to check a certificate.
 const HARMLESS: &[&str] = &[
@@ -48,7 +49,7 @@ const MAX_FILE_BYTES: u64 = 8 << 20;
 
 /// Returns the copy of `etc` below `store`, which it makes unless it is there and up to date.
 pub fn snapshot(etc: &Path, store: &Path) -> io::Result<PathBuf> {
-    let entries = harmless_entries(etc);
+    let entries = harmless_entries(etc)?;
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
     let boot = boot.trim();
     let path = store.join(format!("{boot}.{:08x}", fingerprint(&entries)));
@@ -83,8 +84,11 @@ pub fn snapshot(etc: &Path, store: &Path) -> io::Result<PathBuf> {
     }
 }
 
-fn harmless_entries(etc: &Path) -> Vec<(PathBuf, Metadata)> {
-    let names = fs::read_dir(etc).into_iter().flatten().flatten();
+fn harmless_entries(etc: &Path) -> io::Result<Vec<(PathBuf, Metadata)>> {
+    let names = shortage::apart(fs::read_dir(etc))?
+        .into_iter()
+        .flatten()
+        .flatten();
     let java = names
         .map(|entry| entry.file_name())
         .filter(|name| name.as_encoded_bytes().starts_with(JAVA_PREFIX.as_bytes()));
@@ -93,7 +97,7 @@ fn harmless_entries(etc: &Path) -> Vec<(PathBuf, Metadata)> {
         .map(PathBuf::from)
         .chain(java.map(Into::into));
     let found = |entry: PathBuf| Some((entry.clone(), etc.join(entry).symlink_metadata().ok()?));
-    entries.filter_map(found).collect()
+    Ok(entries.filter_map(found).collect())
 }
 
 /// Packages replace files by rename, which also changes the directory that holds them.
@@ -123,13 +127,14 @@ fn copy(from: &Path, metadata: &Metadata, to: &Path, depth: usize) -> io::Result
             symlink(anchored(from, target), to)?;
         }
     } else if metadata.is_file() && allows(0o004) && metadata.len() <= MAX_FILE_BYTES {
-        if let Ok(content) = fs::read(from) {
+        if let Ok(content) = shortage::apart(fs::read(from))? {
             fs::write(to, content)?;
             fs::set_permissions(to, Permissions::from_mode(0o644))?;
         }
     } else if metadata.is_dir() && allows(0o005) && depth > 0 && !from.ends_with(LEFT_OUT) {
         make_directory(to)?;
-        for entry in fs::read_dir(from).into_iter().flatten().flatten() {
+        let entries = shortage::apart(fs::read_dir(from))?;
+        for entry in entries.into_iter().flatten().flatten() {
             if let Ok(metadata) = entry.metadata() {
                 copy(
                     &entry.path(),

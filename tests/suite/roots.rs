@@ -107,6 +107,20 @@ fn a_rootfs_works_where_sorties_directory_is_on_an_overlay() {
 }
 
 #[test]
+fn a_lack_of_descriptors_leaves_no_gap_in_the_shared_etc() {
+    needs!("strace");
+    for path in ["/etc", "/etc/alternatives", "/etc/ld.so.cache"] {
+        let rig = Rig::new();
+        rig.shell(&format!(
+            "{OUT_OF_DESCRIPTORS} -f -P {path} sortie run true"
+        ))
+        .fails(125, "too many open files");
+        let names = rig.run(&["ls", path]).ok().to_owned();
+        assert!(!names.is_empty(), "{path}");
+    }
+}
+
+#[test]
 fn a_rootfs_gives_its_mode_and_its_users_and_can_be_read_only() {
     let rig = Rig::new();
     let rootfs = rig.rootfs();

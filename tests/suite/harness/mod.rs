@@ -24,6 +24,9 @@ pub use serde_json::{Value, json};
 
 pub const SORTIE: &str = env!("CARGO_BIN_EXE_sortie");
 
+/// Runs a command that finds no descriptor free when it opens one of the paths given with `-P`.
+pub const OUT_OF_DESCRIPTORS: &str = "strace -qq -o /dev/null -e inject=?open,openat:error=EMFILE";
+
 /// Ends a test that cannot run on this host, with the reason. In CI that is a failure.
 macro_rules! skip {
     ($($reason:tt)*) => {
