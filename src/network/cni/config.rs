@@ -2,7 +2,8 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
+    fs::{self, File},
+    io,
     path::{Path, PathBuf},
 };
 
@@ -10,7 +11,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::attachment::{Object, Plugin, Version};
-use crate::spec::text;
+use crate::{
+    ring::shortage,
+    spec::{cause, text},
+};
 
 const MAX_FILE_BYTES: usize = 1 << 20;
 const MAX_PLUGINS: usize = 64;
@@ -25,17 +29,21 @@ pub struct Config {
 /// The first file, by folder and then by name, that describes the network. A damaged file may be
 /// the one that was meant, so it is named if no other fits.
 pub fn find(folders: &[PathBuf], name: &str) -> Result<Config, Missing> {
+    let unusable = |reason| Missing {
+        unusable: Some(reason),
+        ..Missing::default()
+    };
     let mut missing = Missing::default();
-    for path in folders.iter().flat_map(|folder| files(folder)) {
-        match read(&path) {
-            Ok(file) if file.get("name").is_some_and(|it| it == name) => {
-                return parse(file, &path.with_file_name(name)).map_err(|reason| Missing {
-                    invalid: Some(format!("{path:?}: {reason}")),
-                    ..Missing::default()
-                });
+    for folder in folders {
+        for path in files(folder).map_err(unusable)? {
+            match read(&path).map_err(unusable)? {
+                Ok(file) if file.get("name").is_some_and(|it| it == name) => {
+                    let config = parse(file, &path.with_file_name(name));
+                    return config.map_err(|reason| unusable(format!("{path:?}: {reason}")));
+                }
+                Ok(file) => (missing.others).extend(file.get("name").map(Value::to_string)),
+                Err(reason) => missing.unreadable = missing.unreadable.or(Some(reason)),
             }
-            Ok(file) => (missing.others).extend(file.get("name").map(Value::to_string)),
-            Err(reason) => missing.unreadable = missing.unreadable.or(Some(reason)),
         }
     }
     Err(missing)
@@ -44,15 +52,15 @@ pub fn find(folders: &[PathBuf], name: &str) -> Result<Config, Missing> {
 /// Why there is no configuration.
 #[derive(Debug, Default)]
 pub struct Missing {
-    /// What is wrong with the file that has the name.
-    pub invalid: Option<String>,
+    /// What is wrong with the file that has the name, or the shortage that may hide it.
+    pub unusable: Option<String>,
     unreadable: Option<String>,
     others: Vec<String>,
 }
 
 impl Missing {
     pub fn explain(self, folders: &[PathBuf], name: &str) -> String {
-        let hint = match (self.invalid, self.unreadable) {
+        let hint = match (self.unusable, self.unreadable) {
             (Some(reason), _) => return format!("cannot use the CNI network {name:?}: {reason}"),
             (_, Some(reason)) => format!("one file was skipped: {reason}"),
             _ if self.others.is_empty() => "add one, or set --cni-conf-dir".into(),
@@ -62,20 +70,29 @@ impl Missing {
     }
 }
 
-fn files(folder: &Path) -> Vec<PathBuf> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+/// A file that is passed over in a shortage would leave another network, or fewer plugins.
+fn unless_shortage<T>(opened: io::Result<T>, path: &Path) -> Result<io::Result<T>, String> {
+    shortage::apart(opened).map_err(|error| format!("cannot read {path:?}: {}", cause(&error)))
+}
+
+fn files(folder: &Path) -> Result<Vec<PathBuf>, String> {
+    let entries = unless_shortage(fs::read_dir(folder), folder)?;
+    let entries = entries.into_iter().flatten().flatten();
     let is_config = |path: &PathBuf| {
         let extension = path.extension().and_then(|it| it.to_str());
         matches!(extension, Some("conf" | "conflist" | "json")) && path.is_file()
     };
     let mut paths: Vec<_> = entries.map(|it| it.path()).filter(is_config).collect();
     paths.sort();
-    paths
+    Ok(paths)
 }
 
-fn read(path: &Path) -> Result<Object, String> {
-    let text = text::read_file(path, MAX_FILE_BYTES).map_err(|error| error.to_string())?;
-    serde_json::from_str(&text).map_err(|error| format!("{path:?}: {error}"))
+/// The outer error is a shortage, and the inner one a fault of the file.
+fn read(path: &Path) -> Result<Result<Object, String>, String> {
+    let file = unless_shortage(File::open(path), path)?;
+    let text = text::read_opened(file, path, MAX_FILE_BYTES).map_err(|error| error.to_string());
+    Ok(text
+        .and_then(|text| serde_json::from_str(&text).map_err(|error| format!("{path:?}: {error}"))))
 }
 
 /// `additions` is the folder whose files each add a plugin to a list.
@@ -92,8 +109,8 @@ pub fn parse(mut file: Object, additions: &Path) -> Result<Config, String> {
         None => Vec::new(),
     };
     if !only_inlined {
-        for path in files(additions) {
-            plugins.push(read(&path)?);
+        for path in files(additions)? {
+            plugins.push(read(&path)??);
         }
     }
     if !(1..=MAX_PLUGINS).contains(&plugins.len()) {

@@ -89,7 +89,7 @@ impl Cni {
     fn config(&self, network: &str) -> Result<(Config, bool), String> {
         match config::find(&self.conf_dirs, network) {
             Ok(config) => Ok((config, false)),
-            Err(missing) if network == bridge::NAME && missing.invalid.is_none() => {
+            Err(missing) if network == bridge::NAME && missing.unusable.is_none() => {
                 config::program(host_local::NAME, &self.bin_dirs)?;
                 Ok((self.bridge.config(), true))
             }

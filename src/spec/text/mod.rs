@@ -64,10 +64,18 @@ pub fn decode(bytes: &[u8]) -> Result<String, SpecError> {
 
 /// [`decode`]s a file of at most `max_bytes`. The error names the file.
 pub fn read_file(path: &Path, max_bytes: usize) -> Result<String, SpecError> {
+    read_opened(File::open(path), path, max_bytes)
+}
+
+/// For a caller that looks at the result of opening `path` first.
+pub(crate) fn read_opened(
+    file: std::io::Result<File>,
+    path: &Path,
+    max_bytes: usize,
+) -> Result<String, SpecError> {
     let read = || {
         let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(max_bytes as u64 + 1).read_to_end(&mut bytes))
+        file.and_then(|file| file.take(max_bytes as u64 + 1).read_to_end(&mut bytes))
             .map_err(|error| SpecError(cause(&error)))?;
         if bytes.len() > max_bytes {
             let limit = Size(max_bytes as u64);

@@ -85,6 +85,29 @@ fn what_is_missing_is_named_before_anything_is_added() {
 }
 
 #[test]
+fn a_lack_of_descriptors_hides_no_network_and_no_plugin() {
+    needs!("strace");
+    let rig = Rig::new();
+    let cni = Cni::new(&rig);
+    // This file replaces the built-in network.
+    cni.network("bridge", &["first"]);
+    rig.mkdir("cni/conf/bridge");
+    rig.write("cni/conf/bridge/a.conf", cni.plugin("added").to_string());
+    let run = format!(
+        "sortie run {} --network bridge true",
+        cni.flags(&[]).join(" ")
+    );
+    for hidden in ["", "/bridge.conflist", "/bridge", "/bridge/a.conf"] {
+        let path = rig.path(&format!("cni/conf{hidden}"));
+        rig.shell(&format!("{OUT_OF_DESCRIPTORS} -P {path} {run}"))
+            .fails(125, &format!("{path:?}: too many open files"));
+    }
+    assert!(cni.calls().is_empty());
+    rig.shell(&run).ok();
+    assert_eq!(cni.history()[..2], ["ADD first", "ADD added"]);
+}
+
+#[test]
 fn a_failed_del_is_shown_and_retried() {
     let rig = Rig::new();
     let cni = Cni::new(&rig);
