@@ -14,7 +14,10 @@ use rustix::{
 use tokio::time::{Instant, sleep};
 
 use super::{Cgroup, Controller, directory::with_remedy, file, parent::Hierarchy};
-use crate::spec::{Failure, Stage};
+use crate::{
+    ring::shortage,
+    spec::{Failure, Stage},
+};
 
 /// How many pidfds are open at once.
 const BATCH: usize = 128;
@@ -23,30 +26,27 @@ const KILL_ROUNDS: usize = 8;
 
 impl Cgroup {
     /// Its processes and those of nested cgroups, in order.
-    pub async fn pids(&self) -> Vec<i32> {
+    pub async fn pids(&self) -> io::Result<Vec<i32>> {
         let mut all = BTreeSet::new();
-        for cgroup in self
-            .tracker()
-            .map(|it| self.subtree(it))
-            .unwrap_or_default()
-        {
-            all.extend(visible_pids(&cgroup).await);
+        for cgroup in self.tracked()? {
+            all.extend(visible_pids(&cgroup).await?);
         }
-        all.into_iter().collect()
+        Ok(all.into_iter().collect())
     }
 
-    fn subtree(&self, hierarchy: &Hierarchy) -> Vec<PathBuf> {
+    /// It and its nested cgroups, in the hierarchy that has all its processes.
+    fn tracked(&self) -> io::Result<Vec<PathBuf>> {
+        self.tracker().map_or(Ok(Vec::new()), |it| self.subtree(it))
+    }
+
+    fn subtree(&self, hierarchy: &Hierarchy) -> io::Result<Vec<PathBuf>> {
         file::subtree(self.directory(hierarchy))
     }
 
     /// Sends a signal to every process, nested ones included. For SIGKILL use `kill`.
     pub async fn signal(&self, signal: Signal) -> Result<(), Failure> {
-        let cgroups = self
-            .tracker()
-            .map(|it| self.subtree(it))
-            .unwrap_or_default();
-        let sent = signal_new(&cgroups, signal, &mut BTreeSet::new()).await;
-        sent.map_err(|error| self.kill_failure(error))
+        let sent = async { signal_new(&self.tracked()?, signal, &mut BTreeSet::new()).await };
+        sent.await.map_err(|error| self.kill_failure(error))
     }
 
     /// Sends SIGKILL to every process, also in nested and frozen cgroups, and waits for none. On
@@ -72,7 +72,7 @@ impl Cgroup {
             if hierarchy.unified && file::write(&switch, "1").is_ok() {
                 continue;
             }
-            let cgroups = self.subtree(hierarchy);
+            let cgroups = self.subtree(hierarchy)?;
             if hierarchy.controllers.contains(&Controller::Freezer) {
                 frozen.clone_from(&cgroups);
             }
@@ -98,7 +98,7 @@ impl Cgroup {
             return;
         };
         for cgroup in cgroups {
-            for pid in visible_pids(cgroup).await {
+            for pid in visible_pids(cgroup).await.unwrap_or_default() {
                 let _ = file::write(&tree.path.join("cgroup.procs"), &pid.to_string());
             }
         }
@@ -146,9 +146,12 @@ impl Cgroup {
         self.joined.set(None);
         let killed = self.sweep().await.map_err(|error| self.kill_failure(error));
         let mut obstacle = None;
-        for cgroup in self
-            .present()
-            .flat_map(|it| self.subtree(it).into_iter().rev())
+        let subtrees: io::Result<Vec<_>> = self.present().map(|it| self.subtree(it)).collect();
+        let listing = Stage::Destroying.cannot("list the nested cgroups");
+        for cgroup in subtrees
+            .map_err(listing)?
+            .into_iter()
+            .flat_map(|it| it.into_iter().rev())
         {
             if let Err(error) = file::rmdir(&cgroup) {
                 obstacle.get_or_insert((cgroup, error));
@@ -175,12 +178,13 @@ impl Cgroup {
 }
 
 /// Without this process, which nothing here may signal, and those of other PID namespaces.
-async fn visible_pids(cgroup: &Path) -> BTreeSet<i32> {
+async fn visible_pids(cgroup: &Path) -> io::Result<BTreeSet<i32>> {
     let this = getpid().as_raw_pid();
-    let pids = file::read_pids(cgroup).await.unwrap_or_default();
-    pids.into_iter()
+    let pids = shortage::apart(file::read_pids(cgroup).await)?.unwrap_or_default();
+    Ok(pids
+        .into_iter()
         .filter(|&pid| pid > 0 && pid != this)
-        .collect()
+        .collect())
 }
 
 /// Signals the processes that are not yet in `done`. A pid may be reused between the listing and
@@ -192,7 +196,7 @@ async fn signal_new(
 ) -> io::Result<()> {
     for cgroup in cgroups {
         let new: Vec<i32> = visible_pids(cgroup)
-            .await
+            .await?
             .difference(done)
             .copied()
             .collect();
@@ -206,7 +210,7 @@ async fn signal_new(
                     Err(error) => return Err(error.into()),
                 }
             }
-            let members = visible_pids(cgroup).await;
+            let members = visible_pids(cgroup).await?;
             for (_, pidfd) in pinned.iter().filter(|(pid, _)| members.contains(pid)) {
                 match pidfd_send_signal(pidfd, signal) {
                     Ok(()) | Err(Errno::SRCH) => {}

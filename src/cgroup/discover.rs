@@ -125,7 +125,9 @@ impl Parent {
             return;
         };
         let leaf = top.join(LEAF);
-        if !(file::children(top).eq([leaf.clone()]) && is_alone_in(&leaf).await) {
+        if !(file::children(top).is_ok_and(|all| all == [leaf.as_path()])
+            && is_alone_in(&leaf).await)
+        {
             return;
         }
         let control = top.join("cgroup.subtree_control");

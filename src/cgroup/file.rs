@@ -11,7 +11,7 @@ use rustix::{
     io::retry_on_intr,
 };
 
-use crate::ring;
+use crate::ring::{self, shortage};
 
 pub fn open(path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
     let flags = flags | OFlags::CLOEXEC;
@@ -69,23 +69,23 @@ pub fn is_writable(path: &Path) -> bool {
     rustix::fs::accessat(CWD, path, Access::WRITE_OK, AtFlags::EACCESS).is_ok()
 }
 
-/// The cgroups directly below `directory`; none if it is gone.
-pub fn children(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
-    entries
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-        .map(|entry| entry.path())
+/// The cgroups directly below `directory`; none if it is gone. Only a shortage is an error.
+pub fn children(directory: &Path) -> io::Result<Vec<PathBuf>> {
+    let entries = shortage::apart(std::fs::read_dir(directory))?;
+    let cgroups = (entries.into_iter().flatten().flatten())
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    Ok(cgroups.map(|entry| entry.path()).collect())
 }
 
 /// `directory` and every cgroup below it, each before its children.
-pub fn subtree(directory: PathBuf) -> Vec<PathBuf> {
+pub fn subtree(directory: PathBuf) -> io::Result<Vec<PathBuf>> {
     let mut found = vec![directory];
     let mut next = 0;
     while let Some(directory) = found.get(next) {
-        found.extend(children(directory));
+        found.extend(children(directory)?);
         next += 1;
     }
-    found
+    Ok(found)
 }
 
 pub fn number(text: &str) -> Option<u64> {

@@ -94,7 +94,8 @@ impl Handle {
     pub async fn check_vacant(&self) -> Result<(), Failure> {
         let cgroup = self.open();
         let found = if self.scope.is_none() {
-            cgroup.pids().await.len()
+            let listing = Stage::Isolating.cannot("list the processes of the container's cgroup");
+            cgroup.pids().await.map_err(listing)?.len()
         } else {
             0
         };

@@ -102,7 +102,7 @@ impl Parent {
 
     /// The names of the cgroups directly below, in any hierarchy, that start with `prefix`.
     pub fn children(&self, prefix: &str) -> BTreeSet<String> {
-        let all = self.paths().flat_map(file::children);
+        let all = self.paths().flat_map(file::children).flatten();
         all.filter_map(|path| Some(path.file_name()?.to_str()?.to_owned()))
             .filter(|name| name.starts_with(prefix))
             .collect()

@@ -94,7 +94,8 @@ impl Cgroup {
             return Ok(());
         };
         let pod = self.name.split('/').next().unwrap_or_default();
-        let sources = file::subtree(tracker.path.join(pod));
+        let sources = file::subtree(tracker.path.join(pod))
+            .map_err(Stage::Isolating.cannot("list the nested cgroups"))?;
         let target = |source: &Path| {
             hierarchy
                 .path
@@ -235,7 +236,7 @@ async fn shift_cpuset(
     };
     let both = format!("{},{new}", old.trim());
     let mut followers = Vec::new();
-    for path in file::subtree(cgroup.to_owned())
+    for path in file::subtree(cgroup.to_owned())?
         .iter()
         .map(|it| it.join(name))
     {

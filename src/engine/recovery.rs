@@ -252,12 +252,12 @@ async fn adopt(container: &Container) -> io::Result<Option<Child>> {
         (None, Some(cgroup)) => cgroup,
         (None, None) => return Ok(None),
     };
-    let Some(identity) = Identity::first_among(cgroup.pids().await).await else {
+    let Some(identity) = Identity::first_among(cgroup.pids().await?).await? else {
         return Ok(None);
     };
     // The pid could have gone to another process before its start time was read.
     let child = Child::adopt(identity).await?;
-    let inside = cgroup.pids().await.contains(&identity.pid);
+    let inside = cgroup.pids().await?.contains(&identity.pid);
     Ok(child.filter(|_| inside))
 }
 

@@ -137,7 +137,8 @@ pub async fn delete(root: &Path, id: &str, force: bool) -> Result {
     match container.status().await? {
         // What is in its cgroup now belongs to a container that was given the same path since.
         Status::Stopped if has_own_pids(&bundle) && container.record.process.is_some() => {
-            if !container.cgroup()?.pids().await.is_empty() {
+            let pids = container.cgroup()?.pids().await;
+            if !pids.map_err(cannot("list the processes"))?.is_empty() {
                 container.record.cgroup = None;
             }
         }

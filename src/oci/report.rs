@@ -129,7 +129,7 @@ pub async fn ps(container: &Container, format: Format, options: &[String]) -> Re
     if cgroup.directories().is_empty() {
         return refuse("the container has no cgroup to list the processes of");
     }
-    let pids = cgroup.pids().await;
+    let pids = cgroup.pids().await.map_err(cannot("list the processes"))?;
     if format == Format::Json {
         return print(json!(pids));
     }

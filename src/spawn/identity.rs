@@ -72,17 +72,20 @@ impl Identity {
     }
 
     /// The one of `pids` that is PID 1 of the outermost namespace below this process's.
-    pub async fn first_among(pids: Vec<i32>) -> Option<Self> {
+    pub async fn first_among(pids: Vec<i32>) -> io::Result<Option<Self>> {
         let mut firsts = Vec::new();
         for pid in pids {
             let status = ring::read_file(rustix::fs::CWD, format!("/proc/{pid}/status")).await;
-            let status = status.unwrap_or_default();
+            let status = ring::shortage::apart(status)?.unwrap_or_default();
             let line = status.lines().find(|line| line.starts_with("NSpid:"));
             if let Some(line) = line.filter(|line| line.ends_with("\t1")) {
                 firsts.push((line.split('\t').count(), pid));
             }
         }
-        Self::of(firsts.into_iter().min()?.1).await.ok()
+        match firsts.into_iter().min() {
+            Some((_, pid)) => Ok(ring::shortage::apart(Self::of(pid).await)?.ok()),
+            None => Ok(None),
+        }
     }
 
     /// `None` if the process is gone.

@@ -128,7 +128,7 @@ fn an_update_brings_a_running_pod_into_a_new_hierarchy() {
         pod.apply(&resources(json!({"cpuset_cpus": "0"})))
             .await
             .unwrap();
-        let pids = pod.pids().await;
+        let pids = pod.pids().await.unwrap();
         assert_eq!(pids.len(), 2);
         for pid in pids {
             let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
@@ -294,7 +294,9 @@ fn a_handle_makes_its_parents_and_is_opened_again_from_its_stored_form() {
         handle.destroy(PATIENCE).await.unwrap();
         assert_eq!(process.await.unwrap().exit, KILLED);
         assert_eq!(
-            file::children(directory(&cgroup, Controller::Pids).parent().unwrap()).count(),
+            file::children(directory(&cgroup, Controller::Pids).parent().unwrap())
+                .unwrap()
+                .len(),
             0
         );
     });

@@ -81,13 +81,13 @@ fn hog(mebibytes: u64) -> String {
 
 /// Starts a process that stays, and returns once it is in the cgroup.
 async fn occupy(cgroup: &Cgroup) -> JoinHandle<Output> {
-    let before = cgroup.pids().await.len();
+    let before = cgroup.pids().await.unwrap().len();
     let process = start(cgroup, "exec sleep 600");
-    until(async || cgroup.pids().await.len() > before).await;
+    until(async || cgroup.pids().await.unwrap().len() > before).await;
     let runs_sleep = |pid| {
         std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "sleep\n")
     };
-    until(async || cgroup.pids().await.into_iter().all(runs_sleep)).await;
+    until(async || cgroup.pids().await.unwrap().into_iter().all(runs_sleep)).await;
     process
 }
 

@@ -1,6 +1,6 @@
 //! The commands, their output, and the errors that callers match on.
 
-use std::{fs, io::Read};
+use std::{fs, io::Read, path::PathBuf};
 
 use rustix::process::Signal;
 
@@ -251,6 +251,25 @@ fn run_serves_a_terminal_to_its_last_byte() {
     let input = File::open(oci.write("input", "20000\n")).unwrap();
     let output = oci.oci(&["run", "-b", &bundle, "c"]).stdin(input).finish();
     assert!(output.exits(4).stdout.ends_with("\r\n19999\r\n20000\r\n"));
+}
+
+#[test]
+fn a_lack_of_descriptors_does_not_pass_for_an_empty_cgroup() {
+    needs!("strace");
+    let oci = Runtime::new();
+    oci.sleeper("c", json!({}));
+    for hidden in ["c", "c/cgroup.procs"] {
+        let path = |folder: &PathBuf| format!(" -P {}", folder.join(hidden).display());
+        let paths: String = oci.cgroup_folders().iter().map(path).collect();
+        for call in ["ps -f json c", "kill --all c CONT"] {
+            oci.shell(&format!(
+                "{OUT_OF_DESCRIPTORS}{paths} {OCI} --root state {call}"
+            ))
+            .fails(1, "too many open files");
+        }
+    }
+    assert_eq!(oci.state("c")["status"], "running");
+    oci.remove("c");
 }
 
 #[test]
