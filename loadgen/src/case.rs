@@ -47,6 +47,8 @@ impl fmt::Display for Case {
 pub enum Via {
     Server,
     Batch,
+    /// `sortie run`, a process for each container.
+    Run,
     Floor,
     /// A program with runc's command line, by name or path.
     Runtime(PathBuf),
@@ -54,7 +56,7 @@ pub enum Via {
 
 impl Via {
     pub fn is_sortie(&self) -> bool {
-        matches!(self, Self::Server | Self::Batch)
+        matches!(self, Self::Server | Self::Batch | Self::Run)
     }
 }
 
@@ -63,9 +65,10 @@ impl FromStr for Via {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         Ok(match text.trim() {
-            "" => return Err("give server, batch, floor or an OCI runtime"),
+            "" => return Err("give server, batch, run, floor or an OCI runtime"),
             "server" => Self::Server,
             "batch" => Self::Batch,
+            "run" => Self::Run,
             "floor" => Self::Floor,
             program => Self::Runtime(program.into()),
         })
@@ -77,6 +80,7 @@ impl fmt::Display for Via {
         match self {
             Self::Server => f.write_str("server"),
             Self::Batch => f.write_str("batch"),
+            Self::Run => f.write_str("run"),
             Self::Floor => f.write_str("floor"),
             Self::Runtime(program) => program.display().fmt(f),
         }
@@ -89,6 +93,19 @@ pub enum Root {
     Host,
     Rootfs,
     Image,
+    /// Many images in turn, with another command, environment and memory limit in each launch.
+    Images,
+}
+
+impl Root {
+    /// How many images it needs in the store.
+    pub fn images(self) -> u64 {
+        match self {
+            Self::Bundle | Self::Host | Self::Rootfs => 0,
+            Self::Image => 1,
+            Self::Images => 20,
+        }
+    }
 }
 
 /// A kind of container.
@@ -110,8 +127,7 @@ impl FromStr for Job {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const HINT: &str =
-            "give bundle, host, rootfs or image, optionally followed by :seccomp or :unconfined";
+        const HINT: &str = "give bundle, host, rootfs, image or images, optionally followed by :seccomp or :unconfined";
         let (root, profile) = text.trim().split_once(':').unwrap_or((text.trim(), ""));
         let usual = Self::usual(Root::from_str(root, true).map_err(|_| HINT)?);
         let seccomp = match profile {
@@ -132,6 +148,19 @@ impl fmt::Display for Job {
             true => f.write_str(":seccomp"),
             false => f.write_str(":unconfined"),
         }
+    }
+}
+
+/// A launcher with the one job that it runs.
+#[derive(Clone, Debug)]
+pub struct Pair(pub Via, pub Job);
+
+impl FromStr for Pair {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (via, job) = (text.rsplit_once('=')).ok_or("give VIA=JOB, such as batch=image")?;
+        Ok(Self(via.parse()?, job.parse()?))
     }
 }
 

@@ -5,7 +5,7 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 use clap::{Args, Parser, Subcommand, value_parser};
 
 use crate::{
-    case::{Job, Via, Work},
+    case::{Job, Pair, Via, Work},
     scenario::Fault,
 };
 
@@ -62,6 +62,8 @@ pub enum Invocation {
     Burst(Launches),
     /// What thousands of live containers cost, and how fast they are recovered and killed
     Density(Common),
+    /// How long it takes to kill many live containers and to clean up after them
+    Kill(Common),
     /// Log throughput against cat, and what a flood does to other launches
     Output {
         /// How many MiB the writer prints
@@ -108,12 +110,15 @@ pub struct Faulty {
 /// What every scenario takes. The defaults depend on the scenario.
 #[derive(Args)]
 pub struct Common {
-    /// Who launches: server, batch, floor, or the name or path of an OCI runtime
+    /// Who launches: server, batch, run, floor, or the name or path of an OCI runtime
     #[arg(long, value_delimiter = ',', value_name = "LIST")]
     pub via: Vec<Via>,
-    /// What is launched: bundle, host, rootfs or image, each optionally :seccomp or :unconfined
+    /// What is launched: bundle, host, rootfs, image or images, each optionally :seccomp or :unconfined
     #[arg(long, value_delimiter = ',', value_name = "LIST")]
     pub job: Vec<Job>,
+    /// Only these combinations, each as VIA=JOB
+    #[arg(long, value_delimiter = ',', value_name = "LIST", conflicts_with_all = ["via", "job"])]
+    pub pair: Vec<Pair>,
     /// Launches under way at once
     #[arg(short, long, value_delimiter = ',', value_name = "LIST")]
     #[arg(value_parser = value_parser!(u32).range(1..=i64::from(MAX_CONCURRENCY)))]
@@ -153,7 +158,7 @@ pub struct Common {
     pub scratch: PathBuf,
     #[command(flatten)]
     pub destination: Destination,
-    /// More flags for `sortie serve` and `sortie batch`
+    /// More flags for `sortie serve`, `batch` and `run`
     #[arg(last = true, value_name = "SORTIE_FLAGS")]
     pub sortie_args: Vec<OsString>,
 }
@@ -168,20 +173,20 @@ pub struct Destination {
     pub json: bool,
 }
 
-fn rate(text: &str) -> Result<f64, String> {
+fn rate(text: &str) -> Result<f64, &'static str> {
     let rate = text.trim().parse().ok();
     rate.filter(|rate| (0.001..=1e6).contains(rate))
-        .ok_or_else(|| "give launches a second, from 0.001 to 1000000".into())
+        .ok_or("give launches a second, from 0.001 to 1000000")
 }
 
 /// Seconds, or a duration with units.
-pub fn span(text: &str) -> Result<Duration, String> {
+pub fn span(text: &str) -> Result<Duration, &'static str> {
     let span = match text.trim().parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => humantime::parse_duration(text).ok(),
     };
     span.filter(|span| !span.is_zero() && *span <= MAX_SPAN)
-        .ok_or_else(|| "give a duration of up to 7 days, such as 30, 250ms or 1m30s".into())
+        .ok_or("give a duration of up to 7 days, such as 30, 250ms or 1m30s")
 }
 
 #[cfg(test)]

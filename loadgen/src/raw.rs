@@ -2,13 +2,13 @@
 
 use std::{
     arch::asm,
-    ffi::CStr,
+    ffi::{CStr, c_char},
     io,
     os::fd::{AsRawFd, BorrowedFd},
     ptr,
 };
 
-use rustix::{process::Pid, thread::UnshareFlags};
+use rustix::{io::Errno, process::Pid, thread::UnshareFlags};
 
 const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
@@ -22,9 +22,24 @@ pub fn unshare_network() -> io::Result<()> {
 }
 
 /// Moves this thread into a new mount namespace.
-pub fn unshare_mounts() -> io::Result<()> {
+pub fn unshare_mounts() -> rustix::io::Result<()> {
     // SAFETY: as above.
-    Ok(unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?)
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }
+}
+
+/// Adds a seccomp filter to this thread.
+pub fn add_filter(filter: &[libc::sock_filter]) -> rustix::io::Result<()> {
+    let program = libc::sock_fprog {
+        len: filter.len().try_into().map_err(|_| Errno::TOOBIG)?,
+        filter: filter.as_ptr().cast_mut(),
+    };
+    let mode = libc::SECCOMP_SET_MODE_FILTER;
+    // SAFETY: the kernel only reads `program` and the instructions that it points to.
+    let added =
+        unsafe { syscalls::syscall!(syscalls::Sysno::seccomp, mode, 0, &raw const program) };
+    added
+        .map(drop)
+        .map_err(|error| Errno::from_raw_os_error(error.into_raw()))
 }
 
 pub struct Child<'a> {
@@ -34,7 +49,13 @@ pub struct Child<'a> {
     pub cgroup: Option<BorrowedFd<'a>>,
     /// Runs in the child, on the parent's memory, while the calling thread is suspended.
     pub setup: &'a dyn Fn() -> rustix::io::Result<()>,
-    pub program: &'a CStr,
+    pub command: &'a [&'a CStr],
+}
+
+/// What [`enter`] is given. `arguments` ends with a null pointer.
+struct Entry<'a> {
+    child: &'a Child<'a>,
+    arguments: Vec<*const c_char>,
 }
 
 /// Starts `child` by clone3 on `stack`, and returns once it has executed its program or failed to.
@@ -54,9 +75,14 @@ pub fn spawn(child: &Child, stack: &mut [u128; 4096]) -> io::Result<Pid> {
         set_tid_size: 0,
         cgroup: child.cgroup.map_or(0, |dir| dir.as_raw_fd() as u64),
     };
+    let words = child.command.iter().map(|word| word.as_ptr());
+    let entry = Entry {
+        child,
+        arguments: words.chain([ptr::null()]).collect(),
+    };
     let result: i64;
     // SAFETY: the child runs on its own aligned stack and never returns into this frame.
-    // CLONE_VFORK suspends this thread until the child is done with the stack and with `child`.
+    // CLONE_VFORK suspends this thread until the child is done with the stack and with `entry`.
     unsafe {
         asm!(
             "syscall",
@@ -69,7 +95,7 @@ pub fn spawn(child: &Child, stack: &mut [u128; 4096]) -> io::Result<Pid> {
             inlateout("rax") libc::SYS_clone3 => result,
             in("rdi") &raw const arguments,
             in("rsi") size_of_val(&arguments),
-            in("r12") ptr::from_ref(child),
+            in("r12") &raw const entry,
             out("rcx") _,
             out("r11") _,
         );
@@ -77,11 +103,11 @@ pub fn spawn(child: &Child, stack: &mut [u128; 4096]) -> io::Result<Pid> {
     Pid::from_raw(result.max(0) as i32).ok_or_else(|| io::Error::from_raw_os_error(-result as i32))
 }
 
-extern "C" fn enter(child: &Child) -> ! {
+extern "C" fn enter(Entry { child, arguments }: &Entry) -> ! {
     if (child.setup)().is_ok() {
-        let arguments = [child.program.as_ptr(), ptr::null()];
-        // SAFETY: both lists end with a null pointer, and the one string ends with a NUL.
-        unsafe { libc::execve(arguments[0], arguments.as_ptr(), arguments[1..].as_ptr()) };
+        let environment = [ptr::null()];
+        // SAFETY: both lists end with a null pointer, and each string ends with a NUL.
+        unsafe { libc::execve(arguments[0], arguments.as_ptr(), environment.as_ptr()) };
     }
     // SAFETY: `_exit` runs no handler, so it leaves the parent's memory alone.
     unsafe { libc::_exit(SETUP_FAILED) }

@@ -3,6 +3,7 @@
 use std::{
     cell::RefCell,
     collections::HashMap,
+    ffi::OsString,
     fs,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
@@ -14,12 +15,18 @@ use serde_json::{Value, json};
 use syscalls::Sysno;
 use tempfile::TempDir;
 
-use crate::{case::Root, host::processes::output_of, settings::Settings, task::Task};
+use crate::{
+    case::Root,
+    host::processes::output_of,
+    settings::Settings,
+    task::{Task, Variant},
+};
 
 const BUSYBOX: &str = "/bin/busybox";
 const BUNDLE: &str = include_str!("../bundle.json");
-const IMAGE: &str = "loadgen-busybox";
-/// What the profile of `bundle:seccomp` leaves out of the kernel's list, by prefix.
+/// The file in each image that holds its number.
+pub const IMAGE_NUMBER: &str = "number";
+/// What a seccomp profile of loadgen's own leaves out of the kernel's list, by prefix.
 const DENIED_CALLS: [&str; 12] = [
     "acct",
     "add_key",
@@ -73,8 +80,9 @@ impl Roots {
         &self.rootfs
     }
 
-    /// Puts the root into the image store of a sortie directory.
-    pub async fn import_image(&self, sortie: &Path, dir: &Path) -> Result<()> {
+    /// Puts the root, marked with `number`, into the image store of a sortie directory.
+    pub async fn import_image(&self, number: u64, sortie: &Path, dir: &Path) -> Result<()> {
+        fs::write(self.rootfs.join(IMAGE_NUMBER), format!("{number}\n"))?;
         let archive = self.scratch().join("rootfs.tar");
         let mut tar = Command::new("tar");
         tar.arg("-cf")
@@ -85,7 +93,10 @@ impl Roots {
         output_of(tar).await?;
         let mut import = Command::new(sortie);
         import.env("SORTIE_DIR", dir);
-        import.args(["image", "import"]).arg(archive).arg(IMAGE);
+        import
+            .args(["image", "import"])
+            .arg(archive)
+            .arg(image_name(number));
         output_of(import).await.map(drop)
     }
 
@@ -94,11 +105,13 @@ impl Roots {
         let mut spec = task.fields.clone();
         let mut set = |field: &str, value: Value| drop(spec.insert(field.into(), value));
         set("id", json!(task.id));
-        match task.job.root {
-            Root::Bundle => set("bundle", serde_json::to_value(self.bundle(task)?)?),
-            Root::Host => {}
-            Root::Rootfs => set("rootfs", serde_json::to_value(&self.rootfs)?),
-            Root::Image => set("image", json!(IMAGE)),
+        if let Some((field, root)) = self.root(task)? {
+            set(field, serde_json::to_value(root)?);
+        }
+        if let Some(variant) = task.variant {
+            let (name, value) = variant.variable();
+            set("env", json!({ name: value }));
+            set("limits", json!({"memory": variant.memory_bytes()}));
         }
         if task.job.root != Root::Bundle && !task.fields.contains_key("pod") {
             set("command", json!(task.command()));
@@ -107,6 +120,35 @@ impl Roots {
             }
         }
         Ok(serde_json::to_vec(&spec)?)
+    }
+
+    /// The task as the arguments of `sortie run`.
+    pub fn arguments(&self, task: &Task) -> Result<Vec<OsString>> {
+        let mut words: Vec<OsString> = Vec::new();
+        if let Some((flag, root)) = self.root(task)? {
+            words.extend([format!("--{flag}").into(), root.into()]);
+        }
+        if let Some(variant) = task.variant {
+            let (name, value) = variant.variable();
+            words.push(format!("--env={name}={value}").into());
+            words.push(format!("--memory={}", variant.memory_bytes()).into());
+        }
+        if task.job.root != Root::Bundle {
+            words.extend((!task.job.seccomp).then(|| "--seccomp=unconfined".into()));
+            words.extend(task.command().into_iter().map(OsString::from));
+        }
+        Ok(words)
+    }
+
+    /// The field or flag that names the task's root, with its value.
+    fn root(&self, task: &Task) -> Result<Option<(&'static str, PathBuf)>> {
+        let image = task.variant.map_or(0, Variant::image);
+        Ok(match task.job.root {
+            Root::Bundle => Some(("bundle", self.bundle(task)?)),
+            Root::Host => None,
+            Root::Rootfs => Some(("rootfs", self.rootfs.clone())),
+            Root::Image | Root::Images => Some(("image", image_name(image).into())),
+        })
     }
 
     /// The directory of a bundle that runs the task's command.
@@ -145,10 +187,20 @@ fn install_busybox(rootfs: &Path) -> Result<()> {
     Ok(())
 }
 
+fn image_name(number: u64) -> String {
+    format!("loadgen-busybox:{number}")
+}
+
+pub fn is_denied(call: Sysno) -> bool {
+    DENIED_CALLS
+        .iter()
+        .any(|denied| call.name().starts_with(denied))
+}
+
 fn allow_list() -> Value {
     let names: Vec<_> = Sysno::iter()
+        .filter(|call| !is_denied(*call))
         .map(|call| call.name())
-        .filter(|name| !DENIED_CALLS.iter().any(|denied| name.starts_with(denied)))
         .collect();
     json!({
         "defaultAction": "SCMP_ACT_ERRNO",

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 
 use crate::{
-    case::{Case, Job, Root, Via, Work, name_of},
+    case::{Case, Job, Pair, Root, Via, Work, name_of},
     options::{Common, Faulty, Invocation, MAX_COUNT},
     scenario::{Fault, Scenario},
 };
@@ -40,6 +40,7 @@ impl Settings {
             Invocation::Compare(it) => Self::with_defaults(Scenario::Compare, it.common, it.work)?,
             Invocation::Burst(it) => Self::with_defaults(Scenario::Burst, it.common, it.work)?,
             Invocation::Density(common) => plain(Scenario::Density, common)?,
+            Invocation::Kill(common) => plain(Scenario::Kill, common)?,
             Invocation::Oom(common) => plain(Scenario::Oom, common)?,
             Invocation::Output { mib, common } => Self {
                 output_mib: mib,
@@ -59,6 +60,7 @@ impl Settings {
     fn with_defaults(scenario: Scenario, common: Common, work: Work) -> Result<Self> {
         let (count, time) = match (common.count, common.time, scenario) {
             (count, Some(_), Scenario::Density) => (count.unwrap_or(5000), common.time),
+            (count, _, Scenario::Kill) => (count.unwrap_or(2000), None),
             (None, None, Scenario::Churn) => (MAX_COUNT, Some(Duration::from_secs(10))),
             (None, None, Scenario::Compare) => (MAX_COUNT, Some(Duration::from_secs(3))),
             (None, None, Scenario::Burst | Scenario::Oom | Scenario::Output) => (1000, None),
@@ -112,31 +114,38 @@ impl Settings {
             _ => 16,
         };
         let rates: Vec<_> = self.common.rate.iter().copied().map(Some).collect();
-        let vias = match self.common.via.as_slice() {
-            [] => self.usual_launchers(),
-            given => given.to_vec(),
-        };
-        let mut cases = Vec::new();
+        let (pairs, mut cases) = (self.pairs(), Vec::new());
         for concurrency in or(&self.common.concurrency, &[usual_concurrency]) {
             for rate in or(&rates, &[None]) {
-                for jobs in self.job_sets() {
-                    for via in &vias {
-                        let recycles = !matches!(via, Via::Runtime(_));
-                        let case = Case {
-                            via: via.clone(),
-                            jobs: jobs.iter().map(|job| nearest(*job, via)).collect(),
-                            concurrency,
-                            rate,
-                            no_recycle: self.common.no_recycle && recycles,
-                        };
-                        if !cases.contains(&case) {
-                            cases.push(case);
-                        }
+                for (via, jobs) in &pairs {
+                    let recycles = !matches!(via, Via::Runtime(_));
+                    let case = Case {
+                        via: via.clone(),
+                        jobs: jobs.iter().map(|job| nearest(*job, via)).collect(),
+                        concurrency,
+                        rate,
+                        no_recycle: self.common.no_recycle && recycles,
+                    };
+                    if !cases.contains(&case) {
+                        cases.push(case);
                     }
                 }
             }
         }
         cases
+    }
+
+    fn pairs(&self) -> Vec<(Via, Vec<Job>)> {
+        if !self.common.pair.is_empty() {
+            let given = self.common.pair.iter().cloned();
+            return given.map(|Pair(via, job)| (via, vec![job])).collect();
+        }
+        let vias = match self.common.via.as_slice() {
+            [] => self.usual_launchers(),
+            given => given.to_vec(),
+        };
+        let with_each = |jobs: Vec<Job>| vias.iter().map(move |via| (via.clone(), jobs.clone()));
+        self.job_sets().into_iter().flat_map(with_each).collect()
     }
 
     fn usual_launchers(&self) -> Vec<Via> {
@@ -160,6 +169,7 @@ impl Settings {
         let usual: &[Root] = match self.scenario {
             Scenario::Churn | Scenario::Compare | Scenario::Burst => &[Root::Bundle],
             Scenario::Soak => &[Root::Host, Root::Rootfs, Root::Image],
+            Scenario::Kill => &[Root::Image],
             _ => &[Root::Rootfs],
         };
         let usual: Vec<_> = usual.iter().copied().map(Job::usual).collect();
@@ -177,11 +187,13 @@ impl Settings {
         match &case.via {
             Via::Server => {}
             Via::Batch if open_to_all || self.scenario == Scenario::Oom => {}
+            Via::Run if open_to_all => {}
+            Via::Floor if self.scenario == Scenario::Kill => {}
             via if !open_to_all => bail!("{name} cannot run via {via}: use --via server"),
             Via::Runtime(program) => drop(self.find_runtime(program)?),
             _ => ensure!(
                 self.work == Work::True && self.common.bundle.is_none(),
-                "the floor runs only the built-in bundle with --work true"
+                "the floor runs only the built-in root with --work true"
             ),
         }
         ensure!(
@@ -190,7 +202,7 @@ impl Settings {
             self.sortie.display()
         );
         ensure!(
-            !bundled || open_to_all || self.scenario == Scenario::Density,
+            !bundled || open_to_all || matches!(self.scenario, Scenario::Density | Scenario::Kill),
             "{name} sets limits that a bundle does not take: use --job host, rootfs or image"
         );
         if self.common.bundle.is_some() {
@@ -226,7 +238,9 @@ impl Settings {
         };
         found.with_context(|| {
             let program = program.display();
-            format!("cannot find {program}: --via takes server, batch, floor or an OCI runtime")
+            format!(
+                "cannot find {program}: --via takes server, batch, run, floor or an OCI runtime"
+            )
         })
     }
 }
@@ -235,10 +249,12 @@ fn or<T: Clone>(given: &[T], usual: &[T]) -> Vec<T> {
     if given.is_empty() { usual } else { given }.to_vec()
 }
 
-/// The peers know only bundles, and stand beside any other job with the plain one.
+/// The peers know only bundles, and stand beside any other job with the plain one. The floor knows
+/// the plain bundle and the default container.
 fn nearest(job: Job, via: &Via) -> Job {
     match via {
-        Via::Server | Via::Batch => job,
+        Via::Server | Via::Batch | Via::Run => job,
+        Via::Floor if job.root != Root::Bundle => Job::usual(Root::Image),
         Via::Runtime(_) if job.root == Root::Bundle => job,
         _ => Job::usual(Root::Bundle),
     }

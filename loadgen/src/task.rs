@@ -6,11 +6,14 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
 use crate::{
-    case::{Job, Work},
+    case::{Job, Root, Work},
+    roots::IMAGE_NUMBER,
     status::Status,
 };
 
 const OOM_LIMIT_BYTES: u64 = 15 << 20;
+/// What a container exits with if it finds another image or environment than it was given.
+const MIXED_UP: i32 = 121;
 
 #[derive(Clone)]
 pub struct Task {
@@ -20,10 +23,30 @@ pub struct Task {
     pub script: Option<String>,
     /// Fields of the spec beyond the id, root and command.
     pub fields: Map<String, Value>,
+    pub variant: Option<Variant>,
     pub ending: Ending,
     pub output: Output,
     /// How long the work itself takes.
     pub takes: Duration,
+}
+
+/// What sets one launch of [`Root::Images`] apart from the others, by its number.
+#[derive(Clone, Copy)]
+pub struct Variant(u64);
+
+impl Variant {
+    pub fn image(self) -> u64 {
+        self.0 % Root::Images.images()
+    }
+
+    pub fn variable(self) -> (&'static str, String) {
+        ("LAUNCH", self.0.to_string())
+    }
+
+    /// No two of 4,096 launches in a row have the same.
+    pub fn memory_bytes(self) -> u64 {
+        (64 << 20) + self.0 % 4096 * (64 << 10)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -53,6 +76,7 @@ impl Task {
             job,
             script: None,
             fields: Map::new(),
+            variant: None,
             ending: Ending::Code(0),
             output: Output::Unchecked,
             takes: Duration::ZERO,
@@ -69,10 +93,25 @@ impl Task {
 
     /// `number` picks the exit code, so that a result given to the wrong container shows.
     pub fn working(id: String, job: Job, work: Work, number: u64) -> Self {
-        let Work::Echo(takes) = work else {
-            return Self::nothing(id, job);
-        };
         let code = (number % 120) as i32;
+        let varies = job.root == Root::Images;
+        let mut task = match work {
+            Work::True if varies => {
+                Self::shell(id, job, format!("exit {code}"), Ending::Code(code))
+            }
+            Work::True => Self::nothing(id, job),
+            Work::Echo(takes) => Self::echoing(id, job, takes, code),
+        };
+        task.variant = varies.then_some(Variant(number));
+        if let (Some(variant), Some(script)) = (task.variant, &mut task.script) {
+            let (image, (name, value)) = (variant.image(), variant.variable());
+            let check = format!(r#"[ "$image ${name}" = "{image} {value}" ] || exit {MIXED_UP}"#);
+            *script = format!("read image </{IMAGE_NUMBER}; {check}; {script}");
+        }
+        task
+    }
+
+    fn echoing(id: String, job: Job, takes: Duration, code: i32) -> Self {
         let pause = match takes {
             Duration::ZERO => String::new(),
             _ => format!("sleep {:.3}; ", takes.as_secs_f64()),
@@ -170,7 +209,6 @@ fn holds(log: Option<&Path>, expected: &str) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::case::Root;
 
     fn status(change: Value) -> Status {
         let mut status = json!({"id": "a", "state": "finished", "outcome": "exited",

@@ -13,18 +13,18 @@ use tempfile::TempDir;
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    case::{Case, Job},
+    case::{Case, Job, Work},
     host::{
         self, Spent, cgroups,
         leaks::{self, Inventory},
         processes::{self, Process},
     },
     launcher::{self, Launcher, Sortie},
-    pace::Pace,
+    pace::{Pace, Ticket},
     recorder::Recorder,
     report::{Sample, Trial},
     roots::Roots,
-    scenario::{self, Fixtures},
+    scenario::{self, Fixtures, Scenario},
     settings::Settings,
     status::Status,
     task::Task,
@@ -86,7 +86,7 @@ pub async fn run(
     };
     let loaded = bench.recorder.borrow().elapsed();
     let idle = start.is_some() && bench.trial.borrow().problems.is_empty();
-    bench.clean_up(&before, idle.then_some(&sortie_dir)).await;
+    bench.clean_up(&before, &sortie_dir, idle).await;
     start
         .map(|start| bench.conclude(&start, loaded, &sortie_dir))
         .transpose()
@@ -140,8 +140,8 @@ impl Bench<'_> {
         self.trial.borrow_mut().problems.push(problem);
     }
 
-    /// Notes what went wrong with a container, and fails only once there is no point in going on.
-    pub fn note<T>(&self, id: &str, result: Result<T>) -> Result<()> {
+    /// Records what went wrong with a container, and fails only once there is no point in going on.
+    pub fn tolerate<T>(&self, id: &str, result: Result<T>) -> Result<()> {
         if let Err(error) = result {
             self.problem(format!("{id}: {error:#}"));
         }
@@ -185,16 +185,15 @@ impl Bench<'_> {
             recorder.borrow_mut().record(due, &status);
             task.check(&status)
         };
-        self.note(&task.id, result.and_then(check))
+        self.tolerate(&task.id, result.and_then(check))
     }
 
     /// Warms up, starts the clock and runs the scenario. Returns what had been spent at the start.
     async fn load(&self) -> Spent {
         let warm_up = Pace::new(self.settings.common.warmup, self.case.concurrency);
-        let nothing = || Task::nothing(self.new_id(), self.job());
-        let launch = async |_| {
-            self.launch(&nothing(), Instant::now(), &self.recorder)
-                .await
+        let launch = async |ticket: Ticket| {
+            let task = Task::working(self.new_id(), self.job(), Work::True, ticket.number);
+            self.launch(&task, ticket.due, &self.recorder).await
         };
         let warm = warm_up.drive(launch).await;
         let start = Spent::now();
@@ -233,14 +232,14 @@ impl Bench<'_> {
         }
     }
 
-    /// `idle_dir` is the sortie directory, if all its containers are known to have finished.
-    async fn clean_up(&self, before: &Inventory, idle_dir: Option<&Path>) {
+    /// `idle` says that all containers are known to have finished.
+    async fn clean_up(&self, before: &Inventory, sortie_dir: &Path, idle: bool) {
         // Somebody else's server keeps its pools, and may have other work.
         let own = self.settings.common.server.is_none() || self.launcher.server().is_err();
         let deadline = self.settings.common.deadline;
         let linger = LINGER.min(deadline);
         let mut left = Vec::new();
-        if own && let Some(sortie_dir) = idle_dir {
+        if own && idle {
             let launcher = timeout(deadline, self.launcher.processes())
                 .await
                 .unwrap_or_default();
@@ -252,7 +251,8 @@ impl Bench<'_> {
             self.problem(format!("stopping the launcher: {error:#}"));
         }
         if own {
-            left.extend(host::until_none(linger, async || before.added_since()).await);
+            let remains = async || [before.added_since(), leaks::undeleted(sortie_dir)].concat();
+            left.extend(host::until_none(linger, remains).await);
             left.extend(self.fixtures.leaks().await);
             kill_leftovers();
         }
@@ -278,6 +278,9 @@ impl Bench<'_> {
         (trial.launches, trial.seconds) = (measured, seconds);
         trial.latencies = recorder.latencies();
         trial.interval_log = recorder.interval_log()?;
+        if self.settings.scenario == Scenario::Kill {
+            (trial.figures).insert("seconds_to_kill_and_clean_up".into(), seconds);
+        }
         if self.settings.scenario.is_sustained() && launches > 0 {
             let each = |total: f64| total / launches as f64;
             let switches = (end.context_switches - start.context_switches) as f64;

@@ -103,12 +103,12 @@ fn assert_positive(trial: &Value, figures: &[&str]) {
 
 #[test]
 fn churn_gets_every_kind_of_job_its_own_code_and_output() {
-    let jobs = "bundle,bundle:seccomp,host,rootfs:unconfined,image";
+    let jobs = "bundle,bundle:seccomp,host,rootfs:unconfined,image,images";
     let run = Run::new(&format!(
         "churn -n 20 --work echo --via server,batch --job {jobs}"
     ));
     let trials = run.exits(0).trials();
-    assert_eq!(trials.len(), 10);
+    assert_eq!(trials.len(), 12);
     for trial in trials {
         assert_eq!(trial["launches"], 20);
         assert_eq!(
@@ -129,6 +129,51 @@ fn compare_takes_the_launchers_in_turn() {
         .map(|it| it["via"].clone())
         .collect();
     assert_eq!(order, ["server", "sortie-oci", "floor"].repeat(2));
+}
+
+#[test]
+fn pairs_name_the_cases_one_by_one() {
+    let run = Run::new("churn -n 20 -c 4 --pair run=images,run=bundle,floor=image,floor=bundle");
+    let trials = run.exits(0).trials();
+    assert_eq!(
+        Vec::from_iter(trials.iter().map(|it| it["case"].as_str().unwrap())),
+        [
+            "run images c=4",
+            "run bundle c=4",
+            "floor image c=4",
+            "floor bundle c=4"
+        ]
+    );
+}
+
+#[test]
+fn killing_is_timed_for_the_server_and_the_floor() {
+    let run = Run::new("kill -n 30 --via server,floor --job image,bundle");
+    let trials = run.exits(0).trials();
+    assert_eq!(trials.len(), 4);
+    for trial in trials {
+        assert_eq!(trial["launches"], 30);
+        assert_positive(&trial, &["seconds_to_kill_and_clean_up"]);
+    }
+}
+
+#[test]
+fn a_launch_in_another_image_and_files_left_to_delete_fail_the_run() {
+    let dir = TempDir::new().unwrap();
+    let script = format!(
+        r#"[ $1 = run ] && mkdir -p "$SORTIE_DIR/trash/left" && shift 3 &&
+            set -- run --image loadgen-busybox:0 "$@"
+        exec {} "$@""#,
+        Path::new(LOADGEN).with_file_name("sortie").display()
+    );
+    let muddler = impostor(&dir, "muddler", &script);
+    Run::new(&format!(
+        "churn -n 2 --deadline 3s --via run --job images --sortie {}",
+        muddler.display()
+    ))
+    .exits(1)
+    .says("expected Code(1), but it is finished, outcome exited, code 121")
+    .says("/trash/left");
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Lists the kernel objects that a launcher could leave behind.
 
-use std::{collections::BTreeSet, path::Path, process::Command};
+use std::{collections::BTreeSet, fs, path::Path, process::Command};
 
 use super::{
     cgroups, mounts,
@@ -59,6 +59,19 @@ pub fn container_descriptors(launcher: &[Process], dir: &Path) -> Vec<String> {
             .map(move |target| format!("descriptor of {pid}: {target}"))
     };
     launcher.iter().flat_map(of).collect()
+}
+
+/// What a sortie that has ended should have deleted from its directory.
+pub fn undeleted(dir: &Path) -> Vec<String> {
+    let entries = |folder| {
+        fs::read_dir(dir.join(folder))
+            .into_iter()
+            .flatten()
+            .flatten()
+    };
+    let left = ["trash", "engines"].into_iter().flat_map(entries);
+    left.map(|entry| format!("folder {}", entry.path().display()))
+        .collect()
 }
 
 /// The firewall rules and chains that contain any of `marks`.

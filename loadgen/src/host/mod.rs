@@ -34,7 +34,7 @@ pub fn prepare(isolate: bool) -> Result<()> {
             "launching needs root: use sudo"
         );
         raw::unshare_network()
-            .and_then(|()| raw::unshare_mounts())
+            .and_then(|()| Ok(raw::unshare_mounts()?))
             .context("cannot make namespaces")?;
         mount_change(
             "/",
@@ -138,12 +138,12 @@ pub async fn await_network_teardown() -> Result<()> {
     processes::output_of(barrier).await.map(drop)
 }
 
-/// Looks again until `find` finds nothing or `patience` has passed, and returns its last answer.
-pub async fn until_none(patience: Duration, find: impl AsyncFn() -> Vec<String>) -> Vec<String> {
+/// Looks again until `find` finds nothing or `timeout` has passed, and returns its last answer.
+pub async fn until_none(timeout: Duration, find: impl AsyncFn() -> Vec<String>) -> Vec<String> {
     let start = Instant::now();
     loop {
         let found = find().await;
-        if found.is_empty() || start.elapsed() > patience {
+        if found.is_empty() || start.elapsed() > timeout {
             return found;
         }
         tokio::time::sleep((start.elapsed() / 4).min(Duration::from_millis(200))).await;

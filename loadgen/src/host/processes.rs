@@ -27,7 +27,7 @@ pub async fn reap_orphans() {
     }
 }
 
-fn cannot_run(command: &Command) -> String {
+pub fn cannot_run(command: &Command) -> String {
     format!("cannot run {}", command.get_program().display())
 }
 

@@ -30,7 +30,7 @@ pub struct Batch {
 struct Replies {
     by_id: HashMap<String, oneshot::Sender<Status>>,
     /// The output has ended, with what was wrong with it if anything.
-    end: Option<Result<(), String>>,
+    end: Option<Result<()>>,
 }
 
 #[derive(Clone, Default)]
@@ -70,7 +70,7 @@ impl Batch {
             let end = shared.deliver(output).await;
             *shared.lock() = Replies {
                 by_id: HashMap::new(),
-                end: Some(end.map_err(|error| format!("{error:#}"))),
+                end: Some(end),
             };
         });
         Ok(Self {
@@ -94,7 +94,7 @@ impl Batch {
 
     fn broken(&self) -> anyhow::Error {
         match &self.waiting.lock().end {
-            Some(Err(cause)) => anyhow!("sortie batch: {cause}"),
+            Some(Err(cause)) => anyhow!("sortie batch: {cause:#}"),
             _ => anyhow!("sortie batch ended early: {}", last_words(&self.sortie.log)),
         }
     }

@@ -2,8 +2,8 @@
 
 mod batch;
 mod floor;
+mod foreground;
 mod http;
-mod runtime;
 mod server;
 
 use std::{
@@ -14,10 +14,12 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+pub use floor::{Floor, Live};
+use foreground::{Foreground, Program};
 pub use server::{Launched, Server};
 
 use crate::{
-    case::{Case, Root, Via},
+    case::{Case, Via},
     host::{self, processes::Process},
     roots::Roots,
     settings::Settings,
@@ -28,8 +30,8 @@ use crate::{
 pub enum Launcher {
     Server(Box<Server>),
     Batch(batch::Batch),
-    Runtime(runtime::Runtime),
-    Floor(floor::Floor),
+    Foreground(Foreground),
+    Floor(Floor),
 }
 
 /// How to call sortie in one trial.
@@ -37,7 +39,7 @@ pub enum Launcher {
 pub struct Sortie {
     program: PathBuf,
     pub dir: PathBuf,
-    /// For `serve` and `batch`.
+    /// For `serve`, `batch` and `run`.
     pub flags: Vec<OsString>,
     /// A cgroup v1 directory for it to start in.
     pub cgroup: Option<PathBuf>,
@@ -115,17 +117,17 @@ impl Launcher {
         sortie: Sortie,
         trial_dir: &Path,
     ) -> Result<Self> {
-        if case.jobs.iter().any(|job| job.root == Root::Image) {
-            roots.import_image(&sortie.program, &sortie.dir).await?;
+        let images = case.jobs.iter().map(|job| job.root.images()).max();
+        for number in (0..images.unwrap_or(0)).filter(|_| case.via.is_sortie()) {
+            (roots.import_image(number, &sortie.program, &sortie.dir)).await?;
         }
+        let foreground = |program| Foreground::new(program, trial_dir).map(Self::Foreground);
         Ok(match &case.via {
             Via::Server => Self::Server(Box::new(Server::start(settings, sortie).await?)),
             Via::Batch => Self::Batch(batch::Batch::start(sortie, case.concurrency)?),
-            Via::Floor => Self::Floor(floor::Floor::new(roots.rootfs(), !case.no_recycle)?),
-            Via::Runtime(name) => Self::Runtime(runtime::Runtime::new(
-                settings.find_runtime(name)?,
-                trial_dir,
-            )?),
+            Via::Run => foreground(Program::Sortie(sortie))?,
+            Via::Floor => Self::Floor(Floor::new(roots.rootfs(), case, trial_dir)?),
+            Via::Runtime(name) => foreground(Program::runtime(settings.find_runtime(name)?)?)?,
         })
     }
 
@@ -134,7 +136,7 @@ impl Launcher {
         match self {
             Self::Server(server) => server.run(&task.id, roots.spec(task)?.into()).await,
             Self::Batch(batch) => batch.run(&task.id, roots.spec(task)?).await,
-            Self::Runtime(runtime) => runtime.run(task, &roots.bundle(task)?).await,
+            Self::Foreground(foreground) => foreground.run(roots, task).await,
             Self::Floor(floor) => floor.run(&task.id).await,
         }
     }
@@ -151,7 +153,7 @@ impl Launcher {
         match self {
             Self::Server(server) => server.processes().await.unwrap_or_default(),
             Self::Batch(batch) => batch.processes(),
-            Self::Runtime(_) | Self::Floor(_) => Vec::new(),
+            Self::Foreground(_) | Self::Floor(_) => Vec::new(),
         }
     }
 
@@ -160,7 +162,7 @@ impl Launcher {
         match self {
             Self::Server(server) => server.stop().await,
             Self::Batch(batch) => batch.stop().await,
-            Self::Runtime(runtime) => runtime.stop(),
+            Self::Foreground(foreground) => foreground.stop(),
             Self::Floor(floor) => {
                 floor.stop();
                 Ok(())

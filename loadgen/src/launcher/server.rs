@@ -160,10 +160,12 @@ impl Server {
     pub async fn launch(&self, id: &str, spec: Bytes, query: &str) -> Result<Launched> {
         let path = format!("/v1/containers/{id}{query}");
         let reply = self.send(Method::PUT, &path, spec).await?;
-        let mentions = |code| String::from_utf8_lossy(&reply.body).contains(code);
+        let body = || serde_json::from_slice::<Value>(&reply.body).unwrap_or_default();
         Ok(match reply.code {
             StatusCode::CREATED => Launched::New(parse(&reply)?),
-            StatusCode::CONFLICT if mentions("parent_not_running") => Launched::ParentGone,
+            StatusCode::CONFLICT if body()["error"]["code"] == "parent_not_running" => {
+                Launched::ParentGone
+            }
             _ => Launched::Known(parse(&reply).context("its launch")?),
         })
     }

@@ -24,7 +24,7 @@ const IDLE: Duration = Duration::from_secs(5);
 /// How many inits are measured.
 const INIT_SAMPLE: usize = 100;
 
-struct Sleeper {
+pub struct Sleeper {
     task: Task,
     process: Process,
 }
@@ -48,10 +48,15 @@ pub async fn run(bench: &Bench<'_>) -> Result<()> {
     restart
         .await
         .context("the restarted server did not answer")??;
-    kill_all(bench, server, &sleepers).await
+    let start = Instant::now();
+    kill_all(bench, server, &sleepers).await?;
+    // Where it cannot be waited for, the end of the trial says so.
+    let _ = host::await_network_teardown().await;
+    bench.figure("seconds_to_kill_all", start.elapsed().as_secs_f64());
+    Ok(())
 }
 
-/// Starts the sleepers, and notes how much each of them added.
+/// Starts the sleepers, and records how much each of them added.
 async fn measure_memory(bench: &Bench<'_>, server: &Server) -> Result<Vec<Sleeper>> {
     let levels = async || -> Result<[f64; 3]> {
         let sortie = server.processes().await?;
@@ -78,7 +83,7 @@ async fn measure_memory(bench: &Bench<'_>, server: &Server) -> Result<Vec<Sleepe
     Ok(sleepers)
 }
 
-async fn start_all(bench: &Bench<'_>, server: &Server) -> Result<Vec<Sleeper>> {
+pub async fn start_all(bench: &Bench<'_>, server: &Server) -> Result<Vec<Sleeper>> {
     let (sleepers, start) = (RefCell::new(Vec::new()), Instant::now());
     let start_one = async |task: &Task, due| {
         let spec = bench.roots.spec(task)?.into();
@@ -99,7 +104,7 @@ async fn start_all(bench: &Bench<'_>, server: &Server) -> Result<Vec<Sleeper>> {
     };
     let launch = async |ticket: Ticket| {
         let task = Task::sleeping(bench.new_id(), bench.job(), Ending::Killed);
-        bench.note(
+        bench.tolerate(
             &task.id,
             bench.in_time(&task, start_one(&task, ticket.due)).await,
         )
@@ -157,12 +162,11 @@ async fn restart(bench: &Bench<'_>, server: &Server, sleepers: &[Sleeper]) -> Re
     Ok(())
 }
 
-async fn kill_all(bench: &Bench<'_>, server: &Server, sleepers: &[Sleeper]) -> Result<()> {
-    let start = Instant::now();
+pub async fn kill_all(bench: &Bench<'_>, server: &Server, sleepers: &[Sleeper]) -> Result<()> {
     let pace = || Pace::new(sleepers.len() as u64, bench.case.concurrency);
     let kill = async |ticket: Ticket| {
         let task = &sleepers[ticket.number as usize].task;
-        bench.note(
+        bench.tolerate(
             &task.id,
             bench.in_time(task, server.act(&task.id, "kill")).await,
         )
@@ -171,11 +175,7 @@ async fn kill_all(bench: &Bench<'_>, server: &Server, sleepers: &[Sleeper]) -> R
     let wait = async |ticket: Ticket| {
         let task = &sleepers[ticket.number as usize].task;
         let status = bench.in_time(task, server.finished(&task.id)).await;
-        bench.note(&task.id, status.and_then(|status| task.check(&status)))
+        bench.tolerate(&task.id, status.and_then(|status| task.check(&status)))
     };
-    pace().drive(wait).await?;
-    // Where it cannot be waited for, the end of the trial says so.
-    let _ = host::await_network_teardown().await;
-    bench.figure("seconds_to_kill_all", start.elapsed().as_secs_f64());
-    Ok(())
+    pace().drive(wait).await
 }

@@ -1,6 +1,6 @@
 //! Runs a seeded mix of episodes while faults strike, and judges each container.
 //!
-//! Every command first appends its id to a shared file, the ledger, which so tells how often it ran.
+//! Every command first appends its id to a shared file, the run log, which so tells how often it ran.
 
 use std::{cell::RefCell, collections::HashMap, fs, os::unix::fs::PermissionsExt, path::PathBuf};
 
@@ -34,16 +34,22 @@ struct Mix<'a> {
     bench: &'a Bench<'a>,
     server: &'a Server,
     history: History,
-    ledger: PathBuf,
-    /// What the ledger must say of each container that has been judged.
-    claims: RefCell<HashMap<String, Claim>>,
-    /// For each of them, its episode and where that began among the faults.
-    origins: RefCell<HashMap<String, (Episode, Mark)>>,
+    /// Holds the run log, and is mounted in every container.
+    volume: PathBuf,
+    judged: RefCell<HashMap<String, Judged>>,
+}
+
+/// A container whose status has been judged.
+struct Judged {
+    runs: Runs,
+    episode: Episode,
+    /// Where its episode began among the faults.
+    began: Mark,
 }
 
 /// What a status implies about how often the command ran.
 #[derive(Debug, PartialEq)]
-enum Claim {
+enum Runs {
     Once,
     AtMostOnce,
     /// With the status that says so.
@@ -57,15 +63,14 @@ pub async fn run<'a>(bench: &'a Bench<'a>, pace: &Pace) -> Result<()> {
         bench,
         server: bench.launcher.server()?,
         history: History::default(),
-        ledger: bench.dir.join("ledger"),
-        claims: RefCell::default(),
-        origins: RefCell::default(),
+        volume: bench.dir.join("volume"),
+        judged: RefCell::default(),
     };
-    fs::create_dir(&mix.ledger)?;
-    fs::write(mix.ledger.join("ran"), "")?;
+    fs::create_dir(&mix.volume)?;
+    fs::write(mix.volume.join("ran"), "")?;
     // For the jobs in user namespaces.
-    fs::set_permissions(mix.ledger.join("ran"), fs::Permissions::from_mode(0o666))?;
-    fs::write(mix.ledger.join("input"), format!("{INPUT_CODE}\n"))?;
+    fs::set_permissions(mix.volume.join("ran"), fs::Permissions::from_mode(0o666))?;
+    fs::write(mix.volume.join("input"), format!("{INPUT_CODE}\n"))?;
     let play = async |ticket: Ticket| {
         let mut rng = Rng::with_seed(bench.settings.seed.rotate_left(32) ^ ticket.number);
         let jobs = &bench.case.jobs;
@@ -81,11 +86,13 @@ pub async fn run<'a>(bench: &'a Bench<'a>, pace: &Pace) -> Result<()> {
     };
     tokio::try_join!(pace.drive(play), faults::inject(bench, pace, &mix.history))?;
     bench.figure("requests_retried", mix.server.retries() as f64);
-    let ledger = fs::read_to_string(mix.ledger.join("ran"))?;
-    for (id, fault) in audit(&ledger, &mix.claims.borrow()) {
-        match mix.origins.borrow().get(id) {
-            Some(&(episode, mark)) => mix.report(episode, mark, anyhow!("{id}: {fault}"))?,
-            None => bench.note::<()>(id, Err(anyhow!(fault)))?,
+    let run_log = fs::read_to_string(mix.volume.join("ran"))?;
+    let judged = mix.judged.borrow();
+    let expected = judged.iter().map(|(id, it)| (id.as_str(), &it.runs));
+    for (id, fault) in audit(&run_log, &expected.collect()) {
+        match judged.get(id) {
+            Some(it) => mix.report(it.episode, it.began, anyhow!("{id}: {fault}"))?,
+            None => bench.tolerate::<()>(id, Err(anyhow!(fault)))?,
         }
     }
     Ok(())
@@ -94,30 +101,32 @@ pub async fn run<'a>(bench: &'a Bench<'a>, pace: &Pace) -> Result<()> {
 impl Mix<'_> {
     fn report(&self, episode: Episode, began: Mark, problem: anyhow::Error) -> Result<()> {
         let origin = format!("{episode:?}{}", self.history.next_after(began));
-        self.bench.note::<()>(&origin.to_lowercase(), Err(problem))
+        self.bench
+            .tolerate::<()>(&origin.to_lowercase(), Err(problem))
     }
 }
 
 /// Without its line feed.
-fn ledger_line(id: &str) -> String {
+fn run_log_line(id: &str) -> String {
     format!("{id:0$}", LINE_BYTES - 1)
 }
 
-/// The containers whose status disagrees with the ledger, and how.
-fn audit<'a>(ledger: &'a str, claims: &'a HashMap<String, Claim>) -> Vec<(&'a str, String)> {
-    let mut runs: HashMap<&str, u32> = claims.keys().map(|id| (id.as_str(), 0)).collect();
-    let (lines, torn): (Vec<_>, Vec<_>) = ledger.lines().partition(|it| it.len() == LINE_BYTES - 1);
+/// The containers whose status disagrees with the run log, and how.
+fn audit<'a>(run_log: &'a str, expected: &HashMap<&'a str, &Runs>) -> Vec<(&'a str, String)> {
+    let mut runs: HashMap<&str, u32> = expected.keys().map(|id| (*id, 0)).collect();
+    let (lines, torn): (Vec<_>, Vec<_>) =
+        run_log.lines().partition(|it| it.len() == LINE_BYTES - 1);
     for line in lines {
         *runs.entry(line.trim_end()).or_default() += 1;
     }
     let torn = torn
         .into_iter()
-        .map(|line| ("the ledger", format!("it has the torn line {line:?}")));
-    let disagreement = |(id, runs)| match (runs, claims.get(id)) {
+        .map(|line| ("the run log", format!("it has the torn line {line:?}")));
+    let disagreement = |(id, runs)| match (runs, expected.get(id)) {
         (2.., _) => Some((id, format!("it ran {runs} times"))),
-        (0, Some(Claim::Once)) => Some((id, "it has a result, but never ran".into())),
-        (0, Some(Claim::Starved)) => Some((id, "it exited with 2, but never ran".into())),
-        (1, Some(Claim::Never(status))) => Some((id, format!("it ran, but it is {status}"))),
+        (0, Some(Runs::Once)) => Some((id, "it has a result, but never ran".into())),
+        (0, Some(Runs::Starved)) => Some((id, "it exited with 2, but never ran".into())),
+        (1, Some(Runs::Never(status))) => Some((id, format!("it ran, but it is {status}"))),
         _ => None,
     };
     torn.chain(runs.into_iter().filter_map(disagreement))
@@ -139,7 +148,7 @@ impl Scene<'_> {
     }
 
     pub fn input(&self) -> PathBuf {
-        self.mix.ledger.join("input")
+        self.mix.volume.join("input")
     }
 
     /// Whether a fault may have kept a container of this episode from starting.
@@ -161,11 +170,11 @@ impl Scene<'_> {
 
     /// Launches the task, with `query` as for [`Server::launch`].
     pub async fn launch(&self, task: &Task, query: &str) -> Result<Launched> {
-        let mounts = json!([{"source": self.mix.ledger.to_str(), "target": "/ledger"}]);
+        let mounts = json!([{"source": self.mix.volume.to_str(), "target": "/volume"}]);
         let mut entered = task.clone();
         if let Some(script) = &task.script {
-            let line = ledger_line(&task.id);
-            entered.script = Some(format!("echo '{line}' >>/ledger/ran; {script}"));
+            let line = run_log_line(&task.id);
+            entered.script = Some(format!("echo '{line}' >>/volume/ran; {script}"));
             entered = entered.with("mounts", mounts);
         }
         let spec = self.mix.bench.roots.spec(&entered)?.into();
@@ -203,20 +212,20 @@ impl Scene<'_> {
         let (bench, server) = (self.mix.bench, self.mix.server);
         let status = self.step(task, server.finished(&task.id)).await?;
         bench.recorder.borrow_mut().record(self.ticket.due, &status);
-        let claim = self.judge(task, &status).context(task.id.clone())?;
+        let runs = self.judge(task, &status).context(task.id.clone())?;
         bench.count(format!("outcome {}", status.outcome()));
-        self.mix.claims.borrow_mut().insert(task.id.clone(), claim);
-        let origin = (self.episode, self.mark);
-        self.mix
-            .origins
-            .borrow_mut()
-            .insert(task.id.clone(), origin);
+        let judged = Judged {
+            runs,
+            episode: self.episode,
+            began: self.mark,
+        };
+        self.mix.judged.borrow_mut().insert(task.id.clone(), judged);
         self.step(task, server.forget(&task.id)).await?;
         Ok(status)
     }
 
-    fn judge(&self, task: &Task, status: &Status) -> Result<Claim> {
-        let never = || Claim::Never(status.to_string());
+    fn judge(&self, task: &Task, status: &Status) -> Result<Runs> {
+        let never = || Runs::Never(status.to_string());
         if let Err(wrong) = task.check_ending(status) {
             return match status.outcome() {
                 "start_failed" if self.is_disturbed() => Ok(never()),
@@ -225,10 +234,10 @@ impl Scene<'_> {
                 "signaled" | "exited"
                     if self.saw(&ENGINE_DEATHS) && task.fields.contains_key("tty") =>
                 {
-                    Ok(Claim::AtMostOnce)
+                    Ok(Runs::AtMostOnce)
                 }
                 "exited" if self.saw(&[Fault::Pids]) && status.exit_code == Some(2) => {
-                    Ok(Claim::Starved)
+                    Ok(Runs::Starved)
                 }
                 _ => Err(wrong),
             };
@@ -241,9 +250,9 @@ impl Scene<'_> {
             self.mix.bench.count("output incomplete");
         }
         Ok(match task.ending {
-            Ending::Code(_) | Ending::Signal(_) => Claim::Once,
+            Ending::Code(_) | Ending::Signal(_) => Runs::Once,
             Ending::Outcome("start_failed") => never(),
-            _ => Claim::AtMostOnce,
+            _ => Runs::AtMostOnce,
         })
     }
 
@@ -268,29 +277,30 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_ledger_exposes_a_double_start_a_made_up_result_and_a_denied_run() {
-        let claims = HashMap::from([
-            ("fine".into(), Claim::Once),
-            ("stopped".into(), Claim::AtMostOnce),
-            ("twice".into(), Claim::AtMostOnce),
-            ("made-up".into(), Claim::Once),
-            ("denied".into(), Claim::Never("lost".into())),
+    fn the_run_log_exposes_a_double_start_a_made_up_result_and_a_denied_run() {
+        let never = Runs::Never("lost".into());
+        let expected = HashMap::from([
+            ("fine", &Runs::Once),
+            ("stopped", &Runs::AtMostOnce),
+            ("twice", &Runs::AtMostOnce),
+            ("made-up", &Runs::Once),
+            ("denied", &never),
         ]);
-        let ledger = ["fine", "twice", "denied", "twice"]
-            .map(|id| ledger_line(id) + "\n")
+        let run_log = ["fine", "twice", "denied", "twice"]
+            .map(|id| run_log_line(id) + "\n")
             .concat();
-        let faults = audit(&ledger, &claims);
+        let faults = audit(&run_log, &expected);
         let mut ids: Vec<_> = faults.into_iter().map(|(id, _)| id).collect();
         ids.sort_unstable();
         assert_eq!(ids, ["denied", "made-up", "twice"]);
     }
 
     #[test]
-    fn no_line_of_the_ledger_crosses_a_page_and_a_torn_one_is_named() {
-        let line = ledger_line("lg1a2b1ffb453-100000000") + "\n";
+    fn no_line_of_the_run_log_crosses_a_page_and_a_torn_one_is_named() {
+        let line = run_log_line("lg1a2b1ffb453-100000000") + "\n";
         assert_eq!(4096 % line.len(), 0);
-        let (ledger, claims) = (format!("lg1a{line}"), HashMap::new());
-        let faults = audit(&ledger, &claims);
-        assert!(matches!(&faults[..], [("the ledger", what)] if what.contains("torn")));
+        let (run_log, expected) = (format!("lg1a{line}"), HashMap::new());
+        let faults = audit(&run_log, &expected);
+        assert!(matches!(&faults[..], [("the run log", what)] if what.contains("torn")));
     }
 }

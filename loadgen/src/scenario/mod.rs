@@ -4,6 +4,7 @@ mod density;
 mod episodes;
 mod faults;
 mod fixtures;
+mod kill;
 mod mix;
 mod output;
 
@@ -28,6 +29,7 @@ pub enum Scenario {
     Compare,
     Burst,
     Density,
+    Kill,
     Output,
     Oom,
     Crash,
@@ -51,7 +53,7 @@ impl Scenario {
 
     /// Whether it is one unbroken stream of launches, so that a rate means something.
     pub fn is_sustained(self) -> bool {
-        !matches!(self, Self::Density | Self::Output)
+        !matches!(self, Self::Density | Self::Kill | Self::Output)
     }
 
     /// Density measures an idle server, which must not be kept busy with questions.
@@ -74,6 +76,7 @@ impl Scenario {
                 stream(bench, &pace, hungry, &bench.recorder).await
             }
             Self::Density => density::run(bench).await,
+            Self::Kill => kill::run(bench).await,
             Self::Output => output::run(bench).await,
             Self::Crash | Self::Storm | Self::Soak => mix::run(bench, &pace).await,
         }

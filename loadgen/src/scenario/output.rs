@@ -96,6 +96,6 @@ async fn beside_a_flood(bench: &Bench<'_>, server: &Server) -> Result<f64> {
         flood.check(&server.finished(&flood.id).await?)?;
         server.forget(&flood.id).await
     };
-    bench.note(&flood.id, bench.in_time(&flood, end).await)?;
+    bench.tolerate(&flood.id, bench.in_time(&flood, end).await)?;
     Ok(latency?.at(99.0))
 }
