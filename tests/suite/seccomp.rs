@@ -37,6 +37,15 @@ fn the_default_profile_denies_by_capability() {
 }
 
 #[test]
+fn the_default_profile_refuses_crypto_and_hypervisor_sockets() {
+    let [internet, crypto, vsock] = ["41,2,1", "41,38,5", "41,40,1"];
+    assert_eq!(
+        answers(&Rig::new(), &[], &[internet, crypto, vsock]),
+        ["ok", "errno 1", "errno 1"]
+    );
+}
+
+#[test]
 fn a_profile_compares_all_64_bits_of_an_argument() {
     let rig = Rig::new();
     let above = json!([{"index": 1, "op": "SCMP_CMP_GT", "value": 1u64 << 32 | 5}]);
@@ -64,18 +73,27 @@ fn a_profile_compares_all_64_bits_of_an_argument() {
 fn the_default_profile_also_holds_for_32_bit_calls() {
     needs!("gcc");
     let rig = Rig::new();
-    // unshare(0), which succeeds unless it is denied.
-    let source = r#"int main() { int r; asm volatile("int $0x80" : "=a"(r) : "a"(310), "b"(0)); return -r; }"#;
+    let source = r#"
+        int words[] = {2, 1, 0};
+        int main() { int r; asm volatile("int $0x80" : "=a"(r) : "a"(N), "b"(B), "c"(C), "d"(0));
+                     return r < 0 ? -r : 0; }"#;
     rig.write("call.c", source);
-    rig.shell("gcc -static -o call call.c").ok();
-    // A kernel without such calls has nothing to filter, and kills the program in both places.
-    let expected = if rig.command(rig.path("call")).finish().code == 0 {
-        libc::EPERM
-    } else {
-        128 + libc::SIGSEGV
-    };
-    rig.run(&["-v", &format!("{}:/call:ro", rig.path("call")), "/call"])
-        .exits(expected);
+    // All three succeed unless they are denied.
+    let unshare = ("-DN=310 -DB=0 -DC=0", libc::EPERM);
+    let socketcall = ("-DN=102 -DB=1 -DC=words", libc::EPERM);
+    let socket = ("-DN=359 -DB=2 -DC=1", 0);
+    for (call, errno) in [unshare, socketcall, socket] {
+        rig.shell(&format!("gcc -static {call} -o call call.c"))
+            .ok();
+        // A kernel without such calls has nothing to filter, and kills the program in both places.
+        let expected = if rig.command(rig.path("call")).finish().code == 0 {
+            errno
+        } else {
+            128 + libc::SIGSEGV
+        };
+        rig.run(&["-v", &format!("{}:/call:ro", rig.path("call")), "/call"])
+            .exits(expected);
+    }
 }
 
 #[test]

@@ -60,7 +60,7 @@ const ONLY_X86: &str = "
     ppoll_time64 pselect6_time64 recvmmsg_time64 rt_sigtimedwait_time64
     sched_rr_get_interval_time64 semtimedop_time64 sendfile64 setfsgid32 setfsuid32 setgid32
     setgroups32 setregid32 setresgid32 setresuid32 setreuid32 setuid32 sigprocmask sigreturn
-    socketcall stat64 statfs64 timer_gettime64 timer_settime64 timerfd_gettime64 timerfd_settime64
+    stat64 statfs64 timer_gettime64 timer_settime64 timerfd_gettime64 timerfd_settime64
     truncate64 ugetrlimit utimensat_time64 waitpid";
 
 /// What a capability is of no use without.
@@ -103,7 +103,13 @@ const NEW_NAMESPACES: i32 = libc::CLONE_NEWCGROUP
 /// `PER_LINUX32` and `UNAME26`.
 const PERSONALITY_BITS: u64 = 8 | 0x2_0000;
 const PERSONALITY_QUERY: u64 = 0xffff_ffff;
-/// `AF_MCTP`. An open-ended test would pass `AF_VSOCK` with junk in the bits that the kernel drops.
+/// The form of `socketcall` that makes a socket. Its family is behind a pointer, out of a filter's
+/// sight, so a 32-bit program has to call `socket` itself.
+const SYS_SOCKET: u64 = 1;
+/// `AF_ALG` opens the kernel's crypto code to any user, and a vsock reaches the hypervisor from any
+/// network namespace. In ascending order.
+const REFUSED_FAMILIES: [i32; 2] = [libc::AF_ALG, libc::AF_VSOCK];
+/// `AF_MCTP`. An open-ended test would pass any family with junk in the bits that the kernel drops.
 const LAST_FAMILY: i32 = 45;
 
 fn allow(names: &str) -> Rule {
@@ -139,7 +145,9 @@ pub fn profile() -> Profile {
         MESSAGES,
         ONLY_X86,
     ];
-    let mut rules = Vec::from(plain.map(allow));
+    // First, so that it stands for the case that each socket call would add.
+    let mut rules = vec![allow_if("socketcall", "SCMP_CMP_GT", SYS_SOCKET)];
+    rules.extend(plain.map(allow));
     rules.extend(BY_CAPABILITY.map(|(capability, names)| Rule {
         includes: Selector {
             caps: vec![capability.into()],
@@ -153,9 +161,9 @@ pub fn profile() -> Profile {
         !PERSONALITY_BITS,
     ));
     rules.push(allow_if("personality", "SCMP_CMP_EQ", PERSONALITY_QUERY));
-    // A vsock reaches the hypervisor from any network namespace.
-    rules.push(allow_if("socket", "SCMP_CMP_LT", libc::AF_VSOCK as u64));
-    let later_families = libc::AF_VSOCK + 1..=LAST_FAMILY;
+    let first_refused = REFUSED_FAMILIES[0];
+    rules.push(allow_if("socket", "SCMP_CMP_LT", first_refused as u64));
+    let later_families = (first_refused..=LAST_FAMILY).filter(|it| !REFUSED_FAMILIES.contains(it));
     rules.extend(later_families.map(|family| allow_if("socket", "SCMP_CMP_EQ", family as u64)));
     rules.push(allow_if(
         "clone",

@@ -275,9 +275,26 @@ impl Verdict {
         }
         if conditions.is_empty() {
             *self = Self::always(action);
-        } else if !self.cases.iter().any(|(earlier, _)| earlier == conditions) {
+        } else if !self
+            .cases
+            .iter()
+            .any(|(earlier, _)| covers(earlier, conditions))
+        {
             self.cases.push((conditions.to_vec(), action));
         }
+    }
+}
+
+/// Whether a case can never be reached after an earlier one.
+fn covers(earlier: &[Condition], later: &[Condition]) -> bool {
+    match (earlier, later) {
+        // An argument is at least as large as its masked bits.
+        ([above], [masked])
+            if (above.operator, masked.operator) == (Operator::Above, Operator::MaskedEqual) =>
+        {
+            above.argument == masked.argument && above.value < masked.value
+        }
+        _ => earlier == later,
     }
 }
 

@@ -57,7 +57,7 @@ fn compiled(profile: Value) -> Filter {
 fn the_default_profile_holds_on_every_abi() {
     let filter = compile(&default::profile(), capability::DEFAULT).unwrap();
     assert!(
-        filter.instructions.len() < 260,
+        filter.instructions.len() < 270,
         "{}",
         filter.instructions.len()
     );
@@ -71,6 +71,9 @@ fn the_default_profile_holds_on_every_abi() {
         ("clone", 0x1000_0011, EPERM),
         ("clone3", 0, ENOSYS),
         ("socket", 2, ALLOW),
+        ("socket", 38, EPERM),
+        ("socket", 1 << 32 | 38, EPERM),
+        ("socket", 39, ALLOW),
         ("socket", 40, EPERM),
         ("socket", 1 << 32 | 40, EPERM),
         ("personality", 8, ALLOW),
@@ -88,6 +91,12 @@ fn the_default_profile_holds_on_every_abi() {
                 "{abi:?} {name}({first})"
             );
         }
+    }
+    for junk in [0, 1 << 32] {
+        assert_eq!(call(&filter, Abi::X86, "socketcall", junk | 1), EPERM);
+    }
+    for form in 2..=20 {
+        assert_eq!(call(&filter, Abi::X86, "socketcall", form), ALLOW);
     }
     let admin = compile(&default::profile(), capability::ALL).unwrap();
     assert_eq!(call(&admin, Abi::Native, "clone3", 0), ALLOW);
@@ -236,7 +245,9 @@ fn every_number_of_every_abi_gets_the_action_of_its_range() {
             for number in (ranges[0].0..).take(700) {
                 let (_, verdict) = ranges.iter().rfind(|(first, _)| *first <= number).unwrap();
                 // These arguments meet no condition of these profiles.
-                let action = interpret(&filter, abi, number, [0x7fff_ffff; 2]);
+                let is_socketcall = abi.number("socketcall") == Some(number);
+                let argument = if is_socketcall { 0 } else { 0x7fff_ffff };
+                let action = interpret(&filter, abi, number, [argument; 2]);
                 assert_eq!(action, verdict.otherwise, "{abi:?} {number}");
             }
         }
