@@ -1,7 +1,7 @@
 //! The ring of one thread, and the table of operations that the kernel may still touch.
 
 use std::{
-    io,
+    io::{self, Write},
     os::fd::{AsRawFd, OwnedFd, RawFd},
     rc::Rc,
     task::{Poll, Waker},
@@ -155,6 +155,7 @@ impl Driver {
     pub fn turn(&mut self) -> io::Result<()> {
         loop {
             self.reap();
+            self.abort_if_a_completion_was_dropped();
             let mut queue = self.ring.submission();
             while let Some(entry) = self.backlog.front() {
                 // SAFETY: the entry's slot owns what it names until it completes; see `start`.
@@ -173,6 +174,18 @@ impl Driver {
                 }
                 _ => {}
             }
+        }
+    }
+
+    /// The kernel drops a completion when the queue is full and it has no memory to keep one more.
+    /// Nothing tells whose it was, so that task would wait for ever, whereas the containers of a
+    /// dead engine are recovered. The counter is read because `io_uring_enter` gives `EBADR` only
+    /// to a caller that waits in it.
+    fn abort_if_a_completion_was_dropped(&mut self) {
+        if self.ring.completion().overflow() > 0 {
+            let message = "sortie: the kernel dropped an io_uring completion for lack of memory\n";
+            let _ = io::stderr().write_all(message.as_bytes());
+            std::process::abort();
         }
     }
 

@@ -1,8 +1,20 @@
 //! Runs futures on this thread, with a ring beside a single-threaded tokio runtime.
 
-use std::{cell::RefCell, future::poll_fn, io, rc::Rc, task::Poll, time::Duration};
+use std::{
+    cell::{Cell, RefCell},
+    future::poll_fn,
+    io,
+    panic::{self, AssertUnwindSafe},
+    rc::Rc,
+    sync::Once,
+    task::Poll,
+    time::Duration,
+};
 
-use tokio::io::{Interest, unix::AsyncFd};
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    runtime::Runtime,
+};
 
 use super::driver::Driver;
 
@@ -11,6 +23,7 @@ const BLOCKING_THREADS: usize = 16;
 
 thread_local! {
     static DRIVER: RefCell<Option<Rc<RefCell<Driver>>>> = const { RefCell::new(None) };
+    static EXPECTS_PANIC: Cell<bool> = const { Cell::new(false) };
 }
 
 pub fn driver() -> Rc<RefCell<Driver>> {
@@ -23,10 +36,17 @@ pub fn is_present() -> bool {
     DRIVER.with_borrow(Option::is_some)
 }
 
-/// This host gives the process no usable io_uring.
+/// This host does not give the process what [`block_on`] needs.
 #[derive(Debug, thiserror::Error)]
-#[error("cannot set up io_uring: {0} ({remedy})", remedy = remedy(.0))]
-pub struct Unavailable(#[from] io::Error);
+pub enum Unavailable {
+    #[error("cannot set up io_uring: {0} ({remedy})", remedy = remedy(.0))]
+    Ring(#[from] io::Error),
+    #[error(
+        "cannot start a thread: no pid or no memory is free (see pids.max of this cgroup, \
+         ulimit -u and kernel.pid_max)"
+    )]
+    Thread,
+}
 
 fn remedy(error: &io::Error) -> &'static str {
     let setting = std::fs::read_to_string("/proc/sys/kernel/io_uring_disabled");
@@ -55,6 +75,7 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> Result<T, Unavailable> {
         .max_blocking_threads(BLOCKING_THREADS)
         .thread_keep_alive(Duration::MAX)
         .build()?;
+    start_first_thread(&runtime)?;
     let tasks = tokio::task::LocalSet::new();
     let output = tasks.block_on(&runtime, async {
         let number = driver.borrow().raw_fd();
@@ -71,8 +92,25 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> Result<T, Unavailable> {
     output
 }
 
-/// Starts a thread for `spawn_blocking`, which then stays. With none, that panics when the host is
-/// out of pids; with one, the job waits its turn.
+/// Starts a thread for `spawn_blocking`, which then stays. When the host is out of pids, a job waits
+/// its turn on that thread. For a lack of the first one, tokio has only a panic.
+fn start_first_thread(runtime: &Runtime) -> Result<(), Unavailable> {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let report = panic::take_hook();
+        panic::set_hook(Box::new(move |panic| {
+            if !EXPECTS_PANIC.get() {
+                report(panic);
+            }
+        }));
+    });
+    EXPECTS_PANIC.set(true);
+    let started = panic::catch_unwind(AssertUnwindSafe(|| drop(runtime.spawn_blocking(|| ()))));
+    EXPECTS_PANIC.set(false);
+    started.map_err(|_| Unavailable::Thread)
+}
+
+/// Starts a thread for `spawn_blocking` unless one is idle.
 pub fn keep_a_thread() {
     drop(tokio::task::spawn_blocking(|| ()));
 }

@@ -22,15 +22,15 @@ pub fn apart<T>(result: io::Result<T>) -> io::Result<io::Result<T>> {
     }
 }
 
-/// Repeats `attempt` while it meets a shortage, for at most `patience`.
-pub async fn outwait<T, F>(patience: Duration, mut attempt: impl FnMut() -> F) -> io::Result<T>
+/// Repeats `attempt` while it meets a shortage, for at most `timeout`.
+pub async fn outwait<T, F>(timeout: Duration, mut attempt: impl FnMut() -> F) -> io::Result<T>
 where
     F: Future<Output = io::Result<T>>,
 {
     let began = Instant::now();
     loop {
         match apart(attempt().await) {
-            Err(_) if began.elapsed() < patience => sleep(PAUSE).await,
+            Err(_) if began.elapsed() < timeout => sleep(PAUSE).await,
             result => return result?,
         }
     }
