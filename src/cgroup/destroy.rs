@@ -163,9 +163,9 @@ impl Cgroup {
         }
     }
 
-    /// Releases it, trying again until `patience` is used up.
-    pub async fn destroy(&self, patience: Duration) -> Result<(), Failure> {
-        let deadline = Instant::now() + patience;
+    /// Releases it, trying again for at most `timeout`.
+    pub async fn destroy(&self, timeout: Duration) -> Result<(), Failure> {
+        let deadline = Instant::now() + timeout;
         let mut pause = Duration::from_millis(1);
         loop {
             match self.release().await {

@@ -37,6 +37,9 @@ pub struct Lease {
     /// Of a recycled v2 cgroup, whose counter cannot be reset: what earlier containers used.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) cpu_before_us: Option<u64>,
+    /// Of a pod's child on v2: the forks that the limits of its pods had refused before it began.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) pod_refusals_before: Option<u64>,
 }
 
 /// Hierarchies by their index in the parent.
@@ -67,6 +70,9 @@ pub struct Cgroup {
     pub(super) watch: RefCell<Watch>,
     /// Forks refused before [`Cgroup::kill`] began to refuse all of them.
     pub(super) refused_forks: Cell<Option<u64>>,
+    pub(super) pod_refusals_before: Cell<Option<u64>>,
+    /// Its directory was there before [`Cgroup::create`], with a past that nothing tells.
+    was_found: Cell<bool>,
     /// How many reads have failed of a shortage, and the errno of the last.
     shortages: Cell<(u64, Option<i32>)>,
 }
@@ -83,6 +89,8 @@ impl Cgroup {
             reuse: Reuse::default(),
             watch: RefCell::default(),
             refused_forks: Cell::new(None),
+            pod_refusals_before: Cell::new(None),
+            was_found: Cell::new(false),
             shortages: Cell::default(),
         }
     }
@@ -92,6 +100,7 @@ impl Cgroup {
         Lease {
             name: self.name.clone(),
             cpu_before_us: self.reuse.cpu_before_us.get(),
+            pod_refusals_before: self.pod_refusals_before.get(),
         }
     }
 
@@ -119,7 +128,7 @@ impl Cgroup {
     }
 
     pub(super) async fn read(&self, controller: Controller, file: &str) -> Option<String> {
-        self.noting_shortage(match self.held(controller, file) {
+        self.recording_shortage(match self.held(controller, file) {
             Some(Ok(held)) => held.read_control().await,
             Some(Err(error)) => Err(error),
             None => file::read(&self.path(controller, file)?).await,
@@ -127,12 +136,12 @@ impl Cgroup {
     }
 
     /// Keeps a file that cannot be read just now apart from one that this host does not have.
-    pub(super) fn noting_shortage<T>(&self, result: io::Result<T>) -> Option<T> {
-        let noted = shortage::apart(result).inspect_err(|error| {
+    pub(super) fn recording_shortage<T>(&self, result: io::Result<T>) -> Option<T> {
+        let result = shortage::apart(result).inspect_err(|error| {
             let (count, _) = self.shortages.get();
             self.shortages.set((count + 1, error.raw_os_error()));
         });
-        noted.ok()?.ok()
+        result.ok()?.ok()
     }
 
     /// What `reads` gives, unless a shortage may have made a counter pass for zero or absent.
@@ -179,7 +188,7 @@ impl Cgroup {
         all.filter_map(move |(index, hierarchy)| is_member(index, hierarchy).then_some(hierarchy))
     }
 
-    pub(super) fn note_joined(&self, index: usize) {
+    pub(super) fn mark_joined(&self, index: usize) {
         let add = |Joined(bits)| Joined(bits | 1 << index);
         self.joined.set(self.joined.get().map(add));
     }
@@ -209,9 +218,10 @@ impl Cgroup {
         let mut age = Age::New;
         for (index, hierarchy) in self.parent.hierarchies.iter().enumerate() {
             if self.needs(hierarchy, &wanted) {
-                self.note_joined(index);
+                self.mark_joined(index);
                 if !self.make(hierarchy, &wanted).await? {
                     age = Age::Used;
+                    self.was_found.set(true);
                 }
             }
         }
@@ -221,6 +231,7 @@ impl Cgroup {
             let hierarchy = self.parent.enforcer(Controller::Devices, devices::LIMIT)?;
             devices::restrict(&self.directory(hierarchy), hierarchy.unified, rules)?;
         }
+        (self.pod_refusals_before).set(self.count_pod_refusals().await);
         self.reuse.is_complete.set(true);
         Ok(())
     }
@@ -317,12 +328,15 @@ impl Cgroup {
                     Failure::io(Stage::Starting, what, error)
                 })
             };
-            if hierarchy.unified {
-                placement.unified = Some(open(&home, OFlags::DIRECTORY)?);
-            } else {
-                placement
-                    .tasks
-                    .push(open(&home.join("tasks"), OFlags::WRONLY)?);
+            let mut join = |file| {
+                open(&home.join(file), OFlags::WRONLY).map(|file| placement.tasks.push(file))
+            };
+            match (hierarchy.unified, self.was_found.get()) {
+                (true, false) => placement.unified = Some(open(&home, OFlags::DIRECTORY)?),
+                // Some kernels from 6.14 kill a child that is cloned into a cgroup whose
+                // `cgroup.kill` was ever written. One that moves itself in is safe.
+                (true, true) => join("cgroup.procs")?,
+                (false, _) => join("tasks")?,
             }
         }
         if placement.unified.is_none() && placement.tasks.is_empty() && self.tracker().is_some() {

@@ -121,10 +121,12 @@ impl Handle {
     }
 
     /// Kills its processes, removes it and ends its scope.
-    pub async fn destroy(&self, patience: Duration) -> Result<(), Failure> {
-        self.open().destroy(patience).await?;
+    pub async fn destroy(&self, timeout: Duration) -> Result<(), Failure> {
+        self.open().destroy(timeout).await?;
         if let Some(unit) = &self.scope {
-            systemd::stop(unit).await;
+            systemd::stop(unit).await.map_err(|why| {
+                Failure::new(Stage::Destroying, format!("cannot stop {unit}: {why}"))
+            })?;
             // On v1 systemd leaves alone the hierarchies that it does not manage.
             let scopes: Vec<PathBuf> = self.parent.paths().map(Path::to_owned).collect();
             scopes.iter().for_each(|scope| _ = file::rmdir(scope));

@@ -12,7 +12,7 @@ use super::file;
 use crate::{ring::Fd, spawn::Placement};
 
 /// Those that every launch uses. Not `cgroup.procs`, whose list v1 caches for each descriptor.
-const FILES: [(&str, OFlags); 11] = [
+const FILES: [(&str, OFlags); 12] = [
     ("cpu.stat", OFlags::RDONLY),
     ("cpuacct.usage", OFlags::RDWR),
     ("memory.current", OFlags::RDONLY),
@@ -21,6 +21,7 @@ const FILES: [(&str, OFlags); 11] = [
     ("memory.memsw.max_usage_in_bytes", OFlags::RDWR),
     ("memory.oom_control", OFlags::RDONLY),
     ("memory.stat", OFlags::RDONLY),
+    ("memory.swap.current", OFlags::RDONLY),
     ("memory.usage_in_bytes", OFlags::RDONLY),
     ("pids.current", OFlags::RDONLY),
     ("pids.events", OFlags::RDONLY),
@@ -31,12 +32,12 @@ const DESCRIPTORS_PER_HOLDER: u64 = 16 * 16;
 
 /// Bounds the number of cgroups that hold their files.
 #[derive(Debug)]
-pub struct Allowance {
+pub struct HolderLimit {
     share: Rc<()>,
     holders: u64,
 }
 
-impl Default for Allowance {
+impl Default for HolderLimit {
     fn default() -> Self {
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         Self {
@@ -46,7 +47,7 @@ impl Default for Allowance {
     }
 }
 
-impl Allowance {
+impl HolderLimit {
     pub fn grant(&self) -> Option<Box<Held>> {
         let has_room = Rc::strong_count(&self.share) as u64 <= self.holders;
         has_room.then(|| {

@@ -183,7 +183,7 @@ async fn await_event(events: &Fd) -> io::Result<()> {
 
 /// A cgroup's memory limit, and whether it was ever met.
 async fn limit_of(reader: &Cgroup, cgroup: &Path, unified: bool) -> Option<(u64, bool)> {
-    let read = async |name: &str| reader.noting_shortage(file::read(&cgroup.join(name)).await);
+    let read = async |name: &str| reader.recording_shortage(file::read(&cgroup.join(name)).await);
     let number = async |name: &str| file::number(&read(name).await?);
     if unified {
         let limit = number("memory.max").await?;

@@ -13,7 +13,7 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::{join, join_all, join4};
+use futures_util::future::{join, join_all, join3, join4};
 use rustix::fs::OFlags;
 use tokio::{
     sync::Notify,
@@ -26,7 +26,7 @@ use super::{
     Controller::{Cpuacct, Memory, Pids},
     file,
     group::{Joined, Purpose},
-    held::{Allowance, Held},
+    held::{Held, HolderLimit},
     tree::Shared,
 };
 use crate::{
@@ -38,10 +38,10 @@ use crate::{
 };
 
 const CAPACITY: usize = 10_000;
-/// More spares than this mean that containers are ending in a wave. Removing a memory cgroup visits
-/// every mounted file system on the host, so it is far cheaper once the wave has passed.
-const WAVE: usize = 256;
-const LONGEST_WAVE: Duration = Duration::from_secs(120);
+/// More spares than this mean that many containers are ending. Removing a memory cgroup visits every
+/// mounted file system on the host, so it is far cheaper once they are all gone.
+const DEFER_ABOVE: usize = 256;
+const LONGEST_DEFERRAL: Duration = Duration::from_secs(120);
 /// The kernel frees a container's namespaces and tasks a few RCU periods after its end.
 pub(super) const REST: Duration = Duration::from_millis(50);
 /// A spare that nobody took for this long is removed.
@@ -101,7 +101,7 @@ struct Spare {
 pub(super) struct Pool {
     /// Oldest first.
     spares: RefCell<VecDeque<Spare>>,
-    allowance: Allowance,
+    holder_limit: HolderLimit,
     filled: Rc<Notify>,
     janitor: RefCell<Option<JoinHandle<()>>>,
 }
@@ -119,7 +119,7 @@ impl Pool {
         let mut rested = spares.iter().take_while(|spare| spare.since + REST <= now);
         let index = rested.position(|spare| spare.resources.as_deref() == Some(resources))?;
         let mut spare = spares.remove(index)?;
-        spare.held = spare.held.or_else(|| tree.pool.allowance.grant());
+        spare.held = spare.held.or_else(|| tree.pool.holder_limit.grant());
         let cgroup = spare.into_cgroup(tree);
         cgroup.reuse.is_recycled.set(true);
         Some(cgroup)
@@ -136,16 +136,16 @@ impl Pool {
     fn next_expiry(&self) -> Option<Instant> {
         let spares = self.spares.borrow();
         let (oldest, newest) = (spares.front()?.since, spares.back()?.since);
-        let in_a_wave = (newest + LIFETIME).min(oldest + LONGEST_WAVE);
-        Some(if spares.len() > WAVE {
-            in_a_wave
+        let deferred = (newest + LIFETIME).min(oldest + LONGEST_DEFERRAL);
+        Some(if spares.len() > DEFER_ABOVE {
+            deferred
         } else {
             oldest + LIFETIME
         })
     }
 
     fn put(&self, mut spare: Spare) {
-        if self.spares.borrow().len() > WAVE {
+        if self.spares.borrow().len() > DEFER_ABOVE {
             // So many must hold no descriptors.
             (spare.alarm, spare.held) = (None, None);
         }
@@ -273,7 +273,7 @@ impl Cgroup {
     }
 
     /// Little is charged to it, and nothing of a kind that reclaim could not take back.
-    async fn is_discharged(&self) -> bool {
+    pub(super) async fn is_discharged(&self) -> bool {
         if !self.parent.has(Memory) {
             return true;
         }
@@ -281,11 +281,22 @@ impl Cgroup {
             Some(Bound::At(limit)) => MAX_LEFTOVER_BYTES.min(limit / LEFTOVER_PARTS),
             _ => MAX_LEFTOVER_BYTES,
         };
-        let (used, stat) = join(self.memory_bytes(), self.read(Memory, "memory.stat")).await;
+        // v1 has swap in `memory.stat`. A kernel without swap accounting has neither.
+        let swap = async {
+            match self.is_v2(Memory) {
+                true => self.number(Memory, "memory.swap.current").await,
+                false => None,
+            }
+        };
+        let all = join3(self.memory_bytes(), self.read(Memory, "memory.stat"), swap);
+        let Ok((used, stat, swap)) = self.unless_short(all).await else {
+            return false;
+        };
         let is_stuck = |(key, bytes): (&str, u64)| {
             matches!(key, "shmem" | "unevictable" | "swap") && bytes > 0
         };
         used.is_some_and(|used| used <= allowed)
+            && swap.unwrap_or(0) == 0
             && stat.is_some_and(|stat| !file::fields(&stat).any(is_stuck))
     }
 

@@ -139,7 +139,7 @@ impl List<'_> {
             let flag = keep_alive.map(u8::from);
             return self.add(Memory, "disableOOMKiller", "memory.oom_control", flag);
         }
-        only_v1("swappiness", resources.swappiness.is_some())?;
+        // `swappiness` is a hint that v2 has no file for. runc passes over it, and callers send it.
         only_v1("disableOOMKiller", keep_alive.is_some())?;
         only_v1(
             "kernelTCP",

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{discover::is_host_root, file, mounts};
 use crate::{
-    spawn::Helper,
+    spawn::{Helper, HelperError},
     spec::{Exit, Failure, Stage},
 };
 
@@ -19,6 +19,21 @@ const BUS_VARIABLES: [&str; 3] = [
     "DBUS_SESSION_BUS_ADDRESS",
     "XDG_RUNTIME_DIR",
 ];
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("busctl: {0}")]
+    Helper(#[from] HelperError),
+    /// What busctl said. It does not tell the error's name.
+    #[error("busctl: {0}")]
+    Refused(String),
+    #[error("its process has ended")]
+    ProcessEnded,
+    #[error("the process was not moved in {DEADLINE:?}; see journalctl")]
+    NotMoved,
+    #[error("systemd did not stop it in {DEADLINE:?}; see journalctl")]
+    NotStopped,
+}
 
 #[derive(Debug, PartialEq)]
 pub struct Scope {
@@ -50,13 +65,15 @@ impl Scope {
     }
 
     /// Starts it around `pid`, and returns its cgroup's path from the root of the hierarchy.
-    pub async fn start(&self, pid: i32) -> Result<PathBuf, String> {
+    pub async fn start(&self, pid: i32) -> Result<PathBuf, Error> {
         let process = pid.to_string();
         let mut properties = vec![
             vec!["PIDs", "au", "1", &process],
             vec!["Delegate", "b", "true"],
             // The default is a share of `pid_max`, which thousands of containers would exceed.
             vec!["TasksMax", "t", "18446744073709551615"],
+            // Else a shutdown stops the scope at once, before whoever manages its containers.
+            vec!["DefaultDependencies", "b", "false"],
             vec!["CollectMode", "s", "inactive-or-failed"],
             vec!["Description", "s", "sortie containers"],
         ];
@@ -69,33 +86,36 @@ impl Scope {
             "fail",
             &count,
         ];
-        call(&[&head[..], &properties.concat(), &["0"]].concat()).await?;
+        let start = [&head[..], &properties.concat(), &["0"]].concat();
+        match call(&start).await {
+            // A unit that has failed keeps its name until it is reset.
+            Err(Error::Refused(_)) if reset(&self.unit).await.is_ok() => call(&start).await?,
+            started => started?,
+        };
         self.await_arrival(pid).await
     }
 
     /// The call only queues a job.
-    async fn await_arrival(&self, pid: i32) -> Result<PathBuf, String> {
+    async fn await_arrival(&self, pid: i32) -> Result<PathBuf, Error> {
         let listing = PathBuf::from(format!("/proc/{pid}/cgroup"));
         let deadline = Instant::now() + DEADLINE;
         while Instant::now() < deadline {
             let cgroups = file::read(&listing)
                 .await
-                .map_err(|_| "its process has ended")?;
+                .map_err(|_| Error::ProcessEnded)?;
             let mut paths = mounts::lines(&cgroups).map(|(_, path)| path);
             if let Some(path) = paths.find(|path| path.ends_with(&self.unit)) {
                 return Ok(path.to_owned());
             }
             sleep(Duration::from_millis(1)).await;
         }
-        Err(format!(
-            "the process was not moved in {DEADLINE:?}; see journalctl"
-        ))
+        Err(Error::NotMoved)
     }
 }
 
 /// Moves this process into a scope of its own and returns that directory. The scope is in the
 /// slice of `own`, so the slice's limits still hold.
-pub async fn delegate(own: &Path, mount: &Path) -> Result<PathBuf, String> {
+pub async fn delegate(own: &Path, mount: &Path) -> Result<PathBuf, Error> {
     let pid = rustix::process::getpid().as_raw_pid();
     let scope = Scope {
         unit: format!("sortie-{pid}-{:08x}.scope", fastrand::u32(..)),
@@ -115,12 +135,31 @@ pub fn slice_of(cgroup: &Path, of_user: bool) -> Option<String> {
     Some((*slice).to_owned())
 }
 
-/// systemd ends an empty scope by itself, so a failure means nothing.
-pub async fn stop(unit: &str) {
-    let _ = call(&["StopUnit", "ss", unit, "replace"]).await;
+/// Returns once the unit's name is free again.
+pub async fn stop(unit: &str) -> Result<(), Error> {
+    // systemd ends an empty scope by itself, and then does not know it.
+    let Ok(reply) = call(&["StopUnit", "ss", unit, "replace"]).await else {
+        return Ok(());
+    };
+    // The reply is the path of a job: `o "/org/freedesktop/systemd1/job/7"`.
+    let job = reply.rsplit('/').next().unwrap_or_default();
+    let job = job.trim_end().trim_end_matches('"');
+    let deadline = Instant::now() + DEADLINE;
+    while call(&["GetJob", "u", job]).await.is_ok() {
+        if Instant::now() > deadline {
+            return Err(Error::NotStopped);
+        }
+        sleep(Duration::from_millis(10)).await;
+    }
+    Ok(())
 }
 
-async fn call(method: &[&str]) -> Result<(), String> {
+async fn reset(unit: &str) -> Result<(), Error> {
+    call(&["ResetFailedUnit", "s", unit]).await.map(drop)
+}
+
+/// Returns the reply as busctl prints it.
+async fn call(method: &[&str]) -> Result<String, Error> {
     let bus = if is_host_root() { "--system" } else { "--user" };
     let manager = [
         "org.freedesktop.systemd1",
@@ -137,16 +176,11 @@ async fn call(method: &[&str]) -> Result<(), String> {
         max_output: 64 << 10,
         ..Helper::default()
     };
-    let output = helper
-        .run()
-        .await
-        .map_err(|error| format!("busctl: {error}"))?;
+    let output = helper.run().await?;
     if output.exit == Exit::Code(0) {
-        return Ok(());
+        return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
     }
     let complaint = String::from_utf8_lossy(&output.stderr);
-    Err(format!(
-        "busctl: {}",
-        complaint.lines().next().unwrap_or("it failed")
-    ))
+    let first_line = complaint.lines().next().unwrap_or("it failed");
+    Err(Error::Refused(first_line.to_owned()))
 }

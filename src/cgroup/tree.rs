@@ -123,6 +123,7 @@ impl Tree {
         self.skip_past(&lease.name);
         let cgroup = self.0.cgroup(lease.name.clone(), Purpose::Container);
         cgroup.reuse.cpu_before_us.set(lease.cpu_before_us);
+        cgroup.pod_refusals_before.set(lease.pod_refusals_before);
         cgroup
     }
 
@@ -143,15 +144,15 @@ impl Tree {
             .collect()
     }
 
-    /// Kills all that is left in it and removes it, trying for as long as `patience`.
-    pub async fn remove(&self, patience: Duration) -> Result<(), Failure> {
+    /// Kills all that is left in it and removes it, trying for at most `timeout`.
+    pub async fn remove(&self, timeout: Duration) -> Result<(), Failure> {
         self.0.pool.clear();
         let whole = Cgroup::new(
             self.0.above.clone(),
             self.0.name.clone(),
             Purpose::Standalone,
         );
-        whole.destroy(patience).await
+        whole.destroy(timeout).await
     }
 }
 

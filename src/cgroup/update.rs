@@ -76,7 +76,7 @@ impl Cgroup {
             if hierarchy.unified && self.parent.hierarchies.len() == 1 {
                 directory::make_all(hierarchy, &self.directory(hierarchy), wanted).await?;
             } else if !self.directory(hierarchy).exists() {
-                self.note_joined(index);
+                self.mark_joined(index);
                 self.mirror(hierarchy, wanted).await?;
             }
         }

@@ -90,8 +90,29 @@ impl Cgroup {
         if self.joined.get().is_some() || !self.is_v2(Pids) {
             return here.await.unwrap_or(0);
         }
-        // Before Linux 6.11 a refusal counts only in the cgroup of the process that forked.
-        let (here, own) = join(here, self.field(Pids, &format!("{OWN}/pids.events"), "max")).await;
-        here.max(own).unwrap_or(0)
+        // Before Linux 6.11 a refusal counts in the cgroup of the process that forked. From then
+        // on it counts in the cgroup that has the limit, and `pids.events` adds it up the tree.
+        let at_own_limit = match self.field(Pids, "pids.events.local", "max").await {
+            None => here.await,
+            local => local,
+        };
+        let in_leaf = self.field(Pids, &format!("{OWN}/pids.events"), "max").await;
+        let pod_refusals = self.count_pod_refusals().await;
+        let at_pod_limit = (pod_refusals.zip(self.pod_refusals_before.get()))
+            .map(|(now, before)| now.saturating_sub(before));
+        at_own_limit.max(in_leaf).max(at_pod_limit).unwrap_or(0)
+    }
+
+    /// The forks that the limits of the pods around it have refused, to whichever member. `None`
+    /// outside a pod, and where the kernel counts them for the process that forked.
+    pub(super) async fn count_pod_refusals(&self) -> Option<u64> {
+        let hierarchy = self.parent.hierarchy(Pids).filter(|it| it.unified)?;
+        let mut total = None;
+        for (end, _) in self.name.match_indices('/') {
+            let events = hierarchy.path.join(&self.name[..end]);
+            let events = file::read(&events.join("pids.events.local")).await;
+            *total.get_or_insert(0) += file::field(&self.recording_shortage(events)?, "max")?;
+        }
+        total
     }
 }

@@ -101,10 +101,13 @@ impl<'a> Systemd<'a> {
         });
         let script = format!(
             "oci() {{ sortie-oci --systemd-cgroup --root out/oci \"$@\"; }}
+             systemd-run -q --scope -u sortie-7 -p RuntimeMaxSec=1ms sleep 600
+             until systemctl -q is-failed sortie-7.scope; do sleep 0.1; done
              oci create -b {bundle} --pid-file out/pid job && cat /proc/$(<out/pid)/cgroup
+             systemctl show -p DefaultDependencies sortie-7.scope
              oci delete -f job; oci run -b {bundle} job"
         );
-        let expected = "0::/jobs.slice/sortie-7.scope/container\n";
+        let expected = "0::/jobs.slice/sortie-7.scope/container\nDefaultDependencies=no\n";
         assert_eq!(self.session(&script).exits(137).stdout, expected);
     }
 

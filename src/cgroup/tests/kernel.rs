@@ -61,6 +61,34 @@ fn an_oom_kill_is_seen_by_a_watcher_and_by_a_later_engine() {
 }
 
 #[test]
+fn a_child_that_is_refused_a_fork_at_its_pods_limit_says_so() {
+    with_tree(async |tree| {
+        let pod = create(tree, json!({"pids": 2})).await;
+        let _first = occupy(&pod).await;
+        let child = create_within(tree, &pod, json!({"pids": 9})).await;
+        run(&child, "true & wait").await;
+        assert!(child.usage().await.hit_pids_limit);
+        let later = create_within(tree, &pod, json!({"pids": 9})).await;
+        assert!(!later.usage().await.hit_pids_limit);
+    });
+}
+
+#[test]
+fn a_cgroup_that_was_killed_before_it_was_found_takes_processes() {
+    with_tree(async |tree| {
+        let earlier = create(tree, json!({})).await;
+        let process = occupy(&earlier).await;
+        earlier.kill().await.unwrap();
+        assert_eq!(process.await.unwrap().exit, KILLED);
+        let found = tree.open(&earlier.lease());
+        found.create().await.unwrap();
+        assert!(found.placement().unwrap().unified.is_none());
+        let cgroups = String::from_utf8(run(&found, "cat /proc/self/cgroup").await.stdout);
+        assert!(cgroups.unwrap().contains(&format!("/{}\n", found.name)));
+    });
+}
+
+#[test]
 fn a_child_killed_at_its_pods_limit_blames_the_pod() {
     with_tree(async |tree| {
         let pod = create(tree, json!({"memory": "20m"})).await;
@@ -73,12 +101,12 @@ fn a_child_killed_at_its_pods_limit_blames_the_pod() {
             (OomScope::Parent, Some(20 * MIB))
         );
         assert_eq!(pod.oom().await, None);
-        child.destroy(PATIENCE).await.unwrap();
+        child.destroy(TIMEOUT).await.unwrap();
 
         assert_eq!(run(&pod, &hog(60)).await.exit, KILLED);
         let report = pod.oom().await.unwrap();
         assert_eq!((report.scope, report.kills), (OomScope::Container, 1));
-        pod.destroy(PATIENCE).await.unwrap();
+        pod.destroy(TIMEOUT).await.unwrap();
         assert_eq!(first.await.unwrap().exit, KILLED);
     });
 }
@@ -95,7 +123,7 @@ fn pods_nest_32_deep() {
             .reserve_within(&chain[32], resources(json!({})))
             .unwrap_err();
         assert!(refusal.message.contains("at most 32 deep"), "{refusal}");
-        chain[0].destroy(PATIENCE).await.unwrap();
+        chain[0].destroy(TIMEOUT).await.unwrap();
         assert!(tree.list().is_empty());
     });
 }
@@ -172,7 +200,7 @@ fn a_fork_bomb_without_a_pid_namespace_is_destroyed() {
         let bomb = "exec perl -e 'alarm 100; while (1) { alarm 100 unless fork // 1 }'";
         let first = start(&cgroup, bomb);
         until(async || cgroup.usage().await.hit_pids_limit).await;
-        cgroup.destroy(PATIENCE).await.unwrap();
+        cgroup.destroy(TIMEOUT).await.unwrap();
         assert_eq!(first.await.unwrap().exit, KILLED);
         assert!(tree.list().is_empty());
     });
@@ -208,7 +236,7 @@ fn recovery_finds_strays_and_never_repeats_a_name() {
         let again = Tree::new(tree.parent(), top.to_str().unwrap(), true);
         again.open(&never_made).release().await.unwrap();
         for stray in again.strays([&recorded, &never_made]) {
-            stray.destroy(PATIENCE).await.unwrap();
+            stray.destroy(TIMEOUT).await.unwrap();
         }
         assert_eq!(plugin.await.unwrap().exit, KILLED);
         assert_eq!(again.list(), [recorded.name].into());
@@ -291,7 +319,7 @@ fn a_handle_makes_its_parents_and_is_opened_again_from_its_stored_form() {
                 .message
                 .contains("not empty")
         );
-        handle.destroy(PATIENCE).await.unwrap();
+        handle.destroy(TIMEOUT).await.unwrap();
         assert_eq!(process.await.unwrap().exit, KILLED);
         assert_eq!(
             file::children(directory(&cgroup, Controller::Pids).parent().unwrap())

@@ -1,5 +1,6 @@
-//! `tables` needs no kernel. The rest run host programs in real cgroups, on either version.
+//! `tables` and `counters` need no kernel. The rest run host programs in real cgroups, on either version.
 
+mod counters;
 mod kernel;
 mod recycling;
 mod tables;
@@ -19,7 +20,7 @@ use crate::{
     spec::resources::Resources,
 };
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const MIB: u64 = 1 << 20;
 
 fn resources(limits: Value) -> Resources {
@@ -36,10 +37,8 @@ fn with_tree(test: impl AsyncFnOnce(&Tree)) {
         let parent = Parent::discover(Some(Path::new("/"))).await.unwrap();
         let name = format!("tree-{:08x}", fastrand::u32(..));
         let tree = Tree::new(&parent, &name, true);
-        timeout(PATIENCE, test(&tree))
-            .await
-            .expect("the test hangs");
-        tree.remove(PATIENCE).await.unwrap();
+        timeout(TIMEOUT, test(&tree)).await.expect("the test hangs");
+        tree.remove(TIMEOUT).await.unwrap();
         assert_eq!(parent.children(&name).len(), 0);
     };
     ring::block_on(run).unwrap();
@@ -63,7 +62,7 @@ fn start(cgroup: &Cgroup, script: &str) -> JoinHandle<Output> {
         args: vec!["-c".into(), script.into()],
         env: vec![("PATH".into(), "/usr/bin:/bin".into())],
         placement: cgroup.placement().unwrap(),
-        deadline: PATIENCE,
+        deadline: TIMEOUT,
         max_output: 1 << 20,
         ..Helper::default()
     };

@@ -14,14 +14,14 @@ fn with_recycling_tree(test: impl AsyncFnOnce(&Tree)) {
         let name = format!("tree-{:08x}", fastrand::u32(..));
         let tree = Tree::new(&Parent::new(hierarchies), &name, true);
         test(&tree).await;
-        tree.remove(PATIENCE).await.unwrap();
+        tree.remove(TIMEOUT).await.unwrap();
     });
 }
 
 /// Releases `used`, and makes the next cgroup with the same limits once that could be the same.
 async fn successor(tree: &Tree, used: Cgroup) -> Cgroup {
     let resources = Resources::clone(&used.resources);
-    used.destroy(PATIENCE).await.unwrap();
+    used.destroy(TIMEOUT).await.unwrap();
     drop(used);
     sleep(REST).await;
     let next = tree.reserve(resources, true);
@@ -113,7 +113,7 @@ fn a_cgroup_that_something_happened_to_is_not_recycled() {
             assert!(!next.recycled(), "after {event}");
             assert_eq!(run(&next, "echo works").await.stdout, b"works\n");
             next.reuse.spoil();
-            next.destroy(PATIENCE).await.unwrap();
+            next.destroy(TIMEOUT).await.unwrap();
         }
     });
 }

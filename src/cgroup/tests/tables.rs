@@ -35,6 +35,22 @@ fn writes(unified: bool, resources: &Resources) -> Vec<String> {
 }
 
 #[test]
+fn swappiness_is_set_on_v1_hosts_and_passed_over_on_v2_hosts() {
+    let resources = Resources {
+        swappiness: Some(0),
+        ..Resources::default()
+    };
+    assert_eq!(writes(false, &resources), ["memory.swappiness 0"]);
+    assert_eq!(writes(true, &resources), [""; 0]);
+}
+
+#[test]
+fn the_standard_rules_allow_tun() {
+    let list = devices::v1_list(&Vec::from_iter(DeviceRule::standard())).unwrap();
+    assert!(list.exceptions.contains(&"c 10:200 rwm".to_owned()));
+}
+
+#[test]
 fn limits_become_the_files_of_each_version() {
     let mut all = resources(json!({
         "memory": 4096, "memory_reservation": 1024, "cpus": 1.5, "cpu_shares": 1024, "pids": 9,
