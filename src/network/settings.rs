@@ -1,6 +1,6 @@
 //! What an operator can set about networks and ports, by flag or in the server's file.
 
-use std::{net::Ipv4Addr, path::PathBuf, str::FromStr, time::Duration};
+use std::{fmt, net::Ipv4Addr, path::PathBuf, str::FromStr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -110,10 +110,14 @@ pub struct Subnet {
     pub(super) prefix: u8,
 }
 
-impl FromStr for Subnet {
-    type Err = String;
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not an IPv4 subnet from /8 to /30, such as 10.87.0.0/16")]
+pub struct BadSubnet(String);
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for Subnet {
+    type Err = BadSubnet;
+
+    fn from_str(text: &str) -> Result<Self, BadSubnet> {
         let parse = || {
             let (address, prefix) = text.trim().split_once('/')?;
             let prefix = prefix.parse().ok().filter(|bits| (8..=30).contains(bits))?;
@@ -121,22 +125,26 @@ impl FromStr for Subnet {
             let address = Ipv4Addr::from_bits(bits & (u32::MAX << (32 - prefix)));
             Some(Self { address, prefix })
         };
-        parse().ok_or_else(|| {
-            format!("{text:?} is not an IPv4 subnet from /8 to /30, such as 10.87.0.0/16")
-        })
+        parse().ok_or_else(|| BadSubnet(text.into()))
     }
 }
 
 impl TryFrom<String> for Subnet {
-    type Error = String;
+    type Error = BadSubnet;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, BadSubnet> {
         text.parse()
     }
 }
 
 impl From<Subnet> for String {
     fn from(subnet: Subnet) -> Self {
-        format!("{}/{}", subnet.address, subnet.prefix)
+        subnet.to_string()
+    }
+}
+
+impl fmt::Display for Subnet {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}/{}", self.address, self.prefix)
     }
 }

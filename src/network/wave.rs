@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 
 use super::Netns;
 
-/// A wave is over when no container has ended for this long.
+/// The teardown begins when no container has ended for this long.
 const QUIET: Duration = Duration::from_millis(500);
 const LONGEST: Duration = Duration::from_secs(120);
 
@@ -24,7 +24,7 @@ pub struct Wave {
 }
 
 impl Wave {
-    /// Lets go of `netns` when the wave is over, or when another comes and `room` are held.
+    /// Lets go of `netns` when containers have stopped ending, or when another comes and `room` are held.
     pub fn hold(&self, netns: Netns, room: usize) {
         let mut held = self.held.borrow_mut();
         if held.is_empty() {
@@ -49,7 +49,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_wave_holds_no_more_than_its_room_and_lets_go_when_it_is_over() {
+    fn no_more_are_held_than_there_is_room_for_and_all_go_in_the_end() {
         let check = async {
             let wave = Wave::default();
             let hold = |_| {

@@ -40,7 +40,7 @@ pub struct Attachment {
     pub(super) collects_garbage: bool,
     /// How many plugins were asked to ADD. Unknown, and so all, in a record made before ADD.
     pub(super) reached: Option<usize>,
-    /// How the last of those failed, unless it ran out of time.
+    /// How the last of those failed, unless for a reason that may pass.
     pub(super) refusal: Option<String>,
     /// The answer of the last plugin that succeeded.
     pub(super) result: Option<Object>,

@@ -18,14 +18,12 @@ use tokio::sync::Mutex;
 use super::{
     attachment::{Object, Version},
     config::Config,
+    error::Error,
     host_local,
     invoke::{self, Runner},
     roll::{self, HOST_STATE},
 };
-use crate::{
-    network::settings::Subnet,
-    spec::{Exit, cause},
-};
+use crate::{network::settings::Subnet, spec::Exit};
 
 pub const NAME: &str = "bridge";
 /// In sortie's directory.
@@ -91,8 +89,8 @@ impl Bridge {
     }
 
     /// Makes sure of the firewall's rules, and returns the plugin for a block that has room.
-    pub async fn prepare(&self, runner: Runner<'_>) -> Result<Object, String> {
-        let broken = |error| format!("cannot use {HOST_STATE}: {}", cause(&error));
+    pub async fn prepare(&self, runner: Runner<'_>) -> Result<Object, Error> {
+        let broken = Error::HostState;
         let claims = Path::new(HOST_STATE).join("bridges");
         let mut rules_seen = self.rules_seen.lock().await;
         let locked = roll::open_folder(&claims).map_err(broken)?;
@@ -101,11 +99,8 @@ impl Bridge {
             self.ensure_rules(runner).await?;
             *rules_seen = Some(Instant::now());
         }
-        let block = self.choose(&claims).map_err(broken)?.ok_or_else(|| {
-            let subnet = String::from(self.subnet);
-            format!("other sortie directories use all of {subnet} (set --bridge-subnet)")
-        })?;
-        Ok(self.plugin(block))
+        let block = self.choose(&claims).map_err(broken)?;
+        Ok(self.plugin(block.ok_or(Error::SubnetTaken(self.subnet))?))
     }
 
     /// The first of this directory's blocks that is under seven eighths full, which leaves room for
@@ -147,11 +142,11 @@ impl Bridge {
     }
 
     /// Rules for the whole subnet, so that a container has none that could be left behind.
-    async fn ensure_rules(&self, runner: Runner<'_>) -> Result<(), String> {
+    async fn ensure_rules(&self, runner: Runner<'_>) -> Result<(), Error> {
         let Some(iptables) = invoke::on_path("iptables") else {
             return Ok(());
         };
-        let subnet = String::from(self.subnet);
+        let subnet = self.subnet;
         let wanted = "-m conntrack --ctstate RELATED,ESTABLISHED,DNAT";
         let rules = [
             (
@@ -181,7 +176,10 @@ impl Bridge {
             };
             if run("-C").await.is_err() {
                 let added = run("-A").await;
-                added.map_err(|fault| format!("iptables -A {rule}: {}", fault.message))?;
+                added.map_err(|fault| Error::Firewall {
+                    rule: rule.clone(),
+                    fault,
+                })?;
             }
         }
         Ok(())

@@ -10,14 +10,14 @@ use std::{
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::attachment::{Object, Plugin, Version};
-use crate::{
-    ring::shortage,
-    spec::{cause, text},
+use super::{
+    attachment::{Object, Plugin, Version},
+    error::{Error, FileError, Hint},
 };
+use crate::{ring::shortage, spec::text};
 
 const MAX_FILE_BYTES: usize = 1 << 20;
-const MAX_PLUGINS: usize = 64;
+pub const MAX_PLUGINS: usize = 64;
 
 #[derive(Debug, PartialEq)]
 pub struct Config {
@@ -28,54 +28,42 @@ pub struct Config {
 
 /// The first file, by folder and then by name, that describes the network. A damaged file may be
 /// the one that was meant, so it is named if no other fits.
-pub fn find(folders: &[PathBuf], name: &str) -> Result<Config, Missing> {
-    let unusable = |reason| Missing {
-        unusable: Some(reason),
-        ..Missing::default()
+pub fn find(folders: &[PathBuf], name: &str) -> Result<Config, Error> {
+    let unusable = |reason| Error::Unusable {
+        name: name.into(),
+        reason,
     };
-    let mut missing = Missing::default();
+    let (mut skipped, mut others) = (None, Vec::new());
     for folder in folders {
         for path in files(folder).map_err(unusable)? {
-            match read(&path).map_err(unusable)? {
+            match read(&path) {
                 Ok(file) if file.get("name").is_some_and(|it| it == name) => {
                     let config = parse(file, &path.with_file_name(name));
-                    return config.map_err(|reason| unusable(format!("{path:?}: {reason}")));
+                    return config.map_err(|reason| unusable(FileError::In(path, reason.into())));
                 }
-                Ok(file) => (missing.others).extend(file.get("name").map(Value::to_string)),
-                Err(reason) => missing.unreadable = missing.unreadable.or(Some(reason)),
+                Ok(file) => others.extend(file.get("name").map(Value::to_string)),
+                Err(shortage @ FileError::Shortage(..)) => return Err(unusable(shortage)),
+                Err(reason) => skipped = skipped.or(Some(reason)),
             }
         }
     }
-    Err(missing)
-}
-
-/// Why there is no configuration.
-#[derive(Debug, Default)]
-pub struct Missing {
-    /// What is wrong with the file that has the name, or the shortage that may hide it.
-    pub unusable: Option<String>,
-    unreadable: Option<String>,
-    others: Vec<String>,
-}
-
-impl Missing {
-    pub fn explain(self, folders: &[PathBuf], name: &str) -> String {
-        let hint = match (self.unusable, self.unreadable) {
-            (Some(reason), _) => return format!("cannot use the CNI network {name:?}: {reason}"),
-            (_, Some(reason)) => format!("one file was skipped: {reason}"),
-            _ if self.others.is_empty() => "add one, or set --cni-conf-dir".into(),
-            _ => format!("there are: {}", self.others.join(", ")),
-        };
-        format!("no CNI network is named {name:?} in {folders:?} ({hint})")
-    }
+    Err(Error::Unknown {
+        name: name.into(),
+        folders: folders.into(),
+        hint: match skipped {
+            Some(reason) => Hint::Skipped(reason),
+            None if others.is_empty() => Hint::NoFiles,
+            None => Hint::Others(others),
+        },
+    })
 }
 
 /// A file that is passed over in a shortage would leave another network, or fewer plugins.
-fn unless_shortage<T>(opened: io::Result<T>, path: &Path) -> Result<io::Result<T>, String> {
-    shortage::apart(opened).map_err(|error| format!("cannot read {path:?}: {}", cause(&error)))
+fn unless_shortage<T>(opened: io::Result<T>, path: &Path) -> Result<io::Result<T>, FileError> {
+    shortage::apart(opened).map_err(|error| FileError::Shortage(path.into(), error))
 }
 
-fn files(folder: &Path) -> Result<Vec<PathBuf>, String> {
+fn files(folder: &Path) -> Result<Vec<PathBuf>, FileError> {
     let entries = unless_shortage(fs::read_dir(folder), folder)?;
     let entries = entries.into_iter().flatten().flatten();
     let is_config = |path: &PathBuf| {
@@ -87,34 +75,33 @@ fn files(folder: &Path) -> Result<Vec<PathBuf>, String> {
     Ok(paths)
 }
 
-/// The outer error is a shortage, and the inner one a fault of the file.
-fn read(path: &Path) -> Result<Result<Object, String>, String> {
+fn read(path: &Path) -> Result<Object, FileError> {
     let file = unless_shortage(File::open(path), path)?;
-    let text = text::read_opened(file, path, MAX_FILE_BYTES).map_err(|error| error.to_string());
-    Ok(text
-        .and_then(|text| serde_json::from_str(&text).map_err(|error| format!("{path:?}: {error}"))))
+    let text = text::read_opened(file, path, MAX_FILE_BYTES)?;
+    serde_json::from_str(&text)
+        .map_err(|error| FileError::In(path.into(), FileError::Syntax(error).into()))
 }
 
 /// `additions` is the folder whose files each add a plugin to a list.
-pub fn parse(mut file: Object, additions: &Path) -> Result<Config, String> {
+pub fn parse(mut file: Object, additions: &Path) -> Result<Config, FileError> {
     let offered = file.get("cniVersions").and_then(Value::as_array);
     let offered = offered.into_iter().flatten().chain(file.get("cniVersion"));
     let version = offered.filter_map(|it| Version::deserialize(it).ok()).max();
-    let version = version.ok_or("set \"cniVersion\" to 0.3.0, 0.3.1, 0.4.0, 1.0.0 or 1.1.0")?;
+    let version = version.ok_or(FileError::Version)?;
     let flag = |key| file.get(key).is_some_and(|it| it == true || it == "true");
     let (disable_gc, only_inlined) = (flag("disableGC"), flag("loadOnlyInlinedPlugins"));
     let mut plugins = match file.remove("plugins") {
-        Some(list) => Vec::deserialize(list).map_err(|error| format!("\"plugins\": {error}"))?,
+        Some(list) => Vec::deserialize(list).map_err(FileError::Plugins)?,
         None if file.contains_key("type") => vec![file],
         None => Vec::new(),
     };
     if !only_inlined {
         for path in files(additions)? {
-            plugins.push(read(&path)??);
+            plugins.push(read(&path)?);
         }
     }
     if !(1..=MAX_PLUGINS).contains(&plugins.len()) {
-        return Err(format!("list 1 to {MAX_PLUGINS} \"plugins\""));
+        return Err(FileError::PluginCount);
     }
     Ok(Config {
         version,
@@ -139,9 +126,9 @@ pub fn bind(
     mut config: Object,
     arguments: &BTreeMap<String, Value>,
     search: &[PathBuf],
-) -> Result<Plugin, String> {
+) -> Result<Plugin, Error> {
     let kind = config.get("type").and_then(Value::as_str);
-    let kind = kind.ok_or("every CNI plugin needs a \"type\"")?.to_owned();
+    let kind = kind.ok_or(Error::NoType)?.to_owned();
     let program = program(&kind, search)?;
     let taken = arguments.iter().filter(|(name, _)| accepts(&config, name));
     let taken: Object = taken.map(|(name, it)| (name.clone(), it.clone())).collect();
@@ -156,17 +143,17 @@ pub fn bind(
     })
 }
 
-pub fn program(kind: &str, search: &[PathBuf]) -> Result<PathBuf, String> {
+pub fn program(kind: &str, search: &[PathBuf]) -> Result<PathBuf, Error> {
     if kind.contains(|c: char| c == '/' || c.is_control()) {
-        return Err(format!("the CNI plugin type {kind:?} is not a file name"));
+        return Err(Error::BadType(kind.into()));
     }
     let mut candidates = search.iter().map(|folder| folder.join(kind));
-    candidates.find(|path| path.is_file()).ok_or_else(|| {
-        format!(
-            "CNI plugin {kind} is not in {search:?} \
-             (install it, as with the package containernetworking-plugins, or set --cni-bin-dir)"
-        )
-    })
+    candidates
+        .find(|path| path.is_file())
+        .ok_or_else(|| Error::NotInstalled {
+            kind: kind.into(),
+            search: search.into(),
+        })
 }
 
 #[cfg(test)]
@@ -175,15 +162,14 @@ mod tests {
 
     use super::*;
 
-    fn found(files: &[(&str, &[u8])]) -> Result<Config, String> {
+    fn found(files: &[(&str, &[u8])]) -> Result<Config, Error> {
         let folder = tempfile::tempdir().unwrap();
         for (name, content) in files {
             let path = folder.path().join(name);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, content).unwrap();
         }
-        let folders = [folder.path().to_owned()];
-        find(&folders, "n").map_err(|missing| missing.explain(&folders, "n"))
+        find(&[folder.path().to_owned()], "n")
     }
 
     #[test]
@@ -229,7 +215,7 @@ mod tests {
         ];
         for (content, words) in cases {
             let error = found(&[("n.conf", content.as_bytes())]).unwrap_err();
-            assert!(error.contains(words), "{error}");
+            assert!(error.to_string().contains(words), "{error}");
         }
         assert!(program("../sh", &["/bin/x".into()]).is_err());
     }

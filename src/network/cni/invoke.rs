@@ -21,6 +21,16 @@ const MAX_OUTPUT_BYTES: usize = 1 << 20;
 const MAX_MESSAGE_CHARS: usize = 600;
 /// Searched after the launcher's own `PATH`, which often lacks the folder of iptables.
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Never inherited, also by a call for which sortie leaves one unset.
+const OWN_VARIABLES: [&str; 7] = [
+    "CNI_ARGS",
+    "CNI_COMMAND",
+    "CNI_CONTAINERID",
+    "CNI_IFNAME",
+    "CNI_NETNS",
+    "CNI_PATH",
+    "PATH",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Verb {
@@ -62,6 +72,16 @@ impl Fault {
         self.code == Some(3)
     }
 
+    /// The plugin says "try again later".
+    pub fn is_transient(&self) -> bool {
+        self.code == Some(11)
+    }
+
+    /// The same call could end in another way.
+    pub fn may_pass(&self) -> bool {
+        self.timed_out || self.is_transient()
+    }
+
     /// The plugin rejects the version, a field, the environment or the configuration.
     pub fn is_permanent(&self) -> bool {
         matches!(self.code, Some(1 | 2 | 4 | 6 | 7))
@@ -92,6 +112,7 @@ impl Runner<'_> {
         ];
         if verb != Verb::Gc {
             env.push(("CNI_CONTAINERID", attachment.container.clone().into()));
+            env.push(("CNI_ARGS", arguments()));
             env.push(("CNI_IFNAME", INTERFACE.into()));
             env.extend(netns.map(|netns| ("CNI_NETNS", netns.path().into())));
         }
@@ -111,10 +132,13 @@ impl Runner<'_> {
         stdin: String,
     ) -> Result<Output, Fault> {
         env.push(("PATH", path()));
+        let own = env.into_iter().map(|(key, value)| (key.into(), value));
+        let is_inherited = |name: &OsString| !OWN_VARIABLES.iter().any(|own| name == own);
+        let inherited = std::env::vars_os().filter(|(name, _)| is_inherited(name));
         let helper = Helper {
             program: program.into(),
             args: args.iter().map(OsString::from).collect(),
-            env: (env.into_iter().map(|(key, value)| (key.into(), value))).collect(),
+            env: own.chain(inherited).collect(),
             stdin: stdin.into(),
             placement: self.placement.clone(),
             deadline: self.deadline,
@@ -132,6 +156,13 @@ impl Runner<'_> {
             error => error.to_string().into(),
         })
     }
+}
+
+/// Without `IgnoreUnknown`, a plugin refuses an argument that is meant for another in its chain.
+fn arguments() -> OsString {
+    let given = std::env::var_os("CNI_ARGS").filter(|given| !given.is_empty());
+    let all = ["IgnoreUnknown=1".into()].into_iter().chain(given);
+    Vec::from_iter(all).join(";".as_ref())
 }
 
 fn path() -> OsString {

@@ -3,6 +3,7 @@
 mod attachment;
 mod bridge;
 mod config;
+mod error;
 #[cfg(any(test, feature = "internals"))]
 pub mod fuzz;
 mod host_local;
@@ -21,7 +22,10 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::{
+    sync::{Semaphore, SemaphorePermit},
+    time::{Instant, sleep},
+};
 
 pub use self::{
     attachment::{Attachment, Dns},
@@ -31,6 +35,7 @@ use self::{
     attachment::{Object, Plugin, Version},
     bridge::Bridge,
     config::Config,
+    error::Error,
     invoke::{Fault, Runner, Verb},
     roll::Roll,
 };
@@ -42,6 +47,9 @@ use crate::{
 
 /// GC is nobody's concern, so it may delay a container's end only this long for each plugin.
 const GC_DEADLINE: Duration = Duration::from_secs(5);
+/// The pauses before an ADD is tried again.
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const LONGEST_RETRY: Duration = Duration::from_secs(2);
 
 /// One for each engine. Making it touches nothing on the host.
 pub struct Cni {
@@ -82,22 +90,22 @@ impl Cni {
     /// be recorded before [`Self::add`].
     pub fn resolve(&self, id: &Id, network: &str, spec: &Spec) -> Result<Attachment, Failure> {
         let attachment = self.attachment(id, network, spec);
-        attachment.map_err(|message| Failure::new(Stage::Isolating, message))
+        attachment.map_err(|error| Failure::new(Stage::Isolating, error.to_string()))
     }
 
     /// A file of the same name replaces the built-in network.
-    fn config(&self, network: &str) -> Result<(Config, bool), String> {
+    fn config(&self, network: &str) -> Result<(Config, bool), Error> {
         match config::find(&self.conf_dirs, network) {
             Ok(config) => Ok((config, false)),
-            Err(missing) if network == bridge::NAME && missing.unusable.is_none() => {
+            Err(Error::Unknown { .. }) if network == bridge::NAME => {
                 config::program(host_local::NAME, &self.bin_dirs)?;
                 Ok((self.bridge.config(), true))
             }
-            Err(missing) => Err(missing.explain(&self.conf_dirs, network)),
+            Err(error) => Err(error),
         }
     }
 
-    fn attachment(&self, id: &Id, network: &str, spec: &Spec) -> Result<Attachment, String> {
+    fn attachment(&self, id: &Id, network: &str, spec: &Spec) -> Result<Attachment, Error> {
         let (mut config, built_in) = self.config(network)?;
         let mut arguments = spec.network_args.clone();
         if !spec.publish.is_empty() {
@@ -111,10 +119,10 @@ impl Cni {
             }
         }
         if let Some(name) = arguments.keys().find(|name| !config.accepts(name)) {
-            return Err(format!(
-                "no plugin of the CNI network {network:?} takes the argument {name:?} \
-                 (add it to the \"capabilities\" of one)"
-            ));
+            return Err(Error::UnusedArgument {
+                network: network.into(),
+                name: name.clone(),
+            });
         }
         let bind = |plugin| config::bind(plugin, &arguments, &self.bin_dirs);
         Ok(Attachment {
@@ -152,20 +160,19 @@ impl Cni {
             progress("the firewall rules of the bridge network");
             let config = self.bridge.prepare(runner).await;
             attachment.plugins[0].config =
-                config.map_err(|it| Failure::new(Stage::Isolating, it))?;
+                config.map_err(|it| Failure::new(Stage::Isolating, it.to_string()))?;
         }
         roll.enter(&attachment.container).map_err(no_roll)?;
         for index in 0..attachment.plugins.len() {
             attachment.reached = Some(index + 1);
             let plugin = &attachment.plugins[index];
             progress(&step(plugin, Verb::Add));
-            let request = attachment.request(plugin, true);
-            let answer = runner.plugin(Verb::Add, attachment, plugin, Some(netns), request);
+            let answer = add_retrying(runner, attachment, plugin, netns);
             match answer.await.and_then(|stdout| invoke::result(&stdout)) {
                 Ok(result) => attachment.result = Some(result),
                 Err(fault) => {
                     let failure = failure(plugin, Verb::Add, &fault);
-                    attachment.refusal = (!fault.timed_out).then_some(fault.message);
+                    attachment.refusal = (!fault.may_pass()).then_some(fault.message);
                     return Err(failure);
                 }
             }
@@ -279,6 +286,36 @@ impl Cni {
             all.insert(network.into(), Rc::downgrade(&lanes));
             lanes
         })
+    }
+}
+
+/// Asks again, for as long as one run may take, while the plugin answers "try again later".
+async fn add_retrying(
+    runner: Runner<'_>,
+    attachment: &Attachment,
+    plugin: &Plugin,
+    netns: &Netns,
+) -> Result<Vec<u8>, Fault> {
+    let run = |verb, with_result| {
+        let request = attachment.request(plugin, with_result);
+        runner.plugin(verb, attachment, plugin, Some(netns), request)
+    };
+    let (began, mut pause) = (Instant::now(), FIRST_RETRY);
+    loop {
+        let fault = match run(Verb::Add, true).await {
+            Err(fault) if fault.is_transient() && began.elapsed() + pause < runner.deadline => {
+                fault
+            }
+            answer => return answer,
+        };
+        // The specification allows no second ADD without a DEL in between.
+        match run(Verb::Del, attachment.version >= Version::V0_4).await {
+            Err(refusal) if !refusal.is_transient() && !refusal.container_is_unknown() => {
+                return Err(fault);
+            }
+            _ => sleep(pause).await,
+        }
+        pause = (pause * 2).min(LONGEST_RETRY);
     }
 }
 

@@ -7,7 +7,7 @@ use crate::harness::*;
 
 #[test]
 fn a_bad_plugin_fails_the_start_and_what_was_added_is_deleted() {
-    let reply = r#"echo '{"code": 11, "msg": "no lease", "details": "pool is empty"}'; exit 1"#;
+    let reply = r#"echo '{"code": 999, "msg": "no lease", "details": "pool is empty"}'; exit 1"#;
     let cases = [
         (reply, "no lease; pool is empty"),
         ("printf 'two\\nlines' >&2; exit 3", "exit code 3: two lines"),
@@ -35,6 +35,23 @@ fn a_bad_plugin_fails_the_start_and_what_was_added_is_deleted() {
             ["ADD good", "ADD bad", "DEL bad", "DEL good"]
         );
     }
+}
+
+const TRY_LATER: &str = r#"echo '{"code": 11, "msg": "starting up"}'; exit 1"#;
+
+#[test]
+fn a_plugin_that_says_try_again_later_is_asked_again_after_a_del() {
+    let rig = Rig::new();
+    let cni = Cni::new(&rig);
+    cni.network("net", &["good", "late"]);
+    cni.on("late.ADD", &format!("rm $home/late.ADD; {TRY_LATER}"));
+    rig.run(&cni.flags(&["--network", "net", "true"])).ok();
+    let added = ["ADD good", "ADD late", "DEL late", "ADD late"];
+    assert_eq!(cni.history()[..4], added);
+
+    cni.on("late.ADD", TRY_LATER);
+    let ran = rig.run(&cni.flags(&["--cni-timeout=1s", "--network", "net", "true"]));
+    ran.fails(125, "CNI plugin late (ADD): starting up");
 }
 
 #[test]

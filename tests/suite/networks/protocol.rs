@@ -63,6 +63,25 @@ fn plugins_get_the_containers_own_namespace() {
 }
 
 #[test]
+fn plugins_inherit_the_environment_and_get_arguments() {
+    let rig = Rig::new();
+    let cni = Cni::new(&rig);
+    cni.network("net", &["only"]);
+    let report = r#"echo "$KUBECONFIG $CNI_IFNAME $CNI_ARGS" > $home/../seen"#;
+    cni.on("only.ADD", report);
+    let mut run = rig.sortie(&["run"]);
+    run.args(cni.flags(&["--network", "net", "true"]));
+    let variables = [
+        ("KUBECONFIG", "/k"),
+        ("CNI_IFNAME", "x"),
+        ("CNI_ARGS", "A=1"),
+    ];
+    run.envs(variables).finish().ok();
+    let seen = fs::read_to_string(rig.path("seen")).unwrap();
+    assert_eq!(seen, "/k eth0 IgnoreUnknown=1;A=1\n");
+}
+
+#[test]
 fn names_come_from_the_result() {
     let rig = Rig::new();
     let cni = Cni::new(&rig);
