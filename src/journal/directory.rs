@@ -66,15 +66,29 @@ impl Directory {
                 let mut builder = DirBuilder::new();
                 (builder.recursive(true).mode(0o700)).create(path.join(folder))?;
             }
-            Ok(Self {
-                containers: File::open(path.join(CONTAINERS))?.into(),
-                path: path.into(),
-            })
+            Self::at(path)
         };
-        open().map_err(|error| {
-            let mut failure = Failure::io(Stage::Queued, format!("cannot use {path:?}"), error);
-            failure.message += " (choose another directory with --dir or SORTIE_DIR)";
-            failure
+        open().map_err(|error| unusable(path, error))
+    }
+
+    /// For a reader: makes and changes nothing. `None` if no sortie has used `path` yet.
+    pub fn open_existing(path: &Path) -> Result<Option<Self>, Failure> {
+        let open = || {
+            for name in [MARKER, ENGINES, TRASH] {
+                path.join(name).symlink_metadata()?;
+            }
+            Self::at(path.canonicalize()?)
+        };
+        match open() {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            opened => opened.map(Some).map_err(|error| unusable(path, error)),
+        }
+    }
+
+    fn at(path: PathBuf) -> io::Result<Self> {
+        Ok(Self {
+            containers: File::open(path.join(CONTAINERS))?.into(),
+            path: path.into(),
         })
     }
 
@@ -135,11 +149,17 @@ impl Directory {
         Ok(owner()?.unwrap_or_else(damaged))
     }
 
+    /// [`lookup`](Self::lookup), with the failure in words for a user.
+    pub fn read(&self, id: &Id) -> Result<Lookup, Failure> {
+        let what = format_args!("cannot read the record of {id}");
+        (self.lookup(id)).map_err(|error| Failure::io(Stage::Recovering, what, error))
+    }
+
     /// Frees an id in one step, and returns where its files now wait to be removed.
     pub fn discard(&self, id: &Id) -> io::Result<PathBuf> {
-        let grave = self.path.join(TRASH).join(Id::generate().as_str());
-        fs::rename(self.container(id), &grave)?;
-        Ok(grave)
+        let discarded = self.path.join(TRASH).join(Id::generate().as_str());
+        fs::rename(self.container(id), &discarded)?;
+        Ok(discarded)
     }
 
     /// What was discarded and is not yet removed.
@@ -147,6 +167,12 @@ impl Directory {
         let entries = fs::read_dir(self.path.join(TRASH))?;
         entries.map(|entry| Ok(entry?.path())).collect()
     }
+}
+
+fn unusable(path: &Path, error: io::Error) -> Failure {
+    let mut failure = Failure::io(Stage::Queued, format!("cannot use {path:?}"), error);
+    failure.message += " (choose another directory with --dir or SORTIE_DIR)";
+    failure
 }
 
 /// Marks a directory as sortie's, unless somebody else's files are where sortie would delete them.
