@@ -1,5 +1,7 @@
 //! Capabilities by name. A set has one bit for each capability's number.
 
+use super::{ValueError, spelling};
+
 /// In the kernel's order, without `CAP_`.
 const NAMES: [&str; 41] = [
     "CHOWN",
@@ -75,7 +77,7 @@ pub const fn known(names: &[&str]) -> u64 {
 }
 
 /// The bit of `CAP_NET_RAW`, `net_raw` or `net-raw`; every bit for `ALL`.
-pub fn parse(name: &str) -> Result<u64, String> {
+pub fn parse(name: &str) -> Result<u64, ValueError> {
     let upper = name.trim().to_ascii_uppercase().replace('-', "_");
     let bare = upper.strip_prefix("CAP_").unwrap_or(&upper);
     if bare == "ALL" {
@@ -85,9 +87,9 @@ pub fn parse(name: &str) -> Result<u64, String> {
         return Ok(1 << number);
     }
     let shown: String = bare.chars().take(40).collect();
-    Err(match super::text::nearest(bare, NAMES) {
-        Some(nearest) => format!("{shown:?} is not a capability: did you mean {nearest}?"),
-        None => format!("{shown:?} is not a capability: see capabilities(7)"),
+    Err(match spelling::nearest(bare, NAMES) {
+        Some(nearest) => ValueError::MisspelledCapability(shown, nearest),
+        None => ValueError::Capability(shown),
     })
 }
 
@@ -103,7 +105,7 @@ pub fn adjusted(add: &[String], drop: &[String]) -> Result<u64, String> {
 }
 
 /// Whether `ALL` is among the names, and the set of the others.
-fn split_all(names: &[String]) -> Result<(bool, u64), String> {
+fn split_all(names: &[String]) -> Result<(bool, u64), ValueError> {
     names.iter().try_fold((false, 0), |(all, set), name| {
         Ok(match parse(name)? {
             ALL => (true, set),
@@ -137,7 +139,12 @@ mod tests {
             assert_eq!(parse(name), Ok(1 << 21));
         }
         assert_eq!(parse("CHECKPOINT_RESTORE"), Ok(1 << 40));
-        assert!(parse("NET_RW").unwrap_err().ends_with("NET_RAW?"));
+        assert!(
+            parse("NET_RW")
+                .unwrap_err()
+                .to_string()
+                .ends_with("NET_RAW?")
+        );
         let sum: u64 = names(ALL).map(|name| parse(&name).unwrap()).sum();
         assert_eq!(sum, ALL);
     }

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr, sync::Arc};
 
-use super::text_form::serde_as_text;
+use super::{ValueError, text_form::serde_as_text};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Id(Arc<str>);
@@ -27,9 +27,9 @@ fn rand_bits() -> u64 {
 }
 
 impl FromStr for Id {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         let allowed = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
         if text.len() <= Self::MAX_LENGTH
             && text.starts_with(|c: char| c.is_ascii_alphanumeric())
@@ -38,9 +38,7 @@ impl FromStr for Id {
             return Ok(Self(text.into()));
         }
         let shown: String = text.chars().take(Self::MAX_LENGTH + 1).collect();
-        Err(format!(
-            "{shown:?} is not an id: use 1 to 128 of A-Za-z0-9_.-, starting with a letter or digit"
-        ))
+        Err(ValueError::Id(shown))
     }
 }
 

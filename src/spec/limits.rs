@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cpus, Size, Span};
+use super::{Cpus, Pids, Size, Span};
 
 /// Declares each limit once: as an optional field, and as a part of [`Limits::merged`].
 macro_rules! limits {
@@ -40,7 +40,7 @@ limits! {
     cpuset_cpus: String,
     /// The memory nodes to allocate from.
     cpuset_mems: String,
-    pids: u64,
+    pids: Pids,
     time: Span,
     cpu_time: Span,
     /// Relative weight of block I/O, from 10 to 1000.

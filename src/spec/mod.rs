@@ -3,22 +3,27 @@
 pub mod blueprint;
 pub mod bundle;
 pub mod capability;
+mod diagnose;
 mod id;
 mod limits;
 mod network;
 mod parse;
 mod paths;
+mod redact;
 mod request;
 pub mod resources;
 mod signal;
+pub mod spelling;
 mod status;
 #[cfg(test)]
 mod tests;
 pub mod text;
 mod text_form;
 mod time;
+mod ulimit;
 mod units;
 mod validate;
+mod value_error;
 
 pub use id::Id;
 pub use limits::Limits;
@@ -28,4 +33,6 @@ pub use request::*;
 pub use signal::Signal;
 pub use status::*;
 pub use time::Timestamp;
-pub use units::{Cpus, Size, Span};
+pub use ulimit::{Ulimit, Ulimits};
+pub use units::{Cpus, Pids, Size, Span};
+pub use value_error::ValueError;

@@ -4,7 +4,7 @@ use std::{fmt, net::IpAddr, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Id, text_form::serde_as_text};
+use super::{Id, ValueError, text_form::serde_as_text};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Network {
@@ -17,17 +17,15 @@ pub enum Network {
 }
 
 impl FromStr for Network {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         match text.trim() {
             "none" => Ok(Self::None),
             "host" => Ok(Self::Host),
             // CNI allows the same characters in a name as sortie does in an id.
             name if name.parse::<Id>().is_ok() => Ok(Self::Cni(name.into())),
-            _ => Err(format!(
-                "{text:?} is not none, host or the name of a CNI network"
-            )),
+            _ => Err(ValueError::Network(text.into())),
         }
     }
 }
@@ -60,15 +58,13 @@ impl PortRange {
 }
 
 impl FromStr for PortRange {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         let (first, last) = text.split_once('-').unwrap_or((text, text));
         match (port(first), port(last)) {
             (Some(first), Some(last)) if first <= last => Ok(Self { first, last }),
-            _ => Err(format!(
-                "{text:?} is not a port from 1 to 65535 or a rising range such as 31000-31005"
-            )),
+            _ => Err(ValueError::PortRange(text.into())),
         }
     }
 }
@@ -128,12 +124,10 @@ impl Publish {
 }
 
 impl FromStr for Publish {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        Self::parse(text).ok_or_else(|| {
-            format!("{text:?} is not [HOST_IP:]HOST_PORT:CONTAINER_PORT[/tcp|udp|sctp]")
-        })
+    fn from_str(text: &str) -> Result<Self, ValueError> {
+        Self::parse(text).ok_or_else(|| ValueError::Publish(text.into()))
     }
 }
 

@@ -2,7 +2,11 @@
 
 use serde::de::DeserializeOwned;
 
-use super::{Size, Spec, text};
+use super::{
+    Size, Spec,
+    diagnose::{Mismatch, Reader},
+    spelling, text,
+};
 
 /// Why a spec was refused, in one line.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -67,64 +71,43 @@ pub fn from_json<T: DeserializeOwned>(json: &[u8]) -> Result<T, SpecError> {
             "expected a JSON object, as in {example}"
         )));
     }
-    // Tracking the path costs an allocation for each field, so it is done only for an error.
-    serde_json::from_str(&json).map_err(|plain| {
-        let mut input = serde_json::Deserializer::from_str(&json);
-        match serde_path_to_error::deserialize::<_, T>(&mut input) {
-            Err(error) => explain(&error.path().to_string(), error.inner()),
-            Ok(_) => explain("", &plain),
+    serde_json::from_str(&json).map_err(|error| explain::<T>(&json, &error))
+}
+
+/// Finding the field costs a second reading, so it is done only for an error.
+fn explain<T: DeserializeOwned>(json: &str, error: &serde_json::Error) -> SpecError {
+    let value = match serde_json::from_str(json) {
+        Ok(value) => value,
+        Err(error) => return located("invalid JSON", &error),
+    };
+    let Err(error) = serde_path_to_error::deserialize::<_, T>(Reader(&value)) else {
+        // Such as a field that is given twice, of which `value` has the last.
+        return located("a mistake", error);
+    };
+    let field = error.path().to_string();
+    let reason = match error.into_inner() {
+        Mismatch::UnknownField { given, known } => suggest(&given, known),
+        Mismatch::NotAList { .. } if matches!(&*field, "command" | "entrypoint") => {
+            r#"write a list of words, such as ["sh", "-c", "echo hello"]"#.into()
         }
-    })
+        mismatch => mismatch.to_string(),
+    };
+    SpecError::at(&field, &reason)
 }
 
-fn explain(field: &str, error: &serde_json::Error) -> SpecError {
-    let text = error.to_string();
-    let (reason, _) = text.rsplit_once(" at line ").unwrap_or((&text, ""));
-    if !error.is_data() {
-        let place = match (error.line(), error.column()) {
-            (1, column) => format!("column {column}"),
-            (line, column) => format!("line {line}, column {column}"),
-        };
-        return SpecError::at("", &format!("invalid JSON at {place}: {reason}"));
-    }
-    if matches!(field, "command" | "entrypoint") && reason.ends_with("expected a sequence") {
-        let reason = r#"write a list of words, such as ["sh", "-c", "echo hello"]"#;
-        return SpecError::at(field, reason);
-    }
-    SpecError::at(
-        field,
-        &suggest(reason).unwrap_or_else(|| in_json_words(reason)),
-    )
+/// Puts the place first, and leaves out the line where there is only one, as in a batch.
+fn located(what: &str, error: &serde_json::Error) -> SpecError {
+    let (text, line, column) = (error.to_string(), error.line(), error.column());
+    let reason = text.trim_end_matches(&format!(" at line {line} column {column}"));
+    let place = match line {
+        1 => format!("column {column}"),
+        _ => format!("line {line}, column {column}"),
+    };
+    SpecError::at("", &format!("{what} at {place}: {reason}"))
 }
 
-/// Serde says what it expected by Rust's names.
-fn in_json_words(reason: &str) -> String {
-    let Some((found, expected)) = reason.rsplit_once(", expected ") else {
-        return reason.into();
-    };
-    let expected = match expected {
-        "a sequence" => "a list",
-        "a boolean" => "true or false",
-        "path string" => "a path",
-        "i64" => "a whole number",
-        "u16" => "a whole number from 0 to 65535",
-        "u32" | "u64" => "a whole number, not negative",
-        _ if expected == "a map" || expected.starts_with("struct ") => "an object",
-        _ => expected,
-    };
-    let found = match found {
-        "invalid type: sequence" => "invalid type: list",
-        "invalid type: map" => "invalid type: object",
-        _ => found,
-    };
-    format!("{found}, expected {expected}")
-}
-
-/// Rewrites serde's "unknown field `a`, expected one of `b`, `c`" to name the nearest, if one is near.
-fn suggest(reason: &str) -> Option<String> {
-    let rest = reason.strip_prefix("unknown field `")?;
-    let (given, expected) = rest.rsplit_once("`, expected ")?;
-    let known: Vec<&str> = expected.split('`').skip(1).step_by(2).collect();
+/// Names the field that was meant, or else all of them.
+fn suggest(given: &str, known: &[&'static str]) -> String {
     let plain: String = given.chars().take(64).collect();
     let plain = plain.trim().to_lowercase().replace('-', "_");
     let synonyms = SYNONYMS
@@ -135,10 +118,8 @@ fn suggest(reason: &str) -> Option<String> {
         let here = |name, shown| known.contains(&name).then_some(shown);
         here(outer, field).or(here(inner, inner))
     });
-    Some(
-        match synonym.or_else(|| text::nearest(&plain, known.iter().copied())) {
-            Some(nearest) => format!("unknown field; did you mean {nearest}?"),
-            None => format!("unknown field; the fields are {}", known.join(", ")),
-        },
-    )
+    match synonym.or_else(|| spelling::nearest(&plain, known.iter().copied())) {
+        Some(nearest) => format!("unknown field; did you mean {nearest}?"),
+        None => format!("unknown field; the fields are {}", known.join(", ")),
+    }
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
-    Id, Limits, Network, PortRange, Publish, Signal, Size, Span, Timestamp,
+    Id, Limits, Network, PortRange, Publish, Signal, Size, Span, Timestamp, Ulimits,
     blueprint::{IdMap, TerminalSize},
 };
 
@@ -62,7 +62,7 @@ sparse! {
         collect: Vec<Collect>,
         limits: Limits,
         /// By name without `RLIMIT_`, such as `nofile`.
-        ulimits: BTreeMap<String, Ulimit>,
+        ulimits: Ulimits,
         log_rotate: Option<LogRotate>,
         network: Network,
         publish: Vec<Publish>,
@@ -91,6 +91,18 @@ impl Spec {
     pub const MAX_BYTES: usize = 1 << 20;
     pub const DEFAULT_STOP_GRACE: Duration = Duration::from_secs(10);
     pub const UNCONFINED: &str = "unconfined";
+
+    /// The first field but `id` in which they differ as they are stored, where `64m` and
+    /// `67108864` are the same.
+    pub fn first_difference(&self, other: &Self) -> Option<String> {
+        let fields = |spec: &Self| match serde_json::to_value(spec) {
+            Ok(serde_json::Value::Object(fields)) => fields,
+            _ => serde_json::Map::new(),
+        };
+        let (first, second) = (fields(self), fields(other));
+        let mut names = first.keys().chain(second.keys());
+        (names.find(|name| *name != "id" && first.get(*name) != second.get(*name))).cloned()
+    }
 
     /// A bundle is followed exactly, so it gets an init only when asked.
     pub fn has_init(&self) -> bool {
@@ -201,36 +213,6 @@ pub struct Collect {
     pub to: PathBuf,
     #[serde(default, skip_serializing_if = "is_default")]
     pub max_bytes: Option<Size>,
-}
-
-/// A resource limit, where -1 is none.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Ulimit {
-    pub soft: i64,
-    pub hard: i64,
-}
-
-impl Ulimit {
-    /// In the order of their `RLIMIT_*` numbers.
-    pub const NAMES: [&str; 16] = [
-        "cpu",
-        "fsize",
-        "data",
-        "stack",
-        "core",
-        "rss",
-        "nproc",
-        "nofile",
-        "memlock",
-        "as",
-        "locks",
-        "sigpending",
-        "msgqueue",
-        "nice",
-        "rtprio",
-        "rttime",
-    ];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

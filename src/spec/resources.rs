@@ -75,7 +75,11 @@ impl Resources {
         self.cpu_shares = limits.cpu_shares.or(self.cpu_shares);
         self.cpuset_cpus = limits.cpuset_cpus.clone().or(self.cpuset_cpus);
         self.cpuset_mems = limits.cpuset_mems.clone().or(self.cpuset_mems);
-        self.pids = limits.pids.map(Bound::At).or(self.pids);
+        let pids = limits.pids.map(|pids| match pids {
+            super::Pids::UNLIMITED => Bound::Unlimited,
+            super::Pids(count) => Bound::At(count),
+        });
+        self.pids = pids.or(self.pids);
         self.blkio_weight = limits.blkio_weight.or(self.blkio_weight);
         for (path, rate) in limits.device_read_bps.iter().flatten() {
             self.throttle(path, ThrottleKind::ReadBytes, rate.0)?;
@@ -192,7 +196,17 @@ impl DeviceRule {
     /// What every container may use: the [standard nodes](super::blueprint::Node::standard),
     /// `ptmx` and its own terminals.
     pub fn standard() -> impl Iterator<Item = Self> {
-        let nodes = [(1, 3), (1, 5), (1, 7), (1, 8), (1, 9), (5, 0), (5, 2)];
+        // As in runc, the last is `/dev/net/tun`, of use only with its node and `CAP_NET_ADMIN`.
+        let nodes = [
+            (1, 3),
+            (1, 5),
+            (1, 7),
+            (1, 8),
+            (1, 9),
+            (5, 0),
+            (5, 2),
+            (10, 200),
+        ];
         let nodes = nodes.into_iter().map(|(major, minor)| (major, Some(minor)));
         nodes.chain([(136, None)]).map(|(major, minor)| Self {
             allow: true,

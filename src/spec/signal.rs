@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use super::text_form::serde_as_text;
+use super::{ValueError, text_form::serde_as_text};
 
 /// A signal from 1 to 64.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,9 +31,9 @@ impl Signal {
 }
 
 impl FromStr for Signal {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         let upper = text.trim().to_ascii_uppercase();
         let name = upper.strip_prefix("SIG").unwrap_or(&upper);
         let real_time = |prefix, base: i32| match name.strip_prefix(prefix)? {
@@ -49,9 +49,7 @@ impl FromStr for Signal {
             .or_else(|| real_time("RTMAX", RTMAX))
             .or_else(|| upper.parse().ok())
             .and_then(Self::from_number)
-            .ok_or_else(|| {
-                format!("{text:?} is not a signal: write a name such as TERM, or 1 to 64")
-            })
+            .ok_or_else(|| ValueError::Signal(text.into()))
     }
 }
 

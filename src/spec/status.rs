@@ -82,11 +82,37 @@ impl Status {
         }
     }
 
+    /// Tells a caller's own launches from older ones of the same id.
+    pub fn is_queued_since(&self, began: Timestamp) -> bool {
+        let queued = self.times.get(&State::Queued);
+        queued.is_some_and(|time| (began..=Timestamp::now()).contains(time))
+    }
+
+    /// `stopped_by` in its parts, if that is why it ended.
+    pub fn stopper(&self) -> Option<Stopper> {
+        let by = self.stopped_by.as_deref();
+        let by = by.filter(|_| self.outcome == Some(Outcome::Stopped))?;
+        match by.split_once(':') {
+            Some(("parent", id)) => id.parse().ok().map(Stopper::Parent),
+            Some(("child", id)) => id.parse().ok().map(Stopper::Child),
+            _ => Some(Stopper::Client),
+        }
+    }
+
     /// Whether those who wait are answered: it is finished, or its cleanup is past its deadline.
     pub fn is_settled(&self) -> bool {
         let overdue = self.blocked_on.as_ref().is_some_and(|on| on.overdue);
         self.state == State::Finished || (self.outcome.is_some() && overdue)
     }
+}
+
+/// Who stopped a container.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Stopper {
+    Client,
+    Parent(Id),
+    /// An essential one, by ending.
+    Child(Id),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -195,9 +221,9 @@ impl Failure {
 /// An I/O error in lower case and without its number: `no such file or directory`.
 pub fn cause(error: &io::Error) -> String {
     let text = error.to_string();
-    match text.split_once(" (os error") {
-        Some((words, _)) if error.raw_os_error().is_some() => words.to_lowercase(),
-        _ => text,
+    match error.raw_os_error() {
+        Some(number) => (text.trim_end_matches(&format!(" (os error {number})"))).to_lowercase(),
+        None => text,
     }
 }
 

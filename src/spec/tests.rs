@@ -6,21 +6,21 @@ use serde_json::{Value, json};
 use super::*;
 use crate::fuzz::survives_storage;
 
-fn checked(json: &str) -> Result<Spec, String> {
-    let spec: Spec = from_json(json.as_bytes()).map_err(|error| error.0)?;
-    spec.validate().map(|()| spec).map_err(|error| error.0)
+fn checked(json: &str) -> Result<Spec, SpecError> {
+    let spec: Spec = from_json(json.as_bytes())?;
+    spec.validate().map(|()| spec)
 }
 
 /// A spec with a command, and with `fields` besides.
-fn with(fields: Value) -> Result<Spec, String> {
+fn with(fields: Value) -> Result<Spec, SpecError> {
     let mut spec = json!({"command": ["true"]});
     (spec.as_object_mut().unwrap()).extend(fields.as_object().unwrap().clone());
     checked(&spec.to_string())
 }
 
 #[track_caller]
-fn refused(result: Result<Spec, String>, words: &str) {
-    let message = result.map(drop).expect_err(words);
+fn refused(result: Result<Spec, SpecError>, words: &str) {
+    let message = result.map(drop).expect_err(words).0;
     assert!(message.contains(words), "no {words:?} in {message:?}");
     assert!(message.len() < 2000 && !message.contains(char::is_control));
 }
@@ -37,6 +37,7 @@ fn an_unknown_field_gets_the_nearest_known_one() {
             json!({"limits": {"quux": 1}}),
             "unknown field; the fields are memory, ",
         ),
+        (json!({"shm_size": 1}), "unknown field; the fields are"),
         (json!({"Stop-Signal": 1}), "did you mean stop_signal?"),
         (
             json!({"limits": {"timeout": 1}}),
@@ -71,11 +72,69 @@ fn what_is_not_a_spec_is_told_why() {
     );
     refused(with(json!({"limits": 5})), "expected an object");
     refused(
-        with(json!({"limits": {"pids": -1}})),
-        "expected a whole number, not negative",
+        with(json!({"limits": {"blkio_weight": -1}})),
+        "limits.blkio_weight: -1 is not a whole number from 0 to 65535",
+    );
+    refused(
+        checked(r#"{"tty": true, "tty": true}"#),
+        "duplicate field `tty`",
+    );
+    refused(
+        with(json!({"stdin": {"txt": ""}})),
+        "expected `path` or `text`",
+    );
+    refused(
+        with(json!({"tmpfs": [{}]})),
+        "tmpfs[0]: missing field `target`",
     );
     let nested = format!(r#"{{"network_args": {{"a": {}"#, "[".repeat(100_000));
     refused(checked(&nested), "recursion limit");
+}
+
+#[test]
+fn an_error_does_not_quote_the_value_of_a_variable() {
+    for env in [
+        json!({"PIN": 4711}),
+        json!("PIN=4711"),
+        json!({"PIN=4711": ""}),
+    ] {
+        let message = with(json!({"env": env})).unwrap_err().0;
+        assert!(
+            message.starts_with("env") && !message.contains("4711"),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn a_ulimit_takes_the_unit_of_its_resource() {
+    let both = |name: &str, amount: Value| {
+        with(json!({"ulimits": {name: {"soft": amount, "hard": amount}}}))
+    };
+    for (name, amount, expected) in [
+        ("stack", json!("256m"), 256 << 20),
+        ("stack", json!(i64::MAX), i64::MAX),
+        ("core", json!(0), 0),
+        ("cpu", json!("1m"), 60),
+        ("nofile", json!("1024"), 1024),
+        ("memlock", json!("unlimited"), -1),
+    ] {
+        assert_eq!(both(name, amount).unwrap().ulimits[name].soft, expected);
+    }
+    refused(
+        both("nofile", json!("1m")),
+        "nofile: \"1m\" is not a whole number",
+    );
+    refused(both("cpu", json!("1.5s")), "not a whole number");
+}
+
+#[test]
+fn no_limit_on_processes_is_spelled_as_in_docker() {
+    let spec = with(json!({"limits": {"pids": -1}})).unwrap();
+    let resources = resources::Resources::from_limits(&spec.limits).unwrap();
+    assert_eq!(resources.pids, Some(resources::Bound::Unlimited));
+    assert_eq!(json!(spec.limits), json!({"pids": 4_194_304}));
+    refused(with(json!({"limits": {"pids": 0}})), "or -1 for no limit");
 }
 
 #[test]
@@ -94,7 +153,7 @@ fn a_spec_that_cannot_be_meant_is_refused_by_field() {
             "rootfs: \"here\" is not an absolute path",
         ),
         (json!({"command": ["a\0"]}), "NUL"),
-        (json!({"env": {"A=B": ""}}), "env: \"A=B\" is not a name"),
+        (json!({"env": {"A=B": ""}}), "env: \"A=\" is not a name"),
         (json!({"user": "1:"}), "USER:GROUP"),
         (json!({"hostname": "a\nb"}), "hostname"),
         (
@@ -211,6 +270,7 @@ proptest! {
         survives_storage::<Size>(&text);
         survives_storage::<Span>(&text);
         survives_storage::<Cpus>(&text);
+        survives_storage::<Pids>(&text);
     }
 
     #[test]

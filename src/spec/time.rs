@@ -6,7 +6,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::text_form::serde_as_text;
+use super::{ValueError, text_form::serde_as_text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Timestamp(pub SystemTime);
@@ -52,15 +52,14 @@ fn parse(text: &str) -> Option<SystemTime> {
 }
 
 impl FromStr for Timestamp {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         const YEAR_10000: Duration = Duration::from_secs(253_402_300_800);
         let printable = SystemTime::UNIX_EPOCH..SystemTime::UNIX_EPOCH + YEAR_10000;
         let time = parse(text).filter(|time| printable.contains(time));
-        time.map(Self::cut).ok_or_else(|| {
-            format!("{text:?} is not an RFC 3339 time with a zone, such as 2026-01-05T10:00:00Z")
-        })
+        time.map(Self::cut)
+            .ok_or_else(|| ValueError::Timestamp(text.into()))
     }
 }
 

@@ -1,10 +1,10 @@
-//! Sizes, lengths of time and shares of a processor, as people write them.
+//! Sizes, lengths of time, shares of a processor and counts of processes, as people write them.
 
 use std::{fmt, str::FromStr, time::Duration};
 
 use serde::{Serialize, Serializer};
 
-use super::text_form::deserialize_from_text;
+use super::{ValueError, text_form::deserialize_from_text};
 
 /// A number of bytes. Every unit is binary: `64m`, `64MB` and `64 MiB` are the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -22,7 +22,13 @@ impl FromStr for Size {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let invalid = || format!("{text:?} is not a size: write bytes, or 512k, 64m, 1.5g");
+        Ok(Self::parse(text)?)
+    }
+}
+
+impl Size {
+    pub fn parse(text: &str) -> Result<Self, ValueError> {
+        let invalid = || ValueError::Size(text.into());
         let (number, unit) = number_and_unit(text);
         let shift = match unit.to_ascii_lowercase().as_str() {
             "" | "b" => 0,
@@ -40,7 +46,7 @@ impl FromStr for Size {
             _ => return Err(invalid()),
         };
         if bytes > i64::MAX as u128 {
-            return Err(format!("{text:?} is too large: sizes end at 8 EiB"));
+            return Err(ValueError::TooLarge(text.into()));
         }
         Ok(Self(bytes as u64))
     }
@@ -65,9 +71,9 @@ impl Span {
 }
 
 impl FromStr for Span {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         let duration = match number_and_unit(text) {
             (number, "") => number
                 .parse()
@@ -82,10 +88,8 @@ impl FromStr for Span {
                 let micros = (duration.as_nanos() as u64 + 500) / 1000;
                 Ok(Self(Duration::from_micros(micros)))
             }
-            Some(_) => Err(format!("{text:?} is too long: times end at 3650 days")),
-            None => Err(format!(
-                "{text:?} is not a time: write seconds, or 250ms, 30s, 1m30s"
-            )),
+            Some(_) => Err(ValueError::TooLong(text.into())),
+            None => Err(ValueError::Span(text.into())),
         }
     }
 }
@@ -118,9 +122,9 @@ impl Cpus {
 }
 
 impl FromStr for Cpus {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         let cores = match number_and_unit(text) {
             (number, "") => number.parse::<f64>().ok(),
             (number, "m") => number.parse::<f64>().ok().map(|milli| milli / 1000.0),
@@ -131,9 +135,7 @@ impl FromStr for Cpus {
             Some(cores) => Ok(Self {
                 quota_us: (cores * Self::PERIOD_US as f64).round() as u64,
             }),
-            None => Err(format!(
-                "{text:?} is not a number of CPUs from 0.01 to 100000, such as 0.5"
-            )),
+            None => Err(ValueError::Cpus(text.into())),
         }
     }
 }
@@ -144,6 +146,27 @@ impl Serialize for Cpus {
     }
 }
 
+/// A limit on processes and threads. As in Docker, -1 is none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Pids(pub u64);
+
+impl Pids {
+    /// The kernel's ceiling on `pid_max`. As a number, every release of the engine takes it.
+    pub const UNLIMITED: Self = Self(4 << 20);
+}
+
+impl FromStr for Pids {
+    type Err = ValueError;
+
+    fn from_str(text: &str) -> Result<Self, ValueError> {
+        match text.trim() {
+            "-1" | "unlimited" => Ok(Self::UNLIMITED),
+            number => (number.parse().map(Self)).map_err(|_| ValueError::Pids(text.into())),
+        }
+    }
+}
+
+deserialize_from_text!(Pids, "a number of processes, or -1");
 deserialize_from_text!(Size, "bytes, or a size such as \"64m\"");
 deserialize_from_text!(Span, "seconds, or a time such as \"1m30s\"");
 deserialize_from_text!(Cpus, "a number of CPUs such as 0.5");

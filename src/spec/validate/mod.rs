@@ -10,8 +10,8 @@ use std::{
 use values::*;
 
 use super::{
-    ExecSpec, Fetch, Limits, Mount, MountFrom, Network, Size, Span, Spec, SpecError, Stdin, Ulimit,
-    Update, Userns, blueprint::IdMap, capability,
+    ExecSpec, Fetch, Limits, Mount, MountFrom, Network, Pids, Size, Span, Spec, SpecError, Stdin,
+    Ulimit, Update, Userns, blueprint::IdMap, capability,
 };
 
 const SANDBOX: &str = "/sandbox";
@@ -20,10 +20,9 @@ const MAX_LABELS: usize = 256;
 const MAX_NAME_BYTES: usize = 256;
 const MAX_VALUE_BYTES: usize = 8192;
 const MAX_NESTING: usize = 16;
-/// These three are the kernel's.
+/// These two are the kernel's.
 const MAX_HOSTNAME_BYTES: usize = 64;
 const MAX_ID_RANGES: usize = 340;
-const MAX_PIDS: u64 = 4 << 20;
 
 impl Spec {
     /// Host paths must be absolute by now: see [`Spec::make_absolute`].
@@ -177,7 +176,7 @@ impl Spec {
         for (field, names) in [("cap_add", &self.cap_add), ("cap_drop", &self.cap_drop)] {
             each(field, names, |name| match capability::parse(name) {
                 Ok(_) => Ok(()),
-                Err(reason) => Err(SpecError::at(field, &reason)),
+                Err(reason) => Err(SpecError::at(field, &reason.to_string())),
             })?;
         }
         each("seccomp", &self.seccomp, |profile| {
@@ -220,7 +219,13 @@ impl Limits {
         above_zero("limits.disk", self.disk.map(|size| size.0))?;
         above_zero("limits.time", self.time.map(nanoseconds))?;
         above_zero("limits.cpu_time", self.cpu_time.map(nanoseconds))?;
-        within("limits.pids", self.pids, 1..=MAX_PIDS)?;
+        let pids = self.pids.map(|Pids(count)| count);
+        require(
+            pids != Some(0),
+            "limits.pids",
+            "it must be above 0, or -1 for no limit",
+        )?;
+        within("limits.pids", pids, 1..=Pids::UNLIMITED.0)?;
         within("limits.cpu_shares", self.cpu_shares, 2..=262_144)?;
         within("limits.blkio_weight", self.blkio_weight, 10..=1000)?;
         if let (Some(kept), Some(most)) = (self.memory_reservation, self.memory) {

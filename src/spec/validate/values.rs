@@ -66,7 +66,9 @@ pub fn name(field: &str, name: &str, most: usize) -> Checked {
 
 /// The name of a variable or a label, which `NAME=VALUE` must be able to spell.
 pub fn key(field: &str, key: &str, most: usize) -> Checked {
-    let reason = format_args!("{key:?} is not a name: it is empty or has a = in it");
+    // What follows a = may be a secret.
+    let shown = key.split_inclusive('=').next().unwrap_or_default();
+    let reason = format_args!("{shown:?} is not a name: it is empty or has a = in it");
     require(!key.is_empty() && !key.contains('='), field, reason)?;
     text(field, key, most)
 }
