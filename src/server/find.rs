@@ -1,11 +1,11 @@
 //! From an id to its container, wherever that is, and on to its engine.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{
-    ANSWER_DEADLINE, ApiError, Code, Front, PATIENCE, Phase,
+    ANSWER_DEADLINE, ApiError, Code, Front, Phase, RECOVERY_TIMEOUT,
     fleet::Engine,
     index::{Known, View, Watch},
 };
@@ -16,7 +16,7 @@ use crate::{
     },
     journal::{Directory, EngineName, Lookup, Role, Seat},
     ring::shortage,
-    spec::{Id, Signal, Status, cause},
+    spec::{Failure, Id, Signal, Stage, Status},
 };
 
 /// Between two looks at the directory, where nothing announces a change.
@@ -52,17 +52,18 @@ enum Stored {
     Abandoned(EngineName),
 }
 
-fn read(directory: &Directory, id: &Id) -> io::Result<Stored> {
+fn read(directory: &Directory, id: &Id) -> Result<Stored, Failure> {
     let found = |record, place| {
         let view = View::new(record);
         Stored::Found(Found { view, place })
     };
-    Ok(match directory.lookup(id)? {
+    Ok(match directory.read(id)? {
         Lookup::Absent => Stored::Absent,
         Lookup::Finished(record) => found(*record, Place::Finished),
         Lookup::Damaged(reason) => Stored::Damaged(reason),
         Lookup::Live(Some(owner)) if owner.role() == Role::Foreground => {
-            let seat = shortage::apart(Seat::take_existing(directory, &owner))?;
+            let seat = shortage::apart(Seat::take_existing(directory, &owner))
+                .map_err(Stage::Recovering.cannot("find its engine"))?;
             if !matches!(seat, Ok(None)) {
                 return Ok(Stored::Abandoned(owner));
             }
@@ -80,7 +81,7 @@ impl Front {
     /// `None` only if the id is certainly free.
     pub(super) async fn look(&self, id: &Id) -> Result<Option<Found>, ApiError> {
         self.reached(Phase::Serving).await;
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + RECOVERY_TIMEOUT;
         loop {
             let known = self.index.lock().get(id);
             let (view, place) = match known {
@@ -93,7 +94,7 @@ impl Front {
                 None => {
                     let wanted = id.clone();
                     let stored = self.on_disk(move |it| read(it, &wanted)).await;
-                    let owner = match stored.map_err(|error| unreadable(id, &error))? {
+                    let owner = match stored.map_err(unreadable)? {
                         Stored::Absent => return Ok(None),
                         Stored::Found(found) => return Ok(Some(found)),
                         Stored::Damaged(reason) => return Err(damaged(id, &reason)),
@@ -140,7 +141,7 @@ impl Front {
     /// Gives a command to the container's engine, and again to its successor if that is safe.
     pub(super) async fn order(&self, id: &Id, command: Command) -> Result<Ordered, ApiError> {
         let repeatable = !matches!(command, Command::Kill { signal, .. } if signal != Signal::KILL);
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + RECOVERY_TIMEOUT;
         loop {
             let found = self.find(id).await?;
             let engine = match &found.place {
@@ -205,9 +206,8 @@ fn in_foreground(id: &Id) -> ApiError {
     ))
 }
 
-fn unreadable(id: &Id, error: &io::Error) -> ApiError {
-    let cause = cause(error);
-    Code::Recovering.because(format!("{id}: cannot read its record: {cause}; try again"))
+fn unreadable(failure: Failure) -> ApiError {
+    Code::Recovering.because(format!("{}; try again", failure.message))
 }
 
 fn damaged(id: &Id, reason: &str) -> ApiError {

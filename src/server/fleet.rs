@@ -10,7 +10,7 @@ use std::{
 
 use tokio::{sync::Notify, time::timeout};
 
-use super::{ANSWER_DEADLINE, ApiError, Code, PATIENCE, Shared};
+use super::{ANSWER_DEADLINE, ApiError, Code, RECOVERY_TIMEOUT, Shared};
 use crate::{
     engine::{Client, protocol::Command},
     journal::EngineName,
@@ -22,7 +22,7 @@ pub const GIVE_UP_AFTER: u32 = 3;
 /// When every engine has this percentage of its capacity, another one starts.
 const NEARLY_FULL: usize = 90;
 
-/// A seat in the directory, whichever process holds it at the moment.
+/// An engine directory, whichever process holds it at the moment.
 pub struct Engine {
     pub name: EngineName,
     /// Left by an earlier front, so what it holds is unknown until it answers.
@@ -46,7 +46,7 @@ pub struct Link {
     /// Attempts to reach or start it that failed in a row, and the reason of the last.
     pub failures: u32,
     pub error: Option<String>,
-    /// Its seat is gone, or a shutdown has ended it.
+    /// Its directory is gone, or a shutdown has ended it.
     pub ended: bool,
 }
 
@@ -62,7 +62,7 @@ impl Engine {
         self.load.load(Relaxed)
     }
 
-    /// Whether some process has served in this seat.
+    /// Whether some process has served as this engine.
     pub fn has_run(&self) -> bool {
         self.inherited || self.link.lock().process.is_some()
     }
@@ -239,7 +239,7 @@ impl Fleet {
     /// Waits until every live container is known.
     pub async fn recovered(&self) -> Result<(), ApiError> {
         let recovered = self.until(|| self.recovering().is_none().then_some(()));
-        let _ = timeout(PATIENCE, recovered).await;
+        let _ = timeout(RECOVERY_TIMEOUT, recovered).await;
         self.recovering().map_or(Ok(()), |it| Err(it.unavailable()))
     }
 
@@ -249,7 +249,7 @@ impl Fleet {
             let link = engine.link.lock();
             (link.ended || link.client.is_some()).then(|| link.client.clone())
         });
-        (timeout(PATIENCE, reached).await).map_err(|_| engine.unavailable())
+        (timeout(RECOVERY_TIMEOUT, reached).await).map_err(|_| engine.unavailable())
     }
 
     /// Waits for an engine with room, and takes the one with the least to do.
@@ -258,7 +258,7 @@ impl Fleet {
             Ok(()) => self.least_busy().map(Ok),
             Err(error) => Some(Err(error)),
         });
-        let chosen = timeout(PATIENCE, chosen).await;
+        let chosen = timeout(RECOVERY_TIMEOUT, chosen).await;
         chosen.unwrap_or_else(|_| Err(self.none_serving()))
     }
 

@@ -26,7 +26,7 @@ struct Survey {
 pub async fn reconcile(front: &Front) {
     front.index.lock().touched = Some(Default::default());
     let past = Arc::new(front.events.past());
-    let survey = front.on_disk_patiently(move |it| survey(it, &past)).await;
+    let survey = front.on_disk_retrying(move |it| survey(it, &past)).await;
     let survey = survey.unwrap_or_else(|error| {
         tracing::warn!("cannot read the results of earlier runs: {}", cause(&error));
         Survey::default()
@@ -45,7 +45,7 @@ pub async fn reconcile(front: &Front) {
         .filter(|it| !touched.contains(&it.status().id))
     {
         let before = match survey.logged.get(&view.status().id) {
-            Some(logged) if logged.has_status(&view.json) => continue,
+            Some(logged) if logged.has_status(&view.redacted_json()) => continue,
             Some(logged) if logged.kind == Kind::Created => Some(State::Queued),
             Some(logged) if matches!(logged.kind, Kind::Started | Kind::Changed) => {
                 Some(State::Running)
@@ -76,7 +76,9 @@ fn survey(directory: &Directory, past: &Past) -> io::Result<Survey> {
         let status = &record.status;
         survey.retained.extend(Key::of(status));
         let is_logged = match survey.logged.remove(&id) {
-            Some(last) => last.kind == Kind::Finished && last.has_status(&to_json(status)),
+            Some(last) => {
+                last.kind == Kind::Finished && last.has_status(&to_json(&status.redacted()))
+            }
             None => status.times.get(&State::Finished) < Some(&past.since),
         };
         if !is_logged {

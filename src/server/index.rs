@@ -1,19 +1,19 @@
 //! The live containers by id: the latest status of each, and those who wait for the next.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use bytes::Bytes;
-use serde_json::value::RawValue;
+use serde_json::value::{RawValue, to_raw_value};
 use tokio::sync::watch;
 
 use super::fleet::{Engine, Tenancy};
 use crate::{
     journal::Record,
-    spec::{Id, State, Status, Timestamp},
+    spec::{BlockedOn, Id, State, Status, Timestamp},
 };
 
 /// A result is answered from memory for this long, since its client usually asks at once. After
@@ -24,15 +24,13 @@ const RECENT_BYTES: usize = 256 << 10;
 /// A record with its status in JSON, which is written once for the event and every answer.
 pub struct View {
     pub record: Record,
-    pub json: Bytes,
+    pub json: Box<RawValue>,
 }
 
 /// A status as JSON.
-pub fn to_json(status: &Status) -> Bytes {
-    let mut json = Vec::with_capacity(1024);
+pub fn to_json(status: &Status) -> Box<RawValue> {
     // Only a path that is not UTF-8 could fail, and every status was read from JSON.
-    serde_json::to_writer(&mut json, status).expect("a status is valid JSON");
-    json.into()
+    to_raw_value(status).expect("a status is valid JSON")
 }
 
 impl View {
@@ -45,20 +43,30 @@ impl View {
         &self.record.status
     }
 
-    pub fn raw(&self) -> &RawValue {
-        serde_json::from_slice(&self.json).expect("a status is valid JSON")
+    /// As an event has it.
+    pub fn redacted_json(&self) -> Cow<'_, RawValue> {
+        match self.status().redacted() {
+            Cow::Borrowed(_) => Cow::Borrowed(&self.json),
+            Cow::Owned(status) => Cow::Owned(to_json(&status)),
+        }
     }
 
     /// With the time that it has been blocked brought up to date.
-    pub fn json_now(&self) -> Bytes {
-        if self.status().blocked_on.is_none() {
-            return self.json.clone();
+    pub fn status_now(&self) -> Cow<'_, Status> {
+        let mut status = Cow::Borrowed(self.status());
+        if let Some(blocked) = &self.status().blocked_on {
+            let seconds = Timestamp::now().since(blocked.since).as_secs_f64();
+            let blocked = blocked.clone();
+            status.to_mut().blocked_on = Some(BlockedOn { seconds, ..blocked });
         }
-        let mut status = self.status().clone();
-        if let Some(blocked) = &mut status.blocked_on {
-            blocked.seconds = Timestamp::now().since(blocked.since).as_secs_f64();
+        status
+    }
+
+    pub fn json_now(&self) -> Cow<'_, RawValue> {
+        match self.status_now() {
+            Cow::Borrowed(_) => Cow::Borrowed(&self.json),
+            Cow::Owned(status) => Cow::Owned(to_json(&status)),
         }
-        to_json(&status)
     }
 }
 
@@ -195,7 +203,7 @@ impl Index {
             self.recent[0].clear();
             self.recent_bytes = 0;
         }
-        self.recent_bytes += view.json.len();
+        self.recent_bytes += view.json.get().len();
         self.recent[0].insert(view.status().id.clone(), (Instant::now(), view.clone()));
     }
 }

@@ -8,7 +8,7 @@ use std::{
 use tokio::{sync::oneshot, time::timeout};
 
 use super::{
-    ANSWER_DEADLINE, ApiError, Code, Front, PATIENCE, Phase,
+    ANSWER_DEADLINE, ApiError, Code, Front, Phase, RECOVERY_TIMEOUT,
     admission::Permit,
     find::{Found, Place},
     fleet::Engine,
@@ -110,7 +110,7 @@ impl Front {
             (Some(refusal), _) => return Err(refusal.into()),
         }
         // After a death, the successor's hello either brings the container or ends the hold.
-        let view = match timeout(PATIENCE, watch.wait_for(Option::is_some)).await {
+        let view = match timeout(RECOVERY_TIMEOUT, watch.wait_for(Option::is_some)).await {
             Ok(view) => view.ok().and_then(|view| view.clone()),
             Err(_) => return Err(engine.unavailable()),
         };
@@ -197,15 +197,8 @@ fn is_off_the_engine(view: &Option<Arc<View>>) -> bool {
     status.is_some_and(|status| status.state >= State::Running || status.blocked_on.is_some())
 }
 
-/// Compares them as they are stored, where `64m` and `67108864` are the same.
 fn check_same(known: &View, spec: &Spec) -> Result<(), ApiError> {
-    let fields = |spec: &Spec| match serde_json::to_value(spec) {
-        Ok(serde_json::Value::Object(fields)) => fields,
-        _ => serde_json::Map::new(),
-    };
-    let (first, second) = (fields(known.record.first_spec()), fields(spec));
-    let mut names = first.keys().chain(second.keys());
-    match names.find(|name| *name != "id" && first.get(*name) != second.get(*name)) {
+    match known.record.first_spec().first_difference(spec) {
         None => Ok(()),
         Some(name) => Err(Code::SpecConflict.because(format!(
             "{} exists with another spec (`{name}` differs); remove it or choose another id",

@@ -88,7 +88,7 @@ fn page(
         if count > 1 {
             json.push(b',');
         }
-        json.extend_from_slice(&view.json_now());
+        json.extend_from_slice(view.json_now().get().as_bytes());
         if (count >= filter.limit || json.len() > PAGE_BYTES) && views.peek().is_some() {
             next = format!("\"{}\"", view.status().id);
             break;

@@ -51,13 +51,13 @@ pub use self::{
 use crate::{
     engine::Setup,
     journal::{Directory, Record},
-    ring::{self, shortage},
+    ring::shortage,
     spawn,
     spec::{Failure, Stage, State},
 };
 
 /// How long a request waits for a recovery before it is answered with `recovering`.
-const PATIENCE: Duration = Duration::from_secs(5);
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long it waits for an engine that is connected, and may be stopped or stuck on its disk.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(60);
 /// Listings and removals at once, so that they leave threads for single lookups.
@@ -103,7 +103,10 @@ impl Front {
         let view = View::new(record);
         let before = self.index.lock().update(engine, &view);
         let status = view.status();
-        if before.as_ref().is_some_and(|it| it.json == view.json) {
+        if before
+            .as_ref()
+            .is_some_and(|it| it.json.get() == view.json.get())
+        {
             return;
         }
         let before = before.map(|view| view.status().state);
@@ -129,11 +132,11 @@ impl Front {
     }
 
     /// As [`on_disk`](Self::on_disk), for a job that no client would repeat after a shortage.
-    async fn on_disk_patiently<T: Send + 'static>(
+    async fn on_disk_retrying<T: Send + 'static>(
         &self,
         job: impl FnOnce(&Directory) -> io::Result<T> + Clone + Send + 'static,
     ) -> io::Result<T> {
-        shortage::outwait(PATIENCE, || self.on_disk(job.clone())).await
+        shortage::outwait(RECOVERY_TIMEOUT, || self.on_disk(job.clone())).await
     }
 
     /// As [`on_disk`](Self::on_disk), for a job that may take long.
@@ -156,7 +159,6 @@ pub async fn serve(config: Config, setup: Setup) -> Result<(), Failure> {
         signal(SignalKind::interrupt()).map_err(Stage::Recovering.cannot("catch signals"))?;
     // Every waiting client is a descriptor.
     let descriptors = spawn::prepare().min(1 << 20) as usize;
-    ring::keep_a_thread();
     let socket = Socket::bind(&setup.directory, &config).await?;
     let engines = config.engines();
     let front = Arc::new(Front {
@@ -197,7 +199,7 @@ pub async fn serve(config: Config, setup: Setup) -> Result<(), Failure> {
 async fn recover(front: Arc<Front>) {
     let recovered = || front.fleet.recovering().is_none().then_some(());
     // An engine that does not answer holds up only the requests about its own containers.
-    let _ = timeout(PATIENCE, front.fleet.until(recovered)).await;
+    let _ = timeout(RECOVERY_TIMEOUT, front.fleet.until(recovered)).await;
     front.fleet.give_up_on_the_silent();
     front.phase.send_replace(Phase::Serving);
     spawn_local(announce(front.clone()));

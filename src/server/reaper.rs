@@ -21,7 +21,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Front, PATIENCE};
+use super::{Front, RECOVERY_TIMEOUT};
 use crate::{
     engine::{
         self,
@@ -94,7 +94,7 @@ async fn reap(front: &Front) {
     let children = front.on_disk(|_| zombies()).await;
     // An engine that answers now was alive when the children were listed, so each of those is
     // either known as a container or is none. The next attachment starts another round.
-    match timeout(PATIENCE, all_engines_answer(front)).await {
+    match timeout(RECOVERY_TIMEOUT, all_engines_answer(front)).await {
         Ok(true) => {}
         Ok(false) => return,
         Err(_) => return front.reaper.wake(),

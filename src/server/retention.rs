@@ -145,9 +145,11 @@ pub async fn run(front: Arc<Front>) {
 
 /// Completes the removals that an earlier front was killed in.
 fn empty_trash(directory: &Directory) {
-    for grave in directory.discarded().unwrap_or_default() {
-        match rootfs::remove_tree(&grave) {
-            Err(error) if grave.exists() => tracing::warn!("cannot remove {grave:?}: {error}"),
+    for discarded in directory.discarded().unwrap_or_default() {
+        match rootfs::remove_tree(&discarded) {
+            Err(error) if discarded.exists() => {
+                tracing::warn!("cannot remove {discarded:?}: {error}")
+            }
             _ => {}
         }
     }
@@ -222,8 +224,7 @@ fn forget(
     id: &Id,
     only: Option<&Key>,
 ) -> Result<Option<Arc<View>>, Failure> {
-    let found = directory.lookup(id);
-    let view = match found.map_err(Stage::Destroying.cannot("read its record"))? {
+    let view = match directory.read(id)? {
         Lookup::Finished(record) => Some(View::new(*record)),
         Lookup::Absent => return Ok(None),
         Lookup::Live(Some(owner)) if only.is_none() && directory.engine(&owner).exists() => {

@@ -1,4 +1,4 @@
-//! Keeps a live process in every seat, and the index in step with what each one says.
+//! Keeps a live process in every engine directory, and the index in step with what each one says.
 
 use std::{
     collections::HashSet,
@@ -27,11 +27,11 @@ use crate::{
     spec::{Failure, Stage, State, cause},
 };
 
-/// In a seat: the settings that its process was started with.
+/// In an engine directory: the settings that its process was started with.
 const SETTINGS: &str = "settings.json";
 /// Covers the recovery of a full engine on a busy host.
 const HELLO_DEADLINE: Duration = Duration::from_secs(60);
-/// How long a process may hold its seat without listening: it is starting or dying.
+/// How long a process may hold its lock without listening: it is starting or dying.
 const DEAF_DEADLINE: Duration = Duration::from_secs(2);
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const PAUSE_AFTER_CRASH: Duration = Duration::from_millis(200);
@@ -39,11 +39,23 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(5);
 /// An engine that lived this long is replaced at once.
 const STEADY: Duration = Duration::from_secs(1);
 
-/// Takes on the seats that earlier fronts left.
+#[derive(Debug, thiserror::Error)]
+enum ConnectError {
+    #[error("cannot lock its directory: {}", cause(.0))]
+    Lock(io::Error),
+    #[error("{}", .0.message)]
+    Start(Failure),
+    #[error("cannot reach it: {}", cause(.0))]
+    Socket(io::Error),
+    #[error("it did not answer within {HELLO_DEADLINE:?}")]
+    NoHello,
+}
+
+/// Takes on the engines that earlier fronts left.
 pub fn adopt_all(front: &Arc<Front>) -> io::Result<()> {
     let names = front.directory().engines()?.into_iter();
     for name in names.filter(|name| name.role() == Role::Server) {
-        spawn_local(keep_seated(front.clone(), front.fleet.add(name, true)));
+        spawn_local(keep_running(front.clone(), front.fleet.add(name, true)));
     }
     Ok(())
 }
@@ -61,7 +73,7 @@ pub async fn run(front: &Arc<Front>) -> Result<(), Failure> {
                 Resize::Retire(engine) => engine.retire(),
                 Resize::Grow => {
                     let engine = fleet.add(EngineName::generate(Role::Server), false);
-                    spawn_local(keep_seated(front.clone(), engine));
+                    spawn_local(keep_running(front.clone(), engine));
                 }
             }
         }
@@ -85,7 +97,7 @@ pub async fn run(front: &Arc<Front>) -> Result<(), Failure> {
     ended
 }
 
-async fn keep_seated(front: Arc<Front>, engine: Arc<Engine>) {
+async fn keep_running(front: Arc<Front>, engine: Arc<Engine>) {
     let fleet = &front.fleet;
     let mut pause = FIRST_PAUSE;
     loop {
@@ -103,6 +115,7 @@ async fn keep_seated(front: Arc<Front>, engine: Arc<Engine>) {
                 };
             }
             Err(error) => {
+                let error = error.to_string();
                 if engine.link.lock().error.as_ref() != Some(&error) {
                     tracing::warn!("engine {}: {error}", engine.name);
                 }
@@ -133,21 +146,21 @@ fn is_settled(front: &Front, engine: &Arc<Engine>) -> bool {
     (containers.iter()).all(|(_, view)| view.as_ref().is_some_and(|it| it.status().is_settled()))
 }
 
-/// Reaches the process in the seat, or starts one. `None` if the seat was given up.
-async fn connect(front: &Front, engine: &Engine) -> Result<Option<Connection>, String> {
+/// Reaches the engine's process, or starts one. `None` if its directory is gone.
+async fn connect(front: &Front, engine: &Engine) -> Result<Option<Connection>, ConnectError> {
     let (directory, name) = (front.directory(), &engine.name);
     let is_new = !engine.has_run();
     let (began, mut pause) = (Instant::now(), FIRST_PAUSE);
-    let late = |_| format!("it did not answer within {HELLO_DEADLINE:?}");
+    let late = |_| ConnectError::NoHello;
     loop {
-        // The seat is made before the process, so that the next front finds every engine.
+        // The directory is made before the process, so that the next front finds every engine.
         let seat = match is_new {
             true => Seat::take(directory, name),
             false => Seat::take_existing(directory, name),
         };
         match seat.map(|seat| seat.is_some()) {
             Err(error) if error.kind() == ErrorKind::NotFound && !is_new => return Ok(None),
-            Err(error) => return Err(format!("cannot take its seat: {}", cause(&error))),
+            Err(error) => return Err(ConnectError::Lock(error)),
             Ok(true) => {
                 let started = timeout(HELLO_DEADLINE, start(front, engine)).await;
                 return started.map_err(late)?.map(Some);
@@ -158,7 +171,7 @@ async fn connect(front: &Front, engine: &Engine) -> Result<Option<Connection>, S
         match opened.map_err(late)? {
             Ok(connection) => return Ok(Some(connection)),
             Err(error) if began.elapsed() > DEAF_DEADLINE => {
-                return Err(format!("cannot reach it: {}", cause(&error)));
+                return Err(ConnectError::Socket(error));
             }
             Err(_) => sleep(pause).await,
         }
@@ -170,7 +183,7 @@ fn settings(front: &Front) -> Vec<u8> {
     serde_json::to_vec(&front.setup.settings).unwrap_or_default()
 }
 
-async fn start(front: &Front, engine: &Engine) -> Result<Connection, String> {
+async fn start(front: &Front, engine: &Engine) -> Result<Connection, ConnectError> {
     if engine.has_run() {
         tracing::warn!("engine {} has died; starting another", engine.name);
         front.metrics.count_restart();
@@ -188,7 +201,7 @@ async fn start(front: &Front, engine: &Engine) -> Result<Connection, String> {
     };
     // The reaper waits for the process.
     let started = engine::start(&setup).await;
-    (started.map(|(connection, _)| connection)).map_err(|failure| failure.message)
+    (started.map(|(connection, _)| connection)).map_err(ConnectError::Start)
 }
 
 fn is_outdated(front: &Front, hello: &Hello) -> bool {
@@ -249,7 +262,7 @@ async fn settle_missing(front: &Front, engine: &Arc<Engine>, live: &[Record]) {
         return;
     }
     let ids = missing.clone();
-    let found = front.on_disk_patiently(move |it| ids.iter().map(|id| it.lookup(id)).collect());
+    let found = front.on_disk_retrying(move |it| ids.iter().map(|id| it.lookup(id)).collect());
     let mut found = found.await.map(Vec::into_iter).unwrap_or_default();
     for id in missing {
         if let Some(Lookup::Finished(record)) = found.next() {

@@ -20,7 +20,7 @@ use super::{
 use crate::{
     server::{ApiError, Code, Front, admission::Permit, index::to_json},
     spec::{
-        self, Failure, Id, Outcome, Spec, Stage, Status, Timestamp,
+        self, Failure, Id, Spec, Stage, Status,
         text::{Line, Splitter},
     },
 };
@@ -155,7 +155,7 @@ async fn run_line(
     };
     drop((spec, unrecorded));
     front.follow(&mut found, |_| false).await?;
-    Ok(found.view.json_now())
+    Ok(published(&found.view.status_now()))
 }
 
 /// The status of a line for which nothing was recorded.
@@ -164,13 +164,11 @@ fn refused(spec: Spec, number: u64, error: ApiError) -> Bytes {
         Code::InvalidSpec | Code::SpecConflict => Stage::Validating,
         _ => Stage::Queued,
     };
-    let (id, now) = (
-        spec.id.clone().unwrap_or_else(Id::generate),
-        Timestamp::now(),
-    );
-    let mut status = Status::queued(id, spec.into(), now);
-    (status.state, status.outcome) = (spec::State::Finished, Some(Outcome::StartFailed));
-    status.times.insert(status.state, now);
-    status.error = Some(Failure::new(stage, format!("line {number}: {error}")));
-    to_json(&status)
+    let id = spec.id.clone().unwrap_or_else(Id::generate);
+    let failure = Failure::new(stage, format!("line {number}: {error}"));
+    published(&Status::refused(id, spec.into(), failure))
+}
+
+fn published(status: &Status) -> Bytes {
+    String::from(Box::<str>::from(to_json(&status.redacted()))).into()
 }

@@ -8,15 +8,15 @@ use serde::Deserialize;
 use tokio::time::timeout;
 
 use super::{
-    extract::{Container, Flag, Json, Params},
+    extract::{Container, Flag, Json, Params, bad_query},
     reply,
 };
 use crate::{
     engine::protocol::{Answer, Command},
     server::{
-        ApiError, Code, Front, PATIENCE,
+        ApiError, Code, Front, RECOVERY_TIMEOUT,
         find::{Found, Ordered, Place, finished},
-        index::{View, to_json},
+        index::View,
         list::Filter,
     },
     spec::{self, Id, Signal, Span, Spec, Status, Update},
@@ -61,7 +61,7 @@ async fn answer(front: &Front, mut found: Found, until: Until, most: Option<Span
 }
 
 fn status(view: &View) -> Response {
-    reply::json(&view.json_now())
+    reply::json(view.json_now().get().as_bytes())
 }
 
 #[derive(Deserialize)]
@@ -123,7 +123,7 @@ pub async fn inspect(front: App, Container(id): Container) -> Answered {
 /// What a command's route answers.
 fn result(ordered: Ordered) -> Response {
     match ordered {
-        Ordered::Answered(Answer::Record(record), _) => reply::json(&to_json(&record.status)),
+        Ordered::Answered(Answer::Record(record), _) => reply::value(&record.status),
         Ordered::Answered(Answer::Stats(stats), _) => reply::value(&stats),
         Ordered::Answered(Answer::Done, Found { view, .. }) | Ordered::TooLate(view) => {
             status(&view)
@@ -223,7 +223,7 @@ pub async fn delete(
     Container(id): Container,
     Params(delete): Params<Delete>,
 ) -> Result<StatusCode, ApiError> {
-    let deadline = tokio::time::Instant::now() + PATIENCE;
+    let deadline = tokio::time::Instant::now() + RECOVERY_TIMEOUT;
     loop {
         match front.find(&id).await {
             Ok(found) if matches!(found.place, Place::Finished) => {}
@@ -275,19 +275,30 @@ pub async fn list(front: App, Params(pairs): Params<Vec<(String, String)>>) -> A
         limit: DEFAULT_PAGE,
         ..Filter::default()
     };
-    for (name, value) in pairs.iter().filter(|(_, value)| !value.is_empty()) {
-        let invalid = |why| Code::InvalidRequest.because(format!("query: {name:.100}: {why:.400}"));
+    for (name, value) in &pairs {
+        let invalid = |why| bad_query(format_args!("{name:.100}: {why}"));
         narrow(&mut filter, name, value).map_err(invalid)?;
     }
     Ok(reply::typed(reply::JSON, front.list(filter).await?))
 }
 
-fn narrow(filter: &mut Filter, name: &str, value: &str) -> Result<(), String> {
+#[derive(Debug, thiserror::Error)]
+enum FilterError {
+    #[error(transparent)]
+    State(#[from] serde_json::Error),
+    #[error(transparent)]
+    After(#[from] spec::ValueError),
+    #[error("it is not a number above zero")]
+    Limit,
+    #[error("unknown field, expected `state`, `label`, `limit` or `after`")]
+    Unknown,
+}
+
+fn narrow(filter: &mut Filter, name: &str, value: &str) -> Result<(), FilterError> {
     match name {
         "state" => {
             for state in value.split(',') {
-                let state = serde_json::from_value(state.trim().into());
-                filter.states.push(state.map_err(|it| it.to_string())?);
+                (filter.states).push(serde_json::from_value(state.trim().into())?);
             }
         }
         "label" => filter.labels.push(match value.split_once('=') {
@@ -297,9 +308,9 @@ fn narrow(filter: &mut Filter, name: &str, value: &str) -> Result<(), String> {
         "after" => filter.after = Some(value.parse()?),
         "limit" => {
             let limit = value.parse().ok().filter(|limit| *limit > 0);
-            filter.limit = MAX_PAGE.min(limit.ok_or("it is not a number above zero")?);
+            filter.limit = MAX_PAGE.min(limit.ok_or(FilterError::Limit)?);
         }
-        _ => return Err("unknown field, expected `state`, `label`, `limit` or `after`".into()),
+        _ => return Err(FilterError::Unknown),
     }
     Ok(())
 }

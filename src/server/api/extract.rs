@@ -1,10 +1,10 @@
 //! What a handler takes from a request, each part within its bounds.
 
-use std::{sync::Arc, time::Duration};
+use std::{fmt::Display, sync::Arc, time::Duration};
 
 use axum::{
     body::Body,
-    extract::{FromRequest, FromRequestParts, Path, Query, Request},
+    extract::{FromRequest, FromRequestParts, Path, Request},
 };
 use bytes::Bytes;
 use http_body_util::BodyExt;
@@ -38,37 +38,42 @@ impl<S: Send + Sync> FromRequestParts<S> for Container {
     }
 }
 
-/// The query string.
+/// The query string. As in Docker's API, a parameter without a value is not set.
 pub struct Params<T>(pub T);
 
 impl<T: DeserializeOwned, S: Send + Sync> FromRequestParts<S> for Params<T> {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
-        match Query::try_from_uri(&parts.uri) {
-            Ok(Query(params)) => Ok(Self(params)),
-            Err(rejection) => {
-                let text = rejection.body_text();
-                let reason = text.split_once(": ").map_or(&*text, |(_, reason)| reason);
-                Err(Code::InvalidRequest.because(format!("query: {reason:.400}")))
-            }
-        }
+        let pairs = form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes());
+        let mut given = form_urlencoded::Serializer::new(String::new());
+        let given = (given.extend_pairs(pairs.filter(|(_, value)| !value.is_empty()))).finish();
+        let input = serde_urlencoded::Deserializer::new(form_urlencoded::parse(given.as_bytes()));
+        (serde_path_to_error::deserialize(input).map(Self)).map_err(bad_query)
     }
 }
 
-/// A switch in a query, in the spellings of the usual HTTP libraries. `?follow` alone is true.
+pub fn bad_query(reason: impl Display) -> ApiError {
+    Code::InvalidRequest.because(format!("query: {:.400}", reason.to_string()))
+}
+
+/// A switch in a query, in the spellings of the usual HTTP libraries.
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Flag(pub bool);
 
-impl TryFrom<String> for Flag {
-    type Error = String;
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is neither true nor false")]
+pub struct BadFlag(String);
 
-    fn try_from(text: String) -> Result<Self, String> {
+impl TryFrom<String> for Flag {
+    type Error = BadFlag;
+
+    fn try_from(text: String) -> Result<Self, BadFlag> {
         match text.to_ascii_lowercase().as_str() {
-            "" | "1" | "true" => Ok(Self(true)),
-            "0" | "false" => Ok(Self(false)),
-            _ => Err(format!("{text:?} is neither true nor false")),
+            "1" | "true" | "yes" => Ok(Self(true)),
+            "0" | "false" | "no" | "none" => Ok(Self(false)),
+            _ => Err(BadFlag(text)),
         }
     }
 }

@@ -8,7 +8,7 @@ use futures_util::stream::unfold;
 use serde::Deserialize;
 
 use super::{
-    extract::{Container, Flag, Params},
+    extract::{Container, Flag, Params, bad_query},
     reply,
 };
 use crate::{
@@ -37,7 +37,7 @@ pub async fn logs(
     Params(logs): Params<Logs>,
 ) -> Result<Response, ApiError> {
     let stream = logs.stream.map_or(Ok(Stream::Stdout), |name| name.parse());
-    let stream = stream.map_err(|why| Code::InvalidRequest.because(format!("query: {why}")))?;
+    let stream = stream.map_err(bad_query)?;
     let is_live: Option<Box<dyn Fn() -> bool + Send>> = match front.find(&id).await?.place {
         Place::Live(_, watch) if logs.follow.0 => Some(Box::new(move || {
             let view = watch.borrow().clone();
@@ -78,7 +78,7 @@ pub async fn events(
     if !follow {
         front.reached(Phase::Reconciled).await;
     }
-    let invalid = |why| Code::InvalidRequest.because(format!("query: since: {why:.400}"));
+    let invalid = |why| bad_query(format_args!("since: {why}"));
     let cursor = match events.since.as_str() {
         "" => front.events.end(),
         "oldest" => front.events.start(),

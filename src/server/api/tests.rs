@@ -32,9 +32,14 @@ fn the_document_has_exactly_the_routes() {
     assert_eq!(documented, served);
 }
 
-/// Serde lists what it expects when it is given something else.
 #[track_caller]
 fn assert_names<T: DeserializeOwned>(name: &str) {
+    assert_names_within::<T>(name, |wrong| wrong);
+}
+
+/// Serde lists what it expects when it is given something else.
+#[track_caller]
+fn assert_names_within<T: DeserializeOwned>(name: &str, wrap: fn(Value) -> Value) {
     let schema = schema(name);
     let (wrong, documented): (_, Vec<_>) = match schema["enum"].as_array() {
         Some(variants) => (
@@ -46,7 +51,7 @@ fn assert_names<T: DeserializeOwned>(name: &str) {
             (json!({"?": 0}), fields.map(String::as_str).collect())
         }
     };
-    let error = serde_json::from_value::<T>(wrong)
+    let error = serde_json::from_value::<T>(wrap(wrong))
         .err()
         .unwrap()
         .to_string();
@@ -63,7 +68,7 @@ fn the_document_has_exactly_the_fields_and_variants_of_the_types() {
     assert_names::<spec::Device>("Device");
     assert_names::<spec::Fetch>("Fetch");
     assert_names::<spec::Collect>("Collect");
-    assert_names::<spec::Ulimit>("Ulimit");
+    assert_names_within::<spec::Ulimits>("Ulimit", |wrong| json!({"stack": wrong}));
     assert_names::<spec::LogRotate>("LogRotate");
     assert_names::<spec::Userns>("Userns");
     assert_names::<spec::blueprint::IdMap>("IdMap");

@@ -15,10 +15,14 @@ impl fmt::Display for Cursor {
     }
 }
 
-impl FromStr for Cursor {
-    type Err = String;
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a cursor from a list or an event")]
+pub struct BadCursor(String);
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for Cursor {
+    type Err = BadCursor;
+
+    fn from_str(text: &str) -> Result<Self, BadCursor> {
         let parse = || {
             let (segment, offset) = text.split_once('-')?;
             Some(Self {
@@ -26,6 +30,6 @@ impl FromStr for Cursor {
                 offset: u64::from_str_radix(offset, 16).ok()?,
             })
         };
-        parse().ok_or_else(|| format!("{text:?} is not a cursor from a list or an event"))
+        parse().ok_or_else(|| BadCursor(text.into()))
     }
 }

@@ -80,7 +80,7 @@ impl Events {
     }
 
     pub fn append(&self, kind: Kind, view: &View) {
-        let status = view.raw();
+        let status = &*view.redacted_json();
         self.log.lock().append(&Event::<&RawValue> { kind, status });
         self.appended.send_replace(());
         self.dirty.notify_one();

@@ -119,8 +119,8 @@ pub struct Logged {
 }
 
 impl Logged {
-    pub fn has_status(&self, json: &[u8]) -> bool {
-        self.checksum == crc32fast::hash(json)
+    pub fn has_status(&self, json: &RawValue) -> bool {
+        self.checksum == crc32fast::hash(json.get().as_bytes())
     }
 }
 

@@ -87,7 +87,7 @@ fn a_reader_that_falls_behind_is_told_and_delays_nobody() {
     let stalled = server.stream("/v1/events");
     let cursor = stalled.reply.header("sortie-cursor").unwrap().to_owned();
     let mut spec = sh("true");
-    spec["env"] = json!({"LARGE": "x".repeat(60_000)});
+    spec["stdin"] = json!({"text": "x".repeat(60_000)});
     for id in 0..10 {
         server
             .on("PUT", &format!("{id}?wait=finished"), spec.clone())
