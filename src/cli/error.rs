@@ -1,14 +1,14 @@
 //! Sortie's own failures: one line on stderr, and exit code 125.
 
 use std::{
-    fmt::Display,
+    fmt::{self, Display},
     io::{self, Write},
     process::ExitCode,
 };
 
 use clap::error::ErrorKind;
 
-use super::outcome::OWN_FAILURE;
+use super::{hints, outcome::OWN_FAILURE};
 use crate::{
     engine::protocol::Refusal,
     ring::Unavailable,
@@ -30,6 +30,10 @@ impl Error {
     /// `what` reads like `cannot open "x"`; the cause follows it.
     pub fn io(what: impl Display, error: impl Into<io::Error>) -> Self {
         Self::Message(format!("{what}: {}", cause(&error.into())))
+    }
+
+    pub fn thread(error: io::Error) -> Self {
+        Self::io("cannot start a thread", error)
     }
 
     /// For a failed write to stdout.
@@ -76,29 +80,30 @@ pub fn warn(message: impl Display) {
 }
 
 /// Shows help as clap has it, and makes one line of a mistake.
-pub fn usage(error: &clap::Error) -> Result<ExitCode> {
-    match error.kind() {
-        ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => {
-            error.print().map_err(Error::output)?;
-            Ok(ExitCode::SUCCESS)
+pub fn usage(error: clap::Error) -> Result<ExitCode> {
+    let code = match error.kind() {
+        ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => ExitCode::SUCCESS,
+        ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => OWN_FAILURE.into(),
+        _ => return Err(Mistake(error).to_string().into()),
+    };
+    error.print().map_err(Error::output)?;
+    Ok(code)
+}
+
+/// A mistake in the flags, as one line.
+#[derive(Debug, thiserror::Error)]
+pub struct Mistake(#[from] clap::Error);
+
+impl Display for Mistake {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        // The paragraphs after the first are clap's tips and the usage.
+        let text = self.0.to_string();
+        let first = text.trim_start_matches("error: ").split("\n\n").next();
+        let lines = Vec::from_iter(first.unwrap_or_default().lines().map(str::trim));
+        write!(f, "{:.600}", lines.join(" "))?;
+        if let Some(hint) = hints::for_mistake(&self.0) {
+            write!(f, "; {hint}")?;
         }
-        ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
-            error.print().map_err(Error::output)?;
-            Ok(ExitCode::from(OWN_FAILURE))
-        }
-        _ => {
-            let text = error.to_string();
-            let boilerplate = ["Usage:", "For more information", "  tip: to pass"];
-            let parts = (text.trim_start_matches("error: ").split("\n\n"))
-                .filter(|part| !boilerplate.iter().any(|start| part.starts_with(start)))
-                .map(|part| {
-                    let lines = part
-                        .lines()
-                        .filter(|line| !line.starts_with(boilerplate[2]));
-                    let lines = lines.map(|line| line.trim().trim_start_matches("tip: "));
-                    lines.collect::<Vec<_>>().join(" ")
-                });
-            Err(format!("{:.600} (see --help)", parts.collect::<Vec<_>>().join("; ")).into())
-        }
+        f.write_str(" (see --help)")
     }
 }

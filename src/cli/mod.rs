@@ -6,6 +6,7 @@ mod doctor;
 mod error;
 mod exec;
 mod flags;
+mod hints;
 mod image;
 mod manual;
 mod outcome;
@@ -110,10 +111,14 @@ impl Global {
         Ok(Directory::open(&self.path()?)?)
     }
 
+    /// Opens the directory if it exists.
+    fn existing_directory(&self) -> Result<Option<Directory>> {
+        Ok(Directory::open_existing(&self.path()?)?)
+    }
+
     /// [`sweep`] for a command that may work without the directory, or without io_uring.
     fn sweep(&self) {
-        let in_use = self.path().is_ok_and(|path| path.join("engines").exists());
-        if let Some(Ok(directory)) = in_use.then(|| self.directory())
+        if let Ok(Some(directory)) = self.existing_directory()
             && let Ok(engines) = directory.engines()
             && engines.iter().any(|name| name.role() == Role::Foreground)
         {
@@ -147,9 +152,16 @@ pub fn main() -> ExitCode {
         return engine::process_main();
     }
     let matches = without_empty_variables(Cli::command()).try_get_matches();
-    let done = match matches.and_then(|mut matches| Cli::from_arg_matches_mut(&mut matches)) {
-        Ok(cli) => dispatch(cli.command, &cli.global),
-        Err(error) => error::usage(&error),
+    let parse = |mut matches| {
+        let program = hints::program_on_the_host(&matches);
+        Cli::from_arg_matches_mut(&mut matches).map(|cli| (cli, program))
+    };
+    let done = match matches.and_then(parse) {
+        Ok((cli, program)) => {
+            program.inspect(|program| hints::warn_if_an_image(program, &cli.global));
+            dispatch(cli.command, &cli.global)
+        }
+        Err(error) => error::usage(error),
     };
     done.unwrap_or_else(Error::report)
 }

@@ -10,14 +10,14 @@ use clap::{Args, FromArgMatches};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Error, Global, Result, error::usage};
+use super::{Global, Result, error::Mistake};
 use crate::{
     cgroup,
     engine::{Settings, Setup},
     journal::{EngineName, Role},
     ring,
     server::{self, Config},
-    spec::text,
+    spec::{spelling, text},
 };
 
 const MAX_FILE_BYTES: usize = 1 << 20;
@@ -102,15 +102,38 @@ fn read_file(path: &Path) -> Result<Options> {
     Ok(parse(&text).map_err(|reason| format!("{path:?}: {reason}"))?)
 }
 
+#[derive(Debug, thiserror::Error)]
+enum FileError {
+    #[error("line {line}, {shown:?}: {message}")]
+    Syntax {
+        line: usize,
+        shown: String,
+        message: String,
+    },
+    #[error("{0:.100}: unknown key; did you mean {1}?")]
+    Misspelled(String, String),
+    #[error("{0:.100}: unknown key; the keys are the flags of sortie serve --help")]
+    UnknownKey(String),
+    #[error("{0}: write a string, a number, true or false")]
+    Type(String),
+    #[error(transparent)]
+    Value(#[from] Mistake),
+}
+
 /// The keys become flags, so that both have the same names, parsers and errors.
-fn parse(text: &str) -> std::result::Result<Options, String> {
+fn parse(text: &str) -> std::result::Result<Options, FileError> {
     let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
         let before = error.span().and_then(|span| text.get(..span.start));
         let line = before.unwrap_or_default().matches('\n').count() + 1;
         // Quoted, so that a character that cannot be seen shows as an escape.
         let shown = text.lines().nth(line - 1).unwrap_or_default();
         let shown: String = shown.chars().take(80).collect();
-        format!("line {line}, {shown:?}: {}", error.message().trim())
+        let message = error.message().trim().into();
+        FileError::Syntax {
+            line,
+            shown,
+            message,
+        }
     })?;
     let command = Options::augment_args(clap::Command::new("serve").no_binary_name(true));
     let command = super::without_empty_variables(command);
@@ -119,11 +142,10 @@ fn parse(text: &str) -> std::result::Result<Options, String> {
         let name = key.to_lowercase().replace('_', "-");
         let longs = || command.get_arguments().filter_map(|flag| flag.get_long());
         if !longs().any(|long| long == name) {
-            let advice = match crate::spec::text::nearest(&name, longs()) {
-                Some(nearest) => format!("did you mean {}?", nearest.replace('-', "_")),
-                None => "the keys are the flags of sortie serve --help".into(),
-            };
-            return Err(format!("{key:.100}: unknown key; {advice}"));
+            return Err(match spelling::nearest(&name, longs()) {
+                Some(nearest) => FileError::Misspelled(key.clone(), nearest.replace('-', "_")),
+                None => FileError::UnknownKey(key.clone()),
+            });
         }
         let values = value
             .as_array()
@@ -135,16 +157,13 @@ fn parse(text: &str) -> std::result::Result<Options, String> {
                 toml::Value::Integer(_) | toml::Value::Float(_) => {
                     Some(format!("--{name}={value}"))
                 }
-                _ => return Err(format!("{key}: write a string, a number, true or false")),
+                _ => return Err(FileError::Type(key.clone())),
             });
         }
     }
     let matches = command.try_get_matches_from(flags);
     let options = matches.and_then(|matches| Options::from_arg_matches(&matches));
-    options.map_err(|error| match usage(&error) {
-        Err(Error::Message(message)) => message,
-        _ => error.to_string(),
-    })
+    Ok(options.map_err(Mistake::from)?)
 }
 
 #[cfg(test)]
@@ -174,7 +193,7 @@ mod tests {
             ("[engines]\nx = 1", "engines: write a string"),
             ("help = true", "unknown key"),
         ] {
-            let error = parse(text).err().unwrap();
+            let error = parse(text).err().unwrap().to_string();
             assert!(error.contains(words) && !error.contains('\n'), "{error}");
         }
     }

@@ -173,7 +173,9 @@ fn ctrl_c_reports_what_ran_and_resume_goes_on() {
         .start();
     wait_for_file(&rig, "ready");
     batch.signal(Signal::INT);
-    let first = batch.finish().exits(1).json_lines();
+    let interrupted = batch.finish();
+    interrupted.fails(1, "with --resume --retry to finish");
+    let first = interrupted.json_lines();
     assert_eq!(first.len(), 2);
     assert_has(
         &first[1],
@@ -192,6 +194,24 @@ fn ctrl_c_reports_what_ran_and_resume_goes_on() {
         0
     );
     assert_eq!(ran(), "abcb");
+}
+
+#[test]
+fn resume_refuses_a_line_that_was_edited() {
+    let rig = Rig::new();
+    let with = |value: &str| json!({"id": "b", "command": ["true"], "env": {"A": value}});
+    let first = rig.batch(&["--pin-cpus"], &[job("a", "true"), with("old")]);
+    let edited = rig.batch_file(&[job("a", "true"), with("new")]);
+    let resume = || (rig.sortie(&["batch", "--resume", "--pin-cpus", &edited])).finish();
+    let refused = resume();
+    refused.fails(
+        125,
+        "line 2: b is on record with another spec (`env` differs)",
+    );
+    assert_eq!(refused.json_lines()[0], first[0]);
+    assert_eq!(refused.json_lines()[1]["outcome"], "start_failed");
+    rig.sortie(&["rm", "b"]).finish().ok();
+    resume().ok();
 }
 
 #[test]

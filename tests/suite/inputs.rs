@@ -14,6 +14,19 @@ fn a_mistake_gets_one_line_that_names_it() {
         ("run", "nothing to run"),
         ("bacth -", "'batch'"),
         ("run --memroy 1g true", "'--memory'"),
+        (
+            "run --shm-size 1g true",
+            "found; use --tmpfs /dev/shm:size=SIZE",
+        ),
+        (
+            "run --dns-search a true",
+            "'--dns-search' found (see --help)",
+        ),
+        ("run --pid host true", "sortie has no equivalent"),
+        ("cp a b", "'cp'; use --fetch"),
+        ("commit a", "'commit' (see --help)"),
+        ("run -h", "'--hostname <NAME>'"),
+        ("run --ulimit nofile=1k true", "not a whole number"),
         ("run -m 1,5g true", "is not a size"),
         ("run -m 64 true", "write 64m"),
         ("run -v /usr:/x -v /bin:/x true", "given twice"),
@@ -54,6 +67,47 @@ fn a_mistake_gets_one_line_that_names_it() {
         );
     }
     assert_eq!(fs::read_dir(rig.path("dir/containers")).unwrap().count(), 0);
+}
+
+#[test]
+fn flags_mean_what_they_do_in_docker() {
+    let rig = Rig::new();
+    let flags = ["-h", "db", "--pids-limit", "-1", "--ulimit", "stack=256m"];
+    let ran = rig.run(&[&flags[..], &["sh", "-c", "hostname; ulimit -s; exit 3"]].concat());
+    assert_eq!(ran.exits(3).stdout, "db\n262144\n");
+    assert!(
+        rig.sortie(&["run", "--help"])
+            .finish()
+            .ok()
+            .contains("-h, --hostname")
+    );
+}
+
+#[test]
+fn a_program_with_the_name_of_an_image_is_pointed_out() {
+    let rig = Rig::new();
+    let import = format!("tar -cC {} . | sortie image import - echo", rig.rootfs());
+    rig.shell(&import).ok();
+    let ran = rig.run(&["echo", "hello"]);
+    ran.fails(0, "a program of the host; for the image, give --image echo");
+    assert_eq!(ran.stdout, "hello\n");
+    for words in [&["--image", "echo", "echo"][..], &["/bin/echo"], &["true"]] {
+        assert_eq!(rig.run(words).exits(0).stderr, "");
+    }
+}
+
+#[test]
+fn a_lack_of_pids_is_one_clear_line() {
+    let rig = Rig::new();
+    let has_limit = |folder: &std::path::PathBuf| folder.join("pids.max").exists();
+    let cgroup = rig.cgroup_folders().into_iter().find(has_limit).unwrap();
+    let jobs = rig.batch_file(&[json!({"command": ["true"]})]);
+    let (cgroup, batch) = (cgroup.display(), format!("batch {jobs}"));
+    for words in ["run true", &batch, "serve", "logs -f a"] {
+        let enter = format!("echo 1 >{cgroup}/pids.max; echo $$ >{cgroup}/cgroup.procs");
+        let output = rig.shell(&format!("{enter}; exec sortie {words}"));
+        output.fails(125, "cannot start a thread");
+    }
 }
 
 /// `text` as Windows and careless hands save it.

@@ -9,6 +9,7 @@ mod harness;
 
 mod api;
 mod batch;
+mod batch_pods;
 mod bundle;
 mod cgroups;
 mod destroy;
@@ -37,6 +38,7 @@ mod roots;
 mod roots_disk;
 mod run;
 mod seccomp;
+mod secrets;
 mod server;
 mod systemd;
 mod userns;

@@ -139,3 +139,13 @@ fn a_directory_with_somebody_elses_files_is_refused_and_left_alone() {
         assert_eq!(std::fs::read_to_string(file).unwrap(), "kept");
     }
 }
+
+#[test]
+fn a_reader_makes_no_directory() {
+    let rig = Rig::new();
+    assert_eq!(rig.shell("sortie ls -q && sortie rm --all").ok(), "");
+    for command in ["inspect", "logs", "rm"] {
+        (rig.sortie(&[command, "a"]).finish()).fails(125, "a: no such container");
+    }
+    assert!(!fs::exists(&rig.dir).unwrap());
+}

@@ -9,7 +9,8 @@ use std::{
 };
 
 use indicatif::ProgressBar;
-use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 use tokio::sync::mpsc;
 
 use crate::{
@@ -27,7 +28,29 @@ const READ_AHEAD: usize = 16;
 pub struct Job {
     pub line: u64,
     pub id: Id,
-    pub spec: std::result::Result<Arc<Spec>, SpecError>,
+    pub spec: std::result::Result<Arc<Spec>, Box<Invalid>>,
+    /// Of its text.
+    pub bytes: usize,
+}
+
+pub struct Invalid {
+    pub reason: SpecError,
+    /// Only `parent` and `essential`, since other lines may be waiting for this one.
+    pub family: Spec,
+}
+
+impl Job {
+    fn family(&self) -> &Spec {
+        self.spec.as_deref().unwrap_or_else(|it| &it.family)
+    }
+
+    pub fn parent(&self) -> Option<&Id> {
+        self.family().parent.as_ref()
+    }
+
+    pub fn is_essential(&self) -> bool {
+        self.family().essential
+    }
 }
 
 pub struct Input {
@@ -96,16 +119,32 @@ fn cannot_read(path: &Path, error: io::Error) -> Error {
 }
 
 fn job(Line { number, text }: Line, base: &Path) -> Job {
+    let bytes = text.as_ref().map_or(0, String::len);
     let spec = text.clone().and_then(|text| parse(&text, base));
-    let id = match &spec {
-        Ok(spec) => spec.id.clone(),
-        Err(_) => text.ok().and_then(|text| id_in(&text)),
+    let (id, spec) = match spec {
+        Ok(spec) => (spec.id.clone(), Ok(spec)),
+        Err(reason) => {
+            // What can be read of it still says which result is its own, and who waits for it.
+            let fields = text.and_then(|text| from_json(text.as_bytes()));
+            let fields: Value = fields.unwrap_or_default();
+            let family = Spec {
+                parent: field(&fields, "parent"),
+                essential: field(&fields, "essential").unwrap_or(false),
+                ..Spec::default()
+            };
+            (field(&fields, "id"), Err(Invalid { reason, family }.into()))
+        }
     };
     Job {
         line: number,
         id: id.unwrap_or_else(Id::generate),
         spec,
+        bytes,
     }
+}
+
+fn field<T: DeserializeOwned>(fields: &Value, name: &str) -> Option<T> {
+    T::deserialize(&fields[name]).ok()
 }
 
 fn parse(text: &str, base: &Path) -> std::result::Result<Arc<Spec>, SpecError> {
@@ -118,13 +157,4 @@ fn parse(text: &str, base: &Path) -> std::result::Result<Arc<Spec>, SpecError> {
     spec.make_absolute(base);
     spec.validate()?;
     Ok(spec.into())
-}
-
-/// So that the status of an invalid spec can still be matched by its id.
-fn id_in(text: &str) -> Option<Id> {
-    #[derive(Deserialize)]
-    struct Named {
-        id: Id,
-    }
-    from_json(text.as_bytes()).ok().map(|Named { id }| id)
 }

@@ -3,17 +3,15 @@
 mod earlier;
 mod engines;
 mod input;
-mod ledger;
 mod pins;
+mod queue;
 mod report;
+mod running;
 
 use std::{path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
 use clap::Args;
-use tokio::{
-    sync::{Semaphore, mpsc},
-    task::JoinHandle,
-};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::{Error, Global, Result, error::warn, signals::Signals, sweep};
 use crate::{
@@ -26,9 +24,10 @@ use crate::{
 };
 use engines::{Engines, Event};
 use input::{Input, Job};
-use ledger::Ledger;
 use pins::Pins;
+use queue::Queue;
 use report::Report;
+use running::Running;
 
 const MAX_JOBS: i64 = 100_000;
 const KILL_ALL: Command = Command::Shutdown {
@@ -39,7 +38,8 @@ const KILL_ALL: Command = Command::Shutdown {
 #[command(
     after_help = r#"Each line is a spec, such as {"id": "a", "command": ["sleep", "1"], "limits": {"memory": "64m"}}.
 A status is printed as each finishes. Ctrl-C stops what runs, and a second one kills it. The exit
-code is 0 if every container exited 0, 1 if not, and 125 if a line was invalid or sortie failed.
+code is 0 if every container exited 0 or ended with its pod, 1 if not, and 125 if a line was invalid
+or sortie failed.
 
 Examples:
   sortie batch -j 100 jobs.jsonl > results.jsonl
@@ -92,12 +92,12 @@ impl Batch {
         }
         let signals = Signals::catch(&[libc::SIGHUP, libc::SIGINT, libc::SIGTERM])?;
         let (engines, events) = Engines::new(setup, cores);
-        let (report, writer) = Report::start(self.quiet);
+        let (report, writer) = Report::start(self.quiet)?;
         let course = Course {
             jobs: Some(input.jobs(report.bar.clone())),
-            next: None,
+            queue: Queue::default(),
             slots: Semaphore::new(jobs).into(),
-            ledger: Ledger::new(engines, report, self.policy, pins),
+            running: Running::new(engines, report, self.policy, pins),
             events,
             signals,
             writer: Some(writer),
@@ -112,28 +112,27 @@ impl Batch {
 struct Course {
     /// None once no more are taken.
     jobs: Option<mpsc::Receiver<Result<Job>>>,
-    /// The job that waits for a slot.
-    next: Option<Job>,
+    queue: Queue,
     slots: Arc<Semaphore>,
-    ledger: Ledger,
+    running: Running,
     events: mpsc::UnboundedReceiver<Event>,
     signals: Signals,
-    writer: Option<JoinHandle<Result>>,
+    writer: Option<oneshot::Receiver<Result>>,
     interrupted: bool,
     error: Option<Error>,
 }
 
 impl Course {
     async fn follow(mut self) -> Result<ExitCode> {
-        while !self.ledger.is_done() {
+        while !self.running.is_done() {
             self.step().await;
         }
         // A retiring engine would wait for a cleanup that is overdue.
-        self.ledger.stop(&KILL_ALL);
-        while !self.ledger.engines.is_empty() {
+        self.running.stop(&KILL_ALL);
+        while !self.running.engines.is_empty() {
             self.step().await;
         }
-        let code = self.ledger.report.finish(self.interrupted);
+        let code = self.running.report.finish(self.interrupted);
         if let Some(writer) = self.writer {
             tokio::select! {
                 written = writer => written.map_err(|error| error.to_string())??,
@@ -141,13 +140,17 @@ impl Course {
             }
         }
         if self.interrupted {
-            warn("interrupted; --resume goes on from here");
+            warn(format_args!(
+                "interrupted; {}",
+                self.running.policy.advice()
+            ));
         }
         self.error.map_or(Ok(code), Err)
     }
 
     /// Whatever fails ends the admission, and what runs already is still seen through.
     async fn step(&mut self) {
+        let wants_more = self.queue.wants_more(&self.running);
         let done = tokio::select! {
             biased;
             _ = self.signals.next() => {
@@ -160,39 +163,51 @@ impl Course {
                 self.stop(&KILL_ALL);
                 written
             }
-            Some(event) = self.events.recv() => self.ledger.handle(event).await,
-            Ok(slot) = self.slots.clone().acquire_owned(), if self.next.is_some() => {
-                match self.next.take() {
-                    Some(job) => self.ledger.admit(job, slot).await,
+            Some(event) = self.events.recv() => self.running.handle(event).await,
+            Ok(slot) = self.slots.clone().acquire_owned(), if !self.queue.is_empty() => {
+                match self.queue.pop() {
+                    Some(job) => self.running.admit(job, Some(slot)).await,
                     None => Ok(()),
                 }
             }
-            Some(job) = async { Some(self.jobs.as_mut()?.recv().await) }, if self.next.is_none() => {
+            Some(job) = async { Some(self.jobs.as_mut()?.recv().await) }, if wants_more => {
                 self.take(job)
             }
         };
+        let done = match done {
+            Ok(()) => self.admit_teams().await,
+            failed => failed,
+        };
         if let Err(error) = done {
             self.error.get_or_insert(error);
-            self.close();
+            self.drop_input();
+        }
+        if self.jobs.is_none() && self.queue.is_empty() {
+            self.running.close();
         }
     }
 
-    fn take(&mut self, job: Option<Result<Job>>) -> Result {
-        self.next = job.transpose()?;
-        match &self.next {
-            Some(job) => self.ledger.make_room_for(job),
-            None => self.close(),
+    async fn admit_teams(&mut self) -> Result {
+        while let Some(job) = self.queue.pop_slotless(&mut self.running) {
+            self.running.admit(job, None).await?;
         }
         Ok(())
     }
 
-    fn close(&mut self) {
-        (self.jobs, self.next) = (None, None);
-        self.ledger.close();
+    fn take(&mut self, job: Option<Result<Job>>) -> Result {
+        match job.transpose()? {
+            Some(job) => self.queue.push(job),
+            None => self.jobs = None,
+        }
+        Ok(())
+    }
+
+    fn drop_input(&mut self) {
+        (self.jobs, self.queue) = (None, Queue::default());
     }
 
     fn stop(&mut self, command: &Command) {
-        (self.jobs, self.next) = (None, None);
-        self.ledger.stop(command);
+        self.drop_input();
+        self.running.stop(command);
     }
 }

@@ -4,16 +4,17 @@ use std::{
     io::{self, IsTerminal, Write},
     process::ExitCode,
     sync::mpsc,
+    thread,
     time::Duration,
 };
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use serde::Serialize;
-use tokio::{sync::OwnedSemaphorePermit, task::JoinHandle};
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use crate::{
     cli::{Error, Result, error::warn, outcome},
-    spec::{Outcome, Status},
+    spec::{Outcome, Status, Stopper},
 };
 
 /// Each is also in its status; a file of the wrong kind would repeat it for every line.
@@ -41,7 +42,7 @@ pub struct Report {
 impl Report {
     /// The writer ends after the report is dropped, or at its first error. It has a thread, so
     /// that a reader who has stopped reading cannot keep a signal from being handled.
-    pub fn start(quiet: bool) -> (Self, JoinHandle<Result>) {
+    pub fn start(quiet: bool) -> Result<(Self, oneshot::Receiver<Result>)> {
         let bar = progress_bar(quiet);
         let (lines, queue) = mpsc::channel();
         let shown = bar.clone();
@@ -52,12 +53,15 @@ impl Report {
             invalid: 0,
             warnings: 0,
         };
-        let write = move || write_lines(&queue, &shown).map_err(Error::output);
-        (report, tokio::task::spawn_blocking(write))
+        let (done, written) = oneshot::channel();
+        let write = move || done.send(write_lines(&queue, &shown).map_err(Error::output));
+        thread::Builder::new().spawn(write).map_err(Error::thread)?;
+        Ok((report, written))
     }
 
     pub fn status(&mut self, line: u64, status: &Status, slot: Option<Slot>) {
         self.failed += u64::from(!succeeded(status));
+        let status = &*status.redacted();
         let mut bytes = serde_json::to_vec(&Numbered { status, line }).unwrap_or_default();
         bytes.push(b'\n');
         let _ = self.lines.send((bytes, slot));
@@ -90,11 +94,15 @@ impl Report {
     }
 }
 
-/// A pod has no command, and being stopped is how it ends.
+/// A pod has no command, and being stopped is how it ends. Where one member of a family ends the
+/// others, its own status tells how that went.
 fn succeeded(status: &Status) -> bool {
     match status.outcome {
         Some(Outcome::Exited) => outcome::exit_code(status) == 0,
-        Some(Outcome::Stopped) => status.spec.pod,
+        Some(Outcome::Stopped) => {
+            let is_planned = status.spec.pod || status.stopper() != Some(Stopper::Client);
+            is_planned && status.error.is_none()
+        }
         _ => false,
     }
 }
@@ -106,7 +114,12 @@ fn progress_bar(quiet: bool) -> ProgressBar {
     let template = "{wide_bar} {human_pos}/{human_len} done{msg}, {elapsed}";
     let style = ProgressStyle::with_template(template).unwrap_or(ProgressStyle::default_bar());
     let bar = ProgressBar::with_draw_target(None, ProgressDrawTarget::stderr_with_hz(5));
-    bar.enable_steady_tick(Duration::from_secs(1));
+    let ticking = bar.downgrade();
+    tokio::task::spawn_local(async move {
+        while ticking.upgrade().inspect(ProgressBar::tick).is_some() {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    });
     bar.with_style(style).with_finish(ProgressFinish::Abandon)
 }
 

@@ -10,7 +10,7 @@ use std::{
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
-use hyper::{Method, Request, Response, body::Incoming, header};
+use hyper::{Method, Request, Response, StatusCode, body::Incoming, header};
 use hyper_util::rt::TokioIo;
 use rustix::fs::{Mode, OFlags};
 use serde::{Serialize, de::DeserializeOwned};
@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// How long a server may be away or busy before a command gives up.
-const PATIENCE: Duration = Duration::from_secs(30);
+const RETRY_TIMEOUT: Duration = Duration::from_secs(30);
 const PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Server {
@@ -74,7 +74,7 @@ impl Retry {
             (failing, _) => failing.map_or_else(Instant::now, |(since, _)| since),
         };
         self.failing = Some((since, Instant::now()));
-        if !passes || since.elapsed() > PATIENCE {
+        if !passes || since.elapsed() > RETRY_TIMEOUT {
             return Err(trouble);
         }
         tokio::time::sleep(PAUSE).await;
@@ -162,16 +162,27 @@ impl Server {
         path: &str,
         body: &impl Serialize,
     ) -> Result<T, Trouble> {
+        Ok(self.exchange(method, path, body).await?.1)
+    }
+
+    /// As [`ask`](Self::ask), with the status code.
+    pub async fn exchange<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+        body: &impl Serialize,
+    ) -> Result<(StatusCode, T), Trouble> {
         let other = |error: serde_json::Error| Trouble::Other(error.to_string());
         let body = match method {
             Method::GET | Method::DELETE => Bytes::new(),
             _ => serde_json::to_vec(body).map_err(other)?.into(),
         };
-        let answer = self.open(method, path, body).await?.into_body();
-        match &answer.collect().await?.to_bytes()[..] {
-            [] => serde_json::from_str("null").map_err(other),
-            json => serde_json::from_slice(json).map_err(other),
-        }
+        let (head, body) = self.open(method, path, body).await?.into_parts();
+        let answer = match &body.collect().await?.to_bytes()[..] {
+            [] => serde_json::from_str("null"),
+            json => serde_json::from_slice(json),
+        };
+        Ok((head.status, answer.map_err(other)?))
     }
 
     /// For a request that can safely be repeated.

@@ -8,11 +8,11 @@ use std::process::ExitCode;
 
 use clap::Subcommand;
 use futures_util::future::join_all;
-use hyper::Method;
+use hyper::{Method, StatusCode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use self::http::{Server, Trouble};
+use self::http::{Retry, Server, Trouble};
 use super::{
     Error, Global, Result,
     error::warn,
@@ -20,7 +20,10 @@ use super::{
     outcome::{OWN_FAILURE, conclude},
     print,
 };
-use crate::spec::{Id, Outcome, Signal, Span, Stats, Status, Update};
+use crate::{
+    server::{ApiError, Code},
+    spec::{Id, Outcome, Signal, Span, State, Stats, Status, Stopper, Timestamp, Update},
+};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -29,7 +32,7 @@ pub enum Command {
         sortie launch --id job-7 --image alpine sh -c 'echo hello'")]
     Launch(Box<SpecFlags>),
 
-    /// Wait for a container to finish, and exit as it did
+    /// Wait for a container to finish, and exit as it did; a pod, as its essential child did
     #[command(after_help = "Examples:\n  sortie wait job-7\n  sortie wait --json job-7")]
     Wait { id: Id },
 
@@ -132,16 +135,7 @@ impl Client {
         };
         match command {
             Command::Launch(flags) => self.launch(*flags).await,
-            Command::Wait { id } => {
-                let status = self
-                    .server
-                    .get(&format!("/v1/containers/{id}/wait"))
-                    .await?;
-                if self.json {
-                    print::json(&status)?;
-                }
-                Ok(conclude(&status))
-            }
+            Command::Wait { id } => self.wait(&id).await,
             Command::Stop { signal, grace, ids } => {
                 let body = json!({"signal": signal, "grace": grace});
                 post(&ids, "/stop?wait=finished", body).await
@@ -165,7 +159,7 @@ impl Client {
 
     fn show(&self, status: &Status) -> Result {
         match self.json {
-            true => print::json(status),
+            true => print::json(&status.redacted()),
             false => print::line(&status.id),
         }
     }
@@ -175,7 +169,22 @@ impl Client {
         // With the id chosen here, a repeat cannot start a second container.
         let id = spec.id.get_or_insert_with(Id::generate);
         let path = format!("/v1/containers/{id}?wait=running");
-        let status: Status = self.server.insist(Method::PUT, &path, &spec).await?;
+        let (began, mut retry, mut is_repeat) = (Timestamp::now(), Retry::default(), false);
+        let (code, status): (_, Status) = loop {
+            match self.server.exchange(Method::PUT, &path, &spec).await {
+                Ok(answer) => break answer,
+                Err(trouble) => retry.after(&self.server, trouble).await?,
+            }
+            is_repeat = true;
+        };
+        if code != StatusCode::CREATED && !(is_repeat && status.is_queued_since(began)) {
+            let (id, state) = (&status.id, status.state);
+            return Err(format!(
+                "{id} was launched before and is {state}, so nothing was started; \
+                 remove it with sortie rm, or choose another id"
+            )
+            .into());
+        }
         let failed = status.outcome == Some(Outcome::StartFailed);
         if self.json || !failed {
             self.show(&status)?;
@@ -184,6 +193,37 @@ impl Client {
             true => conclude(&status),
             false => ExitCode::SUCCESS,
         })
+    }
+
+    /// A pod has no command, and ends as the essential child did that ended it.
+    async fn wait(&self, id: &Id) -> Result<ExitCode> {
+        let wait = async |id: &Id| self.server.get(&format!("/v1/containers/{id}/wait")).await;
+        let mut status: Status = wait(id).await?;
+        if self.json {
+            print::json(&status.redacted())?;
+        }
+        while status.spec.pod
+            && status.error.is_none()
+            && let Some(Stopper::Child(child)) = status.stopper()
+        {
+            let is_its_child = |it: &Status| {
+                let queued = |it: &Status| it.times.get(&State::Queued).copied();
+                it.spec.parent.as_ref() == Some(&status.id) && queued(it) >= queued(&status)
+            };
+            status = match wait(&child).await {
+                Ok(found) if is_its_child(&found) => found,
+                Ok(_)
+                | Err(Trouble::Refused(ApiError {
+                    code: Code::NotFound,
+                    ..
+                })) => {
+                    let pod = &status.id;
+                    return Err(format!("{pod} ended with {child}, whose record is gone").into());
+                }
+                Err(trouble) => return Err(trouble.into()),
+            };
+        }
+        Ok(conclude(&status))
     }
 
     /// Does the same to each container. A failure is reported and does not stop the others.
@@ -237,6 +277,7 @@ impl Client {
         let answer = self.server.insist(Method::POST, "/v1/shutdown", &body);
         let Ended { left } = answer.await?;
         if self.json {
+            let left = Vec::from_iter(left.iter().map(Status::redacted));
             print::json(&json!({"left": left}))?;
         }
         for status in &left {

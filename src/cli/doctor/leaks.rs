@@ -24,7 +24,7 @@ use crate::{
     spec::Id,
 };
 
-const CGROUP_PATIENCE: Duration = Duration::from_secs(10);
+const CGROUP_TIMEOUT: Duration = Duration::from_secs(10);
 /// A folder that has no owner for this long is not in the middle of being claimed or removed.
 const SETTLED: Duration = Duration::from_secs(60);
 
@@ -190,7 +190,7 @@ async fn remove(Leak { kind, path, .. }: &Leak, parent: &Parent) -> Result {
         Kind::Cgroup => {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             return Ok(Tree::new(parent, &name, false)
-                .remove(CGROUP_PATIENCE)
+                .remove(CGROUP_TIMEOUT)
                 .await?);
         }
         Kind::Mount => {

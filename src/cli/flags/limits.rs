@@ -7,7 +7,7 @@ use clap::Args;
 use super::{here, values};
 use crate::{
     cli::Result,
-    spec::{Cpus, Limits, PortRange, Size, Span, Update},
+    spec::{Cpus, Limits, Pids, PortRange, Size, Span, Update},
 };
 
 #[derive(Args)]
@@ -43,9 +43,9 @@ pub struct LimitFlags {
     /// The memory nodes to allocate from
     #[arg(long, value_name = "LIST")]
     cpuset_mems: Option<String>,
-    /// Processes and threads [default: 4096]
-    #[arg(long, value_name = "N")]
-    pids_limit: Option<u64>,
+    /// Processes and threads, or -1 for no limit [default: 4096]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pids_limit: Option<Pids>,
     /// Its weight when disks are busy, from 10 to 1000
     #[arg(long, value_name = "N")]
     blkio_weight: Option<u16>,

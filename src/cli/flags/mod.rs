@@ -8,7 +8,7 @@ mod values;
 
 use std::path::PathBuf;
 
-use clap::{Args, ValueHint};
+use clap::{ArgAction, Args, ValueHint};
 
 pub use environment::EnvFlags;
 pub use limits::LimitFlags;
@@ -25,6 +25,7 @@ pub fn here() -> PathBuf {
 }
 
 #[derive(Args)]
+#[command(disable_help_flag = true)]
 pub struct SpecFlags {
     /// The program and its arguments; an image or bundle can supply them
     #[arg(trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
@@ -41,6 +42,10 @@ pub struct SpecFlags {
     /// Never start it after this RFC 3339 time
     #[arg(long, value_name = "TIME")]
     start_by: Option<Timestamp>,
+    /// Print help
+    // Without -h, which is the host name, as in Docker.
+    #[arg(long, action = ArgAction::Help)]
+    help: Option<bool>,
     #[command(flatten)]
     process: ProcessFlags,
     #[command(flatten)]
@@ -68,7 +73,7 @@ struct ProcessFlags {
     #[arg(short, long, value_name = "USER[:GROUP]")]
     user: Option<String>,
     /// Its host name [default: the id]
-    #[arg(long, value_name = "NAME")]
+    #[arg(short, long, value_name = "NAME")]
     hostname: Option<String>,
     /// Take stdin from this file
     #[arg(long, value_name = "FILE")]
@@ -88,7 +93,7 @@ struct ProcessFlags {
     /// How long a stop waits before it kills [default: 10s]
     #[arg(long, alias = "stop-timeout", value_name = "TIME")]
     stop_grace: Option<Span>,
-    /// Set a resource limit, such as nofile=1024:4096; repeatable
+    /// Set a resource limit, such as nofile=1024:4096 or stack=256m; repeatable
     #[arg(long, value_name = "NAME=SOFT[:HARD]", value_parser = values::ulimit)]
     ulimit: Vec<(String, Ulimit)>,
 }

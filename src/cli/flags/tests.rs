@@ -71,6 +71,15 @@ fn limit_and_privilege_flags_give_the_spec_that_json_does() {
 }
 
 #[test]
+fn dockers_spellings_mean_what_they_do_there() {
+    same(
+        "-h db --pids-limit -1 --ulimit stack=256m:-1 x",
+        json!({"hostname": "db", "limits": {"pids": -1}, "command": ["x"],
+            "ulimits": {"stack": {"soft": 268435456, "hard": -1}}}),
+    );
+}
+
+#[test]
 fn a_published_range_is_a_mapping_for_each_port() {
     let publish = ["1:2", "[::1]:7000:80/udp", "[::1]:7001:81/udp"];
     same(
@@ -80,6 +89,7 @@ fn a_published_range_is_a_mapping_for_each_port() {
     assert!(
         values::publish("7000-7002:80-81")
             .unwrap_err()
+            .to_string()
             .contains("differ in length")
     );
 }

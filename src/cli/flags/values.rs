@@ -1,20 +1,45 @@
 //! Flag values that have parts. Each takes Docker's form where Docker has one.
 
-use std::{fmt::Display, str::FromStr};
+use std::{error::Error, str::FromStr};
 
 use crate::spec::{
     Collect, Device, Fetch, Mount, MountFrom, PortRange, Publish, Tmpfs, Ulimit, blueprint::IdMap,
 };
 
-type Parsed<T> = Result<T, String>;
+#[derive(Debug, thiserror::Error)]
+pub enum FlagError {
+    #[error("the {0} is missing")]
+    Missing(&'static str),
+    #[error(transparent)]
+    Part(Box<dyn Error + Send + Sync>),
+    #[error("the value is not JSON: {0}")]
+    NotJson(serde_json::Error),
+    #[error("the two ranges differ in length")]
+    UnequalRanges,
+    #[error("{0:?} is not ro, rw or parent")]
+    VolumeOption(String),
+    #[error("it has too many parts")]
+    TooManyParts,
+    #[error("write three numbers, such as 0:100000:65536")]
+    IdMap,
+}
 
-fn part<T: FromStr<Err: Display>>(text: &str) -> Parsed<T> {
-    text.trim().parse::<T>().map_err(|error| error.to_string())
+type Parsed<T> = Result<T, FlagError>;
+
+/// What can be a part of a value.
+pub trait Part: FromStr<Err: Into<Box<dyn Error + Send + Sync>>> {}
+
+impl<T: FromStr<Err: Into<Box<dyn Error + Send + Sync>>>> Part for T {}
+
+fn part<T: Part>(text: &str) -> Parsed<T> {
+    text.trim()
+        .parse::<T>()
+        .map_err(|error| FlagError::Part(error.into()))
 }
 
 /// `A:B`, where only `A` may have more colons.
-pub fn pair<A: FromStr<Err: Display>, B: FromStr<Err: Display>>(text: &str) -> Parsed<(A, B)> {
-    let (a, b) = text.rsplit_once(':').ok_or("the : is missing")?;
+pub fn pair<A: Part, B: Part>(text: &str) -> Parsed<(A, B)> {
+    let (a, b) = text.rsplit_once(':').ok_or(FlagError::Missing(":"))?;
     Ok((part(a)?, part(b)?))
 }
 
@@ -24,8 +49,8 @@ pub fn label(text: &str) -> Parsed<(String, String)> {
 }
 
 pub fn network_arg(text: &str) -> Parsed<(String, serde_json::Value)> {
-    let (capability, json) = text.split_once('=').ok_or("the = is missing")?;
-    let value = part(json).map_err(|reason| format!("the value is not JSON: {reason}"))?;
+    let (capability, json) = text.split_once('=').ok_or(FlagError::Missing("="))?;
+    let value = json.parse().map_err(FlagError::NotJson)?;
     Ok((capability.into(), value))
 }
 
@@ -44,14 +69,14 @@ pub fn publish(text: &str) -> Parsed<Box<[Publish]>> {
     let [outside, inside] =
         [part::<PortRange>(outside)?, part(inside)?].map(|it| it.first..=it.last);
     if outside.len() != inside.len() {
-        return Err("the two ranges differ in length".into());
+        return Err(FlagError::UnequalRanges);
     }
     let mapping = |(from, to)| part(&format!("{address}{from}:{to}/{protocol}"));
     outside.zip(inside).map(mapping).collect()
 }
 
 pub fn volume(text: &str) -> Parsed<Mount> {
-    let (source, rest) = text.split_once(':').ok_or("the :TARGET is missing")?;
+    let (source, rest) = text.split_once(':').ok_or(FlagError::Missing(":TARGET"))?;
     let (target, options) = rest.split_once(':').unwrap_or((rest, "rw"));
     let mut mount = Mount {
         source: source.into(),
@@ -64,7 +89,7 @@ pub fn volume(text: &str) -> Parsed<Mount> {
             "ro" | "readonly" => mount.read_only = true,
             "rw" => mount.read_only = false,
             "parent" => mount.from = MountFrom::Parent,
-            other => return Err(format!("{other:?} is not ro, rw or parent")),
+            other => return Err(FlagError::VolumeOption(other.into())),
         }
     }
     Ok(mount)
@@ -84,7 +109,7 @@ pub fn device(text: &str) -> Parsed<Device> {
         [source, target] if target.starts_with('/') => (source, Some(target), None),
         [source, permissions] => (source, None, Some(permissions)),
         [source, target, permissions] => (source, Some(target), Some(permissions)),
-        _ => return Err("it has too many parts".into()),
+        _ => return Err(FlagError::TooManyParts),
     };
     Ok(Device {
         source: source.into(),
@@ -117,7 +142,7 @@ pub fn collect(text: &str) -> Parsed<Collect> {
     let (text, most) = text
         .rsplit_once(",max=")
         .map_or((text, None), |(a, b)| (a, Some(b)));
-    let (path, to) = text.split_once(':').ok_or("the :TO is missing")?;
+    let (path, to) = text.split_once(':').ok_or(FlagError::Missing(":TO"))?;
     Ok(Collect {
         path: path.into(),
         to: to.into(),
@@ -126,14 +151,11 @@ pub fn collect(text: &str) -> Parsed<Collect> {
 }
 
 pub fn ulimit(text: &str) -> Parsed<(String, Ulimit)> {
-    let (name, limits) = text.split_once('=').ok_or("the = is missing")?;
+    let (name, limits) = text.split_once('=').ok_or(FlagError::Missing("="))?;
     let (soft, hard) = limits.split_once(':').unwrap_or((limits, limits));
-    let number = |text: &str| match text.trim() {
-        "unlimited" => Ok(-1),
-        number => part(number).map_err(|_| format!("{number:?} is not a number or unlimited")),
-    };
-    let (soft, hard) = (number(soft)?, number(hard)?);
-    Ok((name.trim().to_lowercase(), Ulimit { soft, hard }))
+    let name = name.trim().to_lowercase();
+    let limit = Ulimit::parse(&name, soft, hard).map_err(|error| FlagError::Part(error.into()))?;
+    Ok((name, limit))
 }
 
 pub fn id_map(text: &str) -> Parsed<IdMap> {
@@ -148,6 +170,6 @@ pub fn id_map(text: &str) -> Parsed<IdMap> {
             host,
             size,
         }),
-        _ => Err("write three numbers, such as 0:100000:65536".into()),
+        _ => Err(FlagError::IdMap),
     }
 }

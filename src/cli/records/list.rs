@@ -54,7 +54,8 @@ impl Ls {
         if self.quiet {
             oldest_first(wanted, |status| status.id.clone()).try_for_each(print::line)?;
         } else if global.json {
-            let json = |status: &Status| serde_json::to_string(status).unwrap_or_default();
+            let json =
+                |status: &Status| serde_json::to_string(&status.redacted()).unwrap_or_default();
             oldest_first(wanted, json).try_for_each(print::line)?;
         } else {
             let header = ["ID", "STATE", "OUTCOME", "AGE", "COMMAND", "BLOCKED ON"];
@@ -145,7 +146,8 @@ pub fn statuses<'a>(
         };
         (states.is_empty() || states.contains(&status.state)) && labels.iter().all(has)
     };
-    Ok(Box::new(stored(global.directory()?)?.filter(wanted)))
+    let stored = global.existing_directory()?.map(stored).transpose()?;
+    Ok(Box::new(stored.into_iter().flatten().filter(wanted)))
 }
 
 fn stored(directory: Directory) -> Result<impl Iterator<Item = Status>> {
@@ -162,14 +164,13 @@ fn stored(directory: Directory) -> Result<impl Iterator<Item = Status>> {
         .map(|record| (record.status.id.clone(), record.status))
         .collect();
     Ok(ids.filter_map(move |id| {
-        let reason = match directory.lookup(&id) {
+        match directory.read(&id) {
             Ok(Lookup::Finished(record)) => return Some(record.status),
             Ok(Lookup::Live(_)) => return live.remove(&id),
             Ok(Lookup::Absent) => return None,
-            Ok(Lookup::Damaged(reason)) => reason,
-            Err(error) => crate::spec::cause(&error),
-        };
-        warn(format_args!("{id}: {reason}"));
+            Ok(Lookup::Damaged(reason)) => warn(format_args!("{id}: {reason}")),
+            Err(failure) => warn(failure.message),
+        }
         None
     }))
 }

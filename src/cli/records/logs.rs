@@ -8,7 +8,7 @@ use std::{
 
 use clap::Args;
 
-use super::unknown;
+use super::{directory_of, unknown};
 use crate::{
     cli::{Error, Global, Result, client::live, error::warn},
     journal::{Directory, Lookup, Role, Seat},
@@ -56,8 +56,10 @@ impl Logs {
             (None, true) => {
                 let (logs, global) = (self.clone(), global.clone());
                 // Not scoped: if stdout fails, the other stream is not waited for.
-                let other =
-                    thread::spawn(move || logs.copy(&global, Stream::Stderr, &mut io::stderr()));
+                let follow = move || logs.copy(&global, Stream::Stderr, &mut io::stderr());
+                let other = thread::Builder::new()
+                    .spawn(follow)
+                    .map_err(Error::thread)?;
                 stdout()?;
                 other.join().map_err(|_| "cannot follow stderr")??;
             }
@@ -72,8 +74,8 @@ impl Logs {
         if live::logs(global, id, stream, *offset, *follow, output)?.is_some() {
             return Ok(());
         }
-        let directory = global.directory()?;
-        if let Ok(Lookup::Absent) = directory.lookup(id) {
+        let directory = directory_of(global, id)?;
+        if let Lookup::Absent = directory.read(id)? {
             return Err(unknown(id));
         }
         let (folder, watched) = (directory.container(id), id.clone());

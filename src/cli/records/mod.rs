@@ -37,19 +37,19 @@ fn for_each(ids: impl IntoIterator<Item = Id>, act: impl Fn(&Id) -> Result) -> R
     Ok(code)
 }
 
-fn look_up(directory: &Directory, id: &Id) -> Result<Lookup> {
-    let unreadable = |error| Error::io(format_args!("{id}: cannot read its record"), error);
-    directory.lookup(id).map_err(unreadable)
+/// The directory that has `id`, if any does.
+fn directory_of(global: &Global, id: &Id) -> Result<Directory> {
+    global.existing_directory()?.ok_or_else(|| unknown(id))
 }
 
 fn stored(directory: &Directory, id: &Id) -> Result<Status> {
-    let mut found = look_up(directory, id)?;
+    let mut found = directory.read(id)?;
     if let Lookup::Live(Some(owner)) = &found {
         let records = engine::recorded(directory, owner).unwrap_or_default();
         match records.into_iter().find(|record| record.status.id == *id) {
             Some(record) => return Ok(record.status),
             // It finished between the two looks.
-            None => found = look_up(directory, id)?,
+            None => found = directory.read(id)?,
         }
     }
     match found {
@@ -78,7 +78,7 @@ impl Inspect {
         for_each(self.ids, |id| {
             let status = match live::inspect(global, id)? {
                 Some(status) => status,
-                None => stored(&global.directory()?, id)?,
+                None => stored(&directory_of(global, id)?, id)?,
             };
             match global.json {
                 true => print::json(&status),
@@ -115,7 +115,7 @@ impl Rm {
         }
         for_each(self.ids, |id| {
             if live::remove(global, id, self.force)?.is_none() {
-                remove_stored(&global.directory()?, id)?;
+                remove_stored(&directory_of(global, id)?, id)?;
             }
             match global.json {
                 true => print::json(&serde_json::json!({"id": id, "removed": true})),
@@ -127,7 +127,7 @@ impl Rm {
 
 fn remove_stored(directory: &Directory, id: &Id) -> Result {
     use crate::journal::Role::Server;
-    let remedy = match look_up(directory, id)? {
+    let remedy = match directory.read(id)? {
         Lookup::Absent => return Err(unknown(id)),
         Lookup::Finished(_) | Lookup::Damaged(_) => return Ok(engine::forget(directory, id)?),
         Lookup::Live(Some(owner)) if owner.role() == Server => {

@@ -56,6 +56,63 @@ fn the_commands_have_the_exit_codes_of_run() {
 }
 
 #[test]
+fn a_second_launch_of_an_id_says_that_nothing_was_started() {
+    let rig = Rig::new();
+    let server = rig.serve(&[]);
+    let launch = || rig.sortie(&["launch", "--name", "n", "date"]).finish();
+    launch().ok();
+    let first = server.wait("n");
+    launch().fails(
+        125,
+        "n was launched before and is finished, so nothing was started",
+    );
+    assert_eq!(server.status("n"), first);
+}
+
+#[test]
+fn a_wait_for_a_pod_gives_the_code_of_its_essential_child() {
+    let rig = Rig::new();
+    let server = rig.serve(&[]);
+    for code in [0, 7] {
+        let [pod, inner, main] = ["pod", "inner", "main"].map(|name| format!("{name}{code}"));
+        server.launch(&pod, json!({"pod": true}));
+        server.launch(
+            &inner,
+            json!({"pod": true, "parent": pod, "essential": true}),
+        );
+        let command = ["sh", "-c", &format!("exit {code}")];
+        server.launch(
+            &main,
+            json!({"command": command, "parent": inner, "essential": true}),
+        );
+        rig.sortie(&["wait", &pod]).finish().exits(code);
+    }
+    rig.sortie(&["rm", "main0"]).finish().ok();
+    (rig.sortie(&["wait", "pod0"]).finish()).fails(125, "main0, whose record is gone");
+}
+
+#[test]
+fn a_query_parameter_without_a_value_is_not_set() {
+    let rig = Rig::new();
+    let server = rig.serve(&[]);
+    let spec = json!({"command": ["sleep", "600"]});
+    server.on("PUT", "job?wait=running&timeout=", spec).is(201);
+    assert_eq!(
+        server
+            .on("GET", "job/logs?stream=&offset=&follow=", NONE)
+            .code,
+        200
+    );
+    server
+        .on("DELETE", "job?force=", NONE)
+        .fails(409, "wrong_state", "running");
+    server
+        .on("DELETE", "job?force=maybe", NONE)
+        .fails(400, "invalid_request", "force: ");
+    server.on("DELETE", "job?force=1", NONE).is(204);
+}
+
+#[test]
 fn waits_logs_and_events_outlast_a_restart_of_the_front() {
     let rig = Rig::new();
     let (mut server, shared) = (rig.serve(&[]), Shared::new(&rig));

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use super::{
-    earlier::{self, Policy, Verdict},
+    earlier::{self, Case, Policy, Verdict},
     engines::{Engines, Event},
     input::Job,
     pins::Pins,
@@ -23,15 +23,30 @@ struct Live {
     slot: Option<Slot>,
     cpu: Option<usize>,
     children: usize,
+    team: Team,
 }
 
-pub struct Ledger {
+/// The children of a parent that has an essential one wait for each other, as a test and its
+/// services do. So they share one slot, which the first essential child holds.
+#[derive(Clone, Copy, PartialEq)]
+enum Team {
+    /// Each child needs a slot.
+    None,
+    /// The line of an essential child has been read.
+    Forming,
+    /// That child has its slot, or the parent is in a team itself.
+    Complete,
+}
+
+pub struct Running {
     pub engines: Engines,
     pub report: Report,
-    policy: Policy,
+    pub policy: Policy,
     pins: Option<Pins>,
     began: Timestamp,
     live: HashMap<Id, Live>,
+    /// How many of those have a parent.
+    children: usize,
     /// No more lines will be admitted.
     closed: bool,
     /// Nor is anything sent to another engine.
@@ -39,7 +54,7 @@ pub struct Ledger {
     warned_of_no_id: bool,
 }
 
-impl Ledger {
+impl Running {
     pub fn new(engines: Engines, report: Report, policy: Policy, pins: Option<Pins>) -> Self {
         Self {
             engines,
@@ -48,6 +63,7 @@ impl Ledger {
             pins,
             began: Timestamp::now(),
             live: HashMap::new(),
+            children: 0,
             closed: false,
             stopping: false,
             warned_of_no_id: false,
@@ -58,19 +74,51 @@ impl Ledger {
         self.closed && self.live.is_empty()
     }
 
-    /// A parent may be waiting for its child, so it must not keep that child from a slot.
+    pub fn has_children(&self) -> bool {
+        self.children > 0
+    }
+
+    /// Frees the slots that must not keep `job` waiting: that of its parent, which may be waiting
+    /// for it, and those of its siblings if only its end ends them. An essential parent holds the
+    /// slot for `job` too.
     pub fn make_room_for(&mut self, job: &Job) {
-        let parent = job.spec.as_ref().ok().and_then(|spec| spec.parent.as_ref());
-        if let Some(parent) = parent.and_then(|id| self.live.get_mut(id)) {
+        let Some(id) = job.parent() else { return };
+        let Some(parent) = self.live.get_mut(id) else {
+            return;
+        };
+        if !parent.spec.essential {
             parent.slot = None;
+        }
+        if !job.is_essential() || parent.team != Team::None {
+            return;
+        }
+        parent.team = Team::Forming;
+        let mut members = Vec::from_iter((parent.children > 0).then(|| id.clone()));
+        while let Some(above) = members.pop() {
+            let is_below = |it: &Live| it.spec.parent.as_ref() == Some(&above);
+            for (id, member) in self.live.iter_mut().filter(|(_, it)| is_below(it)) {
+                (member.slot, member.team) = (None, Team::Complete);
+                members.extend((member.children > 0).then(|| id.clone()));
+            }
         }
     }
 
-    pub async fn admit(&mut self, Job { line, id, spec }: Job, slot: Slot) -> Result {
+    /// Whether it runs in the slot of its team.
+    pub fn needs_no_slot(&self, job: &Job) -> bool {
+        let parent = job.parent().and_then(|id| self.live.get(id));
+        parent.is_some_and(|parent| match parent.team {
+            Team::None => false,
+            Team::Forming => !job.is_essential(),
+            Team::Complete => true,
+        })
+    }
+
+    pub async fn admit(&mut self, job: Job, slot: Option<Slot>) -> Result {
+        let Job { line, id, spec, .. } = job;
         let spec = match spec {
             Ok(spec) => spec,
             Err(error) => {
-                self.invalid(line, id, Arc::default(), &error.0, Some(slot));
+                self.invalid(line, id, error.family.into(), &error.reason.0, slot);
                 return Ok(());
             }
         };
@@ -80,30 +128,57 @@ impl Ledger {
             self.report.warn(&message);
         }
         let directory = &self.engines.setup.directory;
+        let parent = spec.parent.as_ref().and_then(|id| self.live.get(id));
+        let case = Case {
+            id: &id,
+            spec: &spec,
+            began: self.began,
+            has_live_parent: parent.is_some(),
+            is_pinned: self.pins.is_some(),
+        };
         let verdict = match self.live.contains_key(&id) {
             true => Verdict::Refuse(earlier::used_twice(&id)),
-            false => self.policy.judge(directory, &id, self.began).await,
+            false => self.policy.judge(directory, case).await,
         };
         match verdict {
-            Verdict::Launch => return self.launch(line, id, spec, Some(slot)).await,
-            Verdict::Refuse(reason) => self.invalid(line, id, spec, &reason, Some(slot)),
+            Verdict::Launch => return self.launch(line, id, spec, slot).await,
+            Verdict::Refuse(reason) => self.invalid(line, id, spec, &reason, slot),
             Verdict::Print(status) => {
-                if status.spec.command != spec.command {
-                    let message = format!("line {line}: {id} is on record with another command");
-                    self.report.warn(&message);
-                }
-                self.report.status(line, &status, Some(slot));
+                self.end_parent_if_essential(&spec);
+                self.report.status(line, &status, slot);
             }
         }
         Ok(())
     }
 
+    /// For a line that does not run. Its siblings would wait for ever.
+    fn end_parent_if_essential(&self, spec: &Spec) {
+        let parent = spec.parent.as_ref().filter(|_| spec.essential);
+        if let Some(id) = parent.filter(|id| self.live.contains_key(id)) {
+            self.stop_one(id);
+        }
+    }
+
+    fn stop_one(&self, id: &Id) {
+        let engine = self.live[id].engine;
+        let (id, signal, grace) = (id.clone(), None, None);
+        self.engines
+            .tell(engine, Command::Stop { id, signal, grace });
+    }
+
     async fn launch(&mut self, line: u64, id: Id, spec: Arc<Spec>, slot: Option<Slot>) -> Result {
         let parent = spec.parent.as_ref().and_then(|id| self.live.get_mut(id));
+        let mut team = Team::None;
         // A child's processors lie within its parent's.
         let (engine, confined) = match parent {
             Some(parent) => {
                 parent.children += 1;
+                if spec.essential {
+                    parent.team = Team::Complete;
+                }
+                if parent.team != Team::None {
+                    team = Team::Complete;
+                }
                 let confined = parent.spec.limits.cpuset_cpus.is_some();
                 (parent.engine, confined || !parent.spec.pod)
             }
@@ -118,6 +193,7 @@ impl Ledger {
         self.engines.launch(engine, id.clone(), sent);
         let slot = slot.filter(|_| !spec.pod);
         let children = 0;
+        self.children += usize::from(spec.parent.is_some());
         self.live.insert(
             id,
             Live {
@@ -127,6 +203,7 @@ impl Ledger {
                 slot,
                 cpu,
                 children,
+                team,
             },
         );
         Ok(())
@@ -134,6 +211,9 @@ impl Ledger {
 
     fn invalid(&mut self, line: u64, id: Id, spec: Arc<Spec>, reason: &str, slot: Option<Slot>) {
         let failure = Failure::new(Stage::Validating, format!("line {line}: {reason}"));
+        if !self.live.contains_key(&id) {
+            self.end_parent_if_essential(&spec);
+        }
         self.report.count_invalid(&failure.message);
         self.report
             .status(line, &Status::refused(id, spec, failure), slot);
@@ -147,7 +227,7 @@ impl Ledger {
                 }
             }
             Event::Refused(id, refusal) => return self.refused(id, refusal).await,
-            Event::Ended(engine) => self.bury(engine).await,
+            Event::Ended(engine) => self.reap(engine).await,
         }
         Ok(())
     }
@@ -171,6 +251,7 @@ impl Ledger {
             Reason::IdTaken => self.invalid(line, id.clone(), spec, &earlier::on_record(&id), slot),
             Reason::Invalid => self.invalid(line, id, spec, &refusal.message, slot),
             _ => {
+                self.end_parent_if_essential(&spec);
                 let failure = Failure::new(Stage::Queued, refusal.message);
                 self.report
                     .status(line, &Status::refused(id, spec, failure), slot);
@@ -180,7 +261,7 @@ impl Ledger {
     }
 
     /// The containers of a dead engine have died with it. The sweep records what is known of them.
-    async fn bury(&mut self, engine: usize) {
+    async fn reap(&mut self, engine: usize) {
         let its = self.live.iter().filter(|(_, job)| job.engine == engine);
         let ids: Vec<Id> = its.map(|(id, _)| id.clone()).collect();
         let directory = self.engines.setup.directory.clone();
@@ -192,9 +273,7 @@ impl Ledger {
         for id in ids {
             let Some(job) = self.take(&id) else { continue };
             let status = match directory.lookup(&id) {
-                Ok(Lookup::Finished(record))
-                    if earlier::queued_since(&record.status, self.began) =>
-                {
+                Ok(Lookup::Finished(record)) if record.status.is_queued_since(self.began) => {
                     record.status
                 }
                 _ => {
@@ -214,6 +293,7 @@ impl Ledger {
     fn take(&mut self, id: &Id) -> Option<Live> {
         let job = self.live.remove(id)?;
         self.engines.count_one_less(job.engine);
+        self.children -= usize::from(job.spec.parent.is_some());
         if let (Some(pins), Some(cpu)) = (&mut self.pins, job.cpu) {
             pins.give_back(cpu);
         }
@@ -228,17 +308,16 @@ impl Ledger {
 
     /// The input has ended.
     pub fn close(&mut self) {
-        self.closed = true;
-        self.live.keys().for_each(|id| self.stop_if_spent(id));
+        if !std::mem::replace(&mut self.closed, true) {
+            self.live.keys().for_each(|id| self.stop_if_spent(id));
+        }
     }
 
     /// Nothing else would end a pod whose children are done and can get no more.
     fn stop_if_spent(&self, id: &Id) {
         let job = &self.live[id];
         if self.closed && job.spec.pod && job.children == 0 {
-            let (id, signal, grace) = (id.clone(), None, None);
-            self.engines
-                .tell(job.engine, Command::Stop { id, signal, grace });
+            self.stop_one(id);
         }
     }
 

@@ -1,0 +1,91 @@
+//! What to tell somebody who typed what Docker takes, or made a slip.
+
+use clap::{
+    ArgMatches,
+    error::{ContextKind, ContextValue, ErrorKind},
+};
+
+use super::{Global, error::warn};
+use crate::{
+    image::{Reference, Settings, Store},
+    spec::spelling,
+};
+
+const NO_EQUIVALENT: &str = "sortie has no equivalent";
+
+/// Docker's commands and flags that sortie has under another name, or that resemble one of sortie's
+/// with another meaning.
+const FROM_DOCKER: [(&[&str], &str); 22] = [
+    (&["attach"], "use sortie logs --follow, or sortie exec"),
+    (&["cp"], "use --fetch to copy in and --collect to copy out"),
+    (&["create", "start", "-d", "--detach"], "use sortie launch"),
+    (&["images"], "use sortie image ls"),
+    (&["import", "load"], "use sortie image import"),
+    (&["info"], "use sortie doctor"),
+    (&["ps"], "use sortie ls"),
+    (&["pull"], "use sortie image pull"),
+    (&["rmi"], "use sortie image rm"),
+    (&["top"], "use sortie stats, or sortie exec ID ps"),
+    (&["version"], "use sortie --version"),
+    (&["--cpu-period", "--cpu-quota"], "use --cpus"),
+    (&["--filter"], "use --state, --outcome or --label"),
+    (&["--format"], "use --json"),
+    (&["--gpus"], "pass each device with --device"),
+    (&["--log-driver", "--log-opt"], "use --log-size"),
+    (&["--memory-swap"], "--memory covers memory and swap"),
+    (&["--mount"], "use -v or --tmpfs"),
+    (&["--privileged"], "use --cap-add, --device and --seccomp"),
+    (&["--security-opt"], "use --seccomp"),
+    (&["--shm-size"], "use --tmpfs /dev/shm:size=SIZE"),
+    (&["--ip", "--ipc", "--pid", "--uts"], NO_EQUIVALENT),
+];
+
+/// Clap suggests any name that is somewhat alike, which is passed on only for a slip.
+pub fn for_mistake(error: &clap::Error) -> Option<String> {
+    let (given, suggested) = match error.kind() {
+        ErrorKind::UnknownArgument => (ContextKind::InvalidArg, ContextKind::SuggestedArg),
+        ErrorKind::InvalidSubcommand => (
+            ContextKind::InvalidSubcommand,
+            ContextKind::SuggestedSubcommand,
+        ),
+        ErrorKind::InvalidValue => (ContextKind::InvalidValue, ContextKind::SuggestedValue),
+        _ => return None,
+    };
+    let words = |kind| match error.get(kind) {
+        Some(ContextValue::String(word)) => std::slice::from_ref(word),
+        Some(ContextValue::Strings(words)) => words,
+        _ => &[],
+    };
+    let given = words(given).first()?.as_str();
+    let known = FROM_DOCKER.iter().find(|(names, _)| names.contains(&given));
+    if let Some((_, hint)) = known.filter(|_| error.kind() != ErrorKind::InvalidValue) {
+        return Some((*hint).into());
+    }
+    let is_slip = |name: &&String| {
+        spelling::is_slip(given.trim_start_matches('-'), name.trim_start_matches('-'))
+    };
+    let meant = words(suggested).iter().rfind(is_slip)?;
+    Some(format!("did you mean '{meant}'?"))
+}
+
+/// The first word of a `run` or `launch` on the host's root. Docker has the image there.
+pub fn program_on_the_host(matches: &ArgMatches) -> Option<String> {
+    let ("run" | "launch", flags) = matches.subcommand()? else {
+        return None;
+    };
+    let has_root = ["image", "rootfs", "bundle"].map(|flag| flags.contains_id(flag));
+    let program = flags.get_one::<String>("command")?;
+    (!has_root.contains(&true)).then(|| program.clone())
+}
+
+pub fn warn_if_an_image(program: &str, global: &Global) {
+    let (Ok(name), Ok(path)) = (program.parse::<Reference>(), global.path()) else {
+        return;
+    };
+    let images = Store::new(&path, Settings::default()).list();
+    if images.is_ok_and(|images| images.iter().any(|it| it.name == name.to_string())) {
+        warn(format_args!(
+            "{program} is taken as a program of the host; for the image, give --image {program}"
+        ));
+    }
+}
