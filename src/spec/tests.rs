@@ -257,6 +257,17 @@ fn units_are_read_however_they_are_spelled() {
     }
 }
 
+#[test]
+fn an_offset_is_read_with_or_without_its_colon() {
+    let utc = "2026-01-05T08:30:00Z".parse::<Timestamp>().unwrap();
+    for time in ["10:00:00+01:30", "10:00:00+0130", "07:30:00-0100"] {
+        assert_eq!(format!("2026-01-05T{time}").parse(), Ok(utc));
+    }
+    for time in ["10:00:00", "10:00:00+130", "10:00:00+", "10:00:00+1:30"] {
+        assert!(format!("2026-01-05T{time}").parse::<Timestamp>().is_err());
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 2000,

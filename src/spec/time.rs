@@ -38,9 +38,11 @@ fn parse(text: &str) -> Option<SystemTime> {
     if text.ends_with('Z') {
         return humantime::parse_rfc3339(&text).ok();
     }
-    let (local, offset) = text.split_at_checked(text.len().checked_sub(6)?)?;
+    let (local, offset) = text.split_at(text.rfind(['+', '-'])?);
     let local = humantime::parse_rfc3339(&format!("{local}Z")).ok()?;
-    let (hours, minutes) = offset.get(1..)?.split_once(':')?;
+    // `date +%z` and strftime write no colon.
+    let (hours, minutes) = offset[1..].split_at_checked(2)?;
+    let minutes = Some(minutes.strip_prefix(':').unwrap_or(minutes)).filter(|it| it.len() == 2)?;
     let (hours, minutes) = (hours.parse::<u64>().ok()?, minutes.parse::<u64>().ok()?);
     let shift = Duration::from_secs(hours * 3600 + minutes * 60);
     match offset.as_bytes()[0] {
