@@ -53,6 +53,28 @@ fn an_essential_child_gets_the_services_of_later_lines() {
 }
 
 #[test]
+fn a_parent_with_a_command_does_not_wait_for_ever_behind_another_line() {
+    let parent = json!({"id": "pod", "command": ["sleep", "600"]});
+    let specs = [parent, json!({"command": ["true"]}), essential("true")];
+    batch(&Rig::new(), &["-j1"], &specs).exits(0);
+}
+
+#[test]
+fn a_pod_with_services_ends_in_the_servers_batch_at_any_width() {
+    let other = json!({"command": ["true"]});
+    let specs = [pod(), other, service("a"), essential("true"), service("b")];
+    let lines: String = specs.iter().map(|spec| format!("{spec}\n")).collect();
+    for jobs in [1, 2] {
+        let rig = Rig::new();
+        let server = rig.serve(&[]);
+        let reply = server.try_call("POST", &format!("/v1/batch?jobs={jobs}"), lines.as_bytes());
+        assert_eq!(reply.unwrap().json_lines().len(), specs.len());
+        assert_has(&server.status("main"), json!({"exit_code": 0}));
+        assert_has(&server.status("a"), json!({"stopped_by": "parent:pod"}));
+    }
+}
+
+#[test]
 fn an_invalid_essential_line_ends_its_pod() {
     let mut main = essential("true");
     main["limits"] = json!({"memory": "lots"});

@@ -150,7 +150,6 @@ impl Course {
 
     /// Whatever fails ends the admission, and what runs already is still seen through.
     async fn step(&mut self) {
-        let wants_more = self.queue.wants_more(&self.running);
         let done = tokio::select! {
             biased;
             _ = self.signals.next() => {
@@ -170,7 +169,7 @@ impl Course {
                     None => Ok(()),
                 }
             }
-            Some(job) = async { Some(self.jobs.as_mut()?.recv().await) }, if wants_more => {
+            Some(job) = async { Some(self.jobs.as_mut()?.recv().await) }, if self.queue.has_room() => {
                 self.take(job)
             }
         };

@@ -1,7 +1,7 @@
 //! The lines that have been read and wait for a slot.
 //!
-//! That is usually one. But a child may hold its slot until an essential sibling ends, whose line
-//! comes later, so while there are children the batch looks ahead.
+//! A parent or a child may hold its slot until an essential child ends, whose line comes later, so
+//! the batch looks ahead.
 
 use std::collections::VecDeque;
 
@@ -14,6 +14,8 @@ const MAX_BYTES: usize = 16 << 20;
 pub struct Queue {
     jobs: VecDeque<Job>,
     bytes: usize,
+    /// How many have a parent.
+    children: usize,
 }
 
 impl Queue {
@@ -21,13 +23,13 @@ impl Queue {
         self.jobs.is_empty()
     }
 
-    pub fn wants_more(&self, running: &Running) -> bool {
-        let has_room = self.jobs.len() < MAX_LINES && self.bytes < MAX_BYTES;
-        self.is_empty() || (has_room && running.has_children())
+    pub fn has_room(&self) -> bool {
+        self.jobs.len() < MAX_LINES && self.bytes < MAX_BYTES
     }
 
     pub fn push(&mut self, job: Job) {
         self.bytes += job.bytes;
+        self.children += usize::from(job.parent().is_some());
         self.jobs.push_back(job);
     }
 
@@ -37,6 +39,9 @@ impl Queue {
 
     /// The first that may start at once, out of its turn.
     pub fn pop_slotless(&mut self, running: &mut Running) -> Option<Job> {
+        if self.children == 0 {
+            return None;
+        }
         self.jobs.iter().for_each(|job| running.make_room_for(job));
         self.remove(
             self.jobs
@@ -48,6 +53,7 @@ impl Queue {
     fn remove(&mut self, index: usize) -> Option<Job> {
         let job = self.jobs.remove(index)?;
         self.bytes -= job.bytes;
+        self.children -= usize::from(job.parent().is_some());
         Some(job)
     }
 }

@@ -45,8 +45,6 @@ pub struct Running {
     pins: Option<Pins>,
     began: Timestamp,
     live: HashMap<Id, Live>,
-    /// How many of those have a parent.
-    children: usize,
     /// No more lines will be admitted.
     closed: bool,
     /// Nor is anything sent to another engine.
@@ -63,7 +61,6 @@ impl Running {
             pins,
             began: Timestamp::now(),
             live: HashMap::new(),
-            children: 0,
             closed: false,
             stopping: false,
             warned_of_no_id: false,
@@ -72,10 +69,6 @@ impl Running {
 
     pub fn is_done(&self) -> bool {
         self.closed && self.live.is_empty()
-    }
-
-    pub fn has_children(&self) -> bool {
-        self.children > 0
     }
 
     /// Frees the slots that must not keep `job` waiting: that of its parent, which may be waiting
@@ -193,7 +186,6 @@ impl Running {
         self.engines.launch(engine, id.clone(), sent);
         let slot = slot.filter(|_| !spec.pod);
         let children = 0;
-        self.children += usize::from(spec.parent.is_some());
         self.live.insert(
             id,
             Live {
@@ -293,7 +285,6 @@ impl Running {
     fn take(&mut self, id: &Id) -> Option<Live> {
         let job = self.live.remove(id)?;
         self.engines.count_one_less(job.engine);
-        self.children -= usize::from(job.spec.parent.is_some());
         if let (Some(pins), Some(cpu)) = (&mut self.pins, job.cpu) {
             pins.give_back(cpu);
         }

@@ -1,6 +1,12 @@
 //! Specs in and final statuses out, both as JSON Lines and both streamed.
 
-use std::{convert::Infallible, num::NonZeroU16, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, VecDeque},
+    convert::Infallible,
+    num::NonZeroU16,
+    sync::Arc,
+    time::Duration,
+};
 
 use axum::{body::Body, extract::State, response::Response};
 use bytes::Bytes;
@@ -20,13 +26,15 @@ use super::{
 use crate::{
     server::{ApiError, Code, Front, admission::Permit, index::to_json},
     spec::{
-        self, Failure, Id, Spec, Stage, Status,
+        self, Failure, Id, Spec, SpecError, Stage, Status,
         text::{Line, Splitter},
     },
 };
 
 const DEFAULT_JOBS: usize = 64;
-/// No more lines are read while those under way have this much text.
+/// How far past a line that waits the batch looks for an essential child.
+const LOOKAHEAD_LINES: usize = 1024;
+/// No more lines are read while those that wait or run have this much text.
 const WINDOW_BYTES: usize = 16 << 20;
 const RETRY: Duration = Duration::from_millis(100);
 
@@ -36,14 +44,32 @@ pub struct Options {
     jobs: Option<NonZeroU16>,
 }
 
+struct Job {
+    number: u64,
+    bytes: usize,
+    spec: Result<Box<Spec>, SpecError>,
+}
+
+impl Job {
+    fn parent(&self) -> Option<&Id> {
+        self.spec.as_ref().ok()?.parent.as_ref()
+    }
+}
+
 struct Batch {
     front: Arc<Front>,
     jobs: usize,
     /// None after its end.
     body: Option<Body>,
     lines: Splitter,
-    /// Each gives its answer, and the length of its line. Dropping them abandons only the waits.
-    running: JoinSet<(Bytes, usize)>,
+    waiting: VecDeque<Job>,
+    waiting_children: usize,
+    /// Each gives its answer, the length of its line and its id. Dropping them abandons only the
+    /// waits.
+    running: JoinSet<(Bytes, usize, Option<Id>)>,
+    /// The running lines that have an id, and whether their children start out of turn. Those of a
+    /// parent with an essential child do, since they wait for each other.
+    parents: HashMap<Id, bool>,
     window_bytes: usize,
     /// Shared by the lines that are not yet recorded, so that a child can wait for its parent's.
     unrecorded: Arc<RwLock<()>>,
@@ -62,7 +88,10 @@ pub async fn run(
         jobs: options.jobs.map_or(DEFAULT_JOBS, |jobs| jobs.get().into()),
         body: Some(body),
         lines: Splitter::new(Spec::MAX_BYTES),
+        waiting: VecDeque::new(),
+        waiting_children: 0,
         running: JoinSet::new(),
+        parents: HashMap::new(),
         window_bytes: 0,
         unrecorded: Arc::default(),
     };
@@ -93,21 +122,28 @@ async fn read_more(body: &mut Option<Body>, lines: &mut Splitter) -> Result<(), 
 
 impl Batch {
     fn has_room(&self) -> bool {
-        self.running.len() < self.jobs && self.window_bytes < WINDOW_BYTES
+        self.waiting.len() < LOOKAHEAD_LINES && self.window_bytes < WINDOW_BYTES
     }
 
     async fn next(&mut self) -> Result<Option<Bytes>, ApiError> {
         loop {
-            while self.has_room()
-                && let Some(line) = self.lines.next_line()
-            {
-                self.start(line).await;
+            loop {
+                if let Some(job) = self.next_to_start() {
+                    self.start(job).await;
+                } else if self.has_room()
+                    && let Some(line) = self.lines.next_line()
+                {
+                    self.enqueue(line);
+                } else {
+                    break;
+                }
             }
             let wants_more = self.has_room() && self.body.is_some();
             tokio::select! {
                 Some(done) = self.running.join_next() => {
-                    let (answer, bytes) = done.map_err(|it| Code::Internal.because(it.to_string()))?;
+                    let (answer, bytes, id) = done.map_err(|it| Code::Internal.because(it.to_string()))?;
                     self.window_bytes -= bytes;
+                    id.and_then(|id| self.parents.remove(&id));
                     return Ok(Some(answer));
                 }
                 read = read_more(&mut self.body, &mut self.lines), if wants_more => read?,
@@ -116,24 +152,60 @@ impl Batch {
         }
     }
 
-    async fn start(&mut self, Line { number, text }: Line) {
+    fn enqueue(&mut self, Line { number, text }: Line) {
         let bytes = text.as_ref().map_or(0, String::len);
-        let spec = text.and_then(|text| spec::from_json::<Spec>(text.as_bytes()));
-        if spec.as_ref().is_ok_and(|spec| spec.parent.is_some()) {
+        let spec = text.and_then(|text| spec::from_json(text.as_bytes()));
+        self.window_bytes += bytes;
+        let job = Job {
+            number,
+            bytes,
+            spec,
+        };
+        self.waiting_children += usize::from(job.parent().is_some());
+        self.waiting.push_back(job);
+    }
+
+    fn is_out_of_turn(&self, job: &Job) -> bool {
+        job.parent().and_then(|id| self.parents.get(id)) == Some(&true)
+    }
+
+    fn next_to_start(&mut self) -> Option<Job> {
+        let mut index = (self.running.len() < self.jobs).then_some(0);
+        if self.waiting_children > 0 {
+            let specs = self.waiting.iter().flat_map(|job| &job.spec);
+            for id in specs.filter(|it| it.essential).flat_map(|it| &it.parent) {
+                self.parents.entry(id.clone()).and_modify(|it| *it = true);
+            }
+            index = index.or(self.waiting.iter().position(|it| self.is_out_of_turn(it)));
+        }
+        let job = self.waiting.remove(index?)?;
+        self.waiting_children -= usize::from(job.parent().is_some());
+        Some(job)
+    }
+
+    async fn start(&mut self, job: Job) {
+        let is_out_of_turn = self.is_out_of_turn(&job);
+        if job.parent().is_some() {
             drop(self.unrecorded.write().await);
         }
+        let Job {
+            number,
+            bytes,
+            spec,
+        } = job;
+        let id = spec.as_ref().ok().and_then(|spec| spec.id.clone());
+        (self.parents).extend(id.clone().map(|id| (id, is_out_of_turn)));
         let unrecorded = self.unrecorded.clone().read_owned().await;
         let front = self.front.clone();
-        self.window_bytes += bytes;
         self.running.spawn(async move {
             let status = match spec {
-                Ok(spec) => run_line(&front, spec, number, unrecorded).await,
+                Ok(spec) => run_line(&front, *spec, number, unrecorded).await,
                 Err(error) => Ok(refused(Spec::default(), number, error.into())),
             };
             let json = status.unwrap_or_else(error_line);
             let field = format!(",\"line\":{number}}}\n");
             let open = json.trim_ascii_end().strip_suffix(b"}").unwrap_or_default();
-            ([open, field.as_bytes()].concat().into(), bytes)
+            ([open, field.as_bytes()].concat().into(), bytes, id)
         });
     }
 }
