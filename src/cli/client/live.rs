@@ -11,7 +11,7 @@ use super::{
     http::{Retry, Server, Trouble, escape, next_piece},
 };
 use crate::{
-    cli::{Error, Global, Result},
+    cli::{Error, Global, Result, error::warn},
     output::Stream,
     spec::{Id, State, Status},
 };
@@ -66,6 +66,13 @@ pub fn remove(global: &Global, id: &Id, force: bool) -> Result<Option<()>> {
     })
 }
 
+pub fn warn_of_rotation(id: &Id, stream: Stream, start: u64) {
+    let name = stream.name();
+    warn(format_args!(
+        "{id}: rotation has removed the first {start} bytes of {name}"
+    ));
+}
+
 /// Goes on from where it was if the server restarts.
 pub fn logs(
     global: &Global,
@@ -78,9 +85,10 @@ pub fn logs(
     let path = format!("/v1/containers/{id}/logs?stream={}", stream.name());
     with_server(global, async |server| {
         let mut retry = Retry::default();
+        let on_gap = |start| warn_of_rotation(id, stream, start);
         loop {
             let path = format!("{path}&follow={follow}&offset={offset}");
-            match copy_log(server, &path, &mut offset, output).await {
+            match copy_log(server, &path, &mut offset, on_gap, output).await {
                 Ok(written) => return written.map_err(Error::output),
                 Err(trouble) => retry.after(server, trouble).await?,
             }
@@ -92,11 +100,15 @@ async fn copy_log(
     server: &Server,
     path: &str,
     offset: &mut u64,
+    on_gap: impl Fn(u64),
     output: &mut dyn Write,
 ) -> std::result::Result<std::io::Result<()>, Trouble> {
     let response = server.open(Method::GET, path, Bytes::new()).await?;
     let start = response.headers().get("sortie-offset");
-    *offset = (start.and_then(|it| it.to_str().ok()?.parse().ok())).unwrap_or(*offset);
+    let start = (start.and_then(|it| it.to_str().ok()?.parse().ok())).unwrap_or(*offset);
+    if std::mem::replace(offset, start) < start {
+        on_gap(start);
+    }
     let mut body = response.into_body();
     while let Some(piece) = next_piece(&mut body).await? {
         if let Err(error) = output.write_all(&piece).and_then(|()| output.flush()) {

@@ -189,10 +189,13 @@ impl Client {
         if self.json || !failed {
             self.show(&status)?;
         }
-        Ok(match failed {
-            true => conclude(&status),
-            false => ExitCode::SUCCESS,
-        })
+        match status.outcome {
+            Some(Outcome::StartFailed) => Ok(conclude(&status)),
+            Some(outcome) if !status.times.contains_key(&State::Running) => {
+                Err(format!("{}: {outcome} before it had started", status.id).into())
+            }
+            _ => Ok(ExitCode::SUCCESS),
+        }
     }
 
     /// A pod has no command, and ends as the essential child did that ended it.

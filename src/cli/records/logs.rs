@@ -10,7 +10,7 @@ use clap::Args;
 
 use super::{directory_of, unknown};
 use crate::{
-    cli::{Error, Global, Result, client::live, error::warn},
+    cli::{Error, Global, Result, client::live},
     journal::{Directory, Lookup, Role, Seat},
     output::{Stream, Tail},
     spec::Id,
@@ -89,10 +89,7 @@ impl Logs {
         let mut tail =
             Tail::open(&folder, stream, *offset, follow.then_some(is_live)).map_err(cannot_read)?;
         if tail.start() > *offset {
-            let (name, start) = (stream.name(), tail.start());
-            warn(format_args!(
-                "{id}: rotation has removed the first {start} bytes of {name}"
-            ));
+            live::warn_of_rotation(id, stream, tail.start());
         }
         while let Some(bytes) = tail.blocking_next() {
             let written = output.write_all(&bytes.map_err(cannot_read)?);

@@ -70,6 +70,31 @@ fn a_second_launch_of_an_id_says_that_nothing_was_started() {
 }
 
 #[test]
+fn a_launch_that_is_stopped_before_its_start_fails() {
+    let rig = Rig::new();
+    let server = rig.serve(&[]);
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/file", silent.local_addr().unwrap());
+    let launch = (rig.sortie(&["launch", "--id", "a", "--fetch", &url, "true"])).start();
+    wait_until("the launch", || server.ids("") == ["a"]);
+    rig.sortie(&["stop", "a"]).finish().ok();
+    (launch.finish()).fails(125, "a: stopped before it had started");
+}
+
+#[test]
+fn logs_from_the_server_say_what_rotation_has_removed() {
+    let rig = Rig::new();
+    let server = rig.serve(&[]);
+    let rotate = json!({"size": "4k", "files": 1});
+    server.launch(
+        "a",
+        json!({"command": ["seq", "100000"], "log_rotate": rotate}),
+    );
+    server.wait("a");
+    (rig.sortie(&["logs", "a"]).finish()).fails(0, "a: rotation has removed the first ");
+}
+
+#[test]
 fn a_wait_for_a_pod_gives_the_code_of_its_essential_child() {
     let rig = Rig::new();
     let server = rig.serve(&[]);
