@@ -138,6 +138,26 @@ fn files_work_however_they_were_saved() {
 }
 
 #[test]
+fn an_env_file_is_read_as_docker_does_with_a_warning_where_dotenv_differs() {
+    let rig = Rig::new();
+    let lines = "A=\"secret\"\n\nB=secret # note\nC=a#b\nexport D='a # b'\n";
+    let ran = rig.run(&[
+        "--env-file",
+        &rig.write("env", lines),
+        "printenv",
+        "A",
+        "B",
+        "C",
+        "D",
+    ]);
+    assert_eq!(ran.ok(), "\"secret\"\nsecret # note\na#b\na # b\n");
+    let warnings = Vec::from_iter(ran.stderr.lines());
+    assert!(warnings[0].contains("line 1: the quotes are part of the value of A"));
+    assert!(warnings[1].contains("line 3: the # and what follows are part of the value of B"));
+    assert!(warnings.len() == 2 && !ran.stderr.contains("secret"));
+}
+
+#[test]
 fn relative_paths_start_where_the_caller_is() {
     let rig = Rig::new();
     rig.write("data/file", "found");

@@ -1,65 +1,29 @@
-//! The one way to read what people save as text: UTF-8 or UTF-16, with or without a byte order
-//! mark, with any line ending, and never without a bound on its size.
+//! The one way to read what people save as text: UTF-8, or UTF-16 with its byte order mark, with any
+//! line ending, and never without a bound on its size.
 
 use std::{borrow::Cow, fs::File, io::Read, path::Path};
+
+use encoding_rs::{Decoder, DecoderResult, UTF_8};
 
 use super::{Size, SpecError, cause};
 
 const BOM: char = '\u{feff}';
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Encoding {
-    Utf8,
-    Utf16 { big_endian: bool },
-}
-
-impl Encoding {
-    /// Without a mark, UTF-16 shows by the zero byte of its first character.
-    fn of(start: &[u8]) -> Self {
-        match start {
-            [0xff, 0xfe, ..] | [1..0x80, 0, ..] => Self::Utf16 { big_endian: false },
-            [0xfe, 0xff, ..] | [0, 1..0x80, ..] => Self::Utf16 { big_endian: true },
-            _ => Self::Utf8,
-        }
-    }
-
-    fn width(self) -> usize {
-        if self == Self::Utf8 { 1 } else { 2 }
-    }
-
-    fn unit(self, bytes: &[u8]) -> u16 {
-        match self {
-            Self::Utf8 => bytes[0].into(),
-            Self::Utf16 { big_endian: true } => u16::from_be_bytes([bytes[0], bytes[1]]),
-            Self::Utf16 { big_endian: false } => u16::from_le_bytes([bytes[0], bytes[1]]),
-        }
-    }
-
-    /// Strict, since a replaced character would silently change a command or a path.
-    fn decode(self, bytes: &[u8]) -> Result<String, SpecError> {
-        let text = match self {
-            Self::Utf8 => str::from_utf8(bytes).ok().map(str::to_owned),
-            _ if !bytes.len().is_multiple_of(2) => None,
-            _ => {
-                let units = bytes.chunks_exact(2).map(|pair| self.unit(pair));
-                char::decode_utf16(units).map(Result::ok).collect()
-            }
-        };
-        text.filter(|text| !text.contains('\0'))
-            .ok_or_else(|| SpecError("it is not UTF-8 or UTF-16 text: save it as UTF-8".into()))
-    }
+fn not_text() -> SpecError {
+    SpecError("it is not UTF-8, or UTF-16 with a byte order mark: save it as UTF-8".into())
 }
 
 /// A whole document, without its byte order mark and with `\n` for every line ending.
 pub fn decode(bytes: &[u8]) -> Result<String, SpecError> {
-    let mut text = Encoding::of(bytes).decode(bytes)?;
-    if text.starts_with(BOM) {
-        text.remove(0);
+    let (text, _, replaced) = UTF_8.decode(bytes);
+    // A replaced character would silently change a command or a path.
+    if replaced || text.contains('\0') {
+        return Err(not_text());
     }
-    if text.contains('\r') {
-        text = text.replace("\r\n", "\n").replace('\r', "\n");
-    }
-    Ok(text)
+    Ok(match text.contains('\r') {
+        true => text.replace("\r\n", "\n").replace('\r', "\n"),
+        false => text.into(),
+    })
 }
 
 /// [`decode`]s a file of at most `max_bytes`. The error names the file.
@@ -124,8 +88,10 @@ pub struct Line {
 /// provided that the lines are taken after each piece.
 pub struct Splitter {
     max_line_bytes: usize,
-    encoding: Option<Encoding>,
-    buffer: Vec<u8>,
+    /// None once the input has ended.
+    decoder: Option<Decoder>,
+    /// A NUL stands for what could not be decoded.
+    buffer: String,
     /// Where the current line starts, and how far it is known to have no end.
     start: usize,
     scanned: usize,
@@ -133,21 +99,19 @@ pub struct Splitter {
     after_carriage_return: bool,
     /// The current line was reported as too long, and the rest of it is dropped.
     skipping: bool,
-    ended: bool,
 }
 
 impl Splitter {
     pub fn new(max_line_bytes: usize) -> Self {
         Self {
             max_line_bytes,
-            encoding: None,
-            buffer: Vec::new(),
+            decoder: Some(UTF_8.new_decoder()),
+            buffer: String::new(),
             start: 0,
             scanned: 0,
             lines_ended: 0,
             after_carriage_return: false,
             skipping: false,
-            ended: false,
         }
     }
 
@@ -155,48 +119,55 @@ impl Splitter {
         self.buffer.drain(..self.start);
         self.scanned -= self.start;
         self.start = 0;
-        self.buffer.extend_from_slice(piece);
+        self.append(piece, false);
     }
 
     /// No more will be pushed, so a last line needs no ending.
     pub fn end(&mut self) {
-        self.ended = true;
+        self.append(&[], true);
+        self.decoder = None;
+    }
+
+    fn append(&mut self, mut bytes: &[u8], last: bool) {
+        while let Some(decoder) = &mut self.decoder {
+            self.buffer.reserve(bytes.len() + size_of::<char>());
+            let (result, read) =
+                decoder.decode_to_string_without_replacement(bytes, &mut self.buffer, last);
+            bytes = &bytes[read..];
+            match result {
+                DecoderResult::InputEmpty => return,
+                DecoderResult::OutputFull => {}
+                DecoderResult::Malformed(..) => self.buffer.push('\0'),
+            }
+        }
     }
 
     /// `None` until more is pushed, or for good after [`end`](Self::end).
     pub fn next_line(&mut self) -> Option<Line> {
-        if self.encoding.is_none() && self.buffer.len() < 2 && !self.ended {
-            return None;
-        }
-        let encoding = *self.encoding.get_or_insert(Encoding::of(&self.buffer));
-        let width = encoding.width();
-        while let Some(bytes) = self.buffer.get(self.scanned..self.scanned + width) {
-            let unit = u8::try_from(encoding.unit(bytes));
+        while let Some(next) = self.buffer[self.scanned..].chars().next() {
             let end = self.scanned;
-            self.scanned += width;
-            let after_return =
-                std::mem::replace(&mut self.after_carriage_return, unit == Ok(b'\r'));
-            let line = match unit {
-                Ok(b'\n') if after_return => {
+            self.scanned += next.len_utf8();
+            let after_return = std::mem::replace(&mut self.after_carriage_return, next == '\r');
+            let line = match next {
+                '\n' if after_return => {
                     self.start = self.scanned;
                     None
                 }
-                Ok(b'\n' | b'\r') => self.cut(encoding, end),
-                _ => self.refuse_if_long(width),
+                '\n' | '\r' => self.cut(end),
+                _ => self.refuse_if_long(),
             };
             if line.is_some() {
                 return line;
             }
         }
-        if !self.ended {
-            return None;
+        match self.decoder {
+            Some(_) => None,
+            None => self.cut(self.scanned),
         }
-        self.scanned = self.buffer.len();
-        self.cut(encoding, self.scanned)
     }
 
-    fn refuse_if_long(&mut self, width: usize) -> Option<Line> {
-        if !self.skipping && self.scanned - self.start <= self.max_line_bytes * width {
+    fn refuse_if_long(&mut self) -> Option<Line> {
+        if !self.skipping && self.scanned - self.start <= self.max_line_bytes {
             return None;
         }
         self.start = self.scanned;
@@ -207,17 +178,18 @@ impl Splitter {
         })
     }
 
-    fn cut(&mut self, encoding: Encoding, end: usize) -> Option<Line> {
-        let bytes = &self.buffer[self.start..end];
+    fn cut(&mut self, end: usize) -> Option<Line> {
+        let line = &self.buffer[self.start..end];
         self.start = self.scanned;
         self.lines_ended += 1;
         self.skipping = false;
         // Files that were joined with `cat` have marks in the middle.
-        let blank = |c: char| c.is_whitespace() || c == BOM;
-        let text = (encoding.decode(bytes)).map(|text| text.trim_matches(blank).to_owned());
-        (text.as_deref() != Ok("")).then_some(Line {
+        let line = line.trim_matches(|c: char| c.is_whitespace() || c == BOM);
+        (!line.is_empty()).then(|| Line {
             number: self.lines_ended,
-            text,
+            text: (!line.contains('\0'))
+                .then(|| line.into())
+                .ok_or_else(not_text),
         })
     }
 }
@@ -233,7 +205,7 @@ pub fn lines(
     std::iter::from_fn(move || {
         loop {
             match splitter.next_line() {
-                None if !splitter.ended => {}
+                None if splitter.decoder.is_some() => {}
                 line => return line.map(Ok),
             }
             match input.read(&mut piece) {

@@ -4,12 +4,11 @@ use super::*;
 fn saved_forms(text: &str) -> Vec<Vec<u8>> {
     let mut forms = Vec::new();
     for ending in ["\n", "\r\n", "\r"] {
-        for mark in ["", "\u{feff}"] {
-            let text = format!("{mark}{}", text.replace('\n', ending));
-            forms.push(text.encode_utf16().flat_map(u16::to_le_bytes).collect());
-            forms.push(text.encode_utf16().flat_map(u16::to_be_bytes).collect());
-            forms.push(text.into_bytes());
-        }
+        let text = text.replace('\n', ending);
+        let marked = format!("\u{feff}{text}");
+        forms.push(marked.encode_utf16().flat_map(u16::to_le_bytes).collect());
+        forms.push(marked.encode_utf16().flat_map(u16::to_be_bytes).collect());
+        forms.extend([marked, text].map(String::into_bytes));
     }
     forms
 }
@@ -20,7 +19,7 @@ fn split(bytes: &[u8], piece_bytes: usize, limit: usize) -> Vec<(u64, Option<Str
     for piece in bytes.chunks(piece_bytes) {
         splitter.push(piece);
         found.extend(std::iter::from_fn(|| splitter.next_line()));
-        assert!(splitter.buffer.len() <= 2 * limit + 2 + piece_bytes);
+        assert!(splitter.buffer.len() <= limit + 8 + 2 * piece_bytes);
     }
     splitter.end();
     found.extend(std::iter::from_fn(|| splitter.next_line()));
@@ -45,6 +44,21 @@ fn lines_are_the_same_however_they_were_saved_and_cut() {
             assert_eq!(split(&form, piece_bytes, 20), expected);
         }
     }
+}
+
+#[test]
+fn no_encoding_is_guessed_and_no_character_replaced() {
+    let unmarked = Vec::from_iter("A=1".encode_utf16().flat_map(u16::to_le_bytes));
+    for bytes in [
+        &unmarked[..],
+        b"caf\xe9",
+        b"\xff\xfeA\0B",
+        b"\xff\xfe\0\xd8A\0",
+    ] {
+        assert_eq!(decode(bytes), Err(not_text()));
+        assert_eq!(split(bytes, 1, 20), [(1, None)]);
+    }
+    assert_eq!(decode("\u{fffd}".as_bytes()).unwrap(), "\u{fffd}");
 }
 
 #[test]
