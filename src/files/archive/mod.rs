@@ -1,7 +1,9 @@
 //! Unpacks archives into a directory that no entry can leave.
 
 mod attributes;
+mod compression;
 mod lower;
+mod sparse;
 mod tar;
 #[cfg(test)]
 pub mod tests;
@@ -9,12 +11,13 @@ mod tree;
 mod zip;
 
 use std::{
-    io::{self, BufReader, Cursor, Read},
+    io::{self, Cursor, Read},
     path::PathBuf,
 };
 
 pub use self::{
     attributes::{Attributes, Owner},
+    compression::decompress,
     tar::{Ending, is_tar, unpack_tar},
     tree::{MAX_DEPTH, Tree, open_directory},
     zip::unpack_zip,
@@ -36,6 +39,7 @@ pub struct Entry {
 
 pub enum Kind {
     File { size: u64 },
+    Sparse(sparse::Map),
     Directory,
     Symlink(PathBuf),
     HardLink(PathBuf),
@@ -73,28 +77,6 @@ impl Budget {
             true => Err(failure(format!("it has more than {MAX_ENTRIES} entries"))),
             false => Ok(()),
         }
-    }
-}
-
-/// Undoes gzip or zstd, which are known by their first bytes. Tells whether there was either.
-pub fn decompress<'a>(input: impl Read + 'a) -> Result<(Box<dyn Read + 'a>, bool)> {
-    let (start, input) = peek(input)?;
-    let input = BufReader::with_capacity(128 << 10, input);
-    let unsupported = |name| {
-        Err(failure(format!(
-            "{name} compression is not supported (use gzip or zstd)"
-        )))
-    };
-    match start[..] {
-        _ if is_tar(&start) => Ok((Box::new(input), false)),
-        [0x1f, 0x8b, ..] => Ok((Box::new(flate2::bufread::MultiGzDecoder::new(input)), true)),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-            let decoder = zstd::Decoder::with_buffer(input).map_err(damaged)?;
-            Ok((Box::new(decoder), true))
-        }
-        [0xfd, b'7', b'z', b'X', b'Z', ..] => unsupported("xz"),
-        [b'B', b'Z', b'h', ..] => unsupported("bzip2"),
-        _ => Ok((Box::new(input), false)),
     }
 }
 

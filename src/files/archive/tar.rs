@@ -5,7 +5,7 @@
 
 use std::{
     ffi::OsStr,
-    io::{self, Read},
+    io::{self, Read, Take},
     os::unix::ffi::OsStrExt,
     path::PathBuf,
 };
@@ -13,7 +13,7 @@ use std::{
 use rustix::fs::Timespec;
 use tar::{EntryType, Header};
 
-use super::{Attributes, Entry, Kind, Owner, Tree, damaged, truncated};
+use super::{Attributes, Entry, Kind, Owner, Tree, damaged, sparse::Map, truncated};
 use crate::files::error::{Result, failure};
 
 pub const BLOCK: usize = 512;
@@ -65,12 +65,7 @@ pub fn unpack_tar(input: &mut impl Read, ending: Ending, mut tree: Tree) -> Resu
                 size
             }
             _ => {
-                let entry = std::mem::take(&mut extensions).entry(&header)?;
-                let size = if let Kind::File { size } = entry.kind {
-                    size
-                } else {
-                    0
-                };
+                let (entry, size) = std::mem::take(&mut extensions).entry(&header, input)?;
                 let mut content = input.by_ref().take(size);
                 tree.add(entry, &mut content)?;
                 discard(&mut content, &mut tree)?;
@@ -150,29 +145,31 @@ impl Extensions {
     /// The record `key`, or else the header's `field`, which some writers leave blank for zero.
     fn number<T: TryFrom<u64>>(&self, key: &str, field: io::Result<u64>) -> Result<T> {
         let number = match self.get(key) {
-            Some(text) => str::from_utf8(text).ok().and_then(|text| text.parse().ok()),
+            Some(text) => decimal(text),
             None => Some(field.unwrap_or(0)),
         };
         let number = number.and_then(|number| T::try_from(number).ok());
         number.ok_or_else(|| malformed(key))
     }
 
-    fn entry(self, header: &Header) -> Result<Entry> {
+    /// Also gives how many bytes of content are next in `input`.
+    fn entry(self, header: &Header, input: &mut impl Read) -> Result<(Entry, u64)> {
         let as_path = |bytes: &[u8]| PathBuf::from(OsStr::from_bytes(bytes));
-        let path = as_path(self.get("path").unwrap_or(&header.path_bytes()));
+        let path = self.get("GNU.sparse.name").or(self.get("path"));
+        let path = as_path(path.unwrap_or(&header.path_bytes()));
         let link = header.link_name_bytes().unwrap_or_default();
         let link = as_path(self.get("linkpath").unwrap_or(&link));
-        let sparse = (self.records.iter()).any(|(key, _)| key.starts_with(b"GNU.sparse."));
+        let mut content = input.take(0);
         let kind = match header.entry_type() {
-            kind if sparse || kind.is_gnu_sparse() => {
-                return Err(failure(format!(
-                    "{path:?} is stored as a sparse file (make the archive without --sparse)"
-                )));
-            }
             EntryType::Regular if path.as_os_str().as_bytes().ends_with(b"/") => Kind::Directory,
-            EntryType::Regular | EntryType::Continuous => Kind::File {
-                size: self.number("size", header.entry_size())?,
-            },
+            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+                let size = self.number("size", header.entry_size())?;
+                content.set_limit(size);
+                match self.sparse_map(header, &mut content)? {
+                    Some(map) => Kind::Sparse(map.holding(content.limit())?),
+                    None => Kind::File { size },
+                }
+            }
             EntryType::Directory => Kind::Directory,
             EntryType::Symlink => Kind::Symlink(link),
             EntryType::Link => Kind::HardLink(link),
@@ -183,11 +180,35 @@ impl Extensions {
                 return Err(failure(format!("{path:?} has the unknown type {code:?}")));
             }
         };
-        Ok(Entry {
+        let entry = Entry {
             path,
             kind,
             attributes: self.attributes(header)?,
-        })
+        };
+        Ok((entry, content.limit()))
+    }
+
+    fn sparse_map(&self, header: &Header, content: &mut Take<impl Read>) -> Result<Option<Map>> {
+        if header.entry_type().is_gnu_sparse() {
+            let header = header.as_gnu().ok_or_else(|| malformed("sparse"))?;
+            // The blocks of this form do not count as content.
+            return Map::of_gnu(header, content.get_mut()).map(Some);
+        }
+        if !(self.records.iter()).any(|(key, _)| key.starts_with(b"GNU.sparse.")) {
+            return Ok(None);
+        }
+        let size = (self.get("GNU.sparse.realsize")).or(self.get("GNU.sparse.size"));
+        let size = size.and_then(decimal).ok_or_else(|| malformed("sparse"))?;
+        let single = self.records.iter().filter_map(|(key, value)| {
+            matches!(&key[..], b"GNU.sparse.offset" | b"GNU.sparse.numbytes").then_some(&value[..])
+        });
+        match (self.get("GNU.sparse.major"), self.get("GNU.sparse.map")) {
+            (Some(b"1"), _) => Map::of_lines(size, content),
+            (Some(b"0") | None, None | Some(b"")) => Map::of_numbers(size, single),
+            (Some(b"0") | None, Some(list)) => Map::of_numbers(size, list.split(|it| *it == b',')),
+            _ => Err(malformed("sparse")),
+        }
+        .map(Some)
     }
 
     fn attributes(self, header: &Header) -> Result<Attributes> {
@@ -213,7 +234,11 @@ impl Extensions {
     }
 }
 
-fn malformed(what: &str) -> crate::spec::Failure {
+pub(super) fn decimal(text: &[u8]) -> Option<u64> {
+    str::from_utf8(text).ok()?.parse().ok()
+}
+
+pub(super) fn malformed(what: &str) -> crate::spec::Failure {
     damaged(io::Error::other(format!("a {what} field is malformed")))
 }
 

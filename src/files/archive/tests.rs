@@ -318,6 +318,53 @@ fn an_archive_cut_anywhere_is_refused() {
 }
 
 #[test]
+fn compressed_parts_may_be_joined_and_padded_with_zeros_but_with_nothing_else() {
+    let gzip = |bytes: &[u8]| {
+        let mut gzip = flate2::write::GzEncoder::new(Vec::new(), Default::default());
+        gzip.write_all(bytes).and_then(|()| gzip.finish()).unwrap()
+    };
+    let zstd = |bytes: &[u8]| zstd::encode_all(bytes, 1).unwrap();
+    let plain = tar(&["a=1", "b=2"]);
+    for pack in [gzip, zstd] {
+        let packed = [pack(&plain[..700]), pack(&plain[700..]), vec![0; 10_000]].concat();
+        let mut stack = Stack::of(&[]);
+        stack.push(&packed).unwrap();
+        assert_eq!(contents(&stack.layers[0])["b"], "2");
+        assert!(
+            stack
+                .push(&[&packed[..], b"garbage after it"].concat())
+                .is_err()
+        );
+    }
+}
+
+#[test]
+fn a_random_sparse_map_is_refused_or_gives_exactly_its_file() {
+    let (mut random, mut stack, mut taken) = (fastrand::Rng::with_seed(1), Stack::of(&[]), 0);
+    for _ in 0..2000 {
+        let number = |_| random.choice([0, 1, 2, 3, 5, u64::MAX]).unwrap();
+        let [first, length, second, rest] = std::array::from_fn(number);
+        let map = format!("{first},{length},{second},{rest}");
+        let mut builder = Builder::new(Vec::new());
+        let records = [
+            ("GNU.sparse.size", &b"6"[..]),
+            ("GNU.sparse.map", map.as_bytes()),
+        ];
+        builder.append_pax_extensions(records).unwrap();
+        append(&mut builder, "a=xxx");
+        if stack.push(&builder.into_inner().unwrap()).is_ok() {
+            let is_data =
+                |at| (first..first + length).contains(&at) || (second..second + rest).contains(&at);
+            let expected = String::from_iter((0..6).map(|at| if is_data(at) { 'x' } else { '\0' }));
+            assert_eq!(contents(&stack.layers.remove(0))["a"], expected, "{map}");
+            assert_eq!(expected.matches('x').count(), 3, "{map}");
+            taken += 1;
+        }
+    }
+    assert!(taken > 10);
+}
+
+#[test]
 fn a_layer_may_end_with_its_last_file_as_umocis_do() {
     let mut stack = Stack::of(&[]);
     stack

@@ -27,6 +27,27 @@ fn a_root_tarball_is_the_same_image_however_it_arrives() {
 }
 
 #[test]
+fn sparse_files_arrive_whole_and_sparse_in_every_form_of_gnu_tar() {
+    let rig = rig();
+    let make = "set -e; mkdir root; cd root; long=$(printf %0150d 0)
+        for n in $(seq 60); do echo $n | dd of=$long bs=1 seek=$((n * 65536 + n)) status=none; done
+        truncate -s 3M holes; echo start >tail; truncate -s 9M tail; echo plain >z";
+    rig.shell(make).ok();
+    let sparse = "--format=pax --sparse-version";
+    for form in ["--format=gnu".into(), "--format=oldgnu".into()]
+        .into_iter()
+        .chain(["0.0", "0.1", "1.0"].map(|version| format!("{sparse}={version}")))
+    {
+        let script = format!(
+            "set -e; tar -S {form} -C root -c . | sortie image import --max-image-size=1m - app >/dev/null
+            layer=$(echo $SORTIE_DIR/images/v1/layers/*/); diff -r root $layer; du -sk $layer | cut -f1"
+        );
+        let kib: u32 = rig.shell(&script).ok().trim().parse().unwrap();
+        assert!(kib < 1024, "{form}: {kib} KiB");
+    }
+}
+
+#[test]
 fn a_bad_archive_is_one_clear_line_and_leaves_nothing() {
     let rig = rig();
     let whole = tar(&[("a", &[1; 512]), ("b", &[2; 5000])]);

@@ -8,7 +8,7 @@ use std::{
     collections::BTreeSet,
     ffi::OsStr,
     fs::File,
-    io::{Read, Write},
+    io::{Read, Seek, SeekFrom, Write},
     os::{
         fd::{AsFd, OwnedFd},
         unix::ffi::OsStrExt,
@@ -24,12 +24,15 @@ use rustix::{
 
 pub use self::resolve::MAX_DEPTH;
 use self::resolve::{contained, split};
-use super::{Attributes, Budget, Entry, Kind, Owner, attributes, damaged, lower::Lower, truncated};
+use super::{
+    Attributes, Budget, Entry, Kind, Owner, attributes, damaged, lower::Lower, sparse, truncated,
+};
 use crate::files::{
     error::{Context, Result, failure},
     job::Job,
 };
 
+const DISK_BLOCK: u64 = 4096;
 const DIRECTORY: OFlags = (OFlags::RDONLY.union(OFlags::DIRECTORY))
     .union(OFlags::NOFOLLOW)
     .union(OFlags::CLOEXEC);
@@ -110,7 +113,7 @@ impl<'a> Tree<'a> {
         let Some((parent, name)) = self.locate(path)? else {
             return Ok(());
         };
-        if self.owner.is_none() && self.note_deletion(&parent, &name, &entry.kind)? {
+        if self.owner.is_none() && self.record_deletion(&parent, &name, &entry.kind)? {
             return Ok(());
         }
         let attributes = self.allowed(entry.attributes);
@@ -118,9 +121,12 @@ impl<'a> Tree<'a> {
             Kind::File { size } => {
                 self.budget.spend(*size)?;
                 let file = self.create(&parent, &name)?;
-                if self.write(&file, content.take(*size), path)? < *size {
-                    return Err(truncated());
-                }
+                self.write_exactly(&file, content, *size, path)?;
+                attributes.apply(&file, 0o400)
+            }
+            Kind::Sparse(map) => {
+                let file = self.create(&parent, &name)?;
+                self.write_sparse(&file, content, map, path)?;
                 attributes.apply(&file, 0o400)
             }
             Kind::Directory => return self.make_directory(&parent, &name, attributes).map(drop),
@@ -169,6 +175,36 @@ impl<'a> Tree<'a> {
         }
     }
 
+    fn write_exactly(
+        &mut self,
+        file: &File,
+        content: impl Read,
+        size: u64,
+        path: &Path,
+    ) -> Result<()> {
+        match self.write(file, content.take(size), path)? < size {
+            true => Err(truncated()),
+            false => Ok(()),
+        }
+    }
+
+    /// Holes stay holes, and so cost nothing.
+    fn write_sparse(
+        &mut self,
+        mut file: &File,
+        content: &mut impl Read,
+        map: &sparse::Map,
+        path: &Path,
+    ) -> Result<()> {
+        for extent in &map.extents {
+            self.budget.spend(extent.length.max(DISK_BLOCK))?;
+            file.seek(SeekFrom::Start(extent.offset))
+                .cannot("write", path)?;
+            self.write_exactly(file, &mut *content, extent.length, path)?;
+        }
+        file.set_len(map.size).cannot("write", path)
+    }
+
     pub fn finish(self) -> Result<()> {
         // Later entries may have put something else where a directory was.
         let open = |path: &Path| {
@@ -213,7 +249,7 @@ impl<'a> Tree<'a> {
     }
 
     /// Whether the entry only deletes. A device does: it is left out, but covers what is below.
-    fn note_deletion(&mut self, parent: &Directory, name: &OsStr, kind: &Kind) -> Result<bool> {
+    fn record_deletion(&mut self, parent: &Directory, name: &OsStr, kind: &Kind) -> Result<bool> {
         let names = match name.as_bytes().strip_prefix(b".wh.") {
             Some(b".wh..opq") => parent.lower.names().cannot("list", &parent.path)?,
             Some(b"" | b"." | b"..") => return Err(failure(format!("{name:?} deletes nothing"))),
@@ -245,7 +281,7 @@ impl<'a> Tree<'a> {
         };
         (attributes.apply(&fd, 0o700)).cannot("set the attributes of", &path)?;
         // A directory takes a block. Counting it also bounds the memory behind `times`.
-        self.budget.spend(4096)?;
+        self.budget.spend(DISK_BLOCK)?;
         (self.times).extend(attributes.modified.map(|time| (path, time)));
         Ok(fd)
     }
