@@ -9,7 +9,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Error, Global, Result, error::warn, outcome::OWN_FAILURE, print};
 use crate::{
-    files::{self, Progress},
+    files::{self, Progress, error::failure_of},
     image::{Import, Listing, Reference, Settings, Store},
     spec::Timestamp,
 };
@@ -24,7 +24,7 @@ pub enum Image {
     #[command(after_help = "Examples:\n  sortie image pull debian:12 ghcr.io/team/app:1.4")]
     Pull {
         #[arg(required = true, value_name = "IMAGE")]
-        images: Vec<Reference>,
+        images: Vec<String>,
         #[command(flatten)]
         settings: Settings,
     },
@@ -34,7 +34,7 @@ pub enum Image {
         /// A tar archive, plain or with gzip or zstd; a directory; or - for stdin
         file: PathBuf,
         /// The name to run it by
-        name: Reference,
+        name: String,
         /// The tag or name of the image to take, if the file has several
         #[arg(long, value_name = "TAG")]
         select: Option<String>,
@@ -47,7 +47,7 @@ pub enum Image {
     /// Remove images; the files of one in use stay until a later prune, pull or import
     #[command(after_help = "Examples:\n  sortie image rm debian:12")]
     Rm {
-        /// A name, or an id from `image ls`, which stands for all its names
+        /// A name, or an id from `image ls` or its start, which stands for all its names
         #[arg(required = true, value_name = "IMAGE")]
         images: Vec<String>,
     },
@@ -61,7 +61,8 @@ impl Image {
         let open = |settings| Ok::<_, Error>(Store::new(global.directory()?.path(), settings));
         match self {
             Self::Pull { images, settings } => {
-                let store = open(settings)?;
+                let images = images.iter().map(|image| parse(image));
+                let (images, store) = (images.collect::<Result<Vec<_>>>()?, open(settings)?);
                 interruptible(async {
                     for name in &images {
                         store.pull(name, bars()).await?;
@@ -76,6 +77,7 @@ impl Image {
                 select,
                 settings,
             } => {
+                let name = parse(&name)?;
                 let (store, import) = (open(settings)?, Import { path: file, select });
                 interruptible(async {
                     store.import(import, &name, bars()).await?;
@@ -87,6 +89,11 @@ impl Image {
             Self::Prune => prune(&open(Settings::default())?, global),
         }
     }
+}
+
+/// Not left to clap, whose error would repeat a password.
+fn parse(name: &str) -> Result<Reference> {
+    Ok(name.parse().map_err(failure_of)?)
 }
 
 fn print_added(store: &Store, name: &Reference, global: &Global) -> Result {
@@ -118,26 +125,8 @@ fn list(store: &Store, global: &Global) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// As in Docker, a name goes before an id.
-fn names_of(image: &str, listed: &[Listing]) -> Result<Vec<Reference>> {
-    const SHORT_ID: usize = 12;
-    let name: Reference = image.parse()?;
-    let digits = image.strip_prefix("sha256:").unwrap_or(image);
-    let has_id = |it: &&Listing| digits.len() >= SHORT_ID && it.id.hex().starts_with(digits);
-    let names = listed.iter().filter(has_id).map(|it| Ok(it.name.parse()?));
-    let names: Vec<_> = names.collect::<Result<_>>()?;
-    let is_name = listed.iter().any(|it| it.name == name.to_string());
-    Ok(if is_name || names.is_empty() {
-        vec![name]
-    } else {
-        names
-    })
-}
-
 fn remove(store: &Store, images: &[String], global: &Global) -> Result<ExitCode> {
-    // A name that is damaged cannot be listed, and can still be removed.
-    let listed = store.list().unwrap_or_default();
-    let names = images.iter().map(|image| names_of(image, &listed));
+    let names = images.iter().map(|image| Ok(store.names_of(image)?));
     let mut code = ExitCode::SUCCESS;
     for name in &names.collect::<Result<Vec<_>>>()?.concat() {
         match store.remove(name) {

@@ -15,7 +15,7 @@ use super::{
     Progress, Settings,
     digest::Digest,
     error::{Context, Result},
-    http::{Bound, Client, Download, Fault},
+    http::{Bound, Client, Download, Fault, Request, url::shown},
     job::{DOWNLOADS, Job, Meter, SharedJobs},
     lock::{self, Claim},
 };
@@ -65,7 +65,7 @@ impl Cache {
     }
 
     fn obtain(&self, url: &Uri, digest: Option<Digest>, job: &Job) -> Result<File> {
-        let meter = job.meter(super::fetch::shown(&url.to_string()));
+        let meter = job.meter(shown(&url.to_string()));
         let made = DirBuilder::new()
             .recursive(true)
             .mode(0o700)
@@ -105,8 +105,7 @@ impl Cache {
             flag: "--fetch-stall",
         };
         let https_only = url.scheme_str() == Some("https") && digest.is_none();
-        let host = url.host().unwrap_or_default();
-        let client = Client::new(host, https_only, stall, &meter.job);
+        let client = Client::new(https_only, stall, &meter.job);
         let download = Download {
             file,
             digest,
@@ -115,11 +114,11 @@ impl Cache {
             meter,
         };
         client.download(&download, |range| {
-            let mut request = client.agent.get(url);
-            if let Some(range) = range {
-                request = request.header("range", range);
-            }
-            let response = request.call().map_err(|error| client.fault(error))?;
+            let request = Request {
+                header: range.map(|range| ("range", range)),
+                ..Request::default()
+            };
+            let response = client.call(url, &request)?;
             let remedy = match response.status().as_u16() {
                 206 if range.is_some() => return Ok(response),
                 200 | 203 | 204 => return Ok(response),

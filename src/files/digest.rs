@@ -5,6 +5,8 @@ use std::{fmt, io, str::FromStr};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
+use super::error::printable;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Digest([u8; 32]);
@@ -30,27 +32,28 @@ impl From<Sha256> for Digest {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a SHA-256 digest of 64 hexadecimal digits")]
+pub struct NotADigest(String);
+
 impl FromStr for Digest {
-    type Err = String;
+    type Err = NotADigest;
 
     /// With or without `sha256:`, in either case.
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, NotADigest> {
         let lower = text.trim().to_ascii_lowercase();
         let mut bytes = [0; 32];
         match hex::decode_to_slice(lower.strip_prefix("sha256:").unwrap_or(&lower), &mut bytes) {
             Ok(()) => Ok(Self(bytes)),
-            Err(_) => Err(format!(
-                "{:?} is not a SHA-256 digest of 64 hexadecimal digits",
-                super::error::printable(text)
-            )),
+            Err(_) => Err(NotADigest(printable(text))),
         }
     }
 }
 
 impl TryFrom<String> for Digest {
-    type Error = String;
+    type Error = NotADigest;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, NotADigest> {
         text.parse()
     }
 }

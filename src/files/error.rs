@@ -10,6 +10,11 @@ pub fn failure(message: impl Into<String>) -> Failure {
     Failure::new(Stage::Provisioning, message)
 }
 
+/// For an error that says all there is to say.
+pub fn failure_of(error: impl std::error::Error) -> Failure {
+    failure(error.to_string())
+}
+
 /// Puts `what` in front of a failure's message.
 pub fn within(what: impl Display, mut failure: Failure) -> Failure {
     failure.message = format!("{what}: {}", failure.message);

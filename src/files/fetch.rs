@@ -3,13 +3,9 @@
 use std::{
     ffi::OsString,
     fs::{self, File},
-    io::{self, Read, Seek, SeekFrom},
-    os::unix::{
-        ffi::OsStringExt,
-        fs::{FileExt, MetadataExt, OpenOptionsExt},
-    },
+    io::{self, Read},
+    os::unix::ffi::OsStringExt,
     path::{Path, PathBuf},
-    sync::Arc,
 };
 
 use ureq::http::Uri;
@@ -17,12 +13,16 @@ use ureq::http::Uri;
 use super::{
     Files, Owner, Progress,
     archive::{self, Budget, Ending, Tree},
-    digest::{Digest, Hashing},
-    error::{Context, Result, failure, printable, within},
-    http::{Bound, verify},
+    digest::Digest,
+    error::{Context, Result, failure, failure_of, printable, within},
+    http::{
+        Bound,
+        url::{self, shown},
+    },
     in_sandbox,
     job::{COPIES, Job, Meter},
     progress::Action,
+    source::{Source, open_on_host},
 };
 use crate::{
     ring::bulk,
@@ -41,7 +41,7 @@ impl Files {
     ) -> Result<()> {
         for fetch in fetches {
             if let Err(error) = self.fetch_one(fetch, sandbox, owner, &mut report).await {
-                let (visit, sandbox) = (self.visit(sandbox), sandbox.to_owned());
+                let (visit, sandbox) = (self.visits.begin(sandbox), sandbox.to_owned());
                 let work = move |_: &Job| {
                     let _visit = visit;
                     empty(&sandbox).cannot("empty", &sandbox)
@@ -61,7 +61,7 @@ impl Files {
         mut report: impl FnMut(&Progress),
     ) -> Result<()> {
         let digest = fetch.sha256.as_deref().map(str::parse::<Digest>);
-        let digest = digest.transpose().map_err(failure)?;
+        let digest = digest.transpose().map_err(failure_of)?;
         let (origin, name) = origin(&fetch.url)?;
         let to = fetch.to.as_deref().unwrap_or(Path::new(""));
         let placing = Placing {
@@ -77,15 +77,20 @@ impl Files {
             Origin::Web(url) => Origin::Web(self.cache.get(url, digest, &mut report).await?),
             Origin::Host(path) => Origin::Host(path),
         };
-        let visit = self.visit(sandbox);
+        let visit = self.visits.begin(sandbox);
         let work = move |job: &Job| {
-            let _visit = visit;
             let meter = job.meter(printable(&placing.name.to_string_lossy()));
-            let source = match content {
-                Origin::Web(file) => Source::downloaded(file),
-                Origin::Host(path) => Source::on_host(&path, digest, placing.bound, &meter),
-            };
-            placing.place(source?, &meter)
+            match content {
+                Origin::Web(file) => placing.place(Source::downloaded(&file)?, &meter),
+                Origin::Host(path) => {
+                    let file = visit.away(job, || open_on_host(&path)).flatten()?;
+                    let placed = Source::on_host(&file, digest, placing.bound, &visit, &meter)
+                        .and_then(|source| placing.place(source, &meter));
+                    // Closing the file can hang too.
+                    drop(visit);
+                    placed
+                }
+            }
         };
         COPIES.run(work, report).await
     }
@@ -110,9 +115,8 @@ fn origin(url: &str) -> Result<(Origin<Uri>, PathBuf)> {
     };
     match scheme.to_ascii_lowercase().as_str() {
         "file" => on_host(unescape(rest.strip_prefix("localhost").unwrap_or(rest))),
-        scheme @ ("http" | "https") => {
-            let url = format!("{scheme}://{}", escape(rest)).parse::<Uri>();
-            let url = url.map_err(|error| failure(format!("the URL is not valid: {error}")))?;
+        "http" | "https" => {
+            let url = url::parse(url)?;
             let name = last(&unescape(url.path()));
             Ok((Origin::Web(url), name))
         }
@@ -120,36 +124,8 @@ fn origin(url: &str) -> Result<(Origin<Uri>, PathBuf)> {
     }
 }
 
-/// Encodes spaces and letters outside ASCII, as a browser does with a pasted address.
-fn escape(text: &str) -> String {
-    let encode = |byte: u8| match byte.is_ascii_graphic() {
-        true => char::from(byte).to_string(),
-        false => format!("%{byte:02X}"),
-    };
-    text.bytes().map(encode).collect()
-}
-
 fn unescape(text: &str) -> PathBuf {
-    let mut pieces = text.split('%');
-    let mut bytes = Vec::from(pieces.next().unwrap_or_default());
-    for piece in pieces {
-        match piece.get(..2).and_then(|digits| hex::decode(digits).ok()) {
-            Some(byte) => bytes.extend(byte.into_iter().chain(piece[2..].bytes())),
-            None => bytes.extend([b'%'].into_iter().chain(piece.bytes())),
-        }
-    }
-    OsString::from_vec(bytes).into()
-}
-
-/// A URL without its password and query, which often are secrets.
-pub fn shown(url: &str) -> String {
-    let Some((scheme, rest)) = url.split_once("://") else {
-        return printable(url);
-    };
-    let rest = rest.split(['?', '#']).next().unwrap_or_default();
-    let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
-    let host = authority.rsplit('@').next().unwrap_or_default();
-    printable(&format!("{scheme}://{host}{path}"))
+    OsString::from_vec(percent_encoding::percent_decode_str(text).collect()).into()
 }
 
 fn empty(directory: &Path) -> io::Result<()> {
@@ -162,80 +138,18 @@ fn empty(directory: &Path) -> io::Result<()> {
     })
 }
 
-/// A regular file that others may be reading too, so it has an offset of its own.
-#[derive(Clone)]
-struct Source {
-    file: Arc<File>,
-    offset: u64,
-    size: u64,
-    mode: u32,
-}
-
-impl Source {
-    fn downloaded(file: Arc<File>) -> Result<Self> {
-        let mut start = [0; 4];
-        file.read_at(&mut start, 0).map_err(archive::damaged)?;
-        let is_program = start.starts_with(b"#!") || start == *b"\x7fELF";
-        Ok(Self {
-            size: file.metadata().map_err(archive::damaged)?.len(),
-            file,
-            offset: 0,
-            mode: if is_program { 0o755 } else { 0o644 },
-        })
+/// A file of the host is not read through the ring: if its file system hung, it would use up the
+/// worker threads that all other files share.
+fn copy(source: &Source, tree: &mut Tree, to: &File, path: &Path, meter: &Meter) -> Result<()> {
+    if let Some(download) = source.download() {
+        let meter = meter.clone();
+        return bulk::copy(download, to, source.size, move |done| meter.reach(done))
+            .cannot("write", path);
     }
-
-    fn on_host(
-        path: &Path,
-        sum: Option<Digest>,
-        bound: Bound<Size>,
-        meter: &Meter,
-    ) -> Result<Self> {
-        // Opening a device can have effects, and opening a FIFO can block.
-        let metadata = fs::metadata(path).cannot("open", path)?;
-        if !metadata.is_file() {
-            return Err(failure("it is not a regular file (use a mount instead)"));
-        }
-        if metadata.len() > bound.value.0 {
-            return Err(bound.exceeded());
-        }
-        let file = File::options()
-            .read(true)
-            .custom_flags(libc::O_NONBLOCK)
-            .open(path);
-        let file = file.cannot("open", path)?;
-        rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::empty()).cannot("open", path)?;
-        let source = Self {
-            size: file.metadata().cannot("open", path)?.len(),
-            file: Arc::new(file),
-            offset: 0,
-            mode: metadata.mode(),
-        };
-        if let Some(expected) = sum {
-            meter.begin(Action::Checking, Some(source.size));
-            let actual = Hashing::new(meter.reader(source.clone())).finish();
-            verify(expected, actual.cannot("read", path)?)?;
-        }
-        Ok(source)
-    }
-}
-
-impl Read for Source {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let read = self.file.read_at(buffer, self.offset)?;
-        self.offset += read as u64;
-        Ok(read)
-    }
-}
-
-impl Seek for Source {
-    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        let offset = match to {
-            SeekFrom::Start(offset) => Some(offset),
-            SeekFrom::End(step) => self.size.checked_add_signed(step),
-            SeekFrom::Current(step) => self.offset.checked_add_signed(step),
-        };
-        self.offset = offset.ok_or(io::ErrorKind::InvalidInput)?;
-        Ok(self.offset)
+    let content = meter.reader(source.clone()).take(source.size);
+    match tree.write(to, content, path)? < source.size {
+        true => Err(failure("the file shrank while it was copied")),
+        false => Ok(()),
     }
 }
 
@@ -257,13 +171,9 @@ impl Placing {
         let tree = |inside, budget| Tree::sandbox(&self.sandbox, inside, self.owner, budget, job);
         if !self.extract {
             meter.begin(Action::Copying, Some(source.size));
-            let (path, meter) = (self.file_path(&self.name)?, meter.clone());
-            return tree(root, budget)?.add_file(&path, source.mode, |_, file| {
-                bulk::copy(&source.file, file, source.size, move |done| {
-                    meter.reach(done)
-                })
-                .cannot("write", &path)
-            });
+            let path = self.file_path(&self.name)?;
+            let fill = |tree: &mut Tree, file: &_| copy(&source, tree, file, &path, meter);
+            return tree(root, budget)?.add_file(&path, source.mode, fill);
         }
         meter.begin(Action::Unpacking, Some(source.size));
         let directory = &*self.to;

@@ -20,16 +20,18 @@ use super::{
 use crate::spec::{Failure, Stage};
 
 const REPORT_EVERY: Duration = Duration::from_millis(200);
+/// Of one pool, those that hang in a call to a file system included.
+const MAX_THREADS: u32 = 1024;
 
 /// Separate pools, so that slow servers hold up no work of another kind.
-pub static PULLS: Pool = Pool::new("pull", 8);
-pub static DOWNLOADS: Pool = Pool::new("download", 16);
-pub static COPIES: Pool = Pool::new("copy", 8);
+pub static PULLS: Pool = Pool::new("pull", 8, None);
+pub static DOWNLOADS: Pool = Pool::new("download", 16, None);
+pub static COPIES: Pool = Pool::new("copy", 8, Some(Duration::from_millis(250)));
 
 /// Waits until no job runs. Cancelled jobs have then removed what they had begun.
 pub async fn idle() {
     for pool in [&PULLS, &DOWNLOADS, &COPIES] {
-        drop(pool.slots.acquire_many(pool.threads).await);
+        drop(pool.threads.acquire_many(MAX_THREADS).await);
     }
 }
 
@@ -39,16 +41,20 @@ pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 pub struct Pool {
     name: &'static str,
-    threads: u32,
-    slots: Semaphore,
+    /// A job holds one until it ends, is cancelled or stalls, so one that hangs holds up no other.
+    turns: Semaphore,
+    /// After so long without a [`Job::check`], a job has stalled.
+    stall: Option<Duration>,
+    threads: Semaphore,
 }
 
 impl Pool {
-    const fn new(name: &'static str, threads: u32) -> Self {
+    const fn new(name: &'static str, turns: usize, stall: Option<Duration>) -> Self {
         Self {
             name,
-            threads,
-            slots: Semaphore::const_new(threads as usize),
+            turns: Semaphore::const_new(turns),
+            stall,
+            threads: Semaphore::const_new(MAX_THREADS as usize),
         }
     }
 
@@ -67,18 +73,42 @@ impl Pool {
         job: Job,
         work: impl FnOnce(&Job) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let slot = self.slots.acquire().await;
+        let turn = self.turns.acquire().await;
+        let counted = self.threads.try_acquire().map_err(|_| {
+            failure(format!(
+                "{MAX_THREADS} transfers hang (look for a file system that does not answer)"
+            ))
+        })?;
         let _cancel = CancelOnDrop(job.clone());
-        let (reply, answer) = oneshot::channel();
-        let thread = thread::Builder::new().name(self.name.into());
+        let (reply, mut answer) = oneshot::channel();
+        let (thread, working) = (thread::Builder::new().name(self.name.into()), job.clone());
         let started = thread.spawn(move || {
-            let _slot = slot;
-            drop(reply.send(work(&job)));
+            let _counted = counted;
+            drop(reply.send(work(&working)));
         });
         started
             .map_err(|error| Failure::io(Stage::Provisioning, "cannot start a thread", error))?;
         let panicked = || Err(failure("a thread panicked (this is a bug in sortie)"));
-        answer.await.unwrap_or_else(|_| panicked())
+        let answer = tokio::select! {
+            answer = &mut answer => answer,
+            () = self.stalled(&job) => {
+                drop(turn);
+                answer.await
+            }
+        };
+        answer.unwrap_or_else(|_| panicked())
+    }
+
+    async fn stalled(&self, job: &Job) {
+        let Some(stall) = self.stall else {
+            return std::future::pending().await;
+        };
+        loop {
+            tokio::time::sleep(stall).await;
+            if !std::mem::take(&mut job.state().checked) {
+                return;
+            }
+        }
     }
 }
 
@@ -126,6 +156,8 @@ pub struct Job(Arc<(Mutex<State>, Condvar)>);
 #[derive(Default)]
 struct State {
     cancelled: bool,
+    /// A sign of life, since it was last cleared.
+    checked: bool,
     on_cancel: Vec<Box<dyn FnOnce() + Send>>,
     progress: Progress,
 }
@@ -161,7 +193,9 @@ impl Job {
 
     /// Fails once the job is cancelled.
     pub fn check(&self) -> Result<()> {
-        match self.state().cancelled {
+        let mut state = self.state();
+        state.checked = true;
+        match state.cancelled {
             true => Err(failure("cancelled")),
             false => Ok(()),
         }

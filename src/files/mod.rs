@@ -11,21 +11,17 @@ pub mod http;
 pub mod job;
 pub mod lock;
 pub mod progress;
+mod source;
 #[cfg(test)]
 mod tests;
+mod visit;
 
-use std::{
-    collections::HashMap,
-    path::{Path, PathBuf},
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
 
 pub use self::{archive::Owner, job::idle, progress::Progress};
-use self::{cache::Cache, http::Bound, job::locked};
+use self::{cache::Cache, http::Bound, visit::Visits};
 use crate::spec::{Size, Span};
 
 /// What an operator may set about `fetch` and `collect`.
@@ -75,8 +71,7 @@ impl Settings {
 pub struct Files {
     cache: Arc<Cache>,
     settings: Settings,
-    /// By sandbox. A thread holds a receiver for as long as it may touch that sandbox.
-    visits: Mutex<HashMap<PathBuf, watch::Sender<()>>>,
+    visits: Visits,
 }
 
 impl Files {
@@ -85,24 +80,13 @@ impl Files {
         Self {
             cache: Arc::new(Cache::new(dir.join("cache"), settings.clone())),
             settings,
-            visits: Mutex::default(),
+            visits: Visits::default(),
         }
     }
 
     /// Waits until cancelled work has left `sandbox`, so that nothing more is written there.
     pub async fn settled(&self, sandbox: &Path) {
-        let visits = locked(&self.visits).get(sandbox).cloned();
-        if let Some(visits) = visits {
-            visits.closed().await;
-        }
-    }
-
-    fn visit(&self, sandbox: &Path) -> watch::Receiver<()> {
-        let mut visits = locked(&self.visits);
-        if visits.len() == visits.capacity() {
-            visits.retain(|_, visitors| !visitors.is_closed());
-        }
-        visits.entry(sandbox.to_owned()).or_default().subscribe()
+        self.visits.ended(sandbox).await;
     }
 }
 

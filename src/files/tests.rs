@@ -3,11 +3,19 @@
 use std::{
     fs,
     io::{Cursor, Write},
-    os::unix::fs::{MetadataExt, symlink},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{MetadataExt, symlink},
+    },
+    path::PathBuf,
     sync::mpsc,
 };
 
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::join_all};
+use rustix::{
+    fs::OFlags,
+    mount::{MountFlags, UnmountFlags, mount, unmount},
+};
 use serde_json::{Value, json};
 
 use super::{
@@ -171,10 +179,16 @@ fn nothing_is_written_after_a_dropped_fetch_has_settled() {
         }
     };
     block_on(cancel).unwrap();
-    let open = fs::read_dir("/proc/self/fd").unwrap().flatten();
-    let mut open = open.filter_map(|fd| fd.path().read_link().ok());
-    assert!(!open.any(|path| path.starts_with(&place.sandbox)));
-    assert!(copied() < size);
+    let settled = copied();
+    let open = || fs::read_dir("/proc/self/fd").unwrap().flatten();
+    while open().any(|fd| {
+        fd.path()
+            .read_link()
+            .is_ok_and(|it| it.starts_with(&place.sandbox))
+    }) {
+        std::thread::yield_now();
+    }
+    assert!(settled < size && copied() == settled);
 }
 
 #[test]
@@ -211,7 +225,7 @@ fn a_shared_job_runs_once_and_is_cancelled_only_by_the_last_to_leave() {
 }
 
 #[test]
-fn only_regular_files_are_collected() {
+fn links_are_collected_as_links_and_none_is_followed() {
     let place = Place::new();
     let (secret, out) = (
         place.write("host/secret", "secret"),
@@ -222,9 +236,9 @@ fn only_regular_files_are_collected() {
     symlink(secret.parent().unwrap(), place.sandbox.join("r/dir")).unwrap();
     rustix::fs::mkfifoat(rustix::fs::CWD, place.sandbox.join("r/fifo"), 0o600.into()).unwrap();
     for (path, reason) in [
-        ("r/link", "only regular"),
-        ("r/dir/secret", "only regular"),
-        ("r/fifo", "only regular"),
+        ("r/link", "not a regular file"),
+        ("r/dir/secret", "not a regular file"),
+        ("r/fifo", "not a regular file"),
         ("../host/secret", "not in the sandbox"),
         ("none", "no such file"),
     ] {
@@ -243,7 +257,140 @@ fn only_regular_files_are_collected() {
         {"path": ".", "to": out.join("all")},
     ]);
     place.collect(collects).unwrap();
-    assert_eq!(listed(&out), "a=1 all/r/deep/a=1 deep/a=1 new/a=1 ");
+    assert_eq!(
+        listed(&out).replace(place.top.path().to_str().unwrap(), ""),
+        "a=1 all/r/deep/a=1 all/r/dir=->/host all/r/link=->/host/secret \
+         deep/a=1 dir=->/host link=->/host/secret new/a=1 "
+    );
+}
+
+#[test]
+fn empty_directories_and_all_times_are_collected() {
+    let place = Place::new();
+    place.write("sandbox/r/full/file", "1");
+    fs::create_dir(place.sandbox.join("r/empty")).unwrap();
+    symlink("nowhere", place.sandbox.join("r/full/link")).unwrap();
+    let paths = ["", "empty", "full", "full/file", "full/link"];
+    for (tv_sec, path) in (1000..).zip(paths) {
+        let time = rustix::fs::Timespec { tv_sec, tv_nsec: 5 };
+        let times = rustix::fs::Timestamps {
+            last_access: time,
+            last_modification: time,
+        };
+        let (path, flags) = (
+            place.sandbox.join("r").join(path),
+            rustix::fs::AtFlags::SYMLINK_NOFOLLOW,
+        );
+        rustix::fs::utimensat(rustix::fs::CWD, path, &times, flags).unwrap();
+    }
+    let out = place.top.path().join("out");
+    place.collect(json!([{"path": "r", "to": out}])).unwrap();
+    for (seconds, path) in (1000..).zip(paths) {
+        let found = out.join(path).symlink_metadata().unwrap();
+        assert_eq!((found.mtime(), found.mtime_nsec()), (seconds, 5), "{path}");
+    }
+}
+
+#[test]
+fn a_link_that_one_collect_brings_leads_no_other_astray() {
+    let place = Place::new();
+    let (victim, out) = (place.write("host/a", "host"), place.top.path().join("out"));
+    place.write("sandbox/a", "job");
+    fs::create_dir(place.sandbox.join("r")).unwrap();
+    symlink("../host", place.sandbox.join("r/sub")).unwrap();
+    let collects = json!([{"path": "r", "to": out}, {"path": "a", "to": out.join("sub/a")}]);
+    assert!(place.collect(collects).is_err());
+    assert_eq!(listed(victim.parent().unwrap()), "a=host ");
+    assert_eq!(listed(&out), "sub/a=job ");
+}
+
+/// Unmounted when dropped.
+struct Mounted(PathBuf);
+
+impl Mounted {
+    fn new(kind: &str, target: PathBuf, options: &str) -> Self {
+        fs::create_dir(&target).unwrap();
+        let options = std::ffi::CString::new(options).unwrap();
+        mount(kind, &target, kind, MountFlags::empty(), &*options).unwrap();
+        Self(target)
+    }
+}
+
+impl Drop for Mounted {
+    fn drop(&mut self) {
+        unmount(&self.0, UnmountFlags::DETACH).unwrap();
+    }
+}
+
+#[test]
+fn a_descriptor_is_collected_from_with_the_mounts_below_it() {
+    let place = Place::new();
+    let _volume = Mounted::new("tmpfs", place.sandbox.join("o"), "");
+    let (file, out) = (
+        place.write("sandbox/o/f", "hi"),
+        place.top.path().join("out"),
+    );
+    let inode = file.metadata().unwrap().ino();
+    let sandbox =
+        rustix::fs::open(&place.sandbox, OFlags::PATH | OFlags::CLOEXEC, 0.into()).unwrap();
+    let collects = json!([{"path": ".", "to": out}, {"path": "o", "to": file.parent()}]);
+    let collects: Vec<_> = serde_json::from_value(collects).unwrap();
+    block_on(place.files.collect_from(&collects, || Ok(sandbox)))
+        .unwrap()
+        .unwrap();
+    assert_eq!(listed(&out), "o/f=hi ");
+    assert_eq!(
+        file.metadata().unwrap().ino(),
+        inode,
+        "it was copied onto itself"
+    );
+}
+
+#[test]
+fn a_file_system_that_hangs_holds_up_no_other_copy_and_no_cancel() {
+    let (place, stuck) = (Place::new(), Place::new());
+    let device = fs::File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/fuse")
+        .unwrap();
+    let options = format!(
+        "fd={},rootmode=40000,user_id=0,group_id=0",
+        device.as_raw_fd()
+    );
+    let hung = Mounted::new("fuse", stuck.top.path().join("hung"), &options);
+    let fetches = |url: &Path| [serde_json::from_value(json!({"url": url})).unwrap()];
+    let collects = |to: &Path| [serde_json::from_value(json!({"path": ".", "to": to})).unwrap()];
+    let (from_hung, to_hung) = (
+        fetches(&hung.0.join("in")),
+        collects(&hung.0.join("out/deep")),
+    );
+    let (source, out) = (place.write("a", "1"), place.top.path().join("out"));
+    let hanging = (0..9).map(|_| async {
+        tokio::join!(
+            stuck.files.fetch(&from_hung, &stuck.sandbox, OWNER, |_| {}),
+            stuck.files.collect(&to_hung, &stuck.sandbox),
+        )
+    });
+    let others = async {
+        (place
+            .files
+            .fetch(&fetches(&source), &place.sandbox, OWNER, |_| {}))
+        .await?;
+        place.files.collect(&collects(&out), &place.sandbox).await
+    };
+    let test = async {
+        tokio::select! {
+            biased;
+            ended = join_all(hanging) => panic!("{ended:?}"),
+            done = others => done.unwrap(),
+        }
+        stuck.files.settled(&stuck.sandbox).await;
+    };
+    block_on(async { tokio::time::timeout(Duration::from_secs(60), test).await })
+        .unwrap()
+        .unwrap();
+    assert_eq!(listed(&out), "a=1 ");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Logins from Docker's configuration file, and a registry's challenge to show one.
+//! Logins from Docker's configuration file, and from the credential helpers that it names.
 
 use std::{
     collections::BTreeMap,
@@ -7,67 +7,121 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
-use super::reference::{Reference, canonical_registry};
+use super::{
+    credential_helper::{self, Reply},
+    reference::{DOCKER_HUB, canonical_registry},
+};
 use crate::{
-    files::error::{Result, failure},
+    files::{
+        error::{Result, failure, failure_of},
+        job::Job,
+    },
     spec::text,
 };
+
+const MAX_CONFIG_BYTES: usize = 1 << 20;
+/// Where Docker keeps the login for its hub.
+const HUB_KEY: &str = "https://index.docker.io/v1/";
+/// A login through the browser leaves these beside it. They are not for the registry.
+const SESSION_KEYS: [&str; 2] = ["/access-token", "/refresh-token"];
+/// The user name with which a helper says that its secret is an identity token.
+const TOKEN_USER: &str = "<token>";
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct DockerConfig {
-    auths: BTreeMap<String, Login>,
-    creds_store: Option<String>,
+    #[serde(deserialize_with = "nullable")]
+    auths: BTreeMap<String, Option<Login>>,
+    #[serde(deserialize_with = "nullable")]
+    creds_store: String,
+    #[serde(deserialize_with = "nullable")]
     cred_helpers: BTreeMap<String, String>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-struct Login {
+pub struct Login {
+    #[serde(deserialize_with = "nullable")]
     auth: String,
+    #[serde(deserialize_with = "nullable")]
     username: String,
+    #[serde(deserialize_with = "nullable")]
     password: String,
+    #[serde(deserialize_with = "nullable", alias = "identityToken")]
     identitytoken: String,
+    #[serde(deserialize_with = "nullable", alias = "registryToken")]
     registrytoken: String,
 }
 
+/// To Docker, null is the same as nothing.
+fn nullable<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(
+    value: D,
+) -> Result<T, D::Error> {
+    Option::deserialize(value).map(Option::unwrap_or_default)
+}
+
 pub struct Credentials {
-    login: Login,
+    pub login: Login,
     /// What to do if the registry refuses them.
     pub remedy: String,
 }
 
 impl Credentials {
-    /// From `file`, or else from where Docker keeps them, which need not exist.
-    pub fn load(file: Option<&Path>, reference: &Reference) -> Result<Self> {
+    /// From `file`, or else from where Docker keeps them, which need not exist. A helper that
+    /// fails is an error only in `remedy`, since a public image needs no login.
+    pub fn load(file: Option<&Path>, registry: &str, repository: &str, job: &Job) -> Result<Self> {
         let home = || env::home_dir().unwrap_or_default().join(".docker");
-        let usual = env::var_os("DOCKER_CONFIG").map_or_else(home, PathBuf::from);
-        let usual = usual.join("config.json");
+        let usual = env::var_os("DOCKER_CONFIG").filter(|dir| !dir.is_empty());
+        let usual = usual.map_or_else(home, PathBuf::from).join("config.json");
         let path = file.unwrap_or(&usual);
         let config = match file.is_some() || path.exists() {
             true => read(path)?,
             false => DockerConfig::default(),
         };
-        let registry = &reference.registry;
-        let login = (config.auths.into_iter())
-            .filter(|(_, login)| !login.is_empty())
-            .filter_map(|(key, login)| Some((specificity(&key, reference)?, login)))
-            .max_by_key(|(specificity, _)| *specificity);
-        let has_helper = config.creds_store.is_some() || config.cred_helpers.contains_key(registry);
-        let remedy = match login {
+        let mut helper_failure = None;
+        if let Some(name) = closest(&config.cred_helpers, registry, repository, |_| true)
+            .or(Some(&config.creds_store))
+            .filter(|name| !name.is_empty())
+        {
+            let program = format!("docker-credential-{name}");
+            match credential_helper::get(&program, docker_key(registry), job) {
+                Ok(Some(reply)) if !reply.secret.is_empty() => {
+                    let remedy =
+                        format!("check the name, and the login for {registry} in {program}");
+                    let login = reply.into();
+                    return Ok(Self { login, remedy });
+                }
+                Ok(_) => {}
+                Err(error) => helper_failure = Some(format!("{program} failed: {error}")),
+            }
+        }
+        let is_filled = |login: &Option<Login>| login.as_ref().is_some_and(|it| !it.is_empty());
+        let login = closest(&config.auths, registry, repository, is_filled)
+            .cloned()
+            .flatten();
+        let remedy = helper_failure.unwrap_or_else(|| match login {
             Some(_) => format!("check the name, and the login for {registry} in {path:?}"),
-            None if has_helper => format!(
-                "sortie runs no credential helper; put a login for {registry} under \"auths\" in \
-                 {path:?}"
-            ),
             None => format!("check the name, or add a login for {registry} to {path:?}"),
-        };
-        let login = login.map(|(_, login)| login).unwrap_or_default();
+        });
+        let login = login.unwrap_or_default();
         Ok(Self { login, remedy })
     }
+}
 
+impl From<Reply> for Login {
+    fn from(Reply { username, secret }: Reply) -> Self {
+        let mut login = Self::default();
+        match username == TOKEN_USER {
+            true => login.identitytoken = secret,
+            false => (login.username, login.password) = (username, secret),
+        }
+        login
+    }
+}
+
+impl Login {
     /// The value of an `Authorization` header.
     pub fn basic(&self) -> Option<String> {
         let Login {
@@ -75,7 +129,7 @@ impl Credentials {
             username,
             password,
             ..
-        } = &self.login;
+        } = self;
         let pair = match (auth.trim(), username.as_str()) {
             ("", "") => return None,
             ("", _) => BASE64_STANDARD.encode(format!("{username}:{password}")),
@@ -86,16 +140,14 @@ impl Credentials {
 
     /// An OAuth refresh token, to be exchanged for access.
     pub fn identity_token(&self) -> Option<&str> {
-        Some(&*self.login.identitytoken).filter(|token| !token.is_empty())
+        Some(&*self.identitytoken).filter(|token| !token.is_empty())
     }
 
     /// A bearer token that the registry takes as it is.
     pub fn registry_token(&self) -> Option<&str> {
-        Some(&*self.login.registrytoken).filter(|token| !token.is_empty())
+        Some(&*self.registrytoken).filter(|token| !token.is_empty())
     }
-}
 
-impl Login {
     fn is_empty(&self) -> bool {
         [
             &self.auth,
@@ -109,7 +161,7 @@ impl Login {
 }
 
 fn read(path: &Path) -> Result<DockerConfig> {
-    let json = text::read_file(path, 1 << 20).map_err(|error| failure(error.0))?;
+    let json = text::read_file(path, MAX_CONFIG_BYTES).map_err(failure_of)?;
     if json.trim().is_empty() {
         return Ok(DockerConfig::default());
     }
@@ -122,36 +174,34 @@ fn read(path: &Path) -> Result<DockerConfig> {
     })
 }
 
-/// How closely a key of `auths` names the image, if at all. Docker writes hosts and URLs, and
-/// Podman also a host with the start of a repository.
-fn specificity(key: &str, reference: &Reference) -> Option<usize> {
-    let url = key.split_once("://").map(|(_, rest)| rest);
-    let key = url.unwrap_or(key);
-    let (host, path) = key.split_once('/').unwrap_or((key, ""));
-    let path = if url.is_some() { "" } else { path };
-    let fits = Path::new(&reference.repository).starts_with(path);
-    (fits && canonical_registry(host) == reference.registry).then_some(path.len())
-}
-
-/// A `WWW-Authenticate` header, with the scheme and the names in lower case.
-#[derive(Debug, PartialEq)]
-pub struct Challenge {
-    pub scheme: String,
-    pub parameters: BTreeMap<String, String>,
-}
-
-impl Challenge {
-    pub fn parse(header: &str) -> Self {
-        let (scheme, mut rest) = header.trim().split_once(' ').unwrap_or((header, ""));
-        let mut parameters = BTreeMap::new();
-        while let Some((name, after)) = rest.split_once('=') {
-            let (after, end) = after.strip_prefix('"').map_or((after, ','), |a| (a, '"'));
-            let value;
-            (value, rest) = after.split_once(end).unwrap_or((after, ""));
-            let name = name.trim_matches([',', ' ']).to_ascii_lowercase();
-            parameters.entry(name).or_insert_with(|| value.to_owned());
-        }
-        let scheme = scheme.to_ascii_lowercase();
-        Self { scheme, parameters }
+/// The key under which Docker keeps a registry's login.
+fn docker_key(registry: &str) -> &str {
+    if registry == DOCKER_HUB {
+        HUB_KEY
+    } else {
+        registry
     }
+}
+
+/// The usable entry whose key names the image most closely. Docker's own key goes before any other
+/// spelling of the host. Podman also writes a host with the start of a repository.
+fn closest<'a, T>(
+    entries: &'a BTreeMap<String, T>,
+    registry: &str,
+    repository: &str,
+    is_usable: impl Fn(&T) -> bool,
+) -> Option<&'a T> {
+    let rank = |key: &str| {
+        let url = key.split_once("://").map(|(_, rest)| rest);
+        let bare = url.unwrap_or(key);
+        let (host, path) = bare.split_once('/').unwrap_or((bare, ""));
+        let names_api = url.is_some() || matches!(path.trim_end_matches('/'), "v1" | "v2");
+        let path = if names_api { "" } else { path };
+        let is_session = url.is_some() && SESSION_KEYS.iter().any(|end| key.ends_with(end));
+        let fits = canonical_registry(host) == registry && Path::new(repository).starts_with(path);
+        (fits && !is_session).then_some((path.len(), key == docker_key(registry)))
+    };
+    let usable = entries.iter().filter(|(_, entry)| is_usable(entry));
+    let ranked = usable.filter_map(|(key, entry)| Some((rank(key.trim())?, entry)));
+    ranked.max_by_key(|(rank, _)| *rank).map(|(_, entry)| entry)
 }

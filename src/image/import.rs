@@ -126,7 +126,7 @@ impl Import {
 
     fn find_in_layout(&self, folder: &Folder, reference: &Reference) -> Result<Found> {
         let mut index: Document = manifest::parse("index", &folder.read(Path::new("index.json"))?)?;
-        let names = |entry: &manifest::Descriptor| {
+        let names = |entry: &manifest::Choice| {
             let annotations = entry.annotations.clone().unwrap_or_default();
             let names = NAME_ANNOTATIONS
                 .iter()
@@ -134,7 +134,9 @@ impl Import {
             names.cloned().collect()
         };
         let chosen = self.choose(index.manifests.unwrap_or_default(), names, reference)?;
-        let digest = (chosen.len() == 1).then(|| chosen[0].digest);
+        let digest = (chosen.len() == 1)
+            .then(|| chosen[0].digest())
+            .transpose()?;
         index.manifests = Some(chosen);
         let manifest = index.resolve(|digest| folder.read_blob(digest))?;
         Ok(Found {

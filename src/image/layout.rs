@@ -237,6 +237,14 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<(T, Stamp)>> {
     }
 }
 
+pub fn names(layout: &Layout) -> Result<Vec<Name>> {
+    let mut names = Vec::new();
+    for path in entries(&layout.names)? {
+        names.extend(read(&path)?.map(|(name, _)| name));
+    }
+    Ok(names)
+}
+
 /// Empty if the directory does not exist.
 pub fn entries(directory: &Path) -> Result<Vec<PathBuf>> {
     let list = existing(fs::read_dir(directory)).cannot("list", directory)?;

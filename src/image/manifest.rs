@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::{
     files::{
         digest::Digest,
-        error::{Result, failure, printable},
+        error::{Result, failure, failure_of, printable},
     },
     spec::Size,
 };
@@ -27,7 +27,7 @@ pub fn parse<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T> {
 /// A manifest, or an index of them.
 #[derive(Deserialize)]
 pub struct Document {
-    pub manifests: Option<Vec<Descriptor>>,
+    pub manifests: Option<Vec<Choice>>,
     config: Option<Descriptor>,
     layers: Option<Vec<Descriptor>>,
 }
@@ -38,8 +38,21 @@ pub struct Descriptor {
     pub size: u64,
     #[serde(default, rename = "mediaType")]
     media_type: String,
+}
+
+/// An entry of an index.
+#[derive(Deserialize)]
+pub struct Choice {
+    /// As text, since the entries that are not chosen may use any algorithm.
+    digest: String,
     platform: Option<Platform>,
     pub annotations: Option<BTreeMap<String, String>>,
+}
+
+impl Choice {
+    pub fn digest(&self) -> Result<Digest> {
+        self.digest.parse().map_err(failure_of)
+    }
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -87,11 +100,12 @@ impl Document {
                 .filter(|choice| choice.platform.as_ref().is_none_or(Platform::fits))
                 .min_by_key(|choice| {
                     let platform = choice.platform.as_ref();
-                    (platform.is_none(), platform.map(|p| &p.variant))
+                    let unusable = choice.digest().is_err();
+                    (platform.is_none(), unusable, platform.map(|p| &p.variant))
                 });
             let offered = choices.iter().filter_map(|choice| choice.platform.as_ref());
             let chosen = fitting.ok_or_else(|| wrong_platform(offered))?;
-            self = parse("manifest", &load(chosen.digest)?)?;
+            self = parse("manifest", &load(chosen.digest()?)?)?;
         }
         Err(failure("its indexes are nested too deeply"))
     }

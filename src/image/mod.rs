@@ -1,9 +1,12 @@
 //! One kind of resource: images, from a registry or an archive, in a content-addressed store.
 
+mod challenge;
+mod credential_helper;
 mod credentials;
 mod import;
 mod install;
 mod layout;
+mod lookup;
 mod manifest;
 mod pull;
 mod reference;
@@ -48,7 +51,8 @@ impl Image {
         Self {
             id,
             lower,
-            entrypoint: defaults.entrypoint.unwrap_or_default(),
+            // That is how a Dockerfile clears the entrypoint of its base.
+            entrypoint: (defaults.entrypoint.filter(|words| *words != [""])).unwrap_or_default(),
             cmd: defaults.cmd.unwrap_or_default(),
             env: variables.map(|(k, v)| (k.into(), v.into())).collect(),
             user: given(defaults.user),

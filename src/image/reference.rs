@@ -22,16 +22,30 @@ pub enum Version {
     Digest(Digest),
 }
 
-impl FromStr for Reference {
-    type Err = String;
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("{shown:?} is not an image name: {problem} (write [REGISTRY/]NAME[:TAG][@DIGEST])")]
+pub struct NotAName {
+    shown: String,
+    problem: &'static str,
+}
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        parse(text.trim()).map_err(|problem| {
-            format!(
-                "{:?} is not an image name: {problem} (write [REGISTRY/]NAME[:TAG][@DIGEST])",
-                printable(text)
-            )
+impl FromStr for Reference {
+    type Err = NotAName;
+
+    fn from_str(text: &str) -> Result<Self, NotAName> {
+        parse(text.trim()).map_err(|problem| NotAName {
+            shown: printable(&without_login(text)),
+            problem,
         })
+    }
+}
+
+/// What stands before an `@` that no digest follows may be a password.
+fn without_login(text: &str) -> String {
+    let name = text.rsplit_once("@sha256:").map_or(text, |(name, _)| name);
+    match name.rfind('@') {
+        Some(at) => format!("...{}", &text[at..]),
+        None => text.into(),
     }
 }
 

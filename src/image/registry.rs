@@ -1,53 +1,52 @@
 //! A client for the pulling half of the OCI distribution protocol.
 
 use std::{
+    collections::HashMap,
     fs::File,
-    sync::{
-        Mutex,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Mutex, OnceLock},
 };
 
-use serde::Deserialize;
 use ureq::http::Uri;
 
 use super::{
     Settings,
-    credentials::{Challenge, Credentials},
-    manifest::{self, Descriptor, MAX_DOCUMENT},
-    reference::{DOCKER_HUB, Reference, Version, host_and_port},
+    challenge::{Answer, Challenge, MAX_REPLY},
+    credentials::{Credentials, Login},
+    manifest::{Descriptor, MAX_DOCUMENT},
+    reference::{DOCKER_HUB, Reference, Version, canonical_registry, host_and_port},
 };
-use crate::{
-    files::{
-        digest::Digest,
-        error::{Result, failure, printable, within},
-        http::{Bound, Client, Download, Fault, Response, header, is_loopback, verify},
-        job::{Job, Meter, locked},
+use crate::files::{
+    digest::Digest,
+    error::{Result, failure, printable, within},
+    http::{
+        Bound, Client, Download, Fault, Request, Response, header, is_loopback,
+        url::{self, Origin},
+        verify,
     },
-    spec::Size,
+    job::{Job, Meter, locked},
 };
 
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
     application/vnd.docker.distribution.manifest.v2+json";
-const MAX_REPLY: Size = Size(1 << 20);
 
 /// One repository of one registry.
 pub struct Registry<'a> {
     reference: &'a Reference,
     settings: &'a Settings,
     client: Client,
-    /// Starts out true where plain HTTP is allowed, until the server turns out to speak TLS.
-    plain: AtomicBool,
-    authorization: Mutex<Option<String>>,
+    /// The one on which the registry has answered.
+    scheme: OnceLock<&'static str>,
+    /// An authorization goes only to the server that asked for it.
+    authorizations: Mutex<HashMap<Origin, String>>,
 }
+
+/// A header that every request of one call has.
+type Extra<'a> = Option<(&'static str, &'a str)>;
 
 impl<'a> Registry<'a> {
     pub fn new(reference: &'a Reference, settings: &'a Settings, job: &Job) -> Self {
-        let (host, _) = host_and_port(&reference.registry);
-        let allowed = |name: &String| name.eq_ignore_ascii_case(&reference.registry);
-        let plain = is_loopback(host) || settings.insecure_registries.iter().any(allowed);
         let stall = Bound {
             value: settings.pull_stall,
             flag: "--pull-stall",
@@ -55,9 +54,9 @@ impl<'a> Registry<'a> {
         Self {
             reference,
             settings,
-            client: Client::new(host, !plain, stall, job),
-            plain: plain.into(),
-            authorization: Mutex::default(),
+            client: Client::new(!is_insecure(&reference.registry, settings), stall, job),
+            scheme: OnceLock::new(),
+            authorizations: Mutex::default(),
         }
     }
 
@@ -102,120 +101,107 @@ impl<'a> Registry<'a> {
         self.client.download(&download, request)
     }
 
-    /// A successful response, after answering a challenge if there is one. Tokens expire, so any
-    /// request can meet one.
-    fn get(&self, path: &str, extra: Option<(&str, &str)>) -> Result<Response, Fault> {
-        let mut response = self.send(path, extra)?;
-        if response.status() == 401 && self.answer(&response)? {
-            response = self.send(path, extra)?;
-        }
-        match response.status().is_success() {
-            true => Ok(response),
-            false => Err(self.refusal(response)),
+    /// A successful response, after any redirects and challenges.
+    fn get(&self, path: &str, extra: Extra) -> Result<Response, Fault> {
+        let (url, response) = self.open(path, extra)?;
+        let response = self.authorized(&url, response, extra)?;
+        let send = |url: &Uri| self.authorized(url, self.send(url, extra)?, extra);
+        match self.client.follow(url, response, send)? {
+            response if response.status().is_success() => Ok(response),
+            response => Err(self.refusal(response, "check the name, and the login's rights")),
         }
     }
 
-    fn send(&self, path: &str, extra: Option<(&str, &str)>) -> Result<Response, Fault> {
-        let plain = self.plain.load(Relaxed);
-        let scheme = if plain { "http" } else { "https" };
-        let host = match self.reference.registry.as_str() {
-            DOCKER_HUB => "registry-1.docker.io",
-            host => host,
+    /// The registry's first answer. Plain HTTP is tried only where TLS has never worked.
+    fn open(&self, path: &str, extra: Extra) -> Result<(Uri, Response), Fault> {
+        let Reference {
+            registry,
+            repository,
+            ..
+        } = self.reference;
+        let host = if registry == DOCKER_HUB {
+            "registry-1.docker.io"
+        } else {
+            registry
         };
-        let url = format!("{scheme}://{host}/v2/{}/{path}", self.reference.repository);
-        let mut request = self.client.agent.get(url);
-        let authorization = locked(&self.authorization).clone();
-        let authorization = authorization
-            .as_deref()
-            .map(|value| ("authorization", value));
-        for (name, value) in extra.into_iter().chain(authorization) {
-            request = request.header(name, value);
-        }
-        let result = request.call();
-        let speaks_tls = match &result {
-            Ok(response) => response.status() == 400 && !is_json(response),
-            Err(error) => matches!(error, ureq::Error::Protocol(_)),
-        };
-        if plain && speaks_tls {
-            self.plain.store(false, Relaxed);
-            return self.send(path, extra);
-        }
-        result.map_err(|error| match self.client.fault(error) {
-            Fault::Final(mut failure) if failure.message.contains("corrupt message") => {
-                failure.message = format!(
-                    "{host} does not speak HTTPS (allow plain HTTP with --insecure-registry {host})"
-                );
-                Fault::Final(failure)
+        let attempt = |scheme| {
+            let url = url::parse(&format!("{scheme}://{host}/v2/{repository}/{path}"))?;
+            let response = self.send(&url, extra)?;
+            if !is_tls_port(&response) {
+                self.scheme.get_or_init(|| scheme);
             }
-            fault => fault,
-        })
-    }
-
-    fn credentials(&self) -> Result<Credentials> {
-        Credentials::load(self.settings.registry_auth.as_deref(), self.reference)
-    }
-
-    /// Whether there is an answer to a challenge in `response`.
-    fn answer(&self, response: &Response) -> Result<bool, Fault> {
-        // A host that the registry redirected to gets no credentials.
-        let redirects = ureq::ResponseExt::get_uri(response).authority();
-        let is_registry = redirects.is_some_and(|authority| {
-            super::reference::canonical_registry(authority.as_str()) == self.reference.registry
-        });
-        let challenges = response.headers().get_all("www-authenticate").iter();
-        let challenge = (challenges.filter_map(|value| value.to_str().ok()))
-            .map(Challenge::parse)
-            .find(|challenge| is_registry && matches!(&*challenge.scheme, "basic" | "bearer"));
-        let Some(challenge) = challenge else {
-            return Ok(false);
+            Ok((url, response))
         };
-        let credentials = self.credentials()?;
-        let authorization = match (&*challenge.scheme, credentials.registry_token()) {
-            ("basic", _) => credentials.basic(),
-            (_, Some(token)) => Some(format!("Bearer {token}")),
-            _ => Some(format!("Bearer {}", self.token(&challenge, &credentials)?)),
-        };
-        let answered = authorization.is_some();
-        *locked(&self.authorization) = authorization;
-        Ok(answered)
-    }
-
-    fn token(&self, challenge: &Challenge, credentials: &Credentials) -> Result<String, Fault> {
-        let parameter = |name| challenge.parameters.get(name).map(String::as_str);
-        let realm = parameter("realm").and_then(|realm| realm.parse::<Uri>().ok());
-        let realm = realm.ok_or_else(|| failure("the registry names no server for tokens"))?;
-        let scope = format!("repository:{}:pull", self.reference.repository);
-        let mut fields = vec![("scope", scope.as_str())];
-        fields.extend(parameter("service").map(|service| ("service", service)));
-        let agent = &self.client.agent;
-        let result = match (credentials.identity_token(), credentials.basic()) {
-            (Some(token), _) => agent.post(realm).send_form(fields.into_iter().chain([
-                ("grant_type", "refresh_token"),
-                ("refresh_token", token),
-                ("client_id", "sortie"),
-            ])),
-            (None, Some(basic)) => {
-                let request = agent.get(realm).query_pairs(fields);
-                request.header("authorization", basic).call()
-            }
-            (None, None) => agent.get(realm).query_pairs(fields).call(),
-        };
-        let response = result.map_err(|error| self.client.fault(error))?;
-        if !response.status().is_success() {
-            return Err(self.refusal(response));
+        if let Some(scheme) = self.scheme.get() {
+            return attempt(scheme);
         }
-        let grant: Grant = manifest::parse("token", &self.client.read(response, MAX_REPLY)?)?;
-        let mut tokens = [grant.token, grant.access_token].into_iter().flatten();
-        let token = tokens.find(|token| !token.is_empty());
-        Ok(token.ok_or_else(|| failure("the registry granted no token"))?)
+        match attempt("https") {
+            Err(fault @ (Fault::NoTls | Fault::Passing(..) | Fault::Stalled(_)))
+                if is_insecure(registry, self.settings) =>
+            {
+                match attempt("http")? {
+                    (_, response) if is_tls_port(&response) => Err(fault),
+                    answer => Ok(answer),
+                }
+            }
+            Err(Fault::NoTls) => Err(Fault::Final(failure(format!(
+                "{host} does not speak HTTPS (allow plain HTTP with --insecure-registry {registry})"
+            )))),
+            answer => answer,
+        }
     }
 
-    fn refusal(&self, response: Response) -> Fault {
+    fn send(&self, url: &Uri, extra: Extra) -> Result<Response, Fault> {
+        let request = Request {
+            header: extra,
+            authorization: locked(&self.authorizations).get(&Origin::of(url)).cloned(),
+            form: None,
+        };
+        self.client.send(url, &request)
+    }
+
+    /// `response`, or if that is a challenge the one to its answer. Tokens expire, so any request
+    /// can meet one.
+    fn authorized(&self, url: &Uri, response: Response, extra: Extra) -> Result<Response, Fault> {
+        let Some(challenge) = Challenge::of(&response) else {
+            return Ok(response);
+        };
+        let Credentials { login, remedy } = self.credentials(url, &challenge)?;
+        let refused = match challenge.answer(&login, &self.reference.repository, &self.client)? {
+            Answer::None => response,
+            Answer::Refused(response) => *response,
+            Answer::Authorization(value) => {
+                locked(&self.authorizations).insert(Origin::of(url), value);
+                match self.send(url, extra)? {
+                    response if matches!(response.status().as_u16(), 401 | 403) => response,
+                    response => return Ok(response),
+                }
+            }
+        };
+        Err(self.refusal(refused, &remedy))
+    }
+
+    /// Those of the server at `url`, which after a redirect need not be the registry.
+    fn credentials(&self, url: &Uri, challenge: &Challenge) -> Result<Credentials> {
+        let host = canonical_registry(url::address(url));
+        let is_plain = |url: &Uri| !Origin::of(url).tls;
+        let exposed = is_plain(url) || challenge.realm().as_ref().is_some_and(is_plain);
+        if exposed && !is_insecure(&host, self.settings) {
+            return Ok(Credentials {
+                login: Login::default(),
+                remedy: format!(
+                    "a login goes over plain HTTP only with --insecure-registry {host}"
+                ),
+            });
+        }
+        let (file, job) = (self.settings.registry_auth.as_deref(), &self.client.job);
+        Credentials::load(file, &host, &self.reference.repository, job)
+    }
+
+    /// `about_login` is the remedy for a refusal of access.
+    fn refusal(&self, response: Response, about_login: &str) -> Fault {
         let remedy = match response.status().as_u16() {
-            401 | 403 => match self.credentials() {
-                Ok(credentials) => format!(" ({})", credentials.remedy),
-                Err(failure) => return failure.into(),
-            },
+            401 | 403 => format!(" ({about_login})"),
             404 => " (check the name and the tag)".into(),
             _ => String::new(),
         };
@@ -235,12 +221,14 @@ impl<'a> Registry<'a> {
     }
 }
 
-fn is_json(response: &Response) -> bool {
-    header(response, "content-type").is_some_and(|kind| kind.contains("json"))
+/// Whether this is how a server of HTTPS answers plain HTTP. A registry's own errors are JSON.
+fn is_tls_port(response: &Response) -> bool {
+    let is_json = header(response, "content-type").is_some_and(|kind| kind.contains("json"));
+    response.status() == 400 && !is_json
 }
 
-#[derive(Deserialize)]
-struct Grant {
-    token: Option<String>,
-    access_token: Option<String>,
+/// Whether plain HTTP is allowed to `registry`.
+fn is_insecure(registry: &str, settings: &Settings) -> bool {
+    let listed = |name: &String| name.trim().eq_ignore_ascii_case(registry);
+    is_loopback(host_and_port(registry).0) || settings.insecure_registries.iter().any(listed)
 }

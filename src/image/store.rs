@@ -10,6 +10,7 @@ use std::{
 use super::{
     Image, Import, Listing, Reference, Settings,
     layout::{self, Layout, Name, Record, Stamp},
+    lookup::{self, Found},
     pull::pull,
     settings::Pull,
     usage,
@@ -21,7 +22,7 @@ use crate::files::{
 };
 
 const MAX_REMEMBERED: usize = 256;
-/// A name can be removed or moved between being read and being pinned.
+/// A name can be removed or moved between being read and being held.
 const ATTEMPTS: usize = 8;
 
 /// An image, for as long as the file of its name stays the same.
@@ -50,7 +51,7 @@ impl Store {
         }
     }
 
-    /// Gives an image, pulled if it is missing. It stays in the store until [`super::release`] of
+    /// Gives an image by its name or id, pulled if it is missing. It stays in the store until [`super::release`] of
     /// `container`, an existing directory in `DIR/containers`, or until that is removed.
     /// `report` is called a few times a second while a pull goes on.
     pub async fn acquire(
@@ -60,11 +61,13 @@ impl Store {
         mut report: impl FnMut(&Progress),
     ) -> Result<Arc<Image>> {
         for _ in 0..ATTEMPTS {
-            let Some(known) = self.find(reference)? else {
-                self.pull_missing(reference, &mut report).await?;
-                continue;
+            let remembered = locked(&self.known).get(reference).cloned();
+            let known = match remembered {
+                None => self.obtain(reference, &mut report).await?,
+                known => known,
             };
-            usage::pin(container, known.image.id)?;
+            let Some(known) = known else { continue };
+            usage::hold(container, &known.name, known.image.id)?;
             if fs::metadata(&known.name).is_ok_and(|now| known.stamp == now.into()) {
                 return Ok(known.image.clone());
             }
@@ -76,11 +79,51 @@ impl Store {
         )))
     }
 
-    fn find(&self, reference: &str) -> Result<Option<Arc<Known>>> {
-        if let Some(known) = locked(&self.known).get(reference) {
-            return Ok(Some(known.clone()));
+    /// Whether [`Self::acquire`] would find `image` without a pull. It changes nothing.
+    #[allow(dead_code)]
+    pub fn contains(&self, image: &str) -> bool {
+        let found = lookup::find(&self.layout, image);
+        matches!(found, Ok(Found::Name(_) | Found::Id(_)))
+    }
+
+    /// The name that `image` is, or all the names of the image whose id it is or starts. Blocks.
+    pub fn names_of(&self, image: &str) -> Result<Vec<Reference>> {
+        Ok(match lookup::find(&self.layout, image)? {
+            Found::Name(name) | Found::Missing(name) => vec![name],
+            Found::Id(names) => names,
+        })
+    }
+
+    /// Gives nothing after a pull, or if the name has just changed.
+    async fn obtain(
+        &self,
+        image: &str,
+        report: impl FnMut(&Progress),
+    ) -> Result<Option<Arc<Known>>> {
+        let (found, lasting) = match lookup::find(&self.layout, image)? {
+            Found::Missing(name) => return self.pull_missing(name, report).await.map(|()| None),
+            Found::Name(name) => (self.read(&name)?, true),
+            Found::Id(names) => {
+                let has_id = |it: &Arc<Known>| lookup::has_id(it.image.id, image);
+                // The start of an id can come to be a name, or the start of two.
+                (
+                    self.read(&names[0])?.filter(has_id),
+                    lookup::is_whole_id(image),
+                )
+            }
+        };
+        if let Some(found) = found.as_ref().filter(|_| lasting) {
+            let mut known = locked(&self.known);
+            if known.len() == MAX_REMEMBERED {
+                known.clear();
+            }
+            known.insert(image.to_owned(), found.clone());
         }
-        let name = self.layout.name(&reference.parse().map_err(failure)?);
+        Ok(found)
+    }
+
+    fn read(&self, reference: &Reference) -> Result<Option<Arc<Known>>> {
+        let name = self.layout.name(reference);
         let Some((Name { id, .. }, stamp)) = layout::read(&name)? else {
             return Ok(None);
         };
@@ -89,17 +132,14 @@ impl Store {
         };
         let lower = record.layers.iter().rev().map(|id| self.layout.layer(*id));
         let image = Arc::new(Image::new(id, lower.collect(), record.defaults));
-        let found = Arc::new(Known { image, name, stamp });
-        let mut known = locked(&self.known);
-        if known.len() == MAX_REMEMBERED {
-            known.clear();
-        }
-        known.insert(reference.to_owned(), found.clone());
-        Ok(Some(found))
+        Ok(Some(Arc::new(Known { image, name, stamp })))
     }
 
-    async fn pull_missing(&self, reference: &str, report: impl FnMut(&Progress)) -> Result<()> {
-        let reference: Reference = reference.parse().map_err(failure)?;
+    async fn pull_missing(
+        &self,
+        reference: Reference,
+        report: impl FnMut(&Progress),
+    ) -> Result<()> {
         if self.settings.pull == Pull::Never {
             return Err(failure(format!(
                 "{reference} is not in the store, and --pull is never (run sortie image pull)"

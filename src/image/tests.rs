@@ -1,15 +1,20 @@
-//! Names, logins and pins. Pulls and imports are in the integration tests.
+//! Names, ids, logins and holds. Pulls and imports are in the integration tests.
 
-use std::{fs, sync::atomic::AtomicBool, sync::atomic::Ordering::Relaxed, thread};
+use std::{
+    fs,
+    os::unix::fs::{MetadataExt, symlink},
+    sync::atomic::AtomicBool,
+    sync::atomic::Ordering::Relaxed,
+    thread,
+};
 
 use serde_json::json;
 
-use super::{
-    credentials::{Challenge, Credentials},
-    settings::Pull,
-    *,
+use super::{challenge::Challenge, credentials::Credentials, settings::Pull, *};
+use crate::{
+    files::{archive::tests::tar, job::Job},
+    ring::block_on,
 };
-use crate::{files::archive::tests::tar, ring::block_on};
 
 #[test]
 fn names_mean_what_they_do_in_docker() {
@@ -68,7 +73,7 @@ fn a_random_name_is_refused_or_reads_back_the_same() {
         let text: String = (0..count).filter_map(|_| random.choice(pieces)).collect();
         match text.parse::<Reference>() {
             Ok(name) => assert_eq!(name.to_string().parse(), Ok(name), "{text:?}"),
-            Err(message) => assert!(!message.contains('\n')),
+            Err(message) => assert!(!message.to_string().contains('\n')),
         }
     }
 }
@@ -83,24 +88,124 @@ fn a_challenge_may_have_commas_in_quotes_and_values_without() {
 
 #[test]
 fn a_login_goes_only_to_its_own_registry() {
-    let config = json!({"credsStore": "desktop", "auths": {
+    let config = json!({"credsStore": null, "auths": {
         "https://index.docker.io/v1/": {"auth": "hub"},
+        "https://index.docker.io/v1/access-token": {"auth": "access"},
+        "https://index.docker.io/v1/refresh-token": {"auth": "refresh"},
+        "registry-1.docker.io": {"auth": "alias"},
+        "https://a.example": {"auth": "old"},
+        "https://b.example/refresh-token": {"auth": "refresh"},
+        "c.example/v2/": {"auth": "api", "identitytoken": null},
         "a.example": {"username": "u", "password": "p"},
         "a.example/team": {"auth": "team"},
         "b.example": {},
     }});
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, format!("\u{feff}{config:#}").replace('\n', "\r\n")).unwrap();
-    let load = |name: &str| Credentials::load(Some(file.path()), &name.parse().unwrap()).unwrap();
+    let load = |name: &str| {
+        let Reference {
+            registry,
+            repository,
+            ..
+        } = name.parse().unwrap();
+        let loaded = Credentials::load(Some(file.path()), &registry, &repository, &Job::default());
+        loaded.unwrap().login
+    };
     assert_eq!(load("debian").basic().unwrap(), "Basic hub");
     assert_eq!(load("a.example/teammate").basic().unwrap(), "Basic dTpw");
     assert_eq!(load("a.example/team/app").basic().unwrap(), "Basic team");
     assert_eq!(load("a.example:5000/app").basic(), None);
+    assert_eq!(load("b.example/app").basic(), None);
+    assert_eq!(load("c.example/app").basic().unwrap(), "Basic api");
+}
+
+/// A store in memory that never pulls.
+struct Shelf(tempfile::TempDir, Store);
+
+impl Shelf {
+    fn new() -> Self {
+        let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+        let settings = Settings {
+            pull: Pull::Never,
+            ..Settings::default()
+        };
+        let store = Store::new(dir.path(), settings);
+        Self(dir, store)
+    }
+
+    fn add(&self, name: &str, content: u32) -> Digest {
+        let path = self.0.path().join("tar");
+        fs::write(&path, tar(&[format!("a={content}")])).unwrap();
+        let (import, name) = (Import { path, select: None }, name.parse().unwrap());
+        block_on(self.1.import(import, &name, |_| {}))
+            .unwrap()
+            .unwrap();
+        id_of(content)
+    }
+
+    fn container(&self, id: &str) -> PathBuf {
+        let path = self.0.path().join("containers").join(id);
+        fs::create_dir_all(&path).map(|()| path).unwrap()
+    }
+
+    fn acquire(&self, image: &str) -> crate::files::error::Result<Digest> {
+        let acquired = block_on(self.1.acquire(image, &self.container("a"), |_| {}));
+        acquired.unwrap().map(|image| image.id)
+    }
+}
+
+fn id_of(content: u32) -> Digest {
+    let layer = Digest::of(tar(&[format!("a={content}")]));
+    Digest::of(manifest::Configuration::bare(layer))
+}
+
+#[test]
+fn the_start_of_an_id_yields_to_a_name_and_must_fit_only_one_image() {
+    let shelf = Shelf::new();
+    assert!(!shelf.1.contains("one") && fs::read_dir(&shelf.0).unwrap().next().is_none());
+    let mut starts = std::collections::HashMap::new();
+    let twins = |n| Some((starts.insert(id_of(n).hex()[..4].to_owned(), n)?, n));
+    let (one, two) = (0..).find_map(twins).unwrap();
+    let id = shelf.add("one", one);
+    let start = &id.hex()[..4];
+    assert_eq!(shelf.acquire(start), Ok(id));
+    assert!(shelf.1.contains("one") && shelf.1.contains(start) && !shelf.1.contains(&start[..3]));
+    let other = shelf.add("two", two);
     assert!(
-        load("b.example/app")
-            .remedy
-            .contains("no credential helper")
+        shelf
+            .acquire(start)
+            .unwrap_err()
+            .message
+            .contains("several images")
     );
+    assert_eq!(shelf.acquire(&other.short()), Ok(other));
+    let named = shelf.add(start, u32::MAX);
+    assert_eq!(shelf.acquire(start), Ok(named));
+}
+
+#[test]
+fn a_hold_takes_no_inode_and_a_symbolic_link_holds_too() {
+    let shelf = Shelf::new();
+    let [new, old] = [shelf.add("new", 1), shelf.add("old", 2)];
+    assert_eq!(shelf.acquire("new"), Ok(new));
+    let hold = shelf.container("a").join("image").symlink_metadata();
+    assert_eq!(hold.unwrap().nlink(), 2);
+    symlink(old.hex(), shelf.container("b").join("image")).unwrap();
+    let listed = shelf.1.list().unwrap();
+    assert_eq!(
+        Vec::from_iter(listed.iter().map(|it| it.containers)),
+        [1, 1]
+    );
+    for name in ["new", "old"] {
+        shelf.1.remove(&name.parse().unwrap()).unwrap();
+    }
+    assert_eq!(shelf.1.prune(), Ok(Some(0)));
+    for (container, left) in [("a", 1), ("b", 0)] {
+        release(&shelf.container(container)).unwrap();
+        assert!(shelf.1.prune().unwrap() > Some(0));
+        let records = fs::read_dir(shelf.0.path().join("images/v1/records"));
+        assert_eq!(records.unwrap().count(), left);
+    }
 }
 
 #[test]

@@ -1,9 +1,11 @@
 //! Which images are in use, and the removal of those that are not.
 //!
-//! A container pins its image with a symbolic link in its own directory, whose text is the image's
-//! id. That outlasts its engine, and goes with the directory. A launch makes the pin and then
-//! checks that the name is still there; a removal reads the names and then the pins. So one of
-//! the two always sees the other, and a launch takes no lock.
+//! A container holds its image with a hard link, in its own directory, to the file of the image's
+//! name. That needs no new inode, outlasts the engine, and goes with the directory. Where no such
+//! link can be made, the hold is a symbolic link whose text is the image's id.
+//!
+//! A launch makes the hold and then checks that the name is still there; a removal reads the names
+//! and then the holds. So one of the two always sees the other, and a launch takes no lock.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -15,7 +17,7 @@ use std::{
 
 use serde::Serialize;
 
-use super::layout::{self, Layout, Name, Record, entries, existing};
+use super::layout::{self, Layout, Name, Record, entries, existing, names};
 use crate::{
     files::{
         digest::Digest,
@@ -25,13 +27,16 @@ use crate::{
     spec::Timestamp,
 };
 
-const PIN: &str = "image";
+const HOLD: &str = "image";
 
-pub fn pin(container: &Path, id: Digest) -> Result<()> {
-    let path = container.join(PIN);
-    match symlink(id.hex(), &path) {
+/// `name` is the file of a name of the image `id`. The hold counts only if it still is afterwards.
+pub fn hold(container: &Path, name: &Path, id: Digest) -> Result<()> {
+    let path = container.join(HOLD);
+    // A file can have only so many links, and none in a directory with another disk quota.
+    let make = || fs::hard_link(name, &path).or_else(|_| symlink(id.hex(), &path));
+    match make() {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-            fs::remove_file(&path).and_then(|()| symlink(id.hex(), &path))
+            fs::remove_file(&path).and_then(|()| make())
         }
         made => made,
     }
@@ -40,35 +45,31 @@ pub fn pin(container: &Path, id: Digest) -> Result<()> {
 
 /// Lets go of the image of the container with this directory, if it holds one.
 pub fn release(container: &Path) -> Result<()> {
-    let path = container.join(PIN);
+    let path = container.join(HOLD);
     existing(fs::remove_file(&path))
         .cannot("remove", &path)
         .map(drop)
 }
 
 /// How many containers hold each image.
-fn pins(layout: &Layout) -> Result<HashMap<Digest, u64>> {
-    let mut pins = HashMap::new();
+fn holds(layout: &Layout) -> Result<HashMap<Digest, u64>> {
+    let mut holds = HashMap::new();
     for container in entries(&layout.containers)? {
-        let id = match fs::read_link(container.join(PIN)) {
-            Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-                continue;
-            }
-            id => id.cannot("read", container.join(PIN))?,
-        };
-        if let Ok(id) = id.to_string_lossy().parse() {
-            *pins.entry(id).or_default() += 1;
+        if let Some(id) = held(&container.join(HOLD))? {
+            *holds.entry(id).or_default() += 1;
         }
     }
-    Ok(pins)
+    Ok(holds)
 }
 
-fn names(layout: &Layout) -> Result<Vec<Name>> {
-    let mut names = Vec::new();
-    for path in entries(&layout.names)? {
-        names.extend(layout::read(&path)?.map(|(name, _)| name));
+fn held(hold: &Path) -> Result<Option<Digest>> {
+    match fs::read_link(hold) {
+        Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+        Err(e) if e.kind() == ErrorKind::InvalidInput => {
+            Ok(layout::read::<Name>(hold)?.map(|(name, _)| name.id))
+        }
+        text => Ok(text.cannot("read", hold)?.to_string_lossy().parse().ok()),
     }
-    Ok(names)
 }
 
 /// A line of `sortie image ls`.
@@ -86,7 +87,7 @@ pub struct Listing {
 }
 
 pub fn list(layout: &Layout) -> Result<Vec<Listing>> {
-    let pins = pins(layout)?;
+    let holds = holds(layout)?;
     let mut list = Vec::new();
     for name in names(layout)? {
         if let Some((record, _)) = layout::read::<Record>(&layout.record(name.id))? {
@@ -97,7 +98,7 @@ pub fn list(layout: &Layout) -> Result<Vec<Listing>> {
                 layers: record.layers.len(),
                 size_bytes: record.size_bytes,
                 added: name.added,
-                containers: pins.get(&name.id).copied().unwrap_or(0),
+                containers: holds.get(&name.id).copied().unwrap_or(0),
             });
         }
     }
@@ -141,7 +142,7 @@ fn prune_records(layout: &Layout) -> Result<HashSet<std::path::PathBuf>> {
     let names = names(layout)?;
     let mut kept: HashSet<_> = names.iter().map(|name| layout.record(name.id)).collect();
     if records.iter().any(|record| !kept.contains(record)) {
-        kept.extend(pins(layout)?.into_keys().map(|id| layout.record(id)));
+        kept.extend(holds(layout)?.into_keys().map(|id| layout.record(id)));
     }
     let mut needed = HashSet::new();
     for path in records {

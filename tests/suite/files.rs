@@ -1,8 +1,11 @@
 //! `fetch` and `collect` around real containers.
 
-use std::fs;
+use std::{ffi::CString, fs, os::fd::AsRawFd};
 
-use rustix::process::Signal;
+use rustix::{
+    mount::{MountFlags, UnmountFlags, mount, unmount},
+    process::Signal,
+};
 
 use crate::{harness::*, images::mock::*};
 
@@ -131,6 +134,46 @@ fn a_stop_ends_a_stalled_download() {
     batch.signal(Signal::INT);
     assert_has(&batch.finish().json(), json!({"outcome": "stopped"}));
     assert_eq!(cached(&rig), 0);
+}
+
+#[test]
+fn fetches_from_a_file_system_that_hangs_hold_up_no_other_job_and_can_be_stopped() {
+    let rig = Rig::new();
+    let device = fs::File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/fuse")
+        .unwrap();
+    let options = format!(
+        "fd={},rootmode=40000,user_id=0,group_id=0",
+        device.as_raw_fd()
+    );
+    let (hung, options) = (rig.mkdir("hung"), CString::new(options).unwrap());
+    mount("hung", &hung, "fuse", MountFlags::empty(), &*options).unwrap();
+    let server = rig.serve(&["--engines", "1"]);
+    let stuck = Vec::from_iter((0..10).map(|number| format!("stuck{number}")));
+    for id in &stuck {
+        let spec = json!({"command": ["true"], "fetch": [{"url": format!("{hung}/in")}]});
+        server.on("PUT", id, spec);
+    }
+    server.on(
+        "PUT",
+        "free",
+        json!({
+            "command": ["sh", "-c", "mkdir -p out/empty; mv in out; ln -s in out/link"],
+            "fetch": [{"url": rig.write("in", "data")}],
+            "collect": [{"path": "out", "to": rig.path("out")}],
+        }),
+    );
+    assert_has(&server.wait("free"), json!({"exit_code": 0, "error": null}));
+    let seen = rig.shell("cd out; readlink link; cat link; rmdir empty");
+    assert_eq!(seen.ok(), "in\ndata");
+    for id in &stuck {
+        server.on("POST", &format!("{id}/stop"), Value::Null);
+        assert_has(&server.wait(id), json!({"outcome": "stopped"}));
+    }
+    drop(device);
+    unmount(&hung, UnmountFlags::DETACH).unwrap();
 }
 
 #[test]

@@ -152,3 +152,29 @@ fn a_spec_overrides_its_image_as_in_docker() {
         assert_eq!(log(&status, "stdout"), expected, "{status}");
     }
 }
+
+#[test]
+fn an_entrypoint_of_one_empty_word_is_none() {
+    let rig = rig();
+    let app = Image::edited(&[busybox()], |it| {
+        it["config"] = json!({"Entrypoint": [""], "Cmd": ["/busybox", "echo", "cmd"]});
+    });
+    let name = format!("{}/app", app.serve(|_, reply| reply).host);
+    assert_eq!(rig.run(&["--image", &name]).ok(), "cmd\n");
+}
+
+#[test]
+fn an_image_runs_by_its_id_or_the_start_of_that() {
+    let rig = rig();
+    let archive = rig.write("root.tar", busybox());
+    let added = image(&rig, &["import", "--json", &archive, "app"])
+        .finish()
+        .json();
+    let id = added["id"].as_str().unwrap();
+    let run = |name: &str| rig.run(&["--image", name, "/busybox", "echo", "ran"]);
+    for name in [id, &id[7..], &id[7..19], &id[..11]] {
+        assert_eq!(run(name).ok(), "ran\n");
+    }
+    image(&rig, &["rm", &id[7..11]]).finish().ok();
+    run(id).fails(125, "there is no image with the id");
+}

@@ -4,7 +4,10 @@ use std::{
     collections::HashMap,
     io::{BufRead, BufReader, Read, Write},
     net::{TcpListener, TcpStream},
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     thread,
 };
 
@@ -16,6 +19,7 @@ use crate::harness::*;
 pub struct Request {
     pub path: String,
     headers: HashMap<String, String>,
+    pub body: String,
     /// How many requests for this path came before.
     pub earlier: usize,
 }
@@ -67,24 +71,40 @@ impl Reply {
 }
 
 pub struct Server {
-    /// `127.0.0.1:PORT`.
+    /// `ADDRESS:PORT`.
     pub host: String,
     requests: Arc<Mutex<Vec<Request>>>,
+    handshakes: Arc<AtomicUsize>,
 }
 
 impl Server {
     pub fn start(answer: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let host = listener.local_addr().unwrap().to_string();
-        let requests = Arc::<Mutex<_>>::default();
-        let shared = Arc::new((answer, requests.clone()));
+        Self::on("127.0.0.1:0", answer)
+    }
+
+    pub fn on(address: &str, answer: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> Self {
+        let listener = TcpListener::bind(address).unwrap();
+        let server = Self {
+            host: listener.local_addr().unwrap().to_string(),
+            requests: Arc::default(),
+            handshakes: Arc::default(),
+        };
+        let shared = Arc::new((answer, server.requests.clone(), server.handshakes.clone()));
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
                 let shared = shared.clone();
-                thread::spawn(move || serve(stream, &shared.0, &shared.1));
+                thread::spawn(move || match begins_tls(&stream) {
+                    true => _ = shared.2.fetch_add(1, Relaxed),
+                    false => _ = serve(stream, &shared.0, &shared.1),
+                });
             }
         });
-        Self { host, requests }
+        server
+    }
+
+    /// How often it has hung up on a client that began with TLS.
+    pub fn handshakes(&self) -> usize {
+        self.handshakes.load(Relaxed)
     }
 
     /// Those whose path has `part` in it.
@@ -96,12 +116,19 @@ impl Server {
     }
 }
 
+fn begins_tls(stream: &TcpStream) -> bool {
+    const HANDSHAKE: u8 = 22;
+    let mut first = [0];
+    stream.peek(&mut first).is_ok() && first == [HANDSHAKE]
+}
+
 fn serve(
     mut stream: TcpStream,
     answer: &impl Fn(&Request) -> Reply,
     requests: &Mutex<Vec<Request>>,
 ) -> Option<()> {
-    let mut lines = BufReader::new(&stream).lines().map_while(Result::ok);
+    let mut input = BufReader::new(&stream);
+    let mut lines = input.by_ref().lines().map_while(Result::ok);
     let path = lines.next()?.split(' ').nth(1)?.to_owned();
     let headers = lines.map_while(|line| {
         let (name, value) = line.split_once(": ")?;
@@ -110,8 +137,10 @@ fn serve(
     let mut request = Request {
         path,
         headers: headers.collect(),
-        earlier: 0,
+        ..Request::default()
     };
+    let length = request.header("content-length").parse().unwrap_or(0);
+    input.take(length).read_to_string(&mut request.body).ok()?;
     {
         let mut requests = requests.lock().unwrap();
         request.earlier = requests.iter().filter(|it| it.path == request.path).count();
@@ -186,6 +215,7 @@ impl Image {
         let [mut ours, mut other] = [add(manifest.to_string().as_bytes()), add(b"{}")];
         ours["platform"] = json!({"os": "linux", "architecture": "amd64"});
         other["platform"] = json!({"os": "linux", "architecture": "arm64"});
+        other["digest"] = format!("sha512:{}", "0".repeat(128)).into();
         let index = json!({"manifests": [other, ours]}).to_string();
         add(index.as_bytes());
         Self {

@@ -2,7 +2,9 @@
 
 mod imports;
 mod launches;
+mod logins;
 pub mod mock;
+mod proxies;
 mod pulls;
 mod registry;
 
