@@ -106,6 +106,12 @@ impl Credentials {
             None => format!("check the name, or add a login for {registry} to {path:?}"),
         });
         let login = login.unwrap_or_default();
+        if !(login.auth.is_ascii() && login.registrytoken.is_ascii()) {
+            return Err(failure(format!(
+                "the login for {registry} in {path:?} has letters outside ASCII in its auth or \
+                 token (log in again)"
+            )));
+        }
         Ok(Self { login, remedy })
     }
 }
@@ -167,9 +173,9 @@ fn read(path: &Path) -> Result<DockerConfig> {
     }
     // serde's message could quote a password.
     serde_json::from_str(&json).map_err(|error| {
-        let line = error.line();
+        let (line, column) = (error.line(), error.column());
         failure(format!(
-            "{path:?} is not a Docker configuration (correct its line {line})"
+            "{path:?} is not a Docker configuration (correct the JSON at line {line}, column {column})"
         ))
     })
 }

@@ -105,6 +105,7 @@ fn a_credential_helper_gives_a_password_or_an_identity_token() {
     with(json!({"credsStore": "locked", "credHelpers": {host: "token"}})).ok();
     with(json!({"credsStore": "missing", "auths": {host: {"auth": "dTpw"}}})).ok();
     with(json!({"auths": {host: {"auth": "dTo=", "identitytoken": "a+b"}}})).ok();
+    with(json!({"auths": {host: {"auth": "ｄTpw"}}})).fails(125, "outside ASCII");
     for (name, reason) in [
         ("empty", "add a login"),
         (
