@@ -1,5 +1,7 @@
 //! What to tell somebody who typed what Docker takes, or made a slip.
 
+use std::path::PathBuf;
+
 use clap::{
     ArgMatches,
     error::{ContextKind, ContextValue, ErrorKind},
@@ -7,7 +9,7 @@ use clap::{
 
 use super::{Global, error::warn};
 use crate::{
-    image::{Reference, Settings, Store},
+    image::{Settings, Store},
     spec::spelling,
 };
 
@@ -79,11 +81,8 @@ pub fn program_on_the_host(matches: &ArgMatches) -> Option<String> {
 }
 
 pub fn warn_if_an_image(program: &str, global: &Global) {
-    let (Ok(name), Ok(path)) = (program.parse::<Reference>(), global.path()) else {
-        return;
-    };
-    let images = Store::new(&path, Settings::default()).list();
-    if images.is_ok_and(|images| images.iter().any(|it| it.name == name.to_string())) {
+    let has_image = |path: PathBuf| Store::new(&path, Settings::default()).contains(program);
+    if global.path().is_ok_and(has_image) {
         warn(format_args!(
             "{program} is taken as a program of the host; for the image, give --image {program}"
         ));
