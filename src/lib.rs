@@ -10,6 +10,7 @@ mod files;
 pub mod fuzz;
 mod image;
 mod journal;
+mod launch;
 mod lifecycle;
 mod network;
 mod oci;

@@ -104,6 +104,10 @@ impl Cgroup {
         }
     }
 
+    pub fn mode(&self) -> super::Mode {
+        self.parent.mode()
+    }
+
     pub(super) fn is_nested(&self) -> bool {
         self.name.contains('/')
     }

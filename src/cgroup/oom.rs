@@ -102,7 +102,7 @@ impl Cgroup {
     pub async fn watch_oom(&self) -> Oom {
         let mut may_have_missed = false;
         let watch = || self.await_kill(std::mem::replace(&mut may_have_missed, true));
-        match shortage::outwait(Duration::MAX, watch).await {
+        match shortage::retry(Duration::MAX, watch).await {
             Ok(report) => report,
             Err(_) => pending().await,
         }

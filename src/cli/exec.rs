@@ -86,6 +86,11 @@ fn conclude(id: &Id, ending: &Ending) -> u8 {
         warn(format_args!("{id}: {error}"));
         return outcome::start_failure_code(error);
     }
+    if ending.out_of_memory {
+        warn(format_args!(
+            "{id}: the command was killed for memory (raise the container's limit)"
+        ));
+    }
     let code = ending
         .exit_code
         .or(ending.signal.map(|signal| 128 + signal));

@@ -167,6 +167,9 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch(command: Command, global: &Global) -> Result<ExitCode> {
+    let no_thread =
+        "cannot start a thread (see pids.max of this cgroup, ulimit -u and kernel.pid_max)";
+    crate::spawn::keep_a_thread().map_err(|error| Error::io(no_thread, error))?;
     match command {
         // These sweep on their own ring, or have no use for the directory. So that it can list
         // what has leaked, doctor sweeps only with --repair.

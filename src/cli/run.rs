@@ -17,13 +17,15 @@ use tokio::sync::{mpsc, oneshot};
 use super::{Error, Global, Result, flags::SpecFlags, outcome, signals::Signals, sweep, terminal};
 use crate::{
     cgroup,
-    engine::{self, Attached, AttachedTerminal, Engine, Setup, protocol::Command},
+    engine::{self, Engine, Setup, protocol::Command},
     journal::{EngineName, Record, Role},
+    launch::{Attached, AttachedTerminal},
     ring, spawn,
     spec::{Failure, Id, Span, Spec, Stage, Status},
 };
 
-const FORWARDED: [i32; 7] = [
+const CAUGHT: [i32; 8] = [
+    libc::SIGTSTP,
     libc::SIGHUP,
     libc::SIGINT,
     libc::SIGQUIT,
@@ -35,7 +37,8 @@ const FORWARDED: [i32; 7] = [
 
 #[derive(Args)]
 #[command(after_help = "\
-Signals are passed on to the command, and a second Ctrl-C kills it. The exit code is the command's,
+Signals are passed on to the command, a second Ctrl-C kills it, and Ctrl-Z suspends it with sortie.
+The exit code is the command's,
 128+N for signal N, 124 for a time limit, 125 for sortie's own failure, 126 for a command that
 cannot run and 127 for one that is not found.
 
@@ -71,7 +74,9 @@ impl Run {
         let file = file.map_err(cannot_write)?;
         let status = status_of(self.spec, self.settings, global);
         if file.is_some() || global.json {
-            let line = serde_json::to_string(&status).map_err(|error| error.to_string())? + "\n";
+            let line = serde_json::to_string(&status.redacted())
+                .map_err(|error| error.to_string())?
+                + "\n";
             if let Some(mut file) = file {
                 file.write_all(line.as_bytes()).map_err(cannot_write)?;
             }
@@ -138,11 +143,14 @@ async fn with_engine(
 
 /// Runs a container to its end, on this process's streams and with its signals.
 pub async fn embedded(setup: Setup, id: &Id, spec: &Arc<Spec>) -> Result<Status> {
-    let signals = Signals::catch(&FORWARDED)?;
+    let signals = Signals::catch(&CAUGHT)?;
     let (master, terminal) = oneshot::channel();
     let size = spec.tty.then(|| terminal::size().unwrap_or_default());
-    let caller = caller(size.map(|size| AttachedTerminal { size, master }))
-        .map_err(|error| Error::io("cannot pass on the standard streams", error))?;
+    let caller = caller(
+        size.map(|size| AttachedTerminal { size, master }),
+        spec.keep,
+    )
+    .map_err(|error| Error::io("cannot pass on the standard streams", error))?;
     let (sender, mut settled) = mpsc::unbounded_channel();
     let on_change = move |record: Record| {
         if record.status.is_settled() {
@@ -162,12 +170,13 @@ pub async fn embedded(setup: Setup, id: &Id, spec: &Arc<Spec>) -> Result<Status>
     status
 }
 
-fn caller(terminal: Option<AttachedTerminal>) -> io::Result<Attached> {
+fn caller(terminal: Option<AttachedTerminal>, keeps_logs: bool) -> io::Result<Attached> {
     Ok(Attached {
         stdin: Some(io::stdin().as_fd().try_clone_to_owned()?),
         stdout: io::stdout().as_fd().try_clone_to_owned()?,
         stderr: io::stderr().as_fd().try_clone_to_owned()?,
         terminal,
+        keeps_logs,
     })
 }
 
@@ -184,6 +193,22 @@ async fn forward(mut signals: Signals, engine: &Engine, id: &Id) -> Infallible {
         let (signal, id) = (signals.next().await, id.clone());
         let again = signal.number() == libc::SIGINT && std::mem::replace(&mut interrupted, true);
         let command = match again {
+            _ if signal.number() == libc::SIGTSTP => {
+                let stop = || {
+                    _ = rustix::process::kill_process(
+                        rustix::process::getpid(),
+                        rustix::process::Signal::STOP,
+                    )
+                };
+                engine.suspend(&id, stop).await;
+                continue;
+            }
+            false
+                if [libc::SIGINT, libc::SIGQUIT].contains(&signal.number())
+                    && engine.press(&id, signal) =>
+            {
+                continue;
+            }
             false => Command::Kill { id, signal },
             true => Command::Stop {
                 id,

@@ -27,7 +27,7 @@ use crate::{
 /// In the directory. A server's engines outlive its stderr.
 const LOG: &str = "engines.log";
 const MAX_LOG_BYTES: u64 = 16 << 20;
-const RECOVERY_PATIENCE: Duration = Duration::from_secs(300);
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// The first line on a new engine's stdin, which is then its control connection. Both ends are the
 /// same binary.
@@ -51,7 +51,7 @@ pub async fn start(setup: &Setup) -> Result<(Connection, Child), Failure> {
     let plan = Plan::host_program(program, &["sortie", "__engine"], &environment, &options)?;
     drop(options);
     let child = spawn::spawn(plan).await?;
-    let connected = timeout(RECOVERY_PATIENCE, connect(setup, ours)).await;
+    let connected = timeout(RECOVERY_TIMEOUT, connect(setup, ours)).await;
     match connected.map_err(io::Error::from).flatten() {
         Ok(connection) => Ok((connection, child)),
         Err(error) => {

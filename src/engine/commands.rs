@@ -7,18 +7,19 @@ use futures_util::future::{FutureExt, LocalBoxFuture, ready};
 use super::{
     Engine,
     container::{Container, now},
-    driver, ending, exec,
+    driver, exec,
     launch::unwritable,
     protocol::{Answer, Command, Reason, Refusal, Reply},
-    update,
+    steps, update,
 };
 use crate::{
-    lifecycle::{Event, Step, Stop},
+    lifecycle::{Event, Fact, Step, Stop},
+    spawn::Reach,
     spec::{Failure, Id, Signal, Stage, Stats, Usage},
 };
 
 /// How long a command that needs a running container waits for its start.
-const START_PATIENCE: Duration = Duration::from_secs(10);
+const START_TIMEOUT: Duration = Duration::from_secs(10);
 
 type Later = LocalBoxFuture<'static, Reply>;
 
@@ -27,19 +28,19 @@ pub fn failed(failure: Failure) -> Refusal {
 }
 
 fn by_client(signal: Option<Signal>, grace: Option<Duration>) -> Event {
-    let by = "client".into();
+    let by = Stop::CLIENT.into();
     Event::Stop(Stop { by, signal, grace })
 }
 
 impl Container {
     /// Waits out a start that is under way.
     pub async fn require_running(&self) -> Result<(), Refusal> {
-        let started = self.until(|it| it.step() >= Step::Run);
-        let _ = tokio::time::timeout(START_PATIENCE, started).await;
+        let started = self.until(|it| it.step() >= Step::Run || it.machine().intent().held);
+        let _ = tokio::time::timeout(START_TIMEOUT, started).await;
         match self.step() {
             Step::Run => Ok(()),
             step => {
-                let message = format!("{} is {}, not running", self.id, step.state());
+                let message = format!("{} is {}, not running", self.id(), step.state());
                 Err(Reason::WrongState.because(message))
             }
         }
@@ -60,9 +61,14 @@ impl Engine {
     fn begin(&self, command: Command) -> Result<Later, Refusal> {
         let answer = match command {
             Command::Launch { id, spec } => {
-                self.launch(id.clone(), spec, None)?;
+                self.launch(id.clone(), spec, None, false)?;
                 return Ok(self.clone().acknowledge(id).boxed_local());
             }
+            Command::Create { id, spec } => {
+                self.launch(id.clone(), spec, None, true)?;
+                return Ok(self.clone().acknowledge(id).boxed_local());
+            }
+            Command::Start { id } => return self.start(&*self.find(&id)?),
             Command::Stop { id, signal, grace } => {
                 let container = self.find(&id)?;
                 container.send(self, by_client(signal, grace.map(|span| span.0)));
@@ -90,17 +96,32 @@ impl Engine {
         Ok(ready(Ok(answer)).boxed_local())
     }
 
+    fn start(&self, container: &Container) -> Result<Later, Refusal> {
+        if container.step() > Step::Run {
+            let message = format!("{} has ended", container.id());
+            return Err(Reason::WrongState.because(message));
+        }
+        container.require_thawed(Reason::WrongState)?;
+        container.send(self, Event::Start);
+        let (engine, answer) = (self.clone(), self.show(container));
+        Ok(async move { engine.sync().await.map(|()| answer) }.boxed_local())
+    }
+
     pub(super) async fn exec_target(&self, id: &Id) -> Result<exec::Target, Refusal> {
         let container = self.find(id)?;
         container.require_running().await?;
         container.require_thawed(Reason::WrongState)?;
-        let unknown = || Reason::Failed.because(format!("the record of {id} is damaged"));
-        let cgroup = container.cgroup.get().ok_or_else(unknown)?;
+        let (resources, unknown) = (container.resources(), || {
+            Reason::Failed.because(format!("the record of {id} is damaged"))
+        });
+        resources.keep_from_recycling();
         Ok(exec::Target {
-            starting: container.execs_starting.clone(),
-            first: container.child.get().ok_or_else(unknown)?,
-            placement: cgroup.placement().map_err(failed)?,
-            process: Rc::unwrap_or_clone(container.process.get().ok_or_else(unknown)?),
+            arrival: container.family().arrival(),
+            resources: resources.clone(),
+            running: resources.running().ok_or_else(unknown)?,
+            cgroup: resources.cgroup().ok_or_else(unknown)?,
+            spec: container.spec(),
+            process: Rc::unwrap_or_clone(resources.process().ok_or_else(unknown)?),
         })
     }
 
@@ -109,12 +130,7 @@ impl Engine {
         let synced = self.sync().await;
         if let (Err(refusal), Ok(container)) = (&synced, self.find(&id)) {
             let why = Failure::new(Stage::Queued, refusal.message.clone());
-            container
-                .machine
-                .borrow_mut()
-                .status
-                .error
-                .get_or_insert(why);
+            container.observe(&self, Fact::Error(why));
             container.send(&self, by_client(None, Some(Duration::ZERO)));
         }
         synced.map(|()| Answer::Done)
@@ -123,7 +139,7 @@ impl Engine {
     /// A foreground engine promises nothing past the death of the host.
     pub(super) async fn sync(&self) -> Result<(), Refusal> {
         match self.serves() {
-            true => (self.ledger.sync().await).map_err(|error| unwritable(self, &error)),
+            true => (self.journal.sync().await).map_err(|error| unwritable(self, &error)),
             false => Ok(()),
         }
     }
@@ -159,9 +175,9 @@ impl Engine {
         if container.step() < Step::Run {
             container.send(self, by_client(Some(signal), Some(Duration::ZERO)));
         }
-        ending::signal(container, signal)?;
+        container.resources().signal(signal, Reach::Command)?;
         if signal == Signal::KILL {
-            ending::thaw(container)?;
+            steps::thaw(self, container)?;
         }
         Ok(())
     }
@@ -174,7 +190,7 @@ impl Engine {
     ) -> Result<Later, Refusal> {
         let (engine, container) = (self.clone(), self.find(id)?);
         let changed = async move {
-            let _alone = container.changing.lock().await;
+            let _alone = container.alone().await;
             container.require_running().await?;
             change(&engine, &container).await?;
             driver::compact_if_due(&engine);
@@ -189,13 +205,16 @@ impl Engine {
 
 async fn stats(container: Rc<Container>) -> Reply {
     let mut stats = Stats {
-        output_bytes: container.capture.get().map_or(0, |capture| capture.bytes()),
-        usage: container.machine.borrow().status.usage.unwrap_or_default(),
+        output_bytes: container
+            .resources()
+            .capture()
+            .map_or(0, |capture| capture.bytes()),
+        usage: container.machine().status().usage.unwrap_or_default(),
         ..Stats::default()
     };
     if let Some(cgroup) = container
-        .cgroup
-        .get()
+        .resources()
+        .cgroup()
         .filter(|_| container.step().has_process())
     {
         let counters;
@@ -204,7 +223,7 @@ async fn stats(container: Rc<Container>) -> Reply {
         let init = u64::from(container.spec().has_init());
         stats.pids = stats.pids.map(|pids| pids.saturating_sub(init));
         stats.usage = Usage {
-            wall_seconds: container.machine.borrow().wall_time(now()).as_secs_f64(),
+            wall_seconds: container.machine().wall_time(now()).as_secs_f64(),
             cpu_seconds: counters.cpu_time.map(|time| time.as_secs_f64()),
             peak_memory_bytes: counters.peak_memory_bytes,
         };

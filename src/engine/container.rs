@@ -1,125 +1,57 @@
-//! One live container: its machine, what it holds, and the carrying out of the machine's actions.
+//! One live container: its machine, its resources, and the carrying out of the machine's actions.
 
 use std::{
-    cell::{Cell, OnceCell, RefCell},
+    cell::{Cell, Ref, RefCell},
     fs::File,
     io,
-    os::fd::OwnedFd,
-    path::PathBuf,
-    rc::{Rc, Weak},
+    rc::Rc,
     sync::Arc,
     time::Duration,
 };
 
 use rustix::time::{ClockId, clock_gettime};
-use tokio::sync::{Mutex, Notify, oneshot};
+use tokio::sync::{Mutex, MutexGuard, Notify};
 
-use super::{
-    Engine,
-    ledger::{Entry, Holdings, State},
-    provision::Draft,
-};
+use super::{Engine, format::Entry, pods::Family};
 use crate::{
-    cgroup::Cgroup,
     journal::Record,
-    lifecycle::{Action, Actions, Event, Machine, Now, Step},
-    network::{Netns, Watch},
-    output::Capture,
-    spawn::{Abort, Child},
-    spec::{
-        Failure, Id, Spec, Stage, Timestamp,
-        blueprint::{Process, TerminalSize},
-    },
+    launch::{Acquired, EXIT_FILE, Observer, Resources},
+    lifecycle::{Action, Actions, Event, Fact, Found, Machine, Now, Step},
+    spawn::Abort,
+    spec::{Failure, Id, Spec, Stage},
 };
-
-/// In a container's folder: the init's note.
-pub const NOTE: &str = "exit";
-
-/// The caller of a foreground container.
-pub struct Attached {
-    /// Used unless the spec has its own.
-    pub stdin: Option<OwnedFd>,
-    pub stdout: OwnedFd,
-    pub stderr: OwnedFd,
-    /// For a spec with `tty`.
-    pub terminal: Option<AttachedTerminal>,
-}
-
-pub struct AttachedTerminal {
-    pub size: TerminalSize,
-    /// Gets a copy of the master, to change its size. The engine does the reading and typing.
-    pub master: oneshot::Sender<OwnedFd>,
-}
-
-/// A resource that async steps borrow.
-pub struct Held<T>(RefCell<Option<Rc<T>>>);
-
-impl<T> Default for Held<T> {
-    fn default() -> Self {
-        Self(RefCell::new(None))
-    }
-}
-
-impl<T> Held<T> {
-    pub fn get(&self) -> Option<Rc<T>> {
-        self.0.borrow().clone()
-    }
-
-    pub fn set(&self, value: T) -> Rc<T> {
-        self.0.borrow_mut().insert(Rc::new(value)).clone()
-    }
-
-    pub fn take(&self) -> Option<Rc<T>> {
-        self.0.take()
-    }
-}
 
 pub struct Container {
-    pub id: Id,
-    pub folder: PathBuf,
-    pub machine: RefCell<Machine>,
-    pub submitted: RefCell<Option<Arc<Spec>>>,
-    pub holdings: RefCell<Holdings>,
+    id: Id,
+    machine: RefCell<Machine>,
+    resources: Rc<Resources>,
+    family: Family,
+    /// It leaves no result.
+    is_ephemeral: bool,
+    /// From when the journal has it.
+    result: RefCell<Option<Box<Record>>>,
+    abort: Abort,
+    task: Task,
+}
+
+/// How the container's task and those who wait for it hear from the machine.
+#[derive(Default)]
+struct Task {
+    /// The step whose work it is to begin.
+    begun: Cell<Option<Step>>,
+    wake: Notify,
     /// What the present step waits for, if it knows better than the machine.
     detail: RefCell<Option<String>>,
-
-    /// The step whose work the container's task is to begin.
-    pub begun: Cell<Option<Step>>,
-    /// Wakes that task.
-    pub wake: Notify,
     /// Wakes all who wait for a step, or for it to settle.
     moved: Notify,
     /// Held by a command that changes it.
-    pub changing: Mutex<()>,
-
-    /// Shared with each `exec` until its command runs.
-    pub execs_starting: Rc<()>,
-
-    pub parent: OnceCell<Rc<Container>>,
-    pub children: RefCell<Vec<Weak<Container>>>,
-
-    pub attached: RefCell<Option<Box<Attached>>>,
-    pub draft: RefCell<Option<Box<Draft>>>,
-    pub abort: Abort,
-    pub capture: Held<Capture>,
-    pub cgroup: Held<Cgroup>,
-    pub plugin_cgroup: Held<Cgroup>,
-    pub netns: RefCell<Option<Netns>>,
-    /// Nothing has happened that would keep the namespace from the next container.
-    pub netns_reusable: Cell<bool>,
-    pub ports: Held<Watch>,
-    pub child: Held<Child>,
-    pub process: Held<Process>,
-    /// From when the journal has it.
-    pub result: RefCell<Option<Box<Record>>>,
-    /// The end of its first process is known to be the end of all.
-    pub contained: Cell<bool>,
+    changing: Mutex<()>,
 }
 
 pub fn now() -> Now {
     let clock = clock_gettime(ClockId::Monotonic);
     Now {
-        wall: Timestamp::now(),
+        wall: crate::spec::Timestamp::now(),
         clock: Duration::new(clock.tv_sec as u64, clock.tv_nsec as u32),
     }
 }
@@ -129,60 +61,89 @@ pub fn unrecorded(stage: Stage, error: io::Error) -> Failure {
 }
 
 impl Container {
-    pub fn new(engine: &Engine, machine: Machine, holdings: Holdings) -> Self {
-        let id = machine.status.id.clone();
-        Self {
-            folder: engine.seat.directory().container(&id),
+    pub fn new(
+        engine: &Engine,
+        machine: Machine,
+        attached: Option<crate::launch::Attached>,
+        is_ephemeral: bool,
+    ) -> Rc<Self> {
+        let (id, spec) = (machine.status().id.clone(), machine.status().spec.clone());
+        let folder = engine.home.directory().container(&id);
+        Rc::new(Self {
+            resources: Resources::new(id.clone(), folder, spec, attached).into(),
             id,
             machine: machine.into(),
-            submitted: RefCell::default(),
-            holdings: holdings.into(),
-            detail: RefCell::default(),
-            begun: Cell::default(),
-            wake: Notify::new(),
-            moved: Notify::new(),
-            changing: Mutex::new(()),
-            execs_starting: Rc::default(),
-            parent: OnceCell::new(),
-            children: RefCell::default(),
-            attached: RefCell::default(),
-            draft: RefCell::default(),
-            abort: Abort::default(),
-            capture: Held::default(),
-            cgroup: Held::default(),
-            plugin_cgroup: Held::default(),
-            netns: RefCell::default(),
-            netns_reusable: Cell::new(false),
-            ports: Held::default(),
-            child: Held::default(),
-            process: Held::default(),
+            family: Family::default(),
+            is_ephemeral,
             result: RefCell::default(),
-            contained: Cell::new(false),
-        }
+            abort: Abort::default(),
+            task: Task::default(),
+        })
+    }
+
+    pub fn id(&self) -> &Id {
+        &self.id
+    }
+
+    /// It changes only through [`send`](Self::send).
+    pub fn machine(&self) -> Ref<'_, Machine> {
+        self.machine.borrow()
+    }
+
+    pub fn resources(&self) -> &Rc<Resources> {
+        &self.resources
+    }
+
+    pub fn family(&self) -> &Family {
+        &self.family
+    }
+
+    pub fn abort(&self) -> &Abort {
+        &self.abort
+    }
+
+    pub fn is_ephemeral(&self) -> bool {
+        self.is_ephemeral
     }
 
     pub fn spec(&self) -> Arc<Spec> {
-        self.machine.borrow().status.spec.clone()
+        self.machine().status().spec.clone()
     }
 
     pub fn step(&self) -> Step {
-        self.machine.borrow().step()
+        self.machine().step()
     }
 
     pub fn is_settled(&self) -> bool {
-        self.machine.borrow().is_settled()
+        self.machine().is_settled()
     }
 
     pub async fn until(&self, holds: impl Fn(&Self) -> bool) {
         while !holds(self) {
-            self.moved.notified().await;
+            self.task.moved.notified().await;
         }
     }
 
+    /// For its task: the step that it has yet to begin.
+    pub fn take_step(&self) -> Option<Step> {
+        self.task.begun.take()
+    }
+
+    /// For its task: the machine has handled an event.
+    pub async fn woken(&self) {
+        self.task.wake.notified().await
+    }
+
+    /// Keeps other commands from changing it meanwhile.
+    pub async fn alone(&self) -> MutexGuard<'_, ()> {
+        self.task.changing.lock().await
+    }
+
     pub fn record(&self, engine: &Engine) -> Record {
+        let machine = self.machine();
         Record {
-            status: (self.machine.borrow()).snapshot(now(), self.detail.borrow().as_deref()),
-            submitted: self.submitted.borrow().clone(),
+            status: machine.snapshot(now(), self.task.detail.borrow().as_deref()),
+            submitted: machine.submitted().cloned(),
             served: engine.serves(),
         }
     }
@@ -191,94 +152,170 @@ impl Container {
         (engine.on_change)(self.record(engine));
     }
 
-    /// Says what the present step waits for.
-    pub fn explain(&self, engine: &Engine, detail: &str) {
-        self.detail.replace(Some(detail.into()));
-        if self.machine.borrow().is_slow() {
-            self.publish(engine);
-        }
-    }
-
-    pub fn spec_entry(&self) -> Entry {
-        Entry::Spec {
-            id: self.id.clone(),
-            spec: self.spec(),
-            submitted: self.submitted.borrow().clone(),
-        }
-    }
-
-    pub fn state_entry(&self) -> Entry {
-        thread_local!(static EMPTY: Arc<Spec> = Arc::default());
-        let machine = self.machine.borrow();
-        let mut status = machine.status.clone();
-        status.spec = EMPTY.with(Arc::clone);
-        Entry::State(Box::new(State {
+    /// Writes its result to the journal, and returns that.
+    pub fn save_result(&self, engine: &Engine) -> io::Result<Record> {
+        let status = self.machine.borrow_mut().result(now());
+        let submitted = self.machine().submitted().cloned();
+        let record = Record {
             status,
-            intent: machine.intent().clone(),
-            holdings: self.holdings.borrow().clone(),
-        }))
+            submitted,
+            served: engine.serves(),
+        };
+        engine
+            .journal
+            .append([Entry::Finished(record.clone().into())])?;
+        self.result.replace(Some(record.clone().into()));
+        Ok(record)
     }
 
-    pub fn process_entries(&self, engine: &Engine) -> impl Iterator<Item = Entry> + use<> {
-        let entries = |process: Rc<Process>| engine.ledger.process(&self.id, &process);
-        self.process.get().map(entries).into_iter().flatten()
+    /// All that a new journal has to say about it.
+    pub fn entries(&self, engine: &Engine) -> Vec<Entry> {
+        match self.result.borrow().clone() {
+            Some(result) => vec![Entry::Finished(result)],
+            None => self
+                .first_entries()
+                .into_iter()
+                .chain(self.process_entries(engine))
+                .collect(),
+        }
     }
 
-    pub fn save(&self, engine: &Engine) -> io::Result<()> {
+    pub fn first_entries(&self) -> [Entry; 2] {
+        let (id, submitted) = (self.id.clone(), self.machine().submitted().cloned());
+        [
+            Entry::Spec {
+                id,
+                spec: self.spec(),
+                submitted,
+            },
+            self.state_entry(),
+        ]
+    }
+
+    fn state_entry(&self) -> Entry {
+        Entry::state(
+            &self.machine(),
+            &self.resources.inventory(),
+            self.is_ephemeral,
+        )
+    }
+
+    fn process_entries(&self, engine: &Engine) -> impl Iterator<Item = Entry> + use<> {
+        let process = self.resources.process();
+        process
+            .map(|process| engine.journal.process(&self.id, &process))
+            .into_iter()
+            .flatten()
+    }
+
+    fn save(&self, engine: &Engine) -> io::Result<()> {
         let process = (self.step() == Step::Spawn).then(|| self.process_entries(engine));
-        let entries = process.into_iter().flatten().chain([self.state_entry()]);
-        engine.ledger.append(entries)
+        engine
+            .journal
+            .append(process.into_iter().flatten().chain([self.state_entry()]))
     }
 
     /// For a change that is made in any case. The error still says that the disk is full.
     pub fn save_anyhow(&self, engine: &Engine) -> io::Result<()> {
         self.save(engine).inspect_err(|_| {
-            if (engine.ledger.append_from_reserve(self.state_entry())).is_err() {
+            if engine
+                .journal
+                .append_from_reserve(self.state_entry())
+                .is_err()
+            {
                 self.bar_a_start();
             }
         })
     }
 
-    /// For an end that the journal has no room for. A recovery starts no container that has a note,
-    /// and an empty file needs no block.
+    /// For an end that the journal has no room for. A recovery starts no container that has an exit
+    /// status file, and an empty file needs no block.
     fn bar_a_start(&self) {
         if self.step() > Step::Kill {
             let _ = File::options()
                 .append(true)
                 .create(true)
-                .open(self.folder.join(NOTE));
+                .open(self.resources.folder().join(EXIT_FILE));
         }
     }
 
     pub fn send(&self, engine: &Engine, event: Event) {
-        let actions = self.machine.borrow_mut().handle(event, now());
-        self.carry_out(engine, actions);
+        let _ = self.try_send(engine, event);
     }
 
-    pub fn carry_out(&self, engine: &Engine, actions: Actions) {
-        let mut saved = Ok(());
+    /// The event has its effect in any case. The error says that the disk had no room for its record.
+    pub fn try_send(&self, engine: &Engine, event: Event) -> io::Result<()> {
+        let actions = self.machine.borrow_mut().handle(event, now());
+        self.carry_out(engine, actions)
+    }
+
+    pub fn observe(&self, engine: &Engine, fact: Fact) {
+        self.send(engine, Event::Observed(fact));
+    }
+
+    /// Has its machine go on from what a recovery has `found`.
+    pub fn resume(&self, engine: &Engine, found: Found) {
+        let actions = self.machine.borrow_mut().resume(found, now());
+        let _ = self.carry_out(engine, actions);
+    }
+
+    pub fn carry_out(&self, engine: &Engine, actions: Actions) -> io::Result<()> {
+        let (mut saved, is_quiet) = (Ok(()), actions.is_empty());
         for action in actions {
             match action {
                 Action::Record => saved = self.save_anyhow(engine),
                 Action::Begin(step) => {
                     // Any other step may go unrecorded: a recovery repeats it, and no harm is done.
-                    if let (Step::Spawn, Err(error)) = (step, std::mem::replace(&mut saved, Ok(())))
+                    if step == Step::Spawn
+                        && let Err(error) = saved
                     {
                         return self
-                            .send(engine, Event::Failed(unrecorded(Stage::Starting, error)));
+                            .try_send(engine, Event::Failed(unrecorded(Stage::Starting, error)));
                     }
-                    self.detail.take();
-                    self.begun.set(Some(step));
+                    self.task.detail.take();
+                    self.task.begun.set(Some(step));
                 }
                 Action::WithdrawSpawn => self.abort.withdraw(),
                 Action::AbortSpawn => self.abort.abort(),
                 Action::Publish => self.publish(engine),
             }
         }
-        self.wake.notify_one();
-        self.moved.notify_waiters();
+        self.task.wake.notify_one();
+        if !is_quiet {
+            self.task.moved.notify_waiters();
+        }
         if self.is_settled() {
             engine.settling.notify_waiters();
         }
+        saved
+    }
+}
+
+/// A container, to the steps of its launch.
+pub struct Owner<'a>(pub &'a Engine, pub &'a Container);
+
+impl Observer for Owner<'_> {
+    fn blocked_on(&self, what: &str) {
+        let Self(engine, container) = self;
+        container.task.detail.replace(Some(what.into()));
+        if container.machine().is_slow() {
+            container.publish(engine);
+        }
+    }
+
+    fn acquired(&self, what: Acquired) {
+        let fact = match what {
+            Acquired::Sandbox(path) => Fact::Sandbox(Some(path)),
+            Acquired::Recycled(what) => Fact::Recycled(what),
+            Acquired::Addresses(addresses) => Fact::Addresses(addresses),
+        };
+        self.1.observe(self.0, fact);
+    }
+
+    async fn record(&self) -> Result<(), Failure> {
+        let Self(engine, container) = self;
+        let failure = |error| unrecorded(container.step().stage(), error);
+        container.save(engine).map_err(failure)?;
+        engine.journal.sync().await.map_err(failure)
     }
 }

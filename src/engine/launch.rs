@@ -1,24 +1,23 @@
 //! Accepts a container: records it, claims its id, and starts its task.
 
-use std::{io, rc::Rc, sync::Arc};
+use std::{io, sync::Arc};
 
 use super::{
-    Attached, Engine,
+    Engine,
     container::{Container, now},
-    driver,
-    ledger::Holdings,
-    pods,
+    driver, pods,
     protocol::{Reason, Refusal},
 };
 use crate::{
     journal::Claim,
+    launch::Attached,
     lifecycle::Machine,
     output::Stream,
     spec::{Id, Spec, Status, cause},
 };
 
 pub fn unwritable(engine: &Engine, error: &io::Error) -> Refusal {
-    let (directory, cause) = (engine.seat.directory().path(), cause(error));
+    let (directory, cause) = (engine.home.directory().path(), cause(error));
     let message = format!("cannot write to {directory:?}: {cause}");
     match error.kind() {
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
@@ -31,14 +30,16 @@ pub fn unwritable(engine: &Engine, error: &io::Error) -> Refusal {
 impl Engine {
     /// Launches a container on the caller's streams. Without `keep` it leaves no record.
     pub fn launch_attached(&self, id: Id, spec: Arc<Spec>, to: Attached) -> Result<(), Refusal> {
-        self.launch(id, spec, Some(to))
+        self.launch(id, spec, Some(to), false)
     }
 
+    /// One that is `held` waits to be started.
     pub(super) fn launch(
         &self,
         id: Id,
         spec: Arc<Spec>,
         attached: Option<Attached>,
+        held: bool,
     ) -> Result<(), Refusal> {
         if self.containers.borrow().contains_key(&id) {
             return Err(taken(&id));
@@ -47,21 +48,17 @@ impl Engine {
         let parent = parent.transpose()?;
         self.check_room(parent.is_some())?;
 
-        let holdings = Holdings {
-            fleeting: attached.is_some() && !spec.keep,
-            ..Holdings::default()
-        };
+        let is_ephemeral = attached.as_ref().is_some_and(|it| !it.keeps_logs);
         let now = now();
         let mut status = Status::queued(id.clone(), spec, now.wall);
-        if !holdings.fleeting {
-            let folder = self.seat.directory().container(&id);
+        if !is_ephemeral {
+            let folder = self.home.directory().container(&id);
             [status.stdout_path, status.stderr_path] =
                 Stream::BOTH.map(|it| Some(it.path(&folder)));
         }
         let mut machine = Machine::new(status, now);
-        machine.attached = attached.is_some();
-        let container = Rc::new(Container::new(self, machine, holdings));
-        container.attached.replace(attached.map(Box::new));
+        let actions = machine.launch(held, attached.is_some(), now);
+        let container = Container::new(self, machine, attached, is_ephemeral);
         self.claim(&container)?;
 
         if let Some(parent) = parent {
@@ -69,8 +66,7 @@ impl Engine {
         }
         self.containers.borrow_mut().insert(id, container.clone());
         container.publish(self);
-        let actions = container.machine.borrow_mut().launch(now);
-        container.carry_out(self, actions);
+        let _ = container.carry_out(self, actions);
         driver::set_going(self, &container);
         Ok(())
     }
@@ -95,14 +91,14 @@ impl Engine {
 
     fn claim(&self, container: &Container) -> Result<(), Refusal> {
         self.reserve_for(self.containers.borrow().len() + 1);
-        let entries = [container.spec_entry(), container.state_entry()];
-        (self.ledger.append(entries)).map_err(|error| unwritable(self, &error))?;
-        let refusal = match self.seat.claim(&container.id) {
+        (self.journal.append(container.first_entries()))
+            .map_err(|error| unwritable(self, &error))?;
+        let refusal = match self.home.claim(container.id()) {
             Ok(Claim::Won) => return Ok(()),
-            Ok(Claim::Taken) => taken(&container.id),
+            Ok(Claim::Taken) => taken(container.id()),
             Err(error) => unwritable(self, &error),
         };
-        self.ledger.drop_id(container.id.clone());
+        self.journal.drop_id(container.id().clone());
         Err(refusal)
     }
 }

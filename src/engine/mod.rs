@@ -3,25 +3,22 @@
 mod boot;
 mod client;
 mod commands;
-mod confine;
 mod container;
 mod driver;
-mod ending;
 pub mod exec;
-mod isolate;
+mod format;
+mod journal;
 mod launch;
-mod ledger;
 mod pods;
 mod process;
 pub mod protocol;
-mod provision;
 mod recovery;
-mod release;
 #[cfg(test)]
 mod released;
 mod settings;
-mod start;
 mod state;
+mod steps;
+mod suspend;
 mod sweep;
 mod update;
 mod watch;
@@ -29,9 +26,9 @@ mod wire;
 
 pub use boot::start;
 pub use client::{Client, Connection, greet};
-pub use container::{Attached, AttachedTerminal};
+
 pub use process::process_main;
-pub use release::forget;
 pub use settings::Settings;
 pub use state::{Engine, Setup};
+pub use steps::forget;
 pub use sweep::{recorded, sweep};

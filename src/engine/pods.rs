@@ -1,6 +1,7 @@
 //! Parents and children: who waits for whom, and whose end ends whom.
 
 use std::{
+    cell::{OnceCell, RefCell},
     rc::{Rc, Weak},
     time::Duration,
 };
@@ -8,8 +9,8 @@ use std::{
 use super::{
     Engine,
     container::Container,
-    ending,
     protocol::{Reason, Refusal},
+    steps,
 };
 use crate::{
     lifecycle::{Event, Step, Stop},
@@ -19,21 +20,35 @@ use crate::{
 /// Levels below a pod's top.
 const MAX_DEPTH: usize = 32;
 
+/// A container's place in its pod.
+#[derive(Default)]
+pub struct Family {
+    parent: OnceCell<Rc<Container>>,
+    children: RefCell<Vec<Weak<Container>>>,
+    arrivals: Rc<()>,
+}
+
+impl Family {
+    /// Held for a process that is on its way into the container, until its command runs.
+    pub fn arrival(&self) -> Rc<()> {
+        self.arrivals.clone()
+    }
+}
+
 impl Container {
-    pub fn ancestors(&self) -> impl Iterator<Item = &Rc<Container>> {
-        std::iter::successors(self.parent.get(), |above| above.parent.get())
+    fn parent(&self) -> Option<&Rc<Container>> {
+        self.family().parent.get()
     }
 
-    /// The container whose network it uses.
-    pub fn top(&self) -> &Container {
-        self.ancestors().last().map_or(self, |top| top)
+    fn ancestors(&self) -> impl Iterator<Item = &Rc<Container>> {
+        std::iter::successors(self.parent(), |above| above.parent())
     }
 
     /// A new process would be frozen before its exec, also under a paused ancestor.
     pub fn require_thawed(&self, reason: Reason) -> Result<(), Refusal> {
         let mut line = std::iter::once(self).chain(self.ancestors().map(Rc::as_ref));
-        match line.find(|it| it.machine.borrow().status.paused) {
-            Some(it) => Err(reason.because(format!("{} is paused (resume it first)", it.id))),
+        match line.find(|it| it.machine().status().paused) {
+            Some(it) => Err(reason.because(format!("{} is paused (resume it first)", it.id()))),
             None => Ok(()),
         }
     }
@@ -41,8 +56,8 @@ impl Container {
     /// Whether a process is on its way into its cgroup, or into one below. Frozen there, it would
     /// keep the engine's descriptors open.
     pub fn has_arrivals(&self) -> bool {
-        self.step() < Step::Run
-            || Rc::strong_count(&self.execs_starting) > 1
+        (self.step() < Step::Run && !self.machine().intent().held)
+            || Rc::strong_count(&self.family().arrivals) > 1
             || self
                 .live_children()
                 .iter()
@@ -50,7 +65,8 @@ impl Container {
     }
 
     fn live_children(&self) -> Vec<Rc<Container>> {
-        self.children
+        self.family()
+            .children
             .borrow()
             .iter()
             .filter_map(Weak::upgrade)
@@ -75,19 +91,20 @@ pub fn find_parent(engine: &Engine, id: &Id) -> Result<Rc<Container>, Refusal> {
 }
 
 pub fn link(parent: &Rc<Container>, child: &Rc<Container>) {
-    let mut children = parent.children.borrow_mut();
+    let mut children = parent.family().children.borrow_mut();
     if children.len() == children.capacity() {
         children.retain(|child| child.strong_count() > 0);
     }
     children.push(Rc::downgrade(child));
-    child.parent.get_or_init(|| parent.clone());
+    child.family().parent.get_or_init(|| parent.clone());
+    child.resources().join(parent.resources());
 }
 
 pub async fn await_parent(container: &Container) -> Result<(), Failure> {
     let Some(id) = container.spec().parent.clone() else {
         return Ok(());
     };
-    if let Some(parent) = container.parent.get() {
+    if let Some(parent) = container.parent() {
         parent.until(|parent| parent.step() >= Step::Run).await;
         if parent.step() == Step::Run {
             return Ok(());
@@ -99,24 +116,24 @@ pub async fn await_parent(container: &Container) -> Result<(), Failure> {
 /// `grace` is each child's own unless given.
 pub fn stop_children(engine: &Engine, parent: &Container, grace: Option<Duration>) {
     for child in parent.live_children() {
-        let (by, signal) = (format!("parent:{}", parent.id), None);
+        let (by, signal) = (format!("parent:{}", parent.id()), None);
         child.send(engine, Event::Stop(Stop { by, signal, grace }));
     }
 }
 
 pub async fn dismiss_children(engine: &Engine, parent: &Container) -> Result<(), Failure> {
     let (grace, never_ran) = {
-        let machine = parent.machine.borrow();
+        let machine = parent.machine();
         (
             machine.intent().grace,
-            machine.status.pid.is_none() && machine.status.stopped_by.is_none(),
+            machine.status().pid.is_none() && machine.status().stopped_by.is_none(),
         )
     };
     // Children that only waited for a parent that failed to start find that out by themselves.
     if !never_ran {
         stop_children(engine, parent, grace);
     }
-    ending::thaw(parent)?;
+    steps::thaw(engine, parent)?;
     for child in parent.live_children() {
         child.until(Container::is_settled).await;
     }
@@ -125,8 +142,8 @@ pub async fn dismiss_children(engine: &Engine, parent: &Container) -> Result<(),
 
 /// For a container that has its outcome.
 pub fn end_pod_if_essential(engine: &Engine, child: &Container) {
-    if let Some(parent) = child.parent.get().filter(|_| child.spec().essential) {
-        let (by, signal, grace) = (format!("child:{}", child.id), None, None);
+    if let Some(parent) = child.parent().filter(|_| child.spec().essential) {
+        let (by, signal, grace) = (format!("child:{}", child.id()), None, None);
         if parent.step() <= Step::Run {
             parent.send(engine, Event::Stop(Stop { by, signal, grace }));
         }

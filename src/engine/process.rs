@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// For a peer to greet, or to take the last messages.
-const PEER_PATIENCE: Duration = Duration::from_secs(5);
+const PEER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The hidden command `__engine`.
 pub fn process_main() -> ExitCode {
@@ -39,7 +39,8 @@ pub fn process_main() -> ExitCode {
     }));
 
     let _ = tracing_subscriber::fmt().with_writer(io::stderr).try_init();
-    let protected = spawn::protect_executable(c"sortie-engine");
+    let protected =
+        spawn::protect_executable(c"sortie-engine").and_then(|()| spawn::keep_a_thread());
     match protected.and_then(|()| ring::block_on(serve()).map_err(io::Error::other)?) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -62,7 +63,7 @@ type Current = Rc<RefCell<Option<Control>>>;
 async fn first_line<T: for<'a> Deserialize<'a>>(socket: &mut UnixStream) -> io::Result<T> {
     let mut line = Vec::new();
     timeout(
-        PEER_PATIENCE,
+        PEER_TIMEOUT,
         BufReader::new(socket).read_until(b'\n', &mut line),
     )
     .await??;
@@ -92,9 +93,9 @@ async fn serve() -> io::Result<()> {
     {
         reader.abort();
         drop(messages);
-        let _ = timeout(PEER_PATIENCE, writer).await;
+        let _ = timeout(PEER_TIMEOUT, writer).await;
     }
-    let _ = timeout(PEER_PATIENCE, files::idle()).await;
+    let _ = timeout(PEER_TIMEOUT, files::idle()).await;
     Ok(())
 }
 
@@ -114,8 +115,8 @@ async fn open(orders: Orders, current: Current) -> Result<Engine, Failure> {
     let engine = engine.await?;
     engine.binary.replace(orders.binary);
     if engine.serves() {
-        let _ = std::fs::remove_file(engine.seat.path().join(SOCKET));
-        let listener = UnixListener::bind(wire::socket_in(&engine.seat.folder()));
+        let _ = std::fs::remove_file(engine.home.path().join(SOCKET));
+        let listener = UnixListener::bind(wire::socket_in(&engine.home.folder()));
         let listener = listener.map_err(|it| Failure::io(Stage::Queued, "cannot listen", it))?;
         spawn_local(accept(listener, engine.clone(), current));
     }

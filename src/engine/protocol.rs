@@ -1,6 +1,7 @@
 //! What the front or `batch` says to an engine, and what it answers, as JSON Lines on a socket.
 //!
 //! An engine outlives the front that started it, so a front must speak every released version.
+//! Every name here is on the wire, beside those of the API's own types.
 //! Add fields with defaults; an engine refuses a command that it does not know.
 
 use std::sync::Arc;
@@ -42,6 +43,15 @@ pub enum Command {
         id: Id,
         spec: Arc<Spec>,
     },
+    /// As a launch, but the container stops in the state `created`.
+    Create {
+        id: Id,
+        spec: Arc<Spec>,
+    },
+    /// Lets a created container go on. It is harmless for one that is started already.
+    Start {
+        id: Id,
+    },
     /// Signal, grace, then kill; what is unset comes from the spec. No grace kills at once.
     Stop {
         id: Id,
@@ -74,7 +84,7 @@ pub enum Command {
     /// Take no more launches, and exit after the last container.
     Retire,
     /// Retire and stop every container, with its own grace unless one is given. The engine exits
-    /// when all are settled; it leaves its seat behind if a cleanup is overdue.
+    /// when all are settled; it leaves its directory behind if a cleanup is overdue.
     Shutdown {
         grace: Option<Span>,
     },

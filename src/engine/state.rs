@@ -13,29 +13,25 @@ use tokio::sync::{Notify, Semaphore};
 use super::{
     Settings,
     container::Container,
-    ledger::{Ledger, Recovered},
+    journal::{Journal, Recovered},
     protocol::{self, Hello},
     recovery,
 };
 use crate::{
-    cgroup::{Parent, Tree},
-    files::Files,
-    image,
-    journal::{Directory, EngineName, Record, Role, Seat},
-    network::{Cni, Pool, Ports, Wave},
-    ring,
-    rootfs::Roots,
-    spawn::{self, seccomp},
+    cgroup::Parent,
+    journal::{Directory, EngineDirectory, EngineName, Record, Role},
+    launch::{Launcher, Places},
+    spawn,
     spec::{Failure, Id, Stage},
 };
 
-/// Two FIFOs, two logs, the pidfd, the OOM alarm, the network namespace, and one to spare.
-const DESCRIPTORS_EACH: u64 = 8;
+/// In an engine's directory.
+const SCRATCH: &str = "scratch";
 /// The hard links that mark a container's owner are bounded too.
-const MAX_CONTAINERS: u64 = 10_000;
+const MAX_CONTAINERS: usize = 10_000;
 /// How many may hold the further descriptors of a spawn at once.
 const STARTING: usize = 16;
-const CLOSING_PATIENCE: Duration = Duration::from_secs(10);
+const CLOSING_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Setup {
@@ -49,18 +45,9 @@ pub struct Setup {
 pub struct Engine(Rc<Shared>);
 
 pub struct Shared {
-    pub(super) seat: Seat,
-    pub(super) ledger: Ledger,
-    pub(super) cgroups: Tree,
-    pub(super) recycles: bool,
-    pub(super) roots: Roots,
-    pub(super) filters: RefCell<seccomp::Cache>,
-    pub(super) images: image::Store,
-    pub(super) files: Files,
-    pub(super) namespaces: Pool,
-    pub(super) wave: Wave,
-    pub(super) cni: Cni,
-    pub(super) ports: Ports,
+    pub(super) home: EngineDirectory,
+    pub(super) journal: Journal,
+    pub(super) launcher: Launcher,
     pub(super) starting: Semaphore,
     pub(super) containers: RefCell<HashMap<Id, Rc<Container>>>,
     pub(super) capacity: usize,
@@ -83,23 +70,15 @@ impl Deref for Engine {
     }
 }
 
-fn capacity(descriptors: u64) -> usize {
-    let free = descriptors - (descriptors / 3).min(500);
-    let beside_a_full_pool = free.saturating_sub(Pool::DESCRIPTORS as u64) / DESCRIPTORS_EACH;
-    // The pool grows only with the containers, so a small engine never has a full one.
-    let all_pooled = free / (DESCRIPTORS_EACH + Pool::DESCRIPTORS_EACH as u64);
-    beside_a_full_pool.max(all_pooled).clamp(1, MAX_CONTAINERS) as usize
-}
-
 impl Engine {
-    /// Takes the named seat, and recovers whatever a dead engine left there.
+    /// Takes the named engine directory, and recovers whatever a dead engine left there.
     pub async fn open(setup: Setup, on_change: impl Fn(Record) + 'static) -> Result<Self, Failure> {
         let path = setup.directory.engine(&setup.name);
         let unusable = |error| Failure::io(Stage::Queued, format!("cannot use {path:?}"), error);
-        let seat = Seat::take(&setup.directory, &setup.name).map_err(unusable)?;
+        let home = EngineDirectory::take(&setup.directory, &setup.name).map_err(unusable)?;
         let taken = || Failure::new(Stage::Recovering, format!("engine {} is alive", setup.name));
-        Self::in_seat(
-            seat.ok_or_else(taken)?,
+        Self::in_directory(
+            home.ok_or_else(taken)?,
             setup.settings,
             Some(setup.cgroups),
             on_change,
@@ -108,34 +87,39 @@ impl Engine {
     }
 
     /// Without `cgroups` it can only recover.
-    pub(super) async fn in_seat(
-        seat: Seat,
+    pub(super) async fn in_directory(
+        home: EngineDirectory,
         settings: Settings,
         cgroups: Option<Parent>,
         on_change: impl Fn(Record) + 'static,
     ) -> Result<Self, Failure> {
         let descriptors = spawn::prepare();
-        ring::keep_a_thread();
-        let (ledger, recovered) = Ledger::open(&seat).await?;
+
+        let (journal, recovered) = Journal::open(&home).await?;
         let (parent, moved) = choose_parent(&recovered, cgroups).await?;
-        let directory = seat.directory().clone();
-        let tree = format!("{}{}", directory.cgroup_prefix(), seat.name());
+        let directory = home.directory().clone();
+        let places = Places {
+            directory: directory.path(),
+            scratch: home.path().join(SCRATCH),
+            cgroups: &parent,
+            subtree: format!("{}{}", directory.cgroup_prefix(), home.name()),
+        };
+        let Settings {
+            network,
+            image,
+            files,
+            no_recycle,
+            ..
+        } = settings;
+        let launcher = Launcher::new(places, (network, image, files), !no_recycle, descriptors);
         let engine = Self(Rc::new(Shared {
-            seat,
-            ledger,
-            cgroups: Tree::new(&parent, &tree, !settings.no_recycle),
-            recycles: !settings.no_recycle,
-            roots: Roots::new(directory.path()),
-            filters: RefCell::default(),
-            images: image::Store::new(directory.path(), settings.image),
-            files: Files::new(directory.path(), settings.files),
-            namespaces: Pool::default(),
-            wave: Wave::default(),
-            cni: Cni::new(&settings.network, directory.path()),
-            ports: Ports::new(&settings.network),
+            home,
+            journal,
+            capacity: launcher.capacity().min(MAX_CONTAINERS),
+            launcher,
             starting: Semaphore::new(STARTING),
             containers: RefCell::default(),
-            capacity: capacity(descriptors),
+
             retiring: Cell::new(moved),
             shutting_down: Cell::new(false),
             settling: Notify::new(),
@@ -148,13 +132,13 @@ impl Engine {
     }
 
     pub(super) fn serves(&self) -> bool {
-        self.seat.name().role() == Role::Server
+        self.home.name().role() == Role::Server
     }
 
     /// A foreground engine needs no reserve, since its containers die with it.
     pub(super) fn reserve_for(&self, containers: usize) {
         if self.serves() {
-            self.ledger.reserve_for(containers);
+            self.journal.reserve_for(containers);
         }
     }
 
@@ -165,7 +149,7 @@ impl Engine {
     pub(super) fn hello(&self) -> Hello {
         Hello {
             protocol: protocol::VERSION,
-            name: self.seat.name().clone(),
+            name: self.home.name().clone(),
             pid: std::process::id() as i32,
             version: env!("CARGO_PKG_VERSION").into(),
             binary: self.binary.borrow().clone(),
@@ -185,25 +169,25 @@ impl Engine {
         }
     }
 
-    /// Leaves the seat for a later engine unless everything is released.
+    /// Leaves its directory for a later engine unless everything is released.
     pub async fn close(self) {
         if !self.containers.borrow().is_empty() {
             return;
         }
         let vacated = async {
-            self.cgroups.remove(CLOSING_PATIENCE).await?;
+            self.launcher.close(CLOSING_TIMEOUT).await?;
             let unvacated =
                 |error| Failure::io(Stage::Destroying, "cannot remove a journal", error);
             if self.serves() {
-                self.ledger
+                self.journal
                     .make_results_durable()
                     .await
                     .map_err(unvacated)?;
             }
-            self.seat.vacate().map_err(unvacated)
+            self.home.vacate().map_err(unvacated)
         };
         if let Err(failure) = vacated.await {
-            tracing::warn!("engine {}: {}", self.seat.name(), failure.message);
+            tracing::warn!("engine {}: {}", self.home.name(), failure.message);
         }
     }
 }

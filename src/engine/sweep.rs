@@ -2,9 +2,10 @@
 
 use std::{io, time::Duration};
 
-use super::{Engine, Settings, ledger::Recovered, release};
+use super::{Engine, Settings, journal::Recovered};
 use crate::{
-    journal::{Directory, EngineName, Record, Replay, Role, Seat},
+    journal::{Directory, EngineDirectory, EngineName, Record, Replay, Role},
+    rootfs, spawn,
     spec::cause,
 };
 
@@ -16,8 +17,8 @@ pub async fn sweep(directory: &Directory) -> Vec<String> {
     let mut warnings = Vec::new();
     let names = directory.engines().unwrap_or_default().into_iter();
     for name in names.filter(|name| name.role() == Role::Foreground) {
-        match Seat::take_existing(directory, &name) {
-            Ok(Some(seat)) => warnings.extend(clean_up(seat).await),
+        match EngineDirectory::take_existing(directory, &name) {
+            Ok(Some(home)) => warnings.extend(clean_up(home).await),
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
                 warnings.push(format!("cannot clean up after {name}: {}", cause(&error)));
             }
@@ -27,14 +28,14 @@ pub async fn sweep(directory: &Directory) -> Vec<String> {
     warnings
 }
 
-async fn clean_up(seat: Seat) -> Vec<String> {
-    let directory = seat.directory().clone();
+async fn clean_up(home: EngineDirectory) -> Vec<String> {
+    let directory = home.directory().clone();
     // It was killed before its first line, or is only now being made. Either way it holds nothing.
-    if seat.is_unused() {
-        let _ = seat.vacate();
+    if home.is_unused() {
+        let _ = home.vacate();
         return Vec::new();
     }
-    let engine = match Engine::in_seat(seat, Settings::default(), None, drop).await {
+    let engine = match Engine::in_directory(home, Settings::default(), None, drop).await {
         Ok(engine) => engine,
         Err(failure) => return vec![failure.message],
     };
@@ -47,11 +48,11 @@ async fn clean_up(seat: Seat) -> Vec<String> {
     for container in engine.all() {
         let on = container.record(&engine).status.blocked_on;
         let why = on.map(|on| on.error.unwrap_or(on.step)).unwrap_or_default();
-        warnings.push(format!("{}: not yet cleaned up: {why}", container.id));
+        warnings.push(format!("{}: not yet cleaned up: {why}", container.id()));
     }
     engine.close().await;
-    for grave in directory.discarded().unwrap_or_default() {
-        let _ = tokio::task::spawn_blocking(move || release::remove_tree(&grave)).await;
+    for path in directory.discarded().unwrap_or_default() {
+        let _ = spawn::off_thread(move || rootfs::remove(&path)).await;
     }
     warnings
 }

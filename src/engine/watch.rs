@@ -10,16 +10,13 @@ use std::{
 
 use futures_util::future::{FutureExt, LocalBoxFuture, select_all};
 
-use super::{
-    Engine,
-    container::{Container, NOTE},
-};
+use super::{Engine, container::Container};
 use crate::{
     cgroup::Cgroup,
-    lifecycle::{End, Event, Step},
+    launch::EXIT_FILE,
+    lifecycle::{End, Event, Fact, Step},
     network::Watch,
-    rootfs,
-    spawn::{self, Note},
+    spawn::{self, InitStatus},
     spec::{Exit, Failure, Limit, Stage, Timestamp},
 };
 
@@ -27,6 +24,9 @@ const CPU_PAUSES: (Duration, Duration) = (Duration::from_millis(10), Duration::f
 const DISK_PAUSE: Duration = Duration::from_millis(500);
 /// For a wait that failed for want of memory or descriptors.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// A file's time is that of the last tick, so only a longer delay can be told from it.
+const SEEN_LATE: Duration = Duration::from_millis(20);
 
 pub async fn next_event(engine: &Engine, container: &Container) -> Event {
     let mut watches = vec![end(container).boxed_local()];
@@ -39,23 +39,31 @@ pub async fn next_event(engine: &Engine, container: &Container) -> Event {
 fn limits<'a>(engine: &'a Engine, it: &'a Container) -> Vec<LocalBoxFuture<'a, Event>> {
     let (spec, mut watches) = (it.spec(), Vec::new());
     let exceeded = |limit| move |()| Event::Exceeded(limit);
-    if let Some(capture) = it.capture.get().filter(|_| spec.limits.output.is_some()) {
+    if let Some(capture) = it
+        .resources()
+        .capture()
+        .filter(|_| spec.limits.output.is_some())
+    {
         let watch = async move { capture.watch().await };
         watches.push(watch.map(exceeded(Limit::Output)).boxed_local());
     }
-    if let Some((limit, cgroup)) = spec.limits.cpu_time.zip(it.cgroup.get()) {
+    if let Some((limit, cgroup)) = spec.limits.cpu_time.zip(it.resources().cgroup()) {
         let watch = async move { cpu_time(&cgroup, limit.0).await };
         watches.push(watch.map(exceeded(Limit::CpuTime)).boxed_local());
     }
     if let Some(limit) = spec.limits.disk {
-        watches.push(disk(it, limit.0).map(exceeded(Limit::Disk)).boxed_local());
+        watches.push(
+            disk(engine, it, limit.0)
+                .map(exceeded(Limit::Disk))
+                .boxed_local(),
+        );
     }
-    if let Some(watch) = it.ports.get() {
+    if let Some(watch) = it.resources().ports() {
         let watch = async move { ports(engine, it, &watch).await };
         watches.push(watch.map(exceeded(Limit::Ports)).boxed_local());
     }
     let bounded = spec.limits.memory.is_some() || spec.parent.is_some();
-    if let Some(cgroup) = it.cgroup.get().filter(|_| bounded) {
+    if let Some(cgroup) = it.resources().cgroup().filter(|_| bounded) {
         watches.push(async move { oom_kills(engine, it, &cgroup).await }.boxed_local());
     }
     watches
@@ -63,17 +71,38 @@ fn limits<'a>(engine: &'a Engine, it: &'a Container) -> Vec<LocalBoxFuture<'a, E
 
 /// Leaves the process a zombie, which still tells its status if the engine dies before the record.
 async fn end(container: &Container) -> Event {
-    let Some(child) = container.child.get() else {
+    let Some(running) = container.resources().running() else {
         return pending().await;
     };
     let exit = loop {
-        match child.peek().await {
+        match running.child().peek().await {
             Ok(exit) => break Some(exit),
             Err(error) if error.kind() == io::ErrorKind::NotFound => break None,
             Err(_) => tokio::time::sleep(RETRY_PAUSE).await,
         }
     };
-    Event::Ended(interpret(container, exit, true).0)
+    let (end, at) = interpret(container, exit, true);
+    let ago = at
+        .map(|at| Timestamp::now().since(at))
+        .filter(|&ago| ago > SEEN_LATE);
+    Event::Ended {
+        end,
+        ago: ago.unwrap_or_default(),
+    }
+}
+
+/// The end of a running container, if that has come and is not yet known.
+pub async fn end_so_far(container: &Container) -> Option<Event> {
+    let running = container
+        .resources()
+        .running()
+        .filter(|_| container.step() == Step::Run)?;
+    // A tracer can hold back the status for as long as it likes.
+    let ended = running
+        .child()
+        .has_ended()
+        .then(|| tokio::time::timeout(RETRY_PAUSE, end(container)))?;
+    ended.await.ok()
 }
 
 pub fn lost(why: &str) -> End {
@@ -83,7 +112,7 @@ pub fn lost(why: &str) -> End {
     ))
 }
 
-/// Puts together the first process's `exit` and the init's note. `gone` says that the process has
+/// Puts together the first process's `exit` and the init's exit status file. `gone` says that the process has
 /// ended since this boot, so that only a kill can have kept an init from writing.
 pub fn interpret(
     container: &Container,
@@ -93,31 +122,36 @@ pub fn interpret(
     let spec = container.spec();
     let file = spec
         .has_init()
-        .then(|| fs::metadata(container.folder.join(NOTE)));
-    let (note, written) = match file {
-        Some(Ok(file)) => (Some(Note::from_length(file.len())), file.modified().ok()),
+        .then(|| fs::metadata(container.resources().folder().join(EXIT_FILE)));
+    let (noted, written) = match file {
+        Some(Ok(file)) => (
+            Some(InitStatus::from_length(file.len())),
+            file.modified().ok(),
+        ),
         Some(Err(error))
             if error.kind() == io::ErrorKind::NotFound && container.step() <= Step::Spawn =>
         {
-            (Some(Note::Blank), None)
+            (Some(InitStatus::Blank), None)
         }
         _ => (None, None),
     };
     // A spawn that this engine saw through has run, whatever kept the init from saying so.
-    let may_not_have_run = container.holdings.borrow().process.is_none();
-    let end = match (note, exit) {
-        (Some(Note::Ended(exit)), _) => return (End::Exit(exit), written.map(Timestamp)),
-        (Some(Note::NotExecuted { errno }), _) => {
-            let process = container.process.get();
+    let may_not_have_run = container.resources().inventory().process.is_none();
+    let end = match (noted, exit) {
+        (Some(InitStatus::Ended(exit)), _) => return (End::Exit(exit), written.map(Timestamp)),
+        (Some(InitStatus::NotExecuted { errno }), _) => {
+            let process = container.resources().process();
             let command = process.as_ref().and_then(|process| process.args.first());
             End::NeverRan(spawn::exec_failure(command.map_or("", |it| it), errno))
         }
-        (Some(Note::Blank), None | Some(Exit::Code(125..=127))) if gone && may_not_have_run => {
+        (Some(InitStatus::Blank), None | Some(Exit::Code(125..=127)))
+            if gone && may_not_have_run =>
+        {
             let message = "its engine died before the command began (launch it again)";
             End::NeverRan(Failure::new(Stage::Starting, message))
         }
         (_, Some(exit)) => End::Exit(exit),
-        (Some(Note::Started), None) if gone => End::Exit(Exit::Signal(libc::SIGKILL)),
+        (Some(InitStatus::Started), None) if gone => End::Exit(Exit::Signal(libc::SIGKILL)),
         (_, None) => lost("it ended while no engine watched it"),
     };
     (end, None)
@@ -133,25 +167,17 @@ async fn cpu_time(cgroup: &Cgroup, limit: Duration) {
     }
 }
 
-pub async fn disk_usage(container: &Container) -> io::Result<u64> {
-    let (folder, pid) = (
-        container.folder.clone(),
-        container
-            .child
-            .get()
-            .filter(|it| !it.has_ended())
-            .map(|it| it.pid()),
-    );
-    let walk = tokio::task::spawn_blocking(move || rootfs::disk_usage(&folder, pid));
-    walk.await?
-}
-
-async fn disk(container: &Container, limit: u64) {
+async fn disk(engine: &Engine, container: &Container, limit: u64) {
     let mut pause = DISK_PAUSE;
     loop {
         tokio::time::sleep(pause).await;
         let began = Instant::now();
-        if disk_usage(container).await.is_ok_and(|used| used > limit) {
+        if engine
+            .launcher
+            .disk_usage(container.resources())
+            .await
+            .is_ok_and(|used| used > limit)
+        {
             return;
         }
         pause = DISK_PAUSE.max(10 * began.elapsed());
@@ -161,8 +187,8 @@ async fn disk(container: &Container, limit: u64) {
 async fn ports(engine: &Engine, container: &Container, watch: &Watch) {
     loop {
         let violation = watch.violation().await;
-        container.machine.borrow_mut().note_port(violation);
-        if engine.ports.enforces() {
+        container.observe(engine, Fact::Listened(violation));
+        if engine.launcher.enforces_ports() {
             return;
         }
         let _ = container.save_anyhow(engine);
@@ -173,16 +199,6 @@ async fn ports(engine: &Engine, container: &Container, watch: &Watch) {
 /// The kernel does the killing. This only tells, while `memory.stat` still shows why.
 async fn oom_kills(engine: &Engine, container: &Container, cgroup: &Cgroup) -> Event {
     loop {
-        let oom = cgroup.watch_oom().await;
-        if container
-            .machine
-            .borrow_mut()
-            .status
-            .oom
-            .replace(oom)
-            .is_none()
-        {
-            container.publish(engine);
-        }
+        container.observe(engine, Fact::OomKill(cgroup.watch_oom().await));
     }
 }

@@ -63,12 +63,15 @@ pub fn pull(
     let missing = Mutex::new(layers.filter(|((step, _), _)| step.stored_bytes.is_none()));
     let next = || locked(&missing).next();
     thread::scope(|scope| {
-        for _ in 0..DOWNLOADS_AT_ONCE.min(count) {
-            scope.spawn(|| {
+        for earlier in 0..DOWNLOADS_AT_ONCE.min(count) {
+            let started = thread::Builder::new().spawn_scoped(scope, || {
                 while let Some(((step, layer), blob)) = next() {
                     drop(blob.send(download(layer, &step.meter)));
                 }
             });
+            if let (0, Err(error)) = (earlier, started) {
+                return Err(failure(format!("cannot start a thread: {error}")));
+            }
         }
         let open = |index: usize| (blobs[index].recv()).unwrap_or(Err(failure("cancelled")));
         let installed = installer.install(reference, Some(Digest::of(&top)), settings, open);

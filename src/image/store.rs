@@ -80,7 +80,6 @@ impl Store {
     }
 
     /// Whether [`Self::acquire`] would find `image` without a pull. It changes nothing.
-    #[allow(dead_code)]
     pub fn contains(&self, image: &str) -> bool {
         let found = lookup::find(&self.layout, image);
         matches!(found, Ok(Found::Name(_) | Found::Id(_)))

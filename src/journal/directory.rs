@@ -140,7 +140,7 @@ impl Directory {
         let stored = shortage::apart(fs::read(&path))?;
         let reason = match stored.map(|bytes| Record::from_stored(&bytes)) {
             Ok(Ok(record)) => return Ok(Lookup::Finished(record.into())),
-            Ok(Err(reason)) => reason,
+            Ok(Err(reason)) => reason.to_string(),
             Err(error) if error.kind() != ErrorKind::NotFound => cause(&error),
             Err(_) if folder.exists() => return Ok(Lookup::Live(None)),
             Err(_) => return Ok(Lookup::Absent),

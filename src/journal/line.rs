@@ -15,12 +15,24 @@ pub fn encode(value: &impl Serialize, buffer: &mut Vec<u8>) -> serde_json::Resul
     Ok(())
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum BadLine {
+    #[error("too short")]
+    TooShort,
+    #[error("wrong checksum")]
+    Checksum,
+    #[error(transparent)]
+    Json(#[from] serde_json::Error),
+}
+
 /// Reads a line, with or without its line feed.
-pub fn decode<T: DeserializeOwned>(line: &[u8]) -> Result<T, String> {
+pub fn decode<T: DeserializeOwned>(line: &[u8]) -> Result<T, BadLine> {
     let line = line.strip_suffix(b"\n").unwrap_or(line);
-    let (sum, json) = line.split_at_checked(PREFIX_BYTES).ok_or("too short")?;
+    let (sum, json) = line
+        .split_at_checked(PREFIX_BYTES)
+        .ok_or(BadLine::TooShort)?;
     if sum != format!("{:08x} ", crc32fast::hash(json)).as_bytes() {
-        return Err("wrong checksum".into());
+        return Err(BadLine::Checksum);
     }
-    serde_json::from_slice(json).map_err(|error| error.to_string())
+    Ok(serde_json::from_slice(json)?)
 }

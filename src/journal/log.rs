@@ -18,7 +18,7 @@ use std::{
 use rustix::{fs::FallocateFlags, io::Errno};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{Seat, line};
+use super::{EngineDirectory, line};
 use crate::{ring::Fd, spec::Timestamp};
 
 const VERSION: u32 = 1;
@@ -113,13 +113,13 @@ impl<T: DeserializeOwned> Replay<T> {
 }
 
 impl Journal {
-    /// Opens the seat's journal, and returns what an earlier holder left in it.
-    pub fn open<T: DeserializeOwned>(seat: &Seat) -> io::Result<(Self, Replay<T>)> {
-        let folder = seat.path();
+    /// Opens the engine's journal, and returns what an earlier holder left in it.
+    pub fn open<T: DeserializeOwned>(home: &EngineDirectory) -> io::Result<(Self, Replay<T>)> {
+        let folder = home.path();
         let copies = RefCell::new(Ok(()));
         let (replay, length) = Replay::read_files(&folder, |name, bytes| {
-            let damaged = seat.directory().path().join(DAMAGED);
-            let copy = damaged.join(format!("{}-{}-{name}", seat.name(), Timestamp::now()));
+            let damaged = home.directory().path().join(DAMAGED);
+            let copy = damaged.join(format!("{}-{}-{name}", home.name(), Timestamp::now()));
             let kept = keep_copy(&copy, bytes).map_err(|error| copies.replace(Err(error)));
             kept.ok().map(|()| copy)
         })?;
@@ -265,7 +265,7 @@ impl Journal {
     /// Returns when every stored result is on disk.
     pub async fn sync_file_system(&self) -> io::Result<()> {
         let folder = File::open(&self.folder)?;
-        Ok(tokio::task::spawn_blocking(move || rustix::fs::syncfs(folder.as_fd())).await??)
+        Ok(crate::spawn::off_thread(move || rustix::fs::syncfs(folder.as_fd())).await??)
     }
 }
 

@@ -2,17 +2,17 @@
 //! in which an engine writes down what it is about to do.
 
 mod directory;
+mod engine_directory;
 mod line;
 mod log;
 mod name;
 mod record;
-mod seat;
 #[cfg(test)]
 mod tests;
 
 pub use directory::{Directory, Lookup};
+pub use engine_directory::{Claim, EngineDirectory};
 pub use line::{decode, encode};
 pub use log::{Journal, Replay};
 pub use name::{EngineName, Role};
 pub use record::Record;
-pub use seat::{Claim, Seat};

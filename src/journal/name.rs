@@ -45,22 +45,26 @@ impl EngineName {
     }
 }
 
-impl FromStr for EngineName {
-    type Err = String;
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not the name of an engine")]
+pub struct NotAnEngine(String);
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for EngineName {
+    type Err = NotAnEngine;
+
+    fn from_str(text: &str) -> Result<Self, NotAnEngine> {
         let mut roles = [Role::Foreground, Role::Server].into_iter();
         match roles.find_map(|role| text.strip_prefix(role.prefix())) {
             Some(rest) if rest.parse::<Id>().is_ok() => Ok(Self(text.into())),
-            _ => Err(format!("{text:?} is not the name of an engine")),
+            _ => Err(NotAnEngine(text.into())),
         }
     }
 }
 
 impl TryFrom<String> for EngineName {
-    type Error = String;
+    type Error = NotAnEngine;
 
-    fn try_from(text: String) -> Result<Self, String> {
+    fn try_from(text: String) -> Result<Self, NotAnEngine> {
         text.parse()
     }
 }

@@ -31,6 +31,14 @@ struct Versioned {
     version: u32,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum Unreadable {
+    #[error("it is damaged ({0})")]
+    Damaged(#[from] serde_json::Error),
+    #[error("its format {0} needs a newer sortie")]
+    Newer(u32),
+}
+
 impl Record {
     /// The spec that a repeated launch is compared with.
     pub fn first_spec(&self) -> &Arc<Spec> {
@@ -48,11 +56,10 @@ impl Record {
         Ok(bytes)
     }
 
-    pub(super) fn from_stored(bytes: &[u8]) -> Result<Self, String> {
-        let damaged = |error| format!("it is damaged ({error})");
-        match serde_json::from_slice(bytes).map_err(damaged)? {
-            Versioned { version: VERSION } => serde_json::from_slice(bytes).map_err(damaged),
-            Versioned { version } => Err(format!("its format {version} needs a newer sortie")),
+    pub(super) fn from_stored(bytes: &[u8]) -> Result<Self, Unreadable> {
+        match serde_json::from_slice(bytes)? {
+            Versioned { version: VERSION } => Ok(serde_json::from_slice(bytes)?),
+            Versioned { version } => Err(Unreadable::Newer(version)),
         }
     }
 }

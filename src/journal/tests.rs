@@ -6,54 +6,58 @@ use crate::{
     spec::{Id, Status, Timestamp},
 };
 
-fn new_seat(directory: &Directory) -> Seat {
+fn new_seat(directory: &Directory) -> EngineDirectory {
     let name = EngineName::generate(Role::Server);
-    Seat::take(directory, &name).unwrap().unwrap()
+    EngineDirectory::take(directory, &name).unwrap().unwrap()
 }
 
-fn setting() -> (tempfile::TempDir, Seat) {
+fn setting() -> (tempfile::TempDir, EngineDirectory) {
     let folder = tempfile::tempdir().unwrap();
-    let seat = new_seat(&Directory::open(folder.path()).unwrap());
-    (folder, seat)
+    let home = new_seat(&Directory::open(folder.path()).unwrap());
+    (folder, home)
 }
 
-fn reopen(seat: &Seat) -> (Journal, Replay<u32>) {
-    Journal::open(seat).unwrap()
+fn reopen(home: &EngineDirectory) -> (Journal, Replay<u32>) {
+    Journal::open(home).unwrap()
 }
 
 #[test]
 fn a_seat_has_one_holder_and_an_id_one_owner() {
-    let (_folder, seat) = setting();
-    let (directory, id) = (seat.directory(), Id::generate());
-    assert!(Seat::take(directory, seat.name()).unwrap().is_none());
+    let (_folder, home) = setting();
+    let (directory, id) = (home.directory(), Id::generate());
+    assert!(
+        EngineDirectory::take(directory, home.name())
+            .unwrap()
+            .is_none()
+    );
     assert!(matches!(directory.lookup(&id), Ok(Lookup::Absent)));
-    assert_eq!(seat.claim(&id).unwrap(), Claim::Won);
+    assert_eq!(home.claim(&id).unwrap(), Claim::Won);
     let other = new_seat(directory);
     assert_eq!(other.claim(&id).unwrap(), Claim::Taken);
     assert_eq!(other.reclaim(&id).unwrap(), Claim::Taken);
-    assert_eq!(seat.reclaim(&id).unwrap(), Claim::Won);
+    assert_eq!(home.reclaim(&id).unwrap(), Claim::Won);
 
     let record = Record {
         status: Status::queued(id.clone(), Arc::default(), Timestamp::now()),
         submitted: None,
         served: false,
     };
-    seat.store(&record).unwrap();
+    home.store(&record).unwrap();
     assert!(matches!(directory.lookup(&id), Ok(Lookup::Finished(stored)) if *stored == record));
-    assert_eq!(seat.reclaim(&id).unwrap(), Claim::Taken);
+    assert_eq!(home.reclaim(&id).unwrap(), Claim::Taken);
 }
 
 #[test]
 fn a_journal_cut_anywhere_gives_its_whole_lines_and_goes_on() {
-    let (_folder, seat) = setting();
-    reopen(&seat).0.append([1, 22, 333]).unwrap();
-    let path = seat.path().join("journal");
+    let (_folder, home) = setting();
+    reopen(&home).0.append([1, 22, 333]).unwrap();
+    let path = home.path().join("journal");
     let bytes = fs::read(&path).unwrap();
     for cut in 0..=bytes.len() {
         fs::write(&path, &bytes[..cut]).unwrap();
-        reopen(&seat).0.append([4]).unwrap();
+        reopen(&home).0.append([4]).unwrap();
         let lines = bytes[..cut].iter().filter(|&&byte| byte == b'\n').count();
-        let replay = reopen(&seat).1;
+        let replay = reopen(&home).1;
         let whole = &[1, 22, 333][..lines.saturating_sub(1)];
         assert_eq!(replay.entries, [whole, &[4]].concat(), "cut at {cut}");
         assert_eq!(replay.damage, [""; 0]);
@@ -62,17 +66,17 @@ fn a_journal_cut_anywhere_gives_its_whole_lines_and_goes_on() {
 
 #[test]
 fn a_flipped_bit_is_reported_and_never_read_as_another_entry() {
-    let (folder, seat) = setting();
+    let (folder, home) = setting();
     let written: Vec<u32> = (1000..1020).collect();
-    reopen(&seat).0.append(&written).unwrap();
-    let path = seat.path().join("journal");
+    reopen(&home).0.append(&written).unwrap();
+    let path = home.path().join("journal");
     let bytes = fs::read(&path).unwrap();
     let mut random = fastrand::Rng::with_seed(7);
     for _ in 0..200 {
         let mut damaged = bytes.clone();
         damaged[random.usize(..bytes.len() - 1)] ^= 1 << random.u8(..8);
         fs::write(&path, &damaged).unwrap();
-        let replay = reopen(&seat).1;
+        let replay = reopen(&home).1;
         assert_eq!(replay.damage.len(), 1);
         assert!(replay.entries.len() >= written.len() - 2);
         assert!(replay.entries.iter().all(|entry| written.contains(entry)));
@@ -85,8 +89,8 @@ fn a_flipped_bit_is_reported_and_never_read_as_another_entry() {
 
 #[test]
 fn compaction_keeps_what_is_live_and_what_follows() {
-    let (_folder, seat) = setting();
-    let (journal, _) = reopen(&seat);
+    let (_folder, home) = setting();
+    let (journal, _) = reopen(&home);
     ring::block_on(async {
         journal.append([1, 2, 3]).unwrap();
         journal.compact(vec![2]).await.unwrap();
@@ -94,13 +98,13 @@ fn compaction_keeps_what_is_live_and_what_follows() {
         journal.sync().await.unwrap();
     })
     .unwrap();
-    assert_eq!(reopen(&seat).1.entries, [2, 4]);
+    assert_eq!(reopen(&home).1.entries, [2, 4]);
 }
 
 #[test]
 fn without_room_for_its_reserve_a_journal_takes_only_what_may_use_it_and_keeps_its_file() {
-    let (_folder, seat) = setting();
-    let (journal, _) = reopen(&seat);
+    let (_folder, home) = setting();
+    let (journal, _) = reopen(&home);
     journal.append([1]).unwrap();
     // No file can be that long, so the kernel refuses before it allocates anything.
     journal.set_reserve(1 << 63);
@@ -110,6 +114,6 @@ fn without_room_for_its_reserve_a_journal_takes_only_what_may_use_it_and_keeps_i
         .unwrap()
         .unwrap_err();
     journal.append_from_reserve(5).unwrap();
-    assert!(!seat.path().join("journal.old").exists());
-    assert_eq!(reopen(&seat).1.entries, [1, 3, 5]);
+    assert!(!home.path().join("journal.old").exists());
+    assert_eq!(reopen(&home).1.entries, [1, 3, 5]);
 }

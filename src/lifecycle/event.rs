@@ -1,11 +1,11 @@
 //! What goes into the machine, and what comes out.
 
-use std::time::Duration;
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use smallvec::SmallVec;
 
 use super::Step;
-use crate::spec::{Exit, Failure, Limit, Oom, Signal, Timestamp};
+use crate::spec::{Exit, Failure, Limit, Oom, PortViolation, Recycled, Signal, Spec, Timestamp};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Now {
@@ -26,12 +26,41 @@ pub enum Event {
     },
     /// In place of `Done` for [`Step::Measure`].
     Measured(Box<Measured>),
-    /// The container's first process is gone.
-    Ended(End),
+    /// The container's first process is gone, since so long `ago`.
+    Ended {
+        end: End,
+        ago: Duration,
+    },
     Exceeded(Limit),
+    /// A created container is to go on.
+    Start,
     Stop(Stop),
+    /// Its processes are about to be frozen.
+    Pause,
+    /// They are thawed, or could not be frozen.
+    Resume,
+    /// It was suspended with its launcher for so long, which does not count towards its time.
+    Suspended(Duration),
+    /// Its limits or ports are now those of this spec.
+    Updated(Arc<Spec>),
+    /// It changes no step.
+    Observed(Fact),
     /// The machine's deadline has come.
     Timer,
+}
+
+#[derive(Clone, Debug)]
+pub enum Fact {
+    Sandbox(Option<PathBuf>),
+    Recycled(Recycled),
+    Addresses(Vec<String>),
+    OomKill(Oom),
+    Listened(PortViolation),
+    /// Found out after its end.
+    Passed(Limit),
+    /// Something went wrong that does not decide the outcome. The first stands.
+    Error(Failure),
+    OutputLost,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -48,6 +77,10 @@ pub struct Stop {
     pub by: String,
     pub signal: Option<Signal>,
     pub grace: Option<Duration>,
+}
+
+impl Stop {
+    pub const CLIENT: &str = "client";
 }
 
 #[derive(Clone, Debug, Default)]

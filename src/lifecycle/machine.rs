@@ -1,34 +1,32 @@
 //! The transitions.
 
-use std::time::Duration;
-
-use serde::{Deserialize, Serialize};
+use std::{sync::Arc, time::Duration};
 
 use super::{
     Action, Actions, End, Event, Measured, Now, Step, Stop,
     verdict::{self, Cause},
 };
-use crate::spec::{
-    BlockedOn, Exit, Failure, Limit, PortViolation, Signal, Spec, State, Status, Timestamp, Usage,
-};
+use crate::spec::{BlockedOn, Exit, Failure, Limit, Signal, Spec, State, Status, Timestamp, Usage};
 
 /// A step that takes longer shows in `blocked_on`.
 const SLOW: Duration = Duration::from_millis(250);
 /// After this long in one step of a cleanup, those who wait get the outcome without it.
-const PATIENCE: Duration = Duration::from_secs(10);
+const OVERDUE: Duration = Duration::from_secs(10);
 /// The same for a container that was stopped before its start, likely because it was stuck.
-const SHORT_PATIENCE: Duration = Duration::from_millis(1500);
+const SHORT_OVERDUE: Duration = Duration::from_millis(1500);
 const FIRST_BACK_OFF: Duration = Duration::from_millis(5);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(5);
 
 /// What a new engine needs besides the status, to go on where this one was.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Intent {
     pub step: Step,
     /// When the step was entered.
-    pub(super) entered: Duration,
-    pub(super) started: Option<Duration>,
-    pub(super) cause: Option<Cause>,
+    pub entered: Duration,
+    pub started: Option<Duration>,
+    pub cause: Option<Cause>,
+    /// It is not to be started until it is told to.
+    pub held: bool,
     /// Those of the stop, if it gave its own.
     pub signal: Option<Signal>,
     pub grace: Option<Duration>,
@@ -36,11 +34,12 @@ pub struct Intent {
 
 #[derive(Debug)]
 pub struct Machine {
-    /// The engine fills in what the machine has no say in, such as paths and addresses.
-    pub status: Status,
+    pub(super) status: Status,
+    /// The spec before its first update.
+    pub(super) submitted: Option<Arc<Spec>>,
     pub(super) intent: Intent,
-    /// The caller takes the output at its own pace, so draining has no deadline.
-    pub attached: bool,
+    /// Draining has no deadline.
+    pub(super) attached: bool,
     /// As in the stored result.
     finished_at: Option<Timestamp>,
     wait: Wait,
@@ -55,6 +54,8 @@ struct Wait {
     failures: u32,
     error: Option<String>,
     retry_at: Option<Duration>,
+    /// A client has asked for a stop, and gets the outcome by then.
+    answer_by: Option<Duration>,
     slow: bool,
     overdue: bool,
 }
@@ -67,16 +68,18 @@ impl Machine {
             entered: now.clock,
             started: None,
             cause: None,
+            held: false,
             signal: None,
             grace: None,
         };
-        Self::restore(status, intent, now)
+        Self::restore(status, None, intent, now)
     }
 
     /// A container from a journal, to [`resume`](Self::resume).
-    pub fn restore(status: Status, intent: Intent, now: Now) -> Self {
+    pub fn restore(status: Status, submitted: Option<Arc<Spec>>, intent: Intent, now: Now) -> Self {
         Self {
             status,
+            submitted,
             intent,
             attached: false,
             finished_at: None,
@@ -86,6 +89,14 @@ impl Machine {
             },
             actions: Actions::new(),
         }
+    }
+
+    pub fn status(&self) -> &Status {
+        &self.status
+    }
+
+    pub fn submitted(&self) -> Option<&Arc<Spec>> {
+        self.submitted.as_ref()
     }
 
     pub fn intent(&self) -> &Intent {
@@ -109,17 +120,6 @@ impl Machine {
         self.wait.slow || self.wait.overdue
     }
 
-    pub fn note_limit(&mut self, limit: Limit) {
-        verdict::note_limit(&mut self.status, limit);
-    }
-
-    pub fn note_port(&mut self, violation: PortViolation) {
-        self.note_limit(Limit::Ports);
-        if !self.status.port_violations.contains(&violation) {
-            self.status.port_violations.push(violation);
-        }
-    }
-
     /// The status that it will have once [`Step::Store`] is done.
     pub fn result(&mut self, now: Now) -> Status {
         self.finished_at = Some(now.wall);
@@ -136,7 +136,7 @@ impl Machine {
 
     /// How long a stopped spawn has to report a command that had already begun.
     fn leeway(&self) -> Duration {
-        (self.grace() / 10).min(PATIENCE)
+        (self.grace() / 10).min(OVERDUE)
     }
 
     fn is_aborted(&self) -> bool {
@@ -180,7 +180,7 @@ impl Machine {
     }
 
     fn slow_at(&self) -> Option<Duration> {
-        let waits = !matches!(self.step(), Step::Run | Step::Finished);
+        let waits = !matches!(self.step(), Step::Created | Step::Run | Step::Finished);
         (waits && !self.wait.slow).then(|| self.intent.entered + SLOW)
     }
 
@@ -188,10 +188,11 @@ impl Machine {
         let stopped_early = self.intent.started.is_none() && self.status.stopped_by.is_some();
         match self.step() {
             _ if self.wait.overdue => None,
-            Step::Spawn => self.is_aborted().then(|| self.wait.attempt + PATIENCE),
-            Step::Network if stopped_early => Some(self.intent.entered + SHORT_PATIENCE),
+            Step::Spawn => self.is_aborted().then(|| self.wait.attempt + OVERDUE),
+            Step::Network if stopped_early => Some(self.intent.entered + SHORT_OVERDUE),
             Step::Undo => None,
-            step => step.is_retried().then(|| self.intent.entered + PATIENCE),
+            Step::Collect => self.wait.answer_by,
+            step => step.is_retried().then(|| self.intent.entered + OVERDUE),
         }
     }
 
@@ -202,7 +203,7 @@ impl Machine {
             Step::Drain if self.attached => None,
             Step::Spawn if self.is_aborted() => None,
             Step::Spawn if self.intent.cause.is_some() => Some(self.wait.attempt + self.leeway()),
-            step => Some(self.wait.attempt + step.allowance()?),
+            step => Some(self.wait.attempt + step.timeout()?),
         }
     }
 
@@ -213,8 +214,17 @@ impl Machine {
             Event::Failed(failure) => self.failed(failure, now),
             Event::Started { pid } => self.started(pid, now),
             Event::Measured(measured) => self.measured(*measured, now),
-            Event::Ended(end) if self.step().has_process() => self.ended(end, None, now),
-            Event::Ended(_) => {}
+            Event::Ended { end, ago } if self.step().has_process() => {
+                let wall = self.wall_time(now).saturating_sub(ago);
+                self.ended(end, Some(wall), Some(now.wall.earlier_by(ago)), now)
+            }
+            Event::Ended { .. } => {}
+            Event::Start => self.start(now),
+            Event::Pause => self.set_paused(true),
+            Event::Resume => self.set_paused(false),
+            Event::Suspended(time) => self.intent.started = self.intent.started.map(|at| at + time),
+            Event::Updated(spec) => self.updated(spec),
+            Event::Observed(fact) => self.observe(fact),
             Event::Exceeded(limit) => self.exceeded(limit, now),
             Event::Stop(stop) => self.stop(stop, now),
             Event::Timer => self.timer(now),
@@ -250,11 +260,11 @@ impl Machine {
         let moment = self.finished_at.unwrap_or(now.wall);
         self.status.times.entry(step.state()).or_insert(moment);
         // The other steps can be repeated from the last of these.
-        if (Step::Spawn..=Step::Kill).contains(&step) || step == Step::Collect {
+        if (Step::Created..=Step::Kill).contains(&step) || step == Step::Collect {
             self.act(Action::Record);
         }
         self.act(Action::Begin(step));
-        if was_shown || matches!(step, Step::Run | Step::Finished) {
+        if was_shown || matches!(step, Step::Created | Step::Run | Step::Finished) {
             self.act(Action::Publish);
         }
     }
@@ -263,8 +273,19 @@ impl Machine {
         match self.step() {
             // These end with the process.
             Step::Spawn | Step::Run | Step::Terminate | Step::Kill => {}
+            Step::Created => {}
+            Step::Isolate if self.intent.held => self.enter(Step::Created, now),
             Step::Measure => self.measured(Measured::default(), now),
             step => self.enter(step.next(), now),
+        }
+    }
+
+    fn start(&mut self, now: Now) {
+        if std::mem::take(&mut self.intent.held) {
+            self.act(Action::Record);
+            if self.step() == Step::Created {
+                self.enter(Step::Spawn, now);
+            }
         }
     }
 
@@ -326,11 +347,28 @@ impl Machine {
         }
     }
 
-    /// `wall` is given if the end was not seen when it came.
-    pub(super) fn ended(&mut self, end: End, wall: Option<Duration>, now: Now) {
+    /// `wall` is how long it ran and `at` when it ended, if those are known.
+    pub(super) fn ended(
+        &mut self,
+        end: End,
+        wall: Option<Duration>,
+        at: Option<Timestamp>,
+        now: Now,
+    ) {
         let limit = self.status.spec.limits.time;
-        if wall.zip(limit).is_some_and(|(wall, limit)| wall > limit.0) {
+        if wall.zip(limit).is_some_and(|(wall, limit)| wall > limit.0)
+            && self.intent.cause.is_none()
+        {
             self.note_limit(Limit::Time);
+        }
+        if let Some(at) = at {
+            let began = self
+                .status
+                .times
+                .values()
+                .max()
+                .map_or(at, |&last| last.max(at));
+            self.status.times.entry(State::Destroying).or_insert(began);
         }
         self.status.paused = false;
         self.status.usage = matches!(end, End::Exit(_)).then(|| Usage {
@@ -370,6 +408,7 @@ impl Machine {
 
     fn stop(&mut self, stop: Stop, now: Now) {
         let (step, first) = (self.step(), self.intent.cause.is_none());
+        let by_client = stop.by == Stop::CLIENT;
         if first && step <= Step::Run {
             self.intent.cause = Some(Cause::Stopped);
             self.status.stopped_by = Some(stop.by);
@@ -400,6 +439,16 @@ impl Machine {
             Step::Children if at_once && self.intent.grace != Some(Duration::ZERO) => {
                 self.intent.grace = Some(Duration::ZERO);
                 self.act(Action::Begin(step));
+            }
+            // Its target may never answer. Only a kill gives up the files.
+            Step::Collect if by_client && at_once && self.wait.slow => self.failed(
+                Failure::new(step.stage(), "it was killed while collecting"),
+                now,
+            ),
+            Step::Collect if by_client => {
+                let due = now.clock + stop.grace.unwrap_or(self.grace()).max(SLOW);
+                self.wait.answer_by =
+                    Some(self.wait.answer_by.map_or(due, |earlier| earlier.min(due)));
             }
             Step::Drain if at_once && self.attached && self.wait.slow => {
                 self.status.output_complete = false;
@@ -447,7 +496,7 @@ impl Machine {
 
     fn expired(&mut self, now: Now) {
         let step = self.step();
-        let spent = humantime::format_duration(step.allowance().unwrap_or_default());
+        let spent = humantime::format_duration(step.timeout().unwrap_or_default());
         let message = format!("still {} after {spent}", step.describe());
         let failure = Failure::new(step.stage(), message);
         match step {

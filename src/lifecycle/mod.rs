@@ -4,6 +4,7 @@
 //! came of it, and wakes it at its deadline.
 
 mod event;
+mod facts;
 mod machine;
 mod recovery;
 #[cfg(test)]
@@ -13,7 +14,8 @@ mod step;
 mod tests;
 mod verdict;
 
-pub use event::{Action, Actions, End, Event, Measured, Now, Stop};
+pub use event::{Action, Actions, End, Event, Fact, Measured, Now, Stop};
 pub use machine::{Intent, Machine};
 pub use recovery::Found;
 pub use step::Step;
+pub use verdict::Cause;

@@ -1,7 +1,9 @@
 //! How a machine goes on from a dead engine's record.
 
+use std::sync::Arc;
+
 use super::{Action, Actions, End, Machine, Now, Step, verdict::Cause};
-use crate::spec::{Failure, State, Status, Timestamp};
+use crate::spec::{Failure, Spec, State, Status, Timestamp};
 
 /// What became of a recorded container's process.
 #[derive(Clone, Debug)]
@@ -19,14 +21,17 @@ pub enum Found {
 
 impl Machine {
     /// A container that has its result, of which only the storing is left.
-    pub fn to_store(status: Status, now: Now) -> Self {
+    pub fn to_store(status: Status, submitted: Option<Arc<Spec>>, now: Now) -> Self {
         let mut machine = Self::new(status, now);
+        machine.submitted = submitted;
         machine.intent.step = Step::Store;
         machine
     }
 
-    /// The first actions of a machine that has nothing to recover.
-    pub fn launch(&mut self, now: Now) -> Actions {
+    /// The first actions of a machine that has nothing to recover. One that is `held` stops in
+    /// [`Step::Created`]. The caller of one that is `attached` takes the output at its own pace.
+    pub fn launch(&mut self, held: bool, attached: bool, now: Now) -> Actions {
+        (self.intent.held, self.attached) = (held, attached);
         self.enter(Step::Queue, now);
         self.take_actions()
     }
@@ -51,7 +56,12 @@ impl Machine {
                 if let (End::Exit(_), Some(started)) = (&end, started) {
                     self.status.times.insert(State::Running, started);
                 }
-                self.ended(end, at.zip(started).map(|(at, from)| at.since(from)), now);
+                self.ended(
+                    end,
+                    at.zip(started).map(|(at, from)| at.since(from)),
+                    at,
+                    now,
+                );
             }
         }
         self.take_actions()

@@ -36,9 +36,11 @@ struct World {
     journal: (Status, Intent),
     /// The step whose work is under way.
     work: Option<Step>,
-    held: BTreeSet<Resource>,
+    acquired: BTreeSet<Resource>,
     process: Process,
     spawns: u32,
+    /// It was launched to be created only, and has not been told to start.
+    held: bool,
     /// The first that was published.
     outcome: Option<Outcome>,
 }
@@ -65,22 +67,24 @@ impl World {
         spec.stop_grace = seconds(3).map(Span);
         spec.start_by = seconds(100).map(|by| at(by).wall);
         let now = at(Duration::ZERO);
-        let machine = Machine::new(
+        let mut machine = Machine::new(
             Status::queued(Id::generate(), Arc::new(spec), now.wall),
             now,
         );
+        let held = random.bool();
+        let actions = machine.launch(held, false, now);
         let mut world = Self {
             random,
             clock: now.clock,
             journal: (machine.status.clone(), machine.intent().clone()),
             machine,
             work: None,
-            held: BTreeSet::new(),
+            acquired: BTreeSet::new(),
             process: Process::Unborn,
             spawns: 0,
+            held,
             outcome: None,
         };
-        let actions = world.machine.launch(now);
         world.carry_out(actions);
         world
     }
@@ -119,15 +123,20 @@ impl World {
         assert_eq!(step, self.machine.step());
         self.work = Some(step);
         match step {
-            Step::Provision => self.held.extend([Resource::Files]),
-            Step::Isolate => self.held.extend([Resource::Cgroup, Resource::Network]),
+            Step::Provision => self.acquired.extend([Resource::Files]),
+            Step::Isolate => self.acquired.extend([Resource::Cgroup, Resource::Network]),
             Step::Spawn => {
                 assert_eq!(
                     self.journal.1.step,
                     Step::Spawn,
                     "recorded before the clone"
                 );
-                assert_eq!(self.held.len(), 3, "all is ready before the process exists");
+                assert!(!self.held, "it is started only when it is told to");
+                assert_eq!(
+                    self.acquired.len(),
+                    3,
+                    "all is ready before the process exists"
+                );
                 self.spawns += 1;
                 if self.random.u8(..10) > 0 {
                     self.process = Process::Alive { killed: false };
@@ -147,11 +156,11 @@ impl World {
         let event = match step {
             Step::Spawn if self.process == Process::Unborn => Event::Failed(trouble()),
             Step::Spawn => Event::Started { pid: 7 },
-            Step::Run => return,
+            Step::Created | Step::Run => return,
             _ if fail => Event::Failed(trouble()),
             Step::Measure => Event::Measured(Box::default()),
             _ => {
-                self.held.retain(|resource| match resource {
+                self.acquired.retain(|resource| match resource {
                     _ if step == Step::Undo => false,
                     Resource::Network => step != Step::Network,
                     Resource::Cgroup => step != Step::Cgroup,
@@ -173,7 +182,11 @@ impl World {
             self.process = Process::Dead(exit);
         }
         if let (Process::Dead(exit), true) = (self.process, self.machine.step().has_process()) {
-            self.send(Event::Ended(End::Exit(exit)));
+            let (end, ago) = (
+                End::Exit(exit),
+                Duration::from_millis(self.random.u64(..100)),
+            );
+            self.send(Event::Ended { end, ago });
         }
     }
 
@@ -195,13 +208,45 @@ impl World {
             Process::Dead(_) if self.random.bool() => ended(End::Unknown(trouble())),
             Process::Dead(exit) => ended(End::Exit(exit)),
         };
-        self.machine = Machine::restore(status, intent, at(self.clock));
+        self.machine = Machine::restore(status, None, intent, at(self.clock));
         let actions = self.machine.resume(found, at(self.clock));
         self.carry_out(actions);
     }
 
+    fn start(&mut self) {
+        self.held = false;
+        self.send(Event::Start);
+    }
+
+    fn update(&mut self) {
+        let mut spec = Spec::clone(&self.machine.status.spec);
+        spec.limits.time = Some(Span(Duration::from_secs(self.random.u64(..30))));
+        let (before, running) = (
+            self.machine.status.spec.clone(),
+            self.machine.step() == Step::Run,
+        );
+        let first = self.machine.submitted().cloned().unwrap_or(before.clone());
+        self.send(Event::Updated(spec.clone().into()));
+        if running {
+            assert_eq!(
+                (&*self.machine.status.spec, self.machine.submitted()),
+                (&spec, Some(&first))
+            );
+        } else {
+            assert_eq!(
+                self.machine.status.spec, before,
+                "only a running container changes"
+            );
+        }
+    }
+
     fn make_trouble(&mut self) {
-        match self.random.u8(..40) {
+        match self.random.u8(..46) {
+            40..42 => self.start(),
+            42 => self.send(Event::Pause),
+            43 => self.send(Event::Resume),
+            44 => self.update(),
+            45 => self.send(Event::Suspended(Duration::from_secs(1))),
             0..2 => self.complete(true),
             2..4 => self.crash(),
             4..6 => {
@@ -223,6 +268,7 @@ impl World {
     fn calm_down(&mut self) {
         let doomed = self.process != Process::Alive { killed: false };
         match self.machine.step() {
+            Step::Created => self.start(),
             Step::Run => self.end_process(),
             _ if self.work.is_some() => self.complete(false),
             step if step.has_process() && doomed => self.end_process(),
@@ -238,7 +284,20 @@ impl World {
                 _ => self.calm_down(),
             }
             let step = self.machine.step();
-            let bounded_by_others = [Step::Run, Step::Dismiss, Step::Children, Step::Finished];
+            let paused = self.machine.status.paused;
+            assert!(!paused || step.has_process(), "only a process is paused");
+            assert_eq!(
+                paused,
+                self.journal.0.paused && step.has_process(),
+                "whoever has to kill it knows to thaw it"
+            );
+            let bounded_by_others = [
+                Step::Created,
+                Step::Run,
+                Step::Dismiss,
+                Step::Children,
+                Step::Finished,
+            ];
             let given_up = self.machine.is_settled();
             assert!(
                 self.machine.deadline().is_some() || bounded_by_others.contains(&step) || given_up
@@ -247,7 +306,7 @@ impl World {
         let status = &self.machine.status;
         assert_eq!(status.state, State::Finished, "it always ends");
         assert!(self.spawns <= 1, "started at most once");
-        assert_eq!(self.held, BTreeSet::new(), "all is released");
+        assert_eq!(self.acquired, BTreeSet::new(), "all is released");
         let reported = (status.exit_code.map(Exit::Code)).or(status.signal.map(Exit::Signal));
         assert!(reported.is_none_or(|exit| self.process == Process::Dead(exit)));
         let natural = matches!(self.outcome, Some(Outcome::Exited | Outcome::Signaled));

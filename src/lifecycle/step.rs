@@ -2,13 +2,10 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use crate::spec::{Stage, State};
 
 /// In the order of the way, on which a step may be skipped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Step {
     /// Release what a dead engine had acquired, in order to begin again.
     Undo,
@@ -16,6 +13,8 @@ pub enum Step {
     Queue,
     Provision,
     Isolate,
+    /// Wait to be started.
+    Created,
     Spawn,
     Run,
     /// Stop the children of a container that is being stopped.
@@ -45,6 +44,7 @@ impl Step {
             Self::Undo | Self::Queue => State::Queued,
             Self::Provision => State::Provisioning,
             Self::Isolate => State::Isolating,
+            Self::Created => State::Created,
             Self::Spawn => State::Starting,
             Self::Run => State::Running,
             Self::Finished => State::Finished,
@@ -58,7 +58,7 @@ impl Step {
             Self::Queue => Stage::Queued,
             Self::Provision => Stage::Provisioning,
             Self::Isolate => Stage::Isolating,
-            Self::Spawn => Stage::Starting,
+            Self::Created | Self::Spawn => Stage::Starting,
             Self::Run => Stage::Running,
             Self::Drain => Stage::Output,
             Self::Collect => Stage::Collecting,
@@ -81,7 +81,7 @@ impl Step {
             Self::Undo => Self::Queue,
             Self::Queue => Self::Provision,
             Self::Provision => Self::Isolate,
-            Self::Isolate => Self::Spawn,
+            Self::Isolate | Self::Created => Self::Spawn,
             Self::Spawn => Self::Run,
             Self::Run => Self::Dismiss,
             Self::Dismiss => Self::Terminate,
@@ -101,9 +101,14 @@ impl Step {
     /// How long one attempt may take. Pulls, fetches and plugins have shorter deadlines of their
     /// own; these bound the sum. The spec bounds the steps that have none here, and a pod's wait
     /// for its children is bounded by theirs.
-    pub(super) fn allowance(self) -> Option<Duration> {
+    pub(super) fn timeout(self) -> Option<Duration> {
         match self {
-            Self::Run | Self::Terminate | Self::Dismiss | Self::Children | Self::Finished => None,
+            Self::Created
+            | Self::Run
+            | Self::Terminate
+            | Self::Dismiss
+            | Self::Children
+            | Self::Finished => None,
             Self::Queue => Some(24 * 60 * MINUTE),
             Self::Provision => Some(6 * 60 * MINUTE),
             Self::Isolate | Self::Undo | Self::Collect | Self::Network | Self::Files => {
@@ -122,6 +127,7 @@ impl Step {
             Self::Queue => "waiting for the parent to start",
             Self::Provision => "preparing the root and files",
             Self::Isolate => "preparing the cgroup and network",
+            Self::Created => "waiting to be started",
             Self::Spawn => "starting the process",
             Self::Run => "running",
             Self::Dismiss | Self::Children => "waiting for the children to end",

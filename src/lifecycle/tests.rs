@@ -11,7 +11,7 @@ fn machine_in(step: Step, spec: Spec) -> Machine {
         Status::queued(Id::generate(), Arc::new(spec), now.wall),
         now,
     );
-    machine.launch(now);
+    machine.launch(false, false, now);
     while machine.step() < step {
         machine.handle(Event::Done, now);
         if machine.step() == Step::Spawn && step > Step::Spawn {
@@ -61,7 +61,10 @@ fn the_outcome_follows_from_the_exit_and_the_counters() {
             cpu: Some(cpu),
             ..Measured::default()
         };
-        let ended = Event::Ended(End::Exit(exit));
+        let ended = Event::Ended {
+            end: End::Exit(exit),
+            ago: Duration::ZERO,
+        };
         for event in [
             ended,
             Event::Done,
@@ -71,6 +74,35 @@ fn the_outcome_follows_from_the_exit_and_the_counters() {
             machine.handle(event, at(SECOND));
         }
         assert_eq!(machine.status.outcome, Some(outcome), "{exit:?}");
+    }
+}
+
+#[test]
+fn a_time_limit_counts_neither_a_suspension_nor_the_time_until_an_end_is_seen() {
+    let ended = |ago| Event::Ended {
+        end: End::Exit(Exit::Code(0)),
+        ago,
+    };
+    for (events, outcome, seconds) in [
+        (vec![ended(4 * SECOND)], Outcome::Exited, 1.0),
+        (
+            vec![Event::Suspended(4 * SECOND), ended(Duration::ZERO)],
+            Outcome::Exited,
+            1.0,
+        ),
+        (vec![ended(2 * SECOND)], Outcome::TimedOut, 3.0),
+    ] {
+        let mut spec = Spec::default();
+        spec.limits.time = Some(Span(2 * SECOND));
+        let mut machine = machine_in(Step::Run, spec);
+        for event in events
+            .into_iter()
+            .chain([Event::Done, Event::Done, Event::Done])
+        {
+            machine.handle(event, at(5 * SECOND));
+        }
+        assert_eq!(machine.status.outcome, Some(outcome));
+        assert_eq!(machine.status.usage.unwrap().wall_seconds, seconds);
     }
 }
 

@@ -1,13 +1,10 @@
 //! From what was done to a container and what the kernel saw, to its outcome.
 
-use serde::{Deserialize, Serialize};
-
 use super::Measured;
 use crate::spec::{Limit, Outcome, Status};
 
 /// Why sortie ends a container, or gives it up. The first cause stands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
     Stopped,
     Exceeded(Limit),

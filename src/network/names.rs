@@ -8,15 +8,10 @@ use std::{
     path::Path,
 };
 
-use rustix::mount::MountAttrFlags;
-
 use super::{Attachment, cni::Dns};
 use crate::{
     ring::shortage,
-    spec::{
-        Failure, Stage,
-        blueprint::{Attributes, Mount, Source},
-    },
+    spec::{Failure, Stage},
 };
 
 const LOCALHOST: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n";
@@ -30,9 +25,9 @@ pub enum Reach<'a> {
     Cni(&'a Attachment),
 }
 
-/// Writes the three files into `folder`, and returns their read-only mounts. They are written in
-/// place, so a second call, after ADD, changes what a waiting child has already mounted.
-pub fn write_names(folder: &Path, hostname: &str, reach: Reach) -> Result<Vec<Mount>, Failure> {
+/// Writes the three files into `folder`. They are written in place, so a second call, after ADD,
+/// changes what a waiting child has already mounted.
+pub fn write_names(folder: &Path, hostname: &str, reach: Reach) -> Result<(), Failure> {
     let (hosts, resolver) = match reach {
         Reach::Host => {
             let hosts = read("/etc/hosts")?.unwrap_or_else(|| LOCALHOST.into());
@@ -49,8 +44,9 @@ pub fn write_names(folder: &Path, hostname: &str, reach: Reach) -> Result<Vec<Mo
         ("hostname", format!("{hostname}\n")),
         ("resolv.conf", resolver),
     ];
-    let written = files.iter().map(|(name, text)| write(folder, name, text));
-    written.collect()
+    files
+        .iter()
+        .try_for_each(|(name, text)| write(folder, name, text))
 }
 
 /// `None` if the host has no such file to offer.
@@ -60,27 +56,14 @@ fn read(path: &str) -> Result<Option<String>, Failure> {
     Ok(bytes.ok().map(|it| String::from_utf8_lossy(&it).into()))
 }
 
-fn write(folder: &Path, name: &str, text: &str) -> Result<Mount, Failure> {
+fn write(folder: &Path, name: &str, text: &str) -> Result<(), Failure> {
     let path = folder.join(name);
     let written = File::create(&path).and_then(|mut file| {
         // Whatever the launcher's umask, every user of the container must be able to read it.
         file.set_permissions(Permissions::from_mode(0o644))?;
         std::io::Write::write_all(&mut file, text.as_bytes())
     });
-    written.map_err(|it| Failure::io(Stage::Isolating, format!("cannot write {path:?}"), it))?;
-    Ok(Mount {
-        target: Path::new("/etc").join(name),
-        source: Source::Bind {
-            path,
-            recursive: false,
-        },
-        attributes: Attributes {
-            set: MountAttrFlags::MOUNT_ATTR_RDONLY.bits().into(),
-            clear: 0,
-        },
-        recursive_attributes: Attributes::default(),
-        propagation: None,
-    })
+    written.map_err(|it| Failure::io(Stage::Isolating, format!("cannot write {path:?}"), it))
 }
 
 fn hosts(hostname: &str, addresses: &[String]) -> String {

@@ -76,9 +76,10 @@ impl Pool {
     /// Whether such a container lacks the means to change a namespace's settings. Root needs no
     /// capability to write to `/proc/sys/net` or `/sys`, so those must be read-only.
     pub fn may_reuse_after(blueprint: &Blueprint) -> bool {
-        let sets = blueprint.process.capabilities;
-        let held = sets.bounding | sets.permitted | sets.inheritable | sets.ambient;
-        let guarded = |path: &Path| blueprint.read_only_paths.iter().any(|it| it == path);
+        let held = blueprint.process.attainable_capabilities();
+        let guarded = |path: &Path| {
+            !blueprint.can_be_hosts_root() || blueprint.read_only_paths.iter().any(|it| it == path)
+        };
         let opens_settings = |mount: &Mount| {
             let set = mount.attributes.set | mount.recursive_attributes.set;
             let writable = set & u64::from(MountAttrFlags::MOUNT_ATTR_RDONLY.bits()) == 0;

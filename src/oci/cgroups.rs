@@ -9,24 +9,19 @@ use std::{
 
 use super::{Result, cannot, container::Container, refuse};
 use crate::{
-    cgroup::{Cgroup, Controller, Handle, Mode},
-    ring,
+    cgroup::{Cgroup, Handle},
+    launch, ring,
     spawn::{Parked, Placement},
-    spec::{
-        blueprint::Blueprint,
-        bundle::{Bundle, CgroupView},
-    },
+    spec::{blueprint::Blueprint, bundle::Bundle},
 };
 
-/// Keep it until the container's process exists.
-pub struct Place {
-    pub placement: Placement,
-    /// systemd starts a scope only around a process, and ends it with the last.
-    _placeholder: Option<Parked>,
-}
-
-/// Also fills in the bundle's `cgroup` mount.
-pub async fn make(container: &mut Container, bundle: &mut Bundle, systemd: bool) -> Result<Place> {
+/// systemd starts a scope only around a process, and ends it with the last. So keep the second
+/// value until the container's process exists.
+pub async fn make(
+    container: &mut Container,
+    bundle: &Bundle,
+    systemd: bool,
+) -> Result<(Cgroup, Option<Parked>)> {
     let (path, id) = (bundle.cgroups_path.clone(), &container.id);
     let (handle, placeholder) = if systemd {
         let placeholder = Parked::new(&Blueprint::default()).await?;
@@ -41,26 +36,14 @@ pub async fn make(container: &mut Container, bundle: &mut Bundle, systemd: bool)
             None,
         )
     };
-    handle.check_vacant().await?;
-    // Only the host's root can set device rules, and anybody else gains no device by their lack.
-    if !handle.parent().has(Controller::Devices) && !is_hosts_root() {
-        bundle.resources.devices = None;
-    }
-    container.record.cgroup = Some(handle.clone());
-    container.save()?;
-    let cgroup = handle.create(&bundle.resources).await?;
-    if bundle.mounts_cgroups() {
-        bundle.show_cgroups(&view(&cgroup, handle.parent().mode()));
-    }
-    Ok(Place {
-        placement: cgroup.placement()?,
-        _placeholder: placeholder,
-    })
-}
-
-fn is_hosts_root() -> bool {
-    let map = std::fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
-    rustix::process::geteuid().is_root() && map.split_whitespace().eq(["0", "0", "4294967295"])
+    let record = async {
+        container.record.cgroup = Some(handle.clone());
+        Ok(container.save()?)
+    };
+    Ok((
+        launch::create_at(&handle, &bundle.resources, record).await?,
+        placeholder,
+    ))
 }
 
 fn name(mount: &Path) -> String {
@@ -69,20 +52,6 @@ fn name(mount: &Path) -> String {
         .unwrap_or_default()
         .to_string_lossy()
         .into_owned()
-}
-
-fn view(cgroup: &Cgroup, mode: Mode) -> CgroupView {
-    let mut directories = cgroup.directories().into_iter();
-    match mode {
-        Mode::V1 | Mode::Hybrid => CgroupView::Hierarchies(
-            directories
-                .map(|(mount, path)| (name(mount), path))
-                .collect(),
-        ),
-        _ => directories
-            .next()
-            .map_or(CgroupView::Host, |(_, path)| CgroupView::Unified(path)),
-    }
 }
 
 /// The paths of `exec --cgroup` by controller. That for all of them is under the empty name.

@@ -13,17 +13,20 @@ use rustix::{
     io::Errno,
 };
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{
-    Error, OCI_VERSION, Result, cannot,
+    Error, Result, cannot,
     folder::{CONFIG, DRAFT, FIFO, Folder, STATE, path_of},
     refuse,
 };
+pub use crate::launch::bundle::Status;
 use crate::{
     cgroup::{Cgroup, Handle},
+    launch::{Running, bundle::Extras},
+    rootfs,
     spawn::{self, Child, Identity},
-    spec::{Timestamp, blueprint::Root, bundle::Bundle},
+    spec::{Timestamp, bundle::Bundle},
 };
 
 const VERSION: u32 = 1;
@@ -41,22 +44,6 @@ pub struct Record {
     pub cgroup: Option<Handle>,
     pub process: Option<Identity>,
     pub creating: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Status {
-    Creating,
-    Created,
-    Running,
-    Paused,
-    Stopped,
-}
-
-impl std::fmt::Display for Status {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        self.serialize(f)
-    }
 }
 
 pub struct Container {
@@ -97,10 +84,7 @@ impl Container {
             version: VERSION,
             boot_id: boot_id().await?,
             bundle: bundle.directory.clone(),
-            rootfs: match &bundle.blueprint.root {
-                Root::Directory(path) => path.clone(),
-                _ => PathBuf::new(),
-            },
+            rootfs: bundle.root().into(),
             created: Timestamp::now(),
             annotations: bundle.annotations.clone(),
             cgroup: None,
@@ -218,6 +202,19 @@ impl Container {
         Ok(Bundle::parse(self.record.bundle.clone(), &config)?)
     }
 
+    /// For a further process, which gets the same restrictions as the first.
+    pub fn complete_bundle(&self) -> Result<Bundle> {
+        let mut bundle = rootfs::complete_bundle(self.bundle()?)?;
+        rootfs::add_home(&mut bundle.blueprint.process, &self.record.rootfs);
+        Ok(bundle)
+    }
+
+    /// `None` once its first process has ended.
+    pub async fn running(&self, bundle: &Bundle) -> Result<Option<Running>> {
+        let child = self.process().await?;
+        Ok(child.map(|child| Running::new(child, Extras::of(&self.id, bundle))))
+    }
+
     pub fn cgroup(&self) -> Result<Cgroup> {
         let handle = self.record.cgroup.as_ref();
         handle.map_or_else(
@@ -249,23 +246,6 @@ impl Container {
         } else {
             Status::Running
         })
-    }
-
-    /// The state of the runtime specification, as hooks and seccomp agents get it.
-    pub fn state(&self, status: Status) -> Value {
-        let mut state = json!({
-            "ociVersion": OCI_VERSION,
-            "id": self.id,
-            "status": status,
-            "bundle": self.record.bundle.to_string_lossy(),
-        });
-        if let Some(process) = self.record.process.filter(|_| status != Status::Stopped) {
-            state["pid"] = process.pid.into();
-        }
-        if !self.record.annotations.is_empty() {
-            state["annotations"] = json!(self.record.annotations);
-        }
-        state
     }
 
     /// The end on which the first process waits. It can also write, so it never sees an end.

@@ -1,27 +1,20 @@
 //! `start`, `kill`, `pause`, `resume` and `delete`.
 
-use std::{io::Write, os::fd::OwnedFd, path::Path, time::Duration};
-
-use rustix::event::PollFlags;
+use std::{path::Path, time::Duration};
 
 use super::{
     Result, cannot,
     container::{Container, Status},
     foreground::ENDING_SIGNALS,
-    hooks::{self, Phase},
-    refuse,
+    log, refuse,
 };
 use crate::{
-    ring::Fd,
-    spec::{
-        Signal,
-        blueprint::{Membership, Namespace},
-        bundle::{Bundle, Hooks},
-    },
+    launch::{Created, bundle::Extras},
+    spec::{Signal, blueprint::Namespace, bundle::Bundle},
 };
 
 /// How long killed processes may take to die.
-const PATIENCE: Duration = Duration::from_secs(10);
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 const NOT_RUNNING: &str = "container not running";
 
 pub async fn start(container: &Container) -> Result {
@@ -31,29 +24,23 @@ pub async fn start(container: &Container) -> Result {
         Status::Running => return refuse("cannot start an already running container"),
         status => return refuse(format!("cannot start a container in the {status} state")),
     }
-    let bundle = container.bundle()?;
-    let prepared = hooks::run(container, &bundle, Phase::StartContainer).await;
-    let mut fifo = container.take_fifo()?;
-    let release = async {
-        prepared?;
-        fifo.write_all(&[0])
-            .map_err(cannot("start the container"))?;
-        // The process closes its end at the exec.
-        let _ = tokio::time::timeout(
-            PATIENCE,
-            Fd::from(OwnedFd::from(fifo)).poll(PollFlags::empty()),
-        )
-        .await;
-        Ok(())
+    let mut bundle = container.bundle()?;
+    if !bundle.hooks.start_container.is_empty() {
+        bundle = container.complete_bundle()?;
+    }
+    let Some(waiting) = container.running(&bundle).await? else {
+        return refuse("cannot start a container that has stopped");
     };
-    // As in runc, poststart hooks run also after a startContainer hook has failed.
-    let started = release
-        .await
-        .and(hooks::run(container, &bundle, Phase::Poststart).await);
-    if started.is_err() {
+    let mut has_fifo = false;
+    let take_fifo = || Ok(container.take_fifo().inspect(|_| has_fifo = true)?);
+    let started = Created::new(waiting)
+        .start(&bundle, &container.cgroup()?, take_fifo)
+        .await;
+    // Without the FIFO, the start was another command's.
+    if started.is_err() && has_fifo {
         kill_all(container).await?;
     }
-    started
+    Ok(started.map(drop)?)
 }
 
 pub async fn kill(container: &Container, signal: Signal, all: bool) -> Result {
@@ -82,7 +69,7 @@ pub async fn kill(container: &Container, signal: Signal, all: bool) -> Result {
 
 /// If so, none of its processes outlives the first.
 fn has_own_pids(bundle: &Bundle) -> bool {
-    bundle.blueprint.namespaces.get(&Namespace::Pid) == Some(&Membership::New)
+    bundle.blueprint.makes(Namespace::Pid)
 }
 
 /// Reaches every process, also without a PID namespace and while they are frozen.
@@ -104,7 +91,7 @@ async fn kill_all(container: &Container) -> Result {
         return Ok(());
     };
     send_kill(container).await?;
-    match tokio::time::timeout(PATIENCE, process.wait()).await {
+    match tokio::time::timeout(KILL_TIMEOUT, process.wait()).await {
         Ok(_) => Ok(()),
         Err(_) => refuse("container init still running: it is stuck in the kernel; try again"),
     }
@@ -150,18 +137,25 @@ pub async fn delete(root: &Path, id: &str, force: bool) -> Result {
             ));
         }
     }
-    destroy(&container, &bundle.hooks).await
+    destroy(&container, &bundle).await
 }
 
 /// The one way in which a container ends. After an error it stays, to be deleted again.
-pub async fn destroy(container: &Container, hooks: &Hooks) -> Result {
+pub async fn destroy(container: &Container, bundle: &Bundle) -> Result {
     if !container.lock().await {
         return Ok(());
     }
     kill_all(container).await?;
     if let Some(handle) = &container.record.cgroup {
-        handle.destroy(PATIENCE).await?;
+        handle.destroy(KILL_TIMEOUT).await?;
     }
     container.remove()?;
-    hooks::run_poststop(container, hooks).await
+    if let Some(extras) = Extras::of(&container.id, bundle) {
+        extras
+            .run_poststop()
+            .await
+            .into_iter()
+            .for_each(|failure| log::warn(failure.message));
+    }
+    Ok(())
 }

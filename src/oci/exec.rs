@@ -1,12 +1,6 @@
 //! `exec`: a further process in the namespaces and the cgroup of a container.
 
-use std::{
-    fs::{self, File},
-    io::ErrorKind,
-    os::unix::fs::MetadataExt,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -16,16 +10,15 @@ use super::{
     arguments::Connections,
     cannot, cgroups,
     container::{Container, Status},
-    foreground, log,
-    process::{self, Listener},
-    refuse,
+    foreground, log, refuse,
     streams::Streams,
 };
 use crate::{
-    spawn::{Abort, Options, Plan, Signals, Starting},
+    rootfs,
+    spawn::{Abort, Signals},
     spec::{
         Signal,
-        blueprint::{Blueprint, Namespace, Process, TerminalSize},
+        blueprint::{Process, TerminalSize},
         bundle::{self, Bundle, ExecAffinity, ProcessConfig},
         capability, from_json, text,
     },
@@ -81,9 +74,8 @@ pub struct Exec {
     pub words: Vec<String>,
 }
 
-pub async fn run(container: &Container, exec: Exec) -> Result<u8> {
-    let status = container.status().await?;
-    match status {
+pub async fn run(container: &Container, exec: Exec, signals: &Signals) -> Result<u8> {
+    match container.status().await? {
         Status::Paused if !exec.ignore_paused => {
             return refuse("cannot exec in a paused container (use --ignore-paused to override)");
         }
@@ -99,77 +91,28 @@ pub async fn run(container: &Container, exec: Exec) -> Result<u8> {
         ),
     };
     command.cpu_affinity = Some(affinity.last).filter(|cpus| !cpus.is_empty());
-    process::complete(&mut command, &bundle)?;
+    rootfs::confine(&mut command, &bundle)?.inspect(|it| log::warn(it));
+    rootfs::add_home(&mut command, bundle.root());
     let mut streams = Streams::open(&exec.connections, &mut command, exec.detach)?;
     streams.hand_pipes_to(&bundle.blueprint, command.uid);
     let mut options = streams.options();
-    let blueprint = Blueprint {
-        process: command,
-        ..join(container, &bundle, &mut options).await?
+    let Some(running) = container.running(&bundle).await? else {
+        return refuse(STOPPED);
     };
-    let first = container.record.process.map_or(0, |first| first.pid);
+    let first = running.child().pid();
     options.placement =
         cgroups::placement_for_exec(&container.cgroup()?, &exec.cgroup, first).await?;
-    options.new_keyring = true;
-    let listener = Listener::open(&bundle, &mut options)?;
     set_own_affinity(&affinity.initial)?;
-    let plan = Plan::compile(&blueprint, &options)?;
-    drop(options);
-
-    let signals = Signals::catch().map_err(cannot("catch signals"))?;
-    let mut starting = Starting::begin(plan, &Abort::default()).await?;
-    let start = async {
-        while starting.advance().await?.is_some() {
-            if let Some(listener) = &listener {
-                listener.hand_over(starting.child(), container.state(status))?;
-            }
-        }
-        streams.announce(starting.child())
-    };
-    let started = foreground::unless_interrupted(start, &signals).await;
-    started.inspect_err(|_| drop(starting.child().signal(Signal::KILL)))?;
+    let abort = Abort::default();
+    let start = async { Ok(running.exec(command, options, false, &abort).await?) };
+    let child = foreground::unless_interrupted(start, &abort, signals).await?;
+    streams
+        .announce(&child)
+        .inspect_err(|_| drop(child.signal(Signal::KILL)))?;
     if exec.detach {
         return Ok(0);
     }
-    foreground::attend(starting.child(), &streams, &signals).await
-}
-
-/// Adds the namespaces of the container's first process to `options`, and gives a blueprint that
-/// lacks only its process.
-pub async fn join(
-    container: &Container,
-    bundle: &Bundle,
-    options: &mut Options,
-) -> Result<Blueprint> {
-    let Some(first) = container.process().await? else {
-        return refuse(STOPPED);
-    };
-    for (kind, name) in Namespace::FILES {
-        let theirs = match File::open(format!("/proc/{}/ns/{name}", first.pid())) {
-            Err(error) if error.kind() == ErrorKind::NotFound && kind == Namespace::Time => {
-                continue;
-            }
-            Err(error) if error.kind() == ErrorKind::NotFound => return refuse(STOPPED),
-            theirs => theirs.map_err(cannot(format_args!(
-                "open the container's {name} namespace"
-            )))?,
-        };
-        let inode = |found: std::io::Result<fs::Metadata>| found.map(|it| it.ino()).ok();
-        if inode(theirs.metadata()) != inode(fs::metadata(format!("/proc/self/ns/{name}"))) {
-            options.joins.insert(kind, Arc::new(theirs.into()));
-        }
-    }
-    // While it lives, its pid has been nobody else's.
-    if first.has_ended() {
-        return refuse(STOPPED);
-    }
-    // The container can see it before its exec, so it must share no memory with this process.
-    options.fork = true;
-    let mut blueprint = Blueprint::default();
-    if !bundle.has_own_mounts() {
-        blueprint.root = bundle.blueprint.root.clone();
-    }
-    Ok(blueprint)
+    foreground::attend(&child, &streams, signals).await
 }
 
 /// What the file leaves out of the container's restrictions still holds.

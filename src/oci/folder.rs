@@ -18,7 +18,7 @@ pub const DRAFT: &str = "state.json.new";
 pub const CONFIG: &str = "config.json";
 pub const FIFO: &str = "exec.fifo";
 /// How long to wait for another command that has the folder locked.
-const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Held by descriptor, so that it is never mistaken for a later one of the same name.
 pub struct Folder {
@@ -66,7 +66,7 @@ impl Folder {
     /// Returns when `done` holds, or when a command that hangs has been given enough time.
     pub async fn wait_until(&self, done: impl Fn(&Self) -> bool) {
         let start = Instant::now();
-        while !done(self) && start.elapsed() < LOCK_PATIENCE {
+        while !done(self) && start.elapsed() < LOCK_TIMEOUT {
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
     }

@@ -4,6 +4,7 @@ use std::{
     future::pending,
     io::{self, Write},
     os::fd::OwnedFd,
+    time::Duration,
 };
 
 use rustix::{
@@ -15,33 +16,34 @@ use rustix::{
 use super::{Result, cannot, refuse, streams::Streams};
 use crate::{
     ring::Fd,
-    spawn::{Child, Signals},
+    spawn::{Abort, Child, Signals},
     spec::blueprint::TerminalSize,
 };
 
 const CHUNK_BYTES: usize = 16 << 10;
-/// A terminal holds less than this, so more comes from a process that has outlived the command.
-const LAST_CHUNKS: usize = 64;
+
 pub const ENDING_SIGNALS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
 
-/// Gives up on `work` at a signal that would have ended this process.
+/// Gives up on `work` at a signal that would have ended this process, once it has had a moment to
+/// kill the child that it is starting.
 pub async fn unless_interrupted<T>(
     work: impl Future<Output = Result<T>>,
+    abort: &Abort,
     signals: &Signals,
 ) -> Result<T> {
-    let interruption = async {
-        loop {
-            let signal = signals.next().await;
-            if ENDING_SIGNALS.contains(&signal.number()) {
-                return refuse(format!("interrupted by SIG{signal}"));
-            }
+    let mut work = std::pin::pin!(work);
+    let signal = loop {
+        tokio::select! {
+            biased;
+            result = &mut work => return result,
+            signal = signals.next() => if ENDING_SIGNALS.contains(&signal.number()) {
+                break signal;
+            },
         }
     };
-    tokio::select! {
-        biased;
-        result = work => result,
-        refusal = interruption => refusal,
-    }
+    abort.abort();
+    let _ = tokio::time::timeout(Duration::from_millis(100), work).await;
+    refuse(format!("interrupted by SIG{signal}"))
 }
 
 /// Of the terminal that this process was started on.
@@ -69,23 +71,23 @@ pub async fn attend(child: &Child, streams: &Streams, signals: &Signals) -> Resu
             }
         }
     };
-    let serve = async {
+    let typing = async {
         if let Some(terminal) = &terminal {
-            let _ = tokio::join!(terminal.copy_input(), terminal.copy_output());
+            let _ = terminal.copy_input().await;
         }
         pending().await
     };
-    let exit = tokio::select! {
-        biased;
-        exit = child.wait() => exit.map_err(cannot("wait for the process"))?,
-        never = forward => never,
-        never = serve => never,
+    let ending = async {
+        if let Some(terminal) = &terminal {
+            let _ = terminal.copy_output(child).await;
+        }
+        child.wait().await
     };
-    if let Some(terminal) = &terminal {
-        (0..LAST_CHUNKS)
-            .take_while(|_| terminal.copy_chunk().is_ok())
-            .for_each(drop);
-    }
+    let exit = tokio::select! {
+        exit = ending => exit.map_err(cannot("wait for the process"))?,
+        never = forward => never,
+        never = typing => never,
+    };
     Ok(exit.shell_code() as u8)
 }
 
@@ -129,27 +131,13 @@ impl Terminal {
         }
     }
 
-    async fn copy_output(&self) -> io::Result<()> {
-        loop {
-            self.master.poll(PollFlags::IN).await?;
-            match self.copy_chunk() {
-                Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
-                // A flood must not keep signals and the end from being noticed.
-                _ => tokio::task::yield_now().await,
-            }
-        }
-    }
-
     /// What nobody reads any more is dropped, so that the process is not held up.
-    fn copy_chunk(&self) -> io::Result<()> {
-        let mut chunk = [0; CHUNK_BYTES];
-        match rustix::io::read(&self.master, &mut chunk)? {
-            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-            count => drop(
-                io::stdout()
-                    .write_all(&chunk[..count])
-                    .and_then(|()| io::stdout().flush()),
-            ),
+    async fn copy_output(&self, child: &Child) -> io::Result<()> {
+        let mut output = child.output(&self.master);
+        while let Some(chunk) = output.next().await? {
+            let _ = io::stdout()
+                .write_all(&chunk)
+                .and_then(|()| io::stdout().flush());
         }
         Ok(())
     }

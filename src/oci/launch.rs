@@ -5,16 +5,15 @@ use std::{path::Path, sync::Arc};
 use super::{
     Result,
     arguments::{Create, Run},
-    cannot, cgroups,
-    container::{Container, Status},
-    control, foreground,
-    hooks::{self, Phase},
-    interfaces, log,
-    process::{self, Listener},
+    cgroups,
+    container::Container,
+    control, foreground, log,
     streams::Streams,
 };
 use crate::{
-    spawn::{self, Abort, Child, Gate, Options, Plan, Signals, Starting},
+    launch::{Running, Sandbox},
+    rootfs,
+    spawn::{Abort, Child, Gate, Keyring, Options, Signals},
     spec::bundle::Bundle,
 };
 
@@ -28,30 +27,31 @@ enum Mode {
 
 struct Launch {
     container: Container,
-    bundle: Bundle,
+    bundle: Arc<Bundle>,
     streams: Streams,
-    signals: Signals,
+    /// Unless its command waits.
+    running: Option<Running>,
 }
 
-pub async fn create(root: &Path, create: Create, systemd: bool) -> Result {
-    Launch::perform(root, create, systemd, Mode::Held)
+pub async fn create(root: &Path, create: Create, systemd: bool, signals: &Signals) -> Result {
+    Launch::perform(root, create, systemd, Mode::Held, signals)
         .await
         .map(drop)
 }
 
-pub async fn run(root: &Path, run: Run, systemd: bool) -> Result<u8> {
+pub async fn run(root: &Path, run: Run, systemd: bool, signals: &Signals) -> Result<u8> {
     let mode = if run.detach {
         Mode::Detached
     } else {
         Mode::Foreground
     };
-    let (launch, child) = Launch::perform(root, run.create, systemd, mode).await?;
-    if run.detach {
+    let launch = Launch::perform(root, run.create, systemd, mode, signals).await?;
+    let Some(running) = launch.running.filter(|_| !run.detach) else {
         return Ok(0);
-    }
-    let code = foreground::attend(&child, &launch.streams, &launch.signals).await;
+    };
+    let code = foreground::attend(running.child(), &launch.streams, signals).await;
     if !run.keep
-        && let Err(error) = control::destroy(&launch.container, &launch.bundle.hooks).await
+        && let Err(error) = control::destroy(&launch.container, &launch.bundle).await
     {
         log::error(error);
     }
@@ -64,128 +64,66 @@ impl Launch {
         create: Create,
         systemd: bool,
         mode: Mode,
-    ) -> Result<(Self, Child)> {
-        let (mut bundle, config) = Bundle::load_with_text(&create.bundle)?;
+        signals: &Signals,
+    ) -> Result<Self> {
+        let (bundle, config) = Bundle::load_with_text(&create.bundle)?;
+        let mut bundle = rootfs::complete_bundle(bundle)?;
         bundle.warnings.iter().for_each(log::warn);
-        let mut command = std::mem::take(&mut bundle.blueprint.process);
-        process::complete(&mut command, &bundle)?;
-        let detached = mode != Mode::Foreground;
-        let mut streams = Streams::open(&create.connections, &mut command, detached)?;
-        bundle.blueprint.process = command;
+        let (rootfs, command) = (bundle.root().to_owned(), &mut bundle.blueprint.process);
+        rootfs::add_home(command, &rootfs);
+        let mut streams = Streams::open(&create.connections, command, mode != Mode::Foreground)?;
         streams.hand_pipes_to(&bundle.blueprint, bundle.blueprint.process.uid);
-        // Hooks and the options of mounts count on it.
-        std::env::set_current_dir(&bundle.directory).map_err(cannot("enter the bundle"))?;
-        let signals = Signals::catch().map_err(cannot("catch signals"))?;
+        let bundle = Arc::new(bundle);
         let mut container = Container::claim(root, &create.id, &bundle, &config).await?;
         let options = Options {
+            // For one container, an empty namespace to start from would cost as much as it saves.
             copy_mounts: true,
-            // With `memory.oom.group`, a kill would reach all who share the child's memory.
-            fork: !bundle.resources.unified.is_empty(),
             no_pivot: create.no_pivot,
-            new_keyring: !create.no_new_keyring,
+            keyring: if create.no_new_keyring {
+                Keyring::Callers
+            } else {
+                Keyring::Own
+            },
             ..streams.options()
         };
+        let abort = Abort::default();
         let start = async {
-            let place = cgroups::make(&mut container, &mut bundle, systemd).await?;
-            let options = Options {
-                placement: place.placement.clone(),
-                ..options
+            let (cgroup, _placeholder) = cgroups::make(&mut container, &bundle, systemd).await?;
+            let sandbox = Sandbox::of_bundle(&create.id, bundle.clone(), cgroup, options)?;
+            let fifo = (mode == Mode::Held)
+                .then(|| container.make_fifo())
+                .transpose()?;
+            let reached = async |gate, child: &Child| {
+                container.record.process = Some(child.identity());
+                Ok(match gate {
+                    Some(Gate::Mounted) => container.save(),
+                    Some(Gate::Held) | None => {
+                        container.created().and_then(|()| streams.announce(child))
+                    }
+                    Some(_) => Ok(()),
+                }?)
             };
-            let child = start(&mut container, &bundle, options, mode).await?;
-            drop(place);
-            streams.announce(&child)?;
-            if mode != Mode::Held {
-                hooks::run(&container, &bundle, Phase::Poststart).await?;
-            }
-            Ok(child)
+            Ok(match fifo {
+                Some(fifo) => sandbox
+                    .create(fifo.into(), &abort, reached)
+                    .await
+                    .map(|_| None),
+                None => sandbox.run(&abort, reached).await.map(Some),
+            }?)
         };
-        match foreground::unless_interrupted(start, &signals).await {
-            Ok(child) => Ok((
-                Self {
-                    container,
-                    bundle,
-                    streams,
-                    signals,
-                },
-                child,
-            )),
+        match foreground::unless_interrupted(start, &abort, signals).await {
+            Ok(running) => Ok(Self {
+                container,
+                bundle,
+                streams,
+                running,
+            }),
             Err(error) => {
-                control::destroy(&container, &bundle.hooks)
+                control::destroy(&container, &bundle)
                     .await
                     .unwrap_or_else(log::warn);
                 Err(error)
             }
-        }
-    }
-}
-
-/// Without a gate, the process is made in the fast mode.
-fn gates(bundle: &Bundle, mode: Mode) -> Vec<Gate> {
-    let hooks = &bundle.hooks;
-    let while_mounting = [
-        &hooks.prestart,
-        &hooks.create_runtime,
-        &hooks.create_container,
-    ];
-    let wanted = [
-        (Gate::Namespaces, !bundle.net_devices.is_empty()),
-        (
-            Gate::Mounted,
-            while_mounting.iter().any(|hooks| !hooks.is_empty()),
-        ),
-        (
-            Gate::Ready,
-            mode != Mode::Held && !hooks.start_container.is_empty(),
-        ),
-    ];
-    wanted
-        .into_iter()
-        .filter_map(|(gate, wanted)| wanted.then_some(gate))
-        .collect()
-}
-
-async fn start(
-    container: &mut Container,
-    bundle: &Bundle,
-    mut options: Options,
-    mode: Mode,
-) -> Result<Child> {
-    options.gates = gates(bundle, mode);
-    options.trees = spawn::mapped_trees(&bundle.blueprint).await?;
-    if mode == Mode::Held {
-        options.hold = Some(Arc::new(container.make_fifo()?.into()));
-    }
-    let listener = Listener::open(bundle, &mut options)?;
-    let plan = Plan::compile(&bundle.blueprint, &options)?;
-    drop(options);
-    let mut starting = Starting::begin(plan, &Abort::default()).await?;
-    loop {
-        let gate = starting.advance().await?;
-        container.record.process = Some(starting.child().identity());
-        match gate {
-            Some(Gate::Namespaces) => interfaces::move_all(&bundle.net_devices, starting.child())?,
-            Some(Gate::Mounted) => {
-                container.save()?;
-                for phase in [
-                    Phase::Prestart,
-                    Phase::CreateRuntime,
-                    Phase::CreateContainer,
-                ] {
-                    hooks::run(container, bundle, phase).await?;
-                }
-            }
-            Some(Gate::Ready) => {
-                if let Some(listener) = &listener {
-                    listener.hand_over(starting.child(), container.state(Status::Creating))?;
-                }
-                if mode != Mode::Held {
-                    hooks::run(container, bundle, Phase::StartContainer).await?;
-                }
-            }
-            None if mode == Mode::Held => {
-                return super::refuse("container init was killed (is the memory limit too low?)");
-            }
-            Some(Gate::Held) | None => return container.created().map(|()| starting.into_child()),
         }
     }
 }

@@ -1,6 +1,6 @@
-//! `sortie-oci`: the command line of runc, on the engine's `spec`, `spawn` and `cgroup` code.
+//! `sortie-oci`: the command line of runc, on the same `launch` code as an engine.
 //!
-//! There is no server. Each command is one short process with one thread, and what it must know of
+//! There is no server. Each command is one short process, and what it must know of
 //! a container is in that container's folder below `--root`. Callers match on the wording of some
 //! errors, which is therefore that of runc.
 
@@ -12,11 +12,10 @@ mod describe;
 mod exec;
 mod folder;
 mod foreground;
-mod hooks;
-mod interfaces;
+
 mod launch;
 mod log;
-mod process;
+
 mod report;
 mod streams;
 mod update;
@@ -28,11 +27,10 @@ use clap::Parser;
 use container::Container;
 
 use crate::{
+    launch::bundle::OCI_VERSION,
     ring, spawn,
     spec::{Failure, SpecError, cause},
 };
-
-const OCI_VERSION: &str = "1.3.0";
 
 /// One line for the user.
 #[derive(Debug, thiserror::Error)]
@@ -44,6 +42,12 @@ type Result<T = ()> = std::result::Result<T, Error>;
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
         Self(failure.message)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::new(crate::spec::Stage::Starting, error.0)
     }
 }
 
@@ -87,9 +91,9 @@ pub fn main() -> ExitCode {
         Command::Exec(_) => ("exec failed: ", 255),
         _ => ("", 1),
     };
-    let result = log::open(&arguments.log)
-        .and(protected)
-        .and_then(|()| ring::block_on_plain(dispatch(arguments)).map_err(cannot("start"))?);
+    let result = log::open(&arguments.log).and(protected).and_then(|()| {
+        ring::block_on(dispatch(arguments)).map_err(|error| Error(error.to_string()))?
+    });
     ExitCode::from(result.unwrap_or_else(|error| {
         log::error(format_args!("{verb}{error}"));
         failed
@@ -101,10 +105,13 @@ async fn dispatch(arguments: Arguments) -> Result<u8> {
     let root = arguments.root()?;
     let open = async |id: &str| Container::open(&root, id).await;
     let systemd = arguments.systemd_cgroup;
+    let signals = || spawn::Signals::catch().map_err(cannot("catch signals"));
     match arguments.command {
-        Command::Create(create) => launch::create(&root, create, systemd).await?,
-        Command::Run(run) => return launch::run(&root, run, systemd).await,
-        Command::Exec(exec) => return exec::run(&open(&exec.words[0]).await?, exec).await,
+        Command::Create(create) => launch::create(&root, create, systemd, &signals()?).await?,
+        Command::Run(run) => return launch::run(&root, run, systemd, &signals()?).await,
+        Command::Exec(exec) => {
+            return exec::run(&open(&exec.words[0]).await?, exec, &signals()?).await;
+        }
         Command::Start { id } => control::start(&open(&id).await?).await?,
         Command::Kill { id, signal, all } => control::kill(&open(&id).await?, signal, all).await?,
         Command::Delete { id, force } => control::delete(&root, &id, force).await?,

@@ -3,24 +3,19 @@
 use std::{
     fs,
     io::{self, Write},
-    os::{
-        fd::{AsFd, OwnedFd},
-        unix::net::UnixStream,
-    },
+    os::{fd::OwnedFd, unix::net::UnixStream},
     path::{self, Path, PathBuf},
     sync::Arc,
-    time::Duration,
 };
 
 use rustix::fs::{FileType, Uid, fchown, fstat};
 
 use super::{Result, arguments::Connections, cannot, foreground, refuse};
 use crate::{
+    launch::bundle::send_descriptor,
     spawn::{self, Child, Options, Shared},
-    spec::blueprint::{Blueprint, Namespace, Process},
+    spec::blueprint::{Blueprint, IdMap, Namespace, Process},
 };
-
-const SEND_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Streams {
     stdio: [Option<Shared>; 3],
@@ -41,18 +36,7 @@ fn activated_sockets() -> u16 {
 }
 
 fn connect(path: &Path) -> Result<UnixStream> {
-    let socket = UnixStream::connect(path);
-    let socket = socket.and_then(|it| it.set_write_timeout(Some(SEND_PATIENCE)).map(|()| it));
-    socket.map_err(cannot(format_args!("connect to {path:?}")))
-}
-
-pub fn send(path: &Path, message: &[u8], fd: impl AsFd) -> Result {
-    let mut socket = connect(path)?;
-    let mut send = || {
-        let sent = spawn::send_descriptor(socket.as_fd(), message, fd.as_fd())?;
-        socket.write_all(&message[sent..])
-    };
-    send().map_err(cannot(format_args!("send a descriptor to {path:?}")))
+    UnixStream::connect(path).map_err(cannot(format_args!("connect to {path:?}")))
 }
 
 fn inherited(number: i32) -> Result<Shared> {
@@ -116,16 +100,9 @@ impl Streams {
 
     /// Lets the process open its pipes again, as one that logs to `/dev/stdout` does.
     pub fn hand_pipes_to(&self, blueprint: &Blueprint, uid: u32) {
-        let on_host = if blueprint.namespaces.contains_key(&Namespace::User) {
-            blueprint.uid_map.iter().find_map(|range| {
-                let offset = uid
-                    .checked_sub(range.container)
-                    .filter(|at| *at < range.size)?;
-                range.host.checked_add(offset)
-            })
-        } else {
-            Some(uid)
-        };
+        let is_joined =
+            blueprint.namespaces.contains_key(&Namespace::User) && blueprint.uid_map.is_empty();
+        let on_host = IdMap::to_host(&blueprint.uid_map, uid).filter(|_| !is_joined);
         let Some(owner) = on_host.filter(|owner| *owner != 0) else {
             return;
         };
@@ -153,7 +130,7 @@ impl Streams {
 
     pub fn announce(&self, child: &Child) -> Result {
         if let Some(path) = &self.pidfd_socket {
-            send(path, b"standard", child)?;
+            send_descriptor(path, b"standard", child)?;
         }
         let Some(path) = &self.pid_file else {
             return Ok(());

@@ -73,7 +73,7 @@ pub struct Update {
     pub id: String,
 }
 
-fn size(text: &str) -> std::result::Result<i64, String> {
+fn size(text: &str) -> std::result::Result<i64, crate::spec::ValueError> {
     if text == "-1" {
         return Ok(-1);
     }

@@ -112,7 +112,7 @@ impl Capture {
         let joined = to.logs.is_none() && relay::is_same_file(&caller.stdout, &caller.stderr);
         let connect = |stream, outlet: OwnedFd| {
             if untouched && relay::is_harmless(&outlet) {
-                return Ok(outlet);
+                return Ok(relay::hand_over(outlet));
             }
             let (ours, theirs) = feed::pipe()?;
             capture.relay(ours, Some(outlet), to.log(stream)?);
@@ -162,7 +162,7 @@ impl Capture {
     /// and so takes no more of it than it reads.
     pub fn feed(&self, stdin: OwnedFd) -> Result<OwnedFd, Failure> {
         if self.same_user && relay::is_harmless(&stdin) {
-            return Ok(stdin);
+            return Ok(relay::hand_over(stdin));
         }
         let fed = feed::through_pipe(stdin, self.meter.clone());
         let (theirs, copier) = fed.map_err(cannot_prepare)?;

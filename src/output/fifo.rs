@@ -121,9 +121,8 @@ impl Fifo {
     /// Fewer, larger splices. Off this thread, because a job can hold the lock of its pipe.
     fn grow(&self) {
         if let Ok(pipe) = self.pipe.as_fd().try_clone_to_owned() {
-            tokio::task::spawn_blocking(move || {
-                rustix::pipe::fcntl_setpipe_size(pipe, LARGE_PIPE_BYTES as usize)
-            });
+            let grow = move || rustix::pipe::fcntl_setpipe_size(pipe, LARGE_PIPE_BYTES as usize);
+            tokio::task::spawn_local(crate::spawn::off_thread(grow));
         }
     }
 }

@@ -113,12 +113,12 @@ impl Log {
             let (path, end) = (self.path.clone(), self.end());
             let kept = rotate.files.saturating_sub(1) as usize;
             self.file = None;
-            tokio::task::spawn_blocking(move || segments::rotate(&path, end, kept)).await??;
+            crate::spawn::off_thread(move || segments::rotate(&path, end, kept)).await??;
             (self.start, self.size) = (end, 0);
         }
         let file = match self.file.take() {
             Some(file) => file,
-            None => shortage::outwait(OPEN_PATIENCE, || ready(self.open())).await?,
+            None => shortage::retry(OPEN_PATIENCE, || ready(self.open())).await?,
         };
         Ok((self.file.insert(file), most - self.size))
     }

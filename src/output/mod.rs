@@ -43,11 +43,15 @@ impl Stream {
     }
 }
 
-impl FromStr for Stream {
-    type Err = String;
+#[derive(Debug, thiserror::Error)]
+#[error("{0:.40?} is not a stream: use stdout or stderr")]
+pub struct NotAStream(String);
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for Stream {
+    type Err = NotAStream;
+
+    fn from_str(text: &str) -> Result<Self, NotAStream> {
         let found = Self::BOTH.into_iter().find(|stream| stream.name() == text);
-        found.ok_or_else(|| format!("{text:.40?} is not a stream: use stdout or stderr"))
+        found.ok_or_else(|| NotAStream(text.into()))
     }
 }

@@ -33,6 +33,13 @@ pub fn is_harmless(fd: &OwnedFd) -> bool {
     }
 }
 
+/// For a [harmless](is_harmless) one that a job gets. Its root has another id on the host, and must
+/// still be able to open a pipe again as `/dev/stdout`. A pipe has no name, so that reaches nobody else.
+pub fn hand_over(fd: OwnedFd) -> OwnedFd {
+    let _ = rustix::fs::fchmod(&fd, super::fifo::REOPENABLE);
+    fd
+}
+
 pub fn is_same_file(one: &OwnedFd, other: &OwnedFd) -> bool {
     let identity = |fd| rustix::fs::fstat(fd).map(|stat| (stat.st_dev, stat.st_ino));
     identity(one).is_ok_and(|one| identity(other) == Ok(one))

@@ -19,7 +19,7 @@ use rustix::{
 use super::{
     driver::{Buffer, Held},
     operation::Operation,
-    plain, runtime,
+    runtime,
 };
 
 /// In place of an offset: use and advance the file's own position.
@@ -68,9 +68,6 @@ impl Fd {
 
     /// Waits for one of `events`, a hang-up or an error, and returns those that hold.
     pub async fn poll(&self, events: PollFlags) -> io::Result<PollFlags> {
-        if !runtime::is_present() {
-            return plain::poll(self.as_fd(), events).await;
-        }
         let entry = opcode::PollAdd::new(self.number(), events.bits().into()).build();
         // SAFETY: a poll names only the descriptor.
         let (ready, _) = unsafe { self.start(entry, Buffer::None) }.await?;
@@ -84,14 +81,6 @@ impl Fd {
     }
 
     pub async fn read_at(&self, offset: u64, most: usize) -> io::Result<Bytes> {
-        if !runtime::is_present() {
-            return plain::read(
-                self.as_fd(),
-                Some(offset).filter(|at| *at != POSITION),
-                most,
-            )
-            .await;
-        }
         loop {
             let mut buffer = BytesMut::with_capacity(most);
             let read = opcode::Read::new(self.number(), buffer.as_mut_ptr(), most as u32);
@@ -126,9 +115,6 @@ impl Fd {
     }
 
     pub async fn write_all(&self, mut bytes: Bytes) -> io::Result<()> {
-        if !runtime::is_present() {
-            return plain::write_all(self.as_fd(), &bytes).await;
-        }
         while !bytes.is_empty() {
             let length = bytes.len().min(1 << 30) as u32;
             let write = opcode::Write::new(self.number(), bytes.as_ptr(), length).offset(POSITION);

@@ -9,12 +9,12 @@ pub mod bulk;
 mod driver;
 mod fd;
 mod operation;
-mod plain;
+
 mod runtime;
 pub mod shortage;
 #[cfg(test)]
 mod tests;
 
 pub use fd::{Fd, read_file};
-pub use plain::block_on_plain;
-pub use runtime::{Unavailable, block_on, is_present, keep_a_thread};
+
+pub use runtime::{Unavailable, block_on};

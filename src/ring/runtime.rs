@@ -1,29 +1,14 @@
 //! Runs futures on this thread, with a ring beside a single-threaded tokio runtime.
 
-use std::{
-    cell::{Cell, RefCell},
-    future::poll_fn,
-    io,
-    panic::{self, AssertUnwindSafe},
-    rc::Rc,
-    sync::Once,
-    task::Poll,
-    time::Duration,
-};
+use std::{cell::RefCell, future::poll_fn, io, rc::Rc, task::Poll, time::Duration};
 
-use tokio::{
-    io::{Interest, unix::AsyncFd},
-    runtime::Runtime,
-};
+use tokio::io::{Interest, unix::AsyncFd};
 
 use super::driver::Driver;
 
-/// Bounds the threads behind `spawn_blocking`, which removes trees and makes namespaces.
-const BLOCKING_THREADS: usize = 16;
-
 thread_local! {
     static DRIVER: RefCell<Option<Rc<RefCell<Driver>>>> = const { RefCell::new(None) };
-    static EXPECTS_PANIC: Cell<bool> = const { Cell::new(false) };
+
 }
 
 pub fn driver() -> Rc<RefCell<Driver>> {
@@ -31,22 +16,10 @@ pub fn driver() -> Rc<RefCell<Driver>> {
     driver.expect("ring operations run inside ring::block_on")
 }
 
-/// False inside [`block_on_plain`](super::block_on_plain).
-pub fn is_present() -> bool {
-    DRIVER.with_borrow(Option::is_some)
-}
-
-/// This host does not give the process what [`block_on`] needs.
+/// This host gives the process no usable io_uring.
 #[derive(Debug, thiserror::Error)]
-pub enum Unavailable {
-    #[error("cannot set up io_uring: {0} ({remedy})", remedy = remedy(.0))]
-    Ring(#[from] io::Error),
-    #[error(
-        "cannot start a thread: no pid or no memory is free (see pids.max of this cgroup, \
-         ulimit -u and kernel.pid_max)"
-    )]
-    Thread,
-}
+#[error("cannot set up io_uring: {0} ({remedy})", remedy = remedy(.0))]
+pub struct Unavailable(#[from] io::Error);
 
 fn remedy(error: &io::Error) -> &'static str {
     let setting = std::fs::read_to_string("/proc/sys/kernel/io_uring_disabled");
@@ -72,10 +45,8 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> Result<T, Unavailable> {
     let _current = Current(DRIVER.replace(Some(driver.clone())));
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .max_blocking_threads(BLOCKING_THREADS)
-        .thread_keep_alive(Duration::MAX)
         .build()?;
-    start_first_thread(&runtime)?;
+
     let tasks = tokio::task::LocalSet::new();
     let output = tasks.block_on(&runtime, async {
         let number = driver.borrow().raw_fd();
@@ -87,32 +58,8 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> Result<T, Unavailable> {
         Ok(future.await)
     });
     drop(tasks);
-    // A blocking job that hangs on a dead file system must not hold up the exit.
-    runtime.shutdown_background();
+
     output
-}
-
-/// Starts a thread for `spawn_blocking`, which then stays. When the host is out of pids, a job waits
-/// its turn on that thread. For a lack of the first one, tokio has only a panic.
-fn start_first_thread(runtime: &Runtime) -> Result<(), Unavailable> {
-    static HOOK: Once = Once::new();
-    HOOK.call_once(|| {
-        let report = panic::take_hook();
-        panic::set_hook(Box::new(move |panic| {
-            if !EXPECTS_PANIC.get() {
-                report(panic);
-            }
-        }));
-    });
-    EXPECTS_PANIC.set(true);
-    let started = panic::catch_unwind(AssertUnwindSafe(|| drop(runtime.spawn_blocking(|| ()))));
-    EXPECTS_PANIC.set(false);
-    started.map_err(|_| Unavailable::Thread)
-}
-
-/// Starts a thread for `spawn_blocking` unless one is idle.
-pub fn keep_a_thread() {
-    drop(tokio::task::spawn_blocking(|| ()));
 }
 
 /// Puts back the thread's earlier ring, also during a panic.

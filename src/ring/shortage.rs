@@ -23,7 +23,7 @@ pub fn apart<T>(result: io::Result<T>) -> io::Result<io::Result<T>> {
 }
 
 /// Repeats `attempt` while it meets a shortage, for at most `timeout`.
-pub async fn outwait<T, F>(timeout: Duration, mut attempt: impl FnMut() -> F) -> io::Result<T>
+pub async fn retry<T, F>(timeout: Duration, mut attempt: impl FnMut() -> F) -> io::Result<T>
 where
     F: Future<Output = io::Result<T>>,
 {

@@ -12,7 +12,7 @@ use rustix::{
     io::Errno,
 };
 
-use super::{failure, refusal, tree::fd_path};
+use super::{failure, layers, refusal, tree::fd_path};
 use crate::spec::Failure;
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
@@ -123,32 +123,35 @@ fn unknown(kind: &str, name: &str, file: &str) -> Failure {
     ))
 }
 
-/// Links are resolved as if the layer were the root. Anything but a regular file reads as empty and
-/// is never opened: a whiteout hides the layers below, and a FIFO or a device could hang.
+/// Links are resolved as if the layers were the root. Anything but a regular file reads as empty and
+/// is never opened, since a FIFO or a device could hang.
 fn read_topmost(layers: &[PathBuf], path: &str) -> io::Result<String> {
-    for layer in layers {
-        let found = match find_in(layer, path) {
-            Err(Errno::NOENT) => continue,
-            Err(Errno::NOTDIR | Errno::LOOP | Errno::XDEV) => break,
-            other => File::from(other?),
-        };
-        let metadata = found.metadata()?;
-        if !metadata.is_file() {
-            break;
+    // A single directory may be changing, so only the kernel can follow its links safely.
+    let place = match layers {
+        [only] => Some((&**only, path.into())),
+        _ => layers::follow(layers, path.as_ref())?.map(|found| (found.layer, found.path)),
+    };
+    let found = match place.map(|(layer, path)| find_in(layer, &path)) {
+        None | Some(Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::XDEV)) => {
+            return Ok(String::new());
         }
-        if metadata.len() > MAX_FILE_BYTES {
-            return Err(io::Error::other("it is over the limit of 4 MiB"));
-        }
-        let mut bytes = Vec::with_capacity(metadata.len() as usize);
-        File::open(fd_path(&found))?
-            .take(metadata.len())
-            .read_to_end(&mut bytes)?;
-        return Ok(String::from_utf8_lossy(&bytes).into_owned());
+        Some(found) => File::from(found?),
+    };
+    let metadata = found.metadata()?;
+    if !metadata.is_file() {
+        return Ok(String::new());
     }
-    Ok(String::new())
+    if metadata.len() > MAX_FILE_BYTES {
+        return Err(io::Error::other("it is over the limit of 4 MiB"));
+    }
+    let mut bytes = Vec::with_capacity(metadata.len() as usize);
+    File::open(fd_path(&found))?
+        .take(metadata.len())
+        .read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-fn find_in(layer: &Path, path: &str) -> Result<OwnedFd, Errno> {
+fn find_in(layer: &Path, path: &Path) -> Result<OwnedFd, Errno> {
     /// The kernel gives up on `..` whenever anything on the host is renamed or mounted.
     const TRIES: usize = 100;
     let flags = OFlags::PATH | OFlags::CLOEXEC;

@@ -14,11 +14,14 @@ use rustix::{
 };
 
 use super::{
-    files::{SANDBOX, TMP, UPPER, WORK, holds_upper},
     quota,
+    scratch::{SANDBOX, TMP, holds_upper},
     tree::{self, Visitor},
 };
-use crate::ring::shortage;
+use crate::{
+    ring::shortage,
+    spec::blueprint::{UPPER, WORK},
+};
 
 const BLOCK_BYTES: u64 = 512;
 
@@ -69,25 +72,26 @@ pub fn tree_usage(path: &Path) -> u64 {
     counter.bytes
 }
 
-/// The bytes in the sandbox, `/tmp` and the writable layer of the container in `dir`. With the
-/// `pid` of its first process, also those that have no name on the host. For a blocking thread.
+/// The bytes in the sandbox of the container in `dir`, and in its `/tmp` and its writable layer. With
+/// the `pid` of its first process, also those that have no name on the host. For a blocking thread.
 /// It fails only of a shortage.
-pub fn disk_usage(dir: &Path, pid: Option<i32>) -> io::Result<u64> {
+pub fn disk_usage(dir: &Path, scratch: &Path, pid: Option<i32>) -> io::Result<u64> {
     let mut counter = Counter::default();
-    for name in [SANDBOX, TMP, UPPER] {
+    for path in [dir.join(SANDBOX), scratch.join(TMP), scratch.join(UPPER)] {
         // The tree changes under the walk. What one check misses, the next one sees.
-        let walked = tree::walk(&dir.join(name), &mut counter);
+        let walked = tree::walk(&path, &mut counter);
         let _ = shortage::apart(walked.map_err(io::Error::from))?;
     }
     if let Some(pid) = pid {
         let root = PathBuf::from(format!("/proc/{pid}/root/"));
-        let layer = dir.join(WORK).exists();
+        let layer = scratch.join(WORK).exists();
         let in_memory = layer && !holds_upper(dir);
         if in_memory && let Ok(tmpfs) = fs::statvfs(&root) {
             counter.bytes += tmpfs.f_blocks.saturating_sub(tmpfs.f_bfree) * tmpfs.f_frsize;
         }
-        let places = [SANDBOX, TMP]
-            .into_iter()
+        let own = (!in_memory).then_some(TMP).into_iter();
+        let places = own
+            .chain([SANDBOX])
             .chain((layer && !in_memory).then_some("."));
         let mounts = places.flat_map(|place| stat(CWD, root.join(place), AtFlags::empty()));
         let mounts: Vec<u64> = mounts.map(|place| place.stx_mnt_id).collect();

@@ -8,12 +8,15 @@ use std::{
 use super::{
     account::{Account, Accounts},
     etc,
-    mounts::{self, NODEV, NOSUID, READ_ONLY},
+    mounts::{self, IDMAP, NODEV, NOSUID, READ_ONLY},
     refusal,
 };
-use crate::spec::{
-    Failure, Spec,
-    blueprint::{Blueprint, Entry, Mount},
+use crate::{
+    spawn::{self, Shared},
+    spec::{
+        Failure, Spec,
+        blueprint::{Blueprint, Entry, Mount, Source},
+    },
 };
 
 /// Each is bound if it is a directory, and linked if it is a link.
@@ -29,9 +32,13 @@ const GROUP: &str = "root:x:0:\ntty:x:5:\nnogroup:x:65534:\nnobody:x:65534:\n";
 const NOBODY: u32 = 65_534;
 
 /// What is the same for all default roots.
+#[derive(PartialEq)]
 pub struct HostRoot {
     skeleton: Vec<Entry>,
     mounts: Vec<Mount>,
+    /// The device and inode of each mount's source.
+    sources: Vec<(u64, u64)>,
+    can_idmap: bool,
 }
 
 fn link(path: impl Into<PathBuf>, to: impl Into<PathBuf>) -> Entry {
@@ -48,14 +55,12 @@ fn etc_file(name: &str, content: &str) -> Entry {
 
 impl HostRoot {
     /// Keeps its copy of `/etc` below `store`.
-    pub fn survey(store: &Path) -> io::Result<Self> {
+    pub fn survey(store: &Path, user_namespace: Option<&Shared>) -> io::Result<Self> {
         let bind =
             |path: PathBuf, target: &str| mounts::bind(path, target, READ_ONLY | NOSUID | NODEV);
-        let mut skeleton = vec![
-            Entry::Directory("/etc".into()),
-            Entry::Directory("/var".into()),
-            link("/var/tmp", "../tmp"),
-        ];
+        let directories = ["/etc", "/proc", "/sandbox", "/sys", "/var"];
+        let mut skeleton = Vec::from(directories.map(|path| Entry::Directory(path.into())));
+        skeleton.push(link("/var/tmp", "../tmp"));
         let mut mounts = Vec::new();
         for path in PROGRAMS {
             match fs::read_link(path) {
@@ -74,7 +79,24 @@ impl HostRoot {
             skeleton.push(link(Path::new("/etc").join(name), to));
         }
         mounts.push(bind(snapshot, HOST_ETC));
-        Ok(Self { skeleton, mounts })
+        let mut paths = mounts.iter().filter_map(|mount| match &mount.source {
+            Source::Bind { path, .. } => Some(path),
+            _ => None,
+        });
+        let sources = paths
+            .clone()
+            .map(|path| rustix::fs::stat(path).map(|it| (it.st_dev, it.st_ino)));
+        Ok(Self {
+            sources: sources.collect::<Result<_, _>>()?,
+            can_idmap: user_namespace
+                .is_some_and(|it| paths.all(|path| spawn::can_idmap(path, it))),
+            skeleton,
+            mounts,
+        })
+    }
+
+    pub fn can_idmap(&self) -> bool {
+        self.can_idmap
     }
 
     pub fn accounts() -> Accounts {
@@ -114,7 +136,13 @@ impl HostRoot {
         }
     }
 
-    pub fn furnish(&self, blueprint: &mut Blueprint, account: &Account, files: &[(&str, String)]) {
+    pub fn furnish(
+        &self,
+        blueprint: &mut Blueprint,
+        account: &Account,
+        etc: Vec<(&str, String)>,
+        idmapped: bool,
+    ) {
         let Accounts {
             mut passwd,
             mut group,
@@ -127,13 +155,19 @@ impl HostRoot {
         if ![0, 5, NOBODY].contains(gid) {
             group += &format!("user:x:{gid}:\n");
         }
-        let own = [("passwd", passwd), ("group", group)];
-        let own = own
-            .iter()
-            .chain(files)
-            .map(|(name, content)| etc_file(name, content));
-        blueprint.skeleton = self.skeleton.iter().cloned().chain(own).collect();
-        blueprint.mounts.extend(self.mounts.iter().cloned());
+        let own = [etc_file("passwd", &passwd), etc_file("group", &group)];
+        blueprint.base.skeleton = self.skeleton.iter().cloned().chain(own).collect();
+        blueprint
+            .base
+            .mounts
+            .extend(self.mounts.iter().cloned().map(|mut mount| {
+                mount.recursive_attributes.set |= if idmapped { IDMAP } else { 0 };
+                mount
+            }));
+        blueprint.files = etc
+            .into_iter()
+            .map(|(name, text)| (Path::new("/etc").join(name), text))
+            .collect();
         blueprint.root_read_only = true;
     }
 }

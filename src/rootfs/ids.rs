@@ -7,11 +7,33 @@ use crate::spec::{
 };
 
 /// For a `userns` without maps: just above the ranges that `useradd` and systemd hand out.
-const DEFAULT_MAP: IdMap = IdMap {
+pub const DEFAULT_MAP: IdMap = IdMap {
     container: 0,
     host: 0x7000_0000,
     size: 65_536,
 };
+
+/// Who a default container's root is on the host: the id below that range.
+pub const SHIFTED_ROOT: u32 = DEFAULT_MAP.host - 1;
+
+/// The map of a default container, in which every id but root's is the host's. The kernel's own
+/// files, such as those of `/proc`, then belong to nobody that the job can be.
+pub fn shifted() -> Vec<IdMap> {
+    let same = |first, size| IdMap {
+        container: first,
+        host: first,
+        size,
+    };
+    vec![
+        IdMap {
+            container: 0,
+            host: SHIFTED_ROOT,
+            size: 1,
+        },
+        same(1, SHIFTED_ROOT - 1),
+        same(SHIFTED_ROOT + 1, u32::MAX - SHIFTED_ROOT - 1),
+    ]
+}
 
 /// A user and a group of the host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,20 +53,6 @@ impl Owner {
     pub fn is_root(self) -> bool {
         self.uid == 0
     }
-}
-
-/// An empty map is that of a container without a user namespace.
-pub fn to_host(map: &[IdMap], id: u32) -> Option<u32> {
-    let through = |range: &IdMap| {
-        let offset = id.checked_sub(range.container)?;
-        range
-            .host
-            .checked_add(offset)
-            .filter(|_| offset < range.size)
-    };
-    map.iter()
-        .find_map(through)
-        .or(map.is_empty().then_some(id))
 }
 
 /// Gives the blueprint the user namespace that was asked for. A launcher that is not root always
@@ -85,7 +93,7 @@ pub fn map(blueprint: &mut Blueprint, spec: &Spec, launcher: Owner) -> Result<()
 /// Who the container's `uid` and `gid` are on the host.
 pub fn owner(blueprint: &Blueprint, uid: u32, gid: u32) -> Result<Owner, Failure> {
     let mapped = |kind, map, id| {
-        to_host(map, id).ok_or_else(|| {
+        IdMap::to_host(map, id).ok_or_else(|| {
             refusal(format!(
                 "userns: {kind} {id} is not in {kind}_map; map it, or choose another user"
             ))
@@ -100,5 +108,5 @@ pub fn owner(blueprint: &Blueprint, uid: u32, gid: u32) -> Result<Owner, Failure
 /// Drops the supplementary groups that the kernel would refuse.
 pub fn keep_mapped_groups(blueprint: &mut Blueprint, launcher: Owner) {
     let (map, groups) = (&blueprint.gid_map, &mut blueprint.process.groups);
-    groups.retain(|&gid| launcher.is_root() && to_host(map, gid).is_some());
+    groups.retain(|&gid| launcher.is_root() && IdMap::to_host(map, gid).is_some());
 }

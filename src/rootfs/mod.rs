@@ -1,40 +1,57 @@
-//! A container's view of the world: turns a spec into a blueprint, and makes and removes the files
-//! behind it. Nothing is mounted here; the child does that in its own namespace.
+//! A container's view of the world: turns a spec into a blueprint, makes and removes the files
+//! behind it, and keeps bases ready that are mounted ahead.
 
 mod account;
 mod bundles;
 mod disk;
 mod etc;
-mod files;
 mod host;
 mod ids;
+mod image;
+mod layers;
+mod layout;
 mod mounts;
+mod pool;
 mod process;
-mod quota;
+pub mod quota;
+mod rlimits;
 mod roots;
+mod scratch;
 mod standard;
 mod stdin;
 #[cfg(test)]
 mod tests;
 mod tree;
+mod witness;
 
-use std::{fmt::Display, io};
+use std::{
+    fmt::Display,
+    io,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
 
-pub use account::Accounts;
+pub use bundles::{complete_bundle, confine};
 pub use disk::{disk_usage, tree_usage};
-pub use files::{release, release_quickly};
-pub use process::exec_process;
-pub use quota::set_disk_quota;
-pub use roots::{ImageRoot, Prepared, Request, Roots};
+pub use ids::{DEFAULT_MAP, SHIFTED_ROOT};
+pub use image::ImageRoot;
+pub use layout::Layout;
+pub use pool::Pool;
+pub use process::{add_home, exec_process};
+pub use roots::{Parent, Request, Roots};
+pub use scratch::{SANDBOX, clear, make_sandbox, remove};
 pub use stdin::stdin;
 pub use tree::remove_tree;
 
 use crate::spec::{Failure, Stage};
 
-fn refusal(message: impl Into<String>) -> Failure {
-    Failure::new(Stage::Provisioning, message)
+fn refusal(message: impl Display) -> Failure {
+    Failure::new(Stage::Provisioning, message.to_string())
 }
 
 fn failure(what: impl Display, error: impl Into<io::Error>) -> Failure {
     Failure::io(Stage::Provisioning, what, error)
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -18,7 +18,10 @@ pub const NOSUID: u64 = libc::MOUNT_ATTR_NOSUID;
 pub const NODEV: u64 = libc::MOUNT_ATTR_NODEV;
 pub const NOEXEC: u64 = libc::MOUNT_ATTR_NOEXEC;
 
-fn mount(source: Source, target: PathBuf, own: u64, recursive: u64) -> Mount {
+pub const NOATIME: u64 = libc::MOUNT_ATTR_NOATIME;
+pub const IDMAP: u64 = libc::MOUNT_ATTR_IDMAP;
+
+pub fn mount(source: Source, target: PathBuf, own: u64, recursive: u64) -> Mount {
     let [attributes, recursive_attributes] =
         [own, recursive].map(|set| Attributes { set, clear: 0 });
     Mount {
@@ -56,15 +59,17 @@ pub fn filesystem(
 }
 
 /// Adds them after the blueprint's own, outermost first, and returns the rules for the devices.
+/// `idmap` is [`IDMAP`] or 0, for the volumes.
 pub fn add(
     blueprint: &mut Blueprint,
     spec: &Spec,
     parent_sandbox: Option<&Path>,
+    idmap: u64,
 ) -> Result<Vec<DeviceRule>, Failure> {
     let volumes = spec
         .mounts
         .iter()
-        .map(|asked| volume(asked, parent_sandbox));
+        .map(|asked| volume(asked, parent_sandbox, idmap));
     let asked = volumes.chain(spec.tmpfs.iter().map(|asked| Ok(tmpfs(asked))));
     let mut asked = asked.collect::<Result<Vec<_>, _>>()?;
     asked.sort_by_key(|mount| mount.target.components().count());
@@ -72,20 +77,24 @@ pub fn add(
     let mut rules = Vec::new();
     for asked in &spec.devices {
         let (node, rule) = device(asked)?;
-        blueprint.nodes.retain(|other| other.path != node.path);
-        blueprint.nodes.push(node);
+        blueprint.base.nodes.retain(|other| other.path != node.path);
+        blueprint.base.nodes.push(node);
         rules.push(rule);
     }
     Ok(rules)
 }
 
-fn volume(asked: &spec::Mount, parent_sandbox: Option<&Path>) -> Result<Mount, Failure> {
+fn volume(
+    asked: &spec::Mount,
+    parent_sandbox: Option<&Path>,
+    idmap: u64,
+) -> Result<Mount, Failure> {
     let (path, target) = (asked.source.clone(), asked.target.clone());
-    let read_only = if asked.read_only { READ_ONLY } else { 0 };
+    let attributes = idmap | if asked.read_only { READ_ONLY } else { 0 };
     if asked.from == MountFrom::Host {
         fs::metadata(&path)
             .map_err(|error| failure(format!("cannot mount {path:?} on {target:?}"), error))?;
-        return Ok(bind(path, target, read_only));
+        return Ok(bind(path, target, attributes));
     }
     let base = parent_sandbox.map(Path::to_owned).ok_or_else(|| {
         refusal(format!(
@@ -93,7 +102,7 @@ fn volume(asked: &spec::Mount, parent_sandbox: Option<&Path>) -> Result<Mount, F
         ))
     })?;
     let source = Source::Beneath { base, path };
-    Ok(mount(source, target, 0, read_only | NOSUID | NODEV))
+    Ok(mount(source, target, 0, attributes | NOSUID | NODEV))
 }
 
 fn tmpfs(asked: &Tmpfs) -> Mount {
@@ -103,7 +112,7 @@ fn tmpfs(asked: &Tmpfs) -> Mount {
         ("nosuid", "suid", NOSUID),
         ("nodev", "dev", NODEV),
         ("noexec", "exec", NOEXEC),
-        ("noatime", "relatime", libc::MOUNT_ATTR_NOATIME),
+        ("noatime", "relatime", NOATIME),
     ];
     let mut attributes = NOSUID | NODEV | NOEXEC;
     let mut options = Vec::new();

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::Path};
 use super::{
     ImageRoot,
     account::{Account, Accounts},
-    refusal,
+    refusal, rlimits,
 };
 use crate::spec::{
     ExecSpec, Failure, Spec, Ulimit,
@@ -16,17 +16,30 @@ use crate::spec::{
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const SANDBOX: &str = "/sandbox";
 
+/// A program that carries it as a file capability, such as `ping`, is refused unless it is in the
+/// bounding set. With `no_new_privs` the program still does not get it.
+const BOUNDING_ONLY: u64 = capability::known(&["NET_RAW"]);
+
 /// The process of a container that is not a bundle.
-pub fn standard(spec: &Spec, image: &ImageRoot, account: &Account) -> Result<Process, Failure> {
-    let set = capability::adjusted(&spec.cap_add, &spec.cap_drop).map_err(refusal)?;
+pub fn standard(
+    spec: &Spec,
+    image: Option<&ImageRoot>,
+    account: &Account,
+) -> Result<Process, Failure> {
+    let (entrypoint, cmd) = image.map_or((&[][..], &[][..]), |it| (&it.entrypoint, &it.cmd));
     let mut process = Process {
-        args: arguments(spec, &image.entrypoint, &image.cmd)?,
-        env: image.env.clone(),
-        cwd: Path::new("/").join(image.cwd.as_deref().unwrap_or(Path::new(SANDBOX))),
-        capabilities: capabilities(set, account.uid),
+        args: arguments(spec, entrypoint, cmd)?,
+        env: image.map(|it| it.env.clone()).unwrap_or_default(),
+        capabilities: capabilities(spec, account.uid)?,
+        rlimits: rlimits::defaults().into(),
         no_new_privileges: true,
         ..Process::default()
     };
+    process.cwd = image
+        .map_or(SANDBOX.as_ref(), |image| {
+            working_directory(spec, image, &process.args)
+        })
+        .into();
     become_user(&mut process, account);
     set_default(&mut process.env, "PATH", PATH);
     set_default(
@@ -36,6 +49,32 @@ pub fn standard(spec: &Spec, image: &ImageRoot, account: &Account) -> Result<Pro
     );
     overlay(&mut process, spec)?;
     Ok(process)
+}
+
+/// As in Docker, unless the job's files come or go through the sandbox.
+fn working_directory<'a>(spec: &Spec, image: &'a ImageRoot, arguments: &[String]) -> &'a Path {
+    let program = arguments
+        .first()
+        .filter(|&it| image.entrypoint.first().or(image.cmd.first()) == Some(it));
+    let starts_from_root = program.is_some_and(|it| it.contains('/') && !it.starts_with('/'));
+    let mounts_in_sandbox = spec.mounts.iter().any(|it| it.target.starts_with(SANDBOX));
+    let uses_sandbox = !spec.fetch.is_empty() || !spec.collect.is_empty() || mounts_in_sandbox;
+    let default = if uses_sandbox && !starts_from_root {
+        SANDBOX
+    } else {
+        "/"
+    };
+    image.cwd.as_deref().unwrap_or(default.as_ref())
+}
+
+/// As under runc, a bundle's process that sets no `HOME` gets its user's.
+pub fn add_home(process: &mut Process, root: &Path) {
+    if !process.env.iter().any(|pair| key(pair) == "HOME") {
+        let account =
+            Accounts::read(&[root.into()]).and_then(|all| all.find(&process.uid.to_string()));
+        let home = account.ok().and_then(|account| account.home);
+        set(&mut process.env, "HOME", home.as_deref().unwrap_or("/"));
+    }
 }
 
 /// Changes in a bundle's process what `spec` names, and nothing else.
@@ -49,7 +88,11 @@ pub fn over_bundle(
         become_user(process, account);
     }
     let named = |names: &[String]| {
-        let add = |set, name: &String| Ok(set | capability::parse(name).map_err(refusal)?);
+        let add = |set, name: &String| {
+            capability::parse(name)
+                .map(|one| set | one)
+                .map_err(refusal)
+        };
         names.iter().try_fold(0, add)
     };
     let (added, dropped): (u64, u64) = (named(&spec.cap_add)?, named(&spec.cap_drop)?);
@@ -69,9 +112,14 @@ pub fn over_bundle(
     overlay(process, spec)
 }
 
-/// The process for a command in a running container, whose own is `first` and whose root is
-/// reached through `root`, such as `/proc/7/root`.
-pub fn exec_process(first: &Process, exec: &ExecSpec, root: &Path) -> Result<Process, Failure> {
+/// The process for a command in a running container, which was launched with `spec` and whose own is
+/// `first`. Its root is reached through `root`, such as `/proc/7/root`. It may block.
+pub fn exec_process(
+    spec: &Spec,
+    first: &Process,
+    exec: &ExecSpec,
+    root: &Path,
+) -> Result<Process, Failure> {
     let mut process = Process {
         args: exec.command.clone(),
         terminal: None,
@@ -80,7 +128,11 @@ pub fn exec_process(first: &Process, exec: &ExecSpec, root: &Path) -> Result<Pro
     if let Some(user) = &exec.user {
         let account = Accounts::read(&[root.into()])?.find(user)?;
         become_user(&mut process, &account);
-        process.capabilities = capabilities(first.capabilities.bounding, account.uid);
+        let bounding = first.capabilities.bounding;
+        process.capabilities = match spec.bundle {
+            Some(_) => held_by(account.uid, bounding, bounding),
+            None => capabilities(spec, account.uid)?,
+        };
         // Where the first process has no groups, they may be impossible to set.
         process.groups.retain(|_| !first.groups.is_empty());
         if let Some(home) = &account.home {
@@ -99,6 +151,7 @@ fn arguments(
 ) -> Result<Vec<String>, Failure> {
     let parts = match (&spec.entrypoint, &spec.command[..]) {
         _ if spec.pod => return Ok(Vec::new()),
+        (Some(entrypoint), command) if *entrypoint == [""] => [&[], command],
         (Some(entrypoint), command) => [entrypoint, command],
         (None, []) => [entrypoint, command],
         (None, command) => [entrypoint, command],
@@ -109,11 +162,21 @@ fn arguments(
     }
 }
 
+fn capabilities(spec: &Spec, uid: u32) -> Result<Capabilities, Failure> {
+    let set = capability::adjusted(&spec.cap_add, &spec.cap_drop).map_err(refusal)?;
+    let dropped = spec
+        .cap_drop
+        .iter()
+        .flat_map(|name| capability::parse(name))
+        .fold(0, |all, one| all | one);
+    Ok(held_by(uid, set, set | BOUNDING_ONLY & !dropped))
+}
+
 /// A user who is not root starts with none.
-fn capabilities(set: u64, uid: u32) -> Capabilities {
+fn held_by(uid: u32, set: u64, bounding: u64) -> Capabilities {
     let held = if uid == 0 { set } else { 0 };
     Capabilities {
-        bounding: set,
+        bounding,
         effective: held,
         permitted: held,
         ..Capabilities::default()

@@ -10,8 +10,11 @@ use std::{
     path::Path,
 };
 
-use super::files::{SANDBOX, TMP, UPPER, WORK};
-use crate::sys::quota;
+use super::scratch::{SANDBOX, TMP};
+use crate::{
+    spec::blueprint::{UPPER, WORK},
+    sys::quota,
+};
 
 /// Above the projects that people number by hand.
 const FIRST_PROJECT: u32 = 1 << 31;
@@ -33,19 +36,20 @@ fn set(dir: &Path, limit: Option<u64>) -> io::Result<u32> {
     quota::set_limit(dir.as_fd(), project, bytes).map(|()| project)
 }
 
-/// Puts a new container's directories under a quota, if it can have one.
-pub fn start(dir: &Path, limit: u64) {
-    let Ok(project) = set(dir, Some(limit)) else {
-        return;
-    };
-    for name in [SANDBOX, TMP, UPPER, "upper/etc", WORK] {
-        let _ = File::open(dir.join(name)).and_then(|it| quota::assign(it.as_fd(), project));
-    }
+/// Sets the limit of the container in `dir`, or lifts it. Returns its project, if it can have one.
+pub fn limit(dir: &Path, limit: Option<u64>) -> Option<u32> {
+    set(dir, limit).ok()
 }
 
-/// Follows a change of `limits.disk`; `None` when the container has ended.
-pub fn set_disk_quota(dir: &Path, limit: Option<u64>) {
-    let _ = set(dir, limit);
+/// Puts a new container's directories in its project, before anything is mounted over them.
+pub fn assign(dir: &Path, scratch: &Path, project: u32) {
+    for path in [TMP, UPPER, WORK]
+        .map(|name| scratch.join(name))
+        .into_iter()
+        .chain([dir.join(SANDBOX)])
+    {
+        let _ = File::open(path).and_then(|it| quota::assign(it.as_fd(), project));
+    }
 }
 
 /// 0 without a quota.

@@ -1,69 +1,67 @@
-//! From a spec to a blueprint, with what is the same for all containers worked out once.
+//! From a spec to a layout, with what is the same for all containers worked out once.
+//!
+//! Nothing is made for the container here, so a resolve that hangs on a dead file system can be
+//! left behind.
 
 use std::{
-    cell::{OnceCell, RefCell},
-    fs,
+    cell::RefCell,
+    fs::{self, File},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    rc::Rc,
-    sync::Arc,
+    sync::{Arc, Mutex, OnceLock},
     time::{Duration, Instant},
 };
 
+use rustix::event::{PollFd, PollFlags, poll};
+
 use super::{
+    ImageRoot, Layout,
     account::Accounts,
     bundles::Bundles,
     etc, failure,
-    files::{self, Folder, SANDBOX, TMP},
     host::HostRoot,
     ids::{self, Owner},
-    mounts::{self, NODEV, NOSUID},
-    process, quota, standard,
+    layout::Origin,
+    locked,
+    mounts::{self, IDMAP, NODEV, NOSUID, READ_ONLY},
+    process, refusal,
+    scratch::{self, SANDBOX, Scratch, TMP},
+    standard,
 };
-use crate::spec::{
-    Failure, Id, Network, Spec,
-    blueprint::{Blueprint, Filter, Namespace, Root},
-    resources::{DeviceRule, Resources},
+use crate::{
+    spawn::{self, Shared, seccomp},
+    spec::{
+        Failure, Id, MountFrom, Network, Spec,
+        blueprint::{Blueprint, Filter, Mount, Namespace, Overlay, Root, Source, TerminalSize},
+        capability,
+    },
 };
 
 /// How long a default root may lag behind the host's packages.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(5);
 /// What one label of a DNS name holds.
 const MAX_HOSTNAME: usize = 63;
+/// In a container's folder, where its network has them written.
+const NAME_FILES: [&str; 3] = ["hosts", "hostname", "resolv.conf"];
 
-/// What an image contributes.
-#[derive(Clone, Debug, Default)]
-pub struct ImageRoot {
-    /// Topmost first.
-    pub lower: Vec<PathBuf>,
-    pub entrypoint: Vec<String>,
-    pub cmd: Vec<String>,
-    /// As `KEY=VALUE`.
-    pub env: Vec<String>,
-    pub user: Option<String>,
-    pub cwd: Option<PathBuf>,
+pub struct Request {
+    pub id: Id,
+    pub spec: Arc<Spec>,
+    /// The container's own.
+    pub folder: PathBuf,
+    pub image: Option<Arc<ImageRoot>>,
+    /// For a child, that of its pod.
+    pub network: Network,
+    pub parent: Option<Parent>,
+    /// The first size of its terminal, if it has one and the caller knows better than the spec.
+    pub terminal_size: Option<TerminalSize>,
 }
 
-pub struct Request<'a> {
-    pub id: &'a Id,
-    pub spec: &'a Spec,
-    /// The container's directory, which exists.
-    pub dir: &'a Path,
-    pub image: Option<ImageRoot>,
-    pub parent_sandbox: Option<&'a Path>,
-    /// A bundle keeps its own unless the spec names one.
-    pub seccomp: Option<Arc<Filter>>,
-}
-
-#[derive(Debug)]
-pub struct Prepared {
-    pub blueprint: Blueprint,
-    /// The standard devices and the spec's. For a bundle only the spec's, to follow its own rules.
-    pub device_rules: Vec<DeviceRule>,
-    pub bundle_resources: Option<Resources>,
-    /// A bundle has none, unless the spec fetches or collects.
-    pub sandbox_path: Option<PathBuf>,
-    /// The command's uid and gid on the host.
-    pub owner: (u32, u32),
+/// What a child's layout depends on.
+pub struct Parent {
+    pub spec: Arc<Spec>,
+    pub sandbox: Option<PathBuf>,
+    pub is_shifted: bool,
 }
 
 /// One for each engine.
@@ -72,9 +70,13 @@ pub struct Roots {
     directory: PathBuf,
     launcher: Owner,
     cgroup2: bool,
-    upper_on_disk: OnceCell<bool>,
-    host: RefCell<Option<(Instant, Rc<HostRoot>)>>,
+    upper_on_disk: bool,
+    /// `None` where no such namespace can be made, or sortie's directory cannot be id-mapped.
+    shifted: OnceLock<Option<Shared>>,
+    host: Mutex<Option<(Instant, Arc<HostRoot>)>>,
     bundles: Bundles,
+    /// The host's mount table, and how often it was seen to change.
+    mount_table: Mutex<(Option<File>, u64)>,
 }
 
 impl Roots {
@@ -84,131 +86,283 @@ impl Roots {
             directory: directory.into(),
             launcher: Owner::of_this_process(),
             cgroup2: standard::host_has_only_cgroup2(),
-            upper_on_disk: OnceCell::new(),
-            host: RefCell::default(),
+            upper_on_disk: scratch::holds_upper(directory),
+            shifted: OnceLock::new(),
+            host: Mutex::default(),
             bundles: Bundles::default(),
+            mount_table: Mutex::default(),
         }
     }
 
-    /// After a failure, [`release`](super::release) removes what was made so far.
-    pub fn prepare(&self, mut request: Request) -> Result<Prepared, Failure> {
-        let spec = request.spec;
-        let folder = Folder::open(request.dir, self.launcher)?;
-        let (mut blueprint, bundle_resources) = match &spec.bundle {
-            Some(bundle) => self.bundle(bundle, spec)?,
-            None => (self.standard(&mut request, &folder)?, None),
+    /// Whether [`resolve`](Self::resolve) will touch no path outside sortie's directory, and start
+    /// no process.
+    pub fn is_quick(&self, spec: &Spec) -> bool {
+        let is_fresh = |(at, _): &(Instant, _)| at.elapsed() < SURVEY_INTERVAL * 9 / 10;
+        let names_paths = spec.rootfs.is_some()
+            || spec.bundle.is_some()
+            || spec.seccomp.is_some()
+            || !spec.mounts.is_empty()
+            || !spec.devices.is_empty();
+        let on_known_host =
+            spec.tmpfs.is_empty() && locked(&self.host).as_ref().is_some_and(is_fresh);
+        self.shifted.get().is_some()
+            && spec.userns.is_none()
+            && !names_paths
+            && (spec.image.is_some() || on_known_host)
+    }
+
+    /// It may block, unless it [is quick](Self::is_quick).
+    pub fn resolve(&self, request: &Request) -> Result<Layout, Failure> {
+        let spec = &*request.spec;
+        let mut layout = match &spec.bundle {
+            Some(bundle) => self.bundle(bundle, request)?,
+            None => self.standard(request)?,
         };
-        let is_bundle = spec.bundle.is_some();
-        if !is_bundle || spec.seccomp.is_some() {
-            blueprint.process.seccomp = request.seccomp;
+        let blueprint = &mut layout.blueprint;
+        if spec.bundle.is_none() || spec.seccomp.is_some() {
+            blueprint.process.seccomp = filter(spec)?;
+        }
+        if let Some(size) = &mut blueprint.process.terminal {
+            *size = request.terminal_size.unwrap_or(*size);
         }
         blueprint.root_read_only |= spec.read_only;
-        ids::keep_mapped_groups(&mut blueprint, self.launcher);
-        let user = ids::owner(&blueprint, blueprint.process.uid, blueprint.process.gid)?;
-        let mut writable = |name, mode, owner| {
-            let path = folder.directory(name, mode, owner)?;
-            let mount = mounts::bind(path.clone(), Path::new("/").join(name), NOSUID | NODEV);
-            blueprint.mounts.push(mount);
-            Ok::<_, Failure>(path)
-        };
-        let has_sandbox = !is_bundle || !spec.fetch.is_empty() || !spec.collect.is_empty();
-        let sandbox_path = has_sandbox
-            .then(|| writable(SANDBOX, 0o755, user))
-            .transpose()?;
-        let mut device_rules = Vec::new();
-        if !is_bundle {
-            writable(TMP, 0o1777, user)?;
-            device_rules.extend(DeviceRule::standard());
+        ids::keep_mapped_groups(blueprint, self.launcher);
+        let (uid, gid) = (blueprint.process.uid, blueprint.process.gid);
+        let user = ids::owner(blueprint, uid, gid)?;
+        let idmap = if layout.is_shifted { IDMAP } else { 0 };
+        if spec.bundle.is_none() || !spec.fetch.is_empty() || !spec.collect.is_empty() {
+            layout.sandbox = Some(if layout.is_shifted {
+                Owner { uid, gid }
+            } else {
+                user
+            });
+            let sandbox = mounts::bind(
+                request.folder.join(SANDBOX),
+                "/sandbox",
+                NOSUID | NODEV | idmap,
+            );
+            blueprint.mounts.push(sandbox);
         }
-        device_rules.extend(mounts::add(&mut blueprint, spec, request.parent_sandbox)?);
-        if let Some(limit) = spec.limits.disk {
-            quota::start(request.dir, limit.0);
+        // Before the job's own mounts below `/etc`, which may cover them.
+        if spec.bundle.is_none() && request.network != Network::None {
+            let bind = |name| {
+                mounts::bind(
+                    request.folder.join(name),
+                    Path::new("/etc").join(name),
+                    READ_ONLY | idmap,
+                )
+            };
+            blueprint.mounts.extend(NAME_FILES.map(bind));
         }
-        Ok(Prepared {
-            blueprint,
-            device_rules,
-            bundle_resources,
-            sandbox_path,
-            owner: (user.uid, user.gid),
-        })
+        let parent_sandbox = request.parent.as_ref().and_then(|it| it.sandbox.as_deref());
+        let rules = mounts::add(blueprint, spec, parent_sandbox, idmap)?;
+        layout.device_rules.extend(rules);
+        layout
+            .origin
+            .take_if(|_| !keeps_to_itself(&layout.blueprint, request));
+        Ok(layout)
     }
 
-    fn standard(&self, request: &mut Request, folder: &Folder) -> Result<Blueprint, Failure> {
-        let spec = request.spec;
-        let mut image = request.image.take().unwrap_or_default();
-        image.cwd.take_if(|cwd| cwd.as_os_str().is_empty());
-        if let Some(rootfs) = &spec.rootfs {
-            image.lower = vec![existing_directory(rootfs)?];
-        }
-        let on_host = image.lower.is_empty() && spec.image.is_none();
-        let accounts = match on_host {
-            true => HostRoot::accounts(),
-            false => Accounts::read(&image.lower)?,
+    fn standard(&self, request: &Request) -> Result<Layout, Failure> {
+        let spec = &*request.spec;
+        let image = match (&request.image, &spec.rootfs) {
+            (Some(image), _) => Some(image.clone()),
+            (None, Some(rootfs)) => Some(Arc::new(ImageRoot {
+                lower: vec![existing_directory(rootfs)?],
+                ..ImageRoot::default()
+            })),
+            (None, None) => None,
         };
-        let account =
-            accounts.find(spec.user.as_deref().or(image.user.as_deref()).unwrap_or(""))?;
-        let id = request.id.as_str();
-        let hostname = spec
-            .hostname
+        let survey = image.as_deref().map(ImageRoot::survey).transpose()?;
+        let user = spec
+            .user
             .as_deref()
-            .unwrap_or(&id[..id.len().min(MAX_HOSTNAME)]);
-        let mut blueprint = Blueprint {
-            process: process::standard(spec, &image, &account)?,
+            .or(image.as_ref().and_then(|it| it.user.as_deref()));
+        let account = match survey {
+            Some(survey) => survey.accounts.find(user.unwrap_or("")),
+            None => HostRoot::accounts().find(user.unwrap_or("")),
+        }?;
+        let id = request.id.as_str();
+        let hostname = (spec.hostname.as_deref()).unwrap_or(&id[..id.len().min(MAX_HOSTNAME)]);
+        let mut layout = Layout {
+            device_rules: standard::device_rules(),
+            ..Layout::default()
+        };
+        layout.blueprint = Blueprint {
+            process: process::standard(spec, request.image.as_deref(), &account)?,
             hostname: Some(hostname.into()),
+            owns_cwd: true,
             ..Blueprint::default()
         };
-        ids::map(&mut blueprint, spec, self.launcher)?;
-        standard::isolate(&mut blueprint, spec, self.cgroup2);
-
+        let host = survey.is_none().then(|| self.host_root()).transpose()?;
+        self.choose_users(&mut layout, request, host.as_deref())?;
+        let blueprint = &mut layout.blueprint;
+        standard::isolate(blueprint, request, self.launcher, self.cgroup2)?;
         let mut etc = Vec::from(etc::names(hostname));
         // What the network's own file is mounted on. An image may have a dangling link there.
-        if spec.network != Network::None || spec.parent.is_some() {
+        if request.network != Network::None || spec.parent.is_some() {
             etc.push(("resolv.conf", String::new()));
         }
-        let shown = if on_host {
+        let mut shown = None;
+        if let Some(host) = host {
             HostRoot::check_targets(spec)?;
-            let host = self.host_root()?;
-            host.furnish(&mut blueprint, &account, &etc);
-            host.shows(&self.directory).then_some(&*self.directory)
-        } else {
-            let shown = self
+            host.furnish(blueprint, &account, etc, layout.is_shifted);
+            blueprint.base.mounts.push(mounts::mount(
+                Source::Scratch(TMP),
+                "/tmp".into(),
+                0,
+                NOSUID | NODEV,
+            ));
+            layout.scratch = Some(Scratch::tmp(ids::owner(
+                blueprint,
+                account.uid,
+                account.gid,
+            )?));
+            shown = host.shows(&self.directory).then_some(&*self.directory);
+            layout.origin = Some(Origin {
+                source: host,
+                state: [self.mount_changes(), 0, 0],
+            });
+        } else if let Some(survey) = survey {
+            // A `rootfs` may have been given the owners of a `userns` already.
+            let by_userns =
+                spec.userns.is_some() && request.image.is_some() && self.shifted().is_some();
+            shown = self
                 .directory
-                .strip_prefix(image.lower.first().unwrap_or(&self.directory));
-            let root = ids::owner(&blueprint, 0, 0)
-                .or_else(|_| ids::owner(&blueprint, account.uid, account.gid))?;
-            let on_disk = *self
-                .upper_on_disk
-                .get_or_init(|| files::holds_upper(request.dir));
-            blueprint.root = folder.overlay(image.lower, &etc, root, on_disk)?;
-            shown.ok().filter(|_| spec.rootfs.is_some())
-        };
+                .strip_prefix(&survey.store)
+                .ok()
+                .filter(|_| spec.rootfs.is_some());
+            let has_top = shown.is_none() || !self.upper_on_disk;
+            blueprint.base.root = Root::Overlay(Overlay {
+                has_top,
+                store: survey.store.clone(),
+                layers: survey.names.clone(),
+                idmapped: layout.is_shifted || by_userns,
+                in_memory: !self.upper_on_disk,
+            });
+            if spec.read_only {
+                blueprint.mounts.push(mounts::mount(
+                    Source::Itself,
+                    "/tmp".into(),
+                    0,
+                    NOSUID | NODEV,
+                ));
+            }
+            let (uid, gid) = blueprint.owner();
+            layout.scratch = Some(Scratch::layer(
+                ids::owner(blueprint, uid, gid)?,
+                has_top,
+                survey.root_mode,
+                &survey.top,
+                etc,
+            ));
+            // The files of a `rootfs` may change between two launches, under a mounted overlay.
+            let source = request.image.clone().filter(|_| self.upper_on_disk);
+            layout.origin = source.map(|source| Origin {
+                source,
+                state: [0; 3],
+            });
+        }
         // A root that happens to hold sortie's directory must not show the other containers.
         let shown = shown.filter(|path| !path.as_os_str().is_empty());
-        blueprint
-            .masked_paths
-            .extend(shown.map(|path| Path::new("/").join(path)));
-        Ok(blueprint)
+        (blueprint.masked_paths).extend(shown.map(|path| Path::new("/").join(path)));
+        Ok(layout)
     }
 
-    fn bundle(&self, path: &Path, spec: &Spec) -> Result<(Blueprint, Option<Resources>), Failure> {
-        let (mut blueprint, resources) = self.bundles.load(path)?;
-        let named = spec.user.as_deref().map(|user| match &blueprint.root {
-            Root::Directory(root) => Accounts::read(std::slice::from_ref(root))?.find(user),
-            _ => Accounts::default().find(user),
+    fn shifted(&self) -> Option<&Shared> {
+        let make = || spawn::user_namespace(&ids::shifted(), &ids::shifted()).ok();
+        let made = || {
+            self.launcher
+                .is_root()
+                .then(make)
+                .flatten()
+                .filter(|it| spawn::can_idmap(&self.directory, it))
+        };
+        self.shifted.get_or_init(made).as_ref()
+    }
+
+    /// Keeps the job from being the host's root, wherever that changes nothing else for it.
+    fn choose_users(
+        &self,
+        layout: &mut Layout,
+        request: &Request,
+        host: Option<&HostRoot>,
+    ) -> Result<(), Failure> {
+        let (spec, blueprint) = (&*request.spec, &mut layout.blueprint);
+        let shifted = self.shifted();
+        ids::map(blueprint, spec, self.launcher)?;
+        let parent = request.parent.as_ref();
+        // They would be void in a user namespace that owns no other.
+        let adds_capabilities = |spec: &Spec| {
+            capability::adjusted(&spec.cap_add, &spec.cap_drop)
+                .is_ok_and(|set| set & !capability::DEFAULT != 0)
+        };
+        if spec.userns.is_some() && self.launcher.is_root() {
+            if !adds_capabilities(spec) || parent.is_some_and(|it| !adds_capabilities(&it.spec)) {
+                blueprint.namespaces.remove(&Namespace::User);
+                let made = spawn::user_namespace(&blueprint.uid_map, &blueprint.gid_map);
+                layout.user_namespace =
+                    Some(made.map_err(|error| failure("cannot create a user namespace", error))?);
+            }
+            return Ok(());
+        }
+        let process = &blueprint.process;
+        let from_host = spec.mounts.iter().filter(|it| it.from == MountFrom::Host);
+        let mut paths = from_host.map(|it| &it.source).chain(&spec.rootfs);
+        let shifted = shifted.filter(|&namespace| {
+            !adds_capabilities(spec)
+                // Only the host's root may listen on the host's low ports, or go past `nproc`.
+                && request.network != Network::Host
+                && !spec.ulimits.keys().any(|name| name.eq_ignore_ascii_case("nproc"))
+                && parent.is_none_or(|it| it.is_shifted)
+                && ![process.uid, process.gid].contains(&ids::SHIFTED_ROOT)
+                && host.is_none_or(HostRoot::can_idmap)
+                // A socket's server may ask the kernel who its peer is.
+                && paths.all(|path| !is_socket(path) && spawn::can_idmap(path, namespace))
         });
+        if let Some(namespace) = shifted {
+            (blueprint.uid_map, blueprint.gid_map) = (ids::shifted(), ids::shifted());
+            (layout.user_namespace, layout.is_shifted) = (Some(namespace.clone()), true);
+        }
+        Ok(())
+    }
+
+    fn bundle(&self, path: &Path, request: &Request) -> Result<Layout, Failure> {
+        let (spec, bundle) = (&*request.spec, self.bundles.load(path)?);
+        let mut blueprint = bundle.blueprint.clone();
+        let root = bundle.root();
+        let named = spec
+            .user
+            .as_deref()
+            .map(|user| Accounts::read(&[root.into()])?.find(user));
         process::over_bundle(&mut blueprint.process, spec, named.transpose()?.as_ref())?;
+        process::add_home(&mut blueprint.process, root);
         if spec.userns.is_some() || !blueprint.namespaces.contains_key(&Namespace::User) {
             ids::map(&mut blueprint, spec, self.launcher)?;
         }
-        if spec.network == Network::Host {
+        if request.network == Network::Host {
             blueprint.namespaces.remove(&Namespace::Network);
         }
         blueprint.hostname = spec.hostname.clone().or(blueprint.hostname);
-        Ok((blueprint, Some(resources)))
+        // Through a writable root, two containers can reach each other.
+        let root = root
+            .metadata()
+            .ok()
+            .filter(|_| blueprint.root_read_only && !blueprint.base.mounts.is_empty());
+        let origin = root.map(|root| Origin {
+            source: bundle.clone(),
+            state: [self.mount_changes(), root.dev(), root.ino()],
+        });
+        Ok(Layout {
+            blueprint,
+            origin,
+            bundle: Some(bundle),
+            ..Layout::default()
+        })
     }
 
-    fn host_root(&self) -> Result<Rc<HostRoot>, Failure> {
-        let mut cached = self.host.borrow_mut();
+    fn host_root(&self) -> Result<Arc<HostRoot>, Failure> {
+        let cached = locked(&self.host).clone();
         if let Some((_, host)) = cached
             .as_ref()
             .filter(|(at, _)| at.elapsed() < SURVEY_INTERVAL)
@@ -216,14 +370,69 @@ impl Roots {
             return Ok(host.clone());
         }
         let store = self.directory.join("etc");
-        let host = HostRoot::survey(&store).map_err(|error| {
+        let host = HostRoot::survey(&store, self.shifted()).map_err(|error| {
             failure(
                 format!("cannot set up the default root in {store:?}"),
                 error,
             )
         })?;
-        Ok(cached.insert((Instant::now(), host.into())).1.clone())
+        // If nothing has changed, the bases that are made of it stay in use.
+        let host = cached
+            .map(|(_, known)| known)
+            .filter(|known| **known == host)
+            .unwrap_or_else(|| host.into());
+        Ok(locked(&self.host).insert((Instant::now(), host)).1.clone())
     }
+
+    /// Grows whenever the host's mounts may have changed.
+    fn mount_changes(&self) -> u64 {
+        let (table, changes) = &mut *locked(&self.mount_table);
+        let is_unchanged = |table: &File| {
+            poll(
+                &mut [PollFd::new(table, PollFlags::PRI)],
+                Some(&Default::default()),
+            ) == Ok(0)
+        };
+        if !table.as_ref().is_some_and(is_unchanged) {
+            *table = table
+                .take()
+                .or_else(|| File::open("/proc/self/mountinfo").ok());
+            *changes += 1;
+        }
+        *changes
+    }
+}
+
+/// Whether the job can neither reconfigure a mount, nor pass a descriptor of one to a process that
+/// outlives it and would then see the next container's files.
+fn keeps_to_itself(blueprint: &Blueprint, request: &Request) -> bool {
+    let (spec, process) = (&request.spec, &blueprint.process);
+    let is_closed = |mount: &Mount| match &mount.source {
+        Source::Bind { path, .. } => path.starts_with(&request.folder) || path.is_file(),
+        Source::Filesystem { .. } | Source::Itself => true,
+        _ => false,
+    };
+    process.attainable_capabilities() & !capability::DEFAULT == 0
+        && [Namespace::Pid, Namespace::Network]
+            .into_iter()
+            .all(|kind| blueprint.makes(kind))
+        && request.network == Network::None
+        && !(spec.pod || spec.parent.is_some() || process.terminal.is_some())
+        && blueprint.mounts.iter().all(is_closed)
+}
+
+fn is_socket(path: &Path) -> bool {
+    path.metadata()
+        .is_ok_and(|file| file.mode() & libc::S_IFMT == libc::S_IFSOCK)
+}
+
+fn filter(spec: &Spec) -> Result<Option<Arc<Filter>>, Failure> {
+    // No lock, which a thread would keep while it hangs on a profile.
+    thread_local!(static FILTERS: RefCell<seccomp::Cache> = RefCell::default());
+    let capabilities = capability::adjusted(&spec.cap_add, &spec.cap_drop).map_err(refusal)?;
+    FILTERS
+        .with_borrow_mut(|cache| cache.filter(spec.seccomp.as_deref(), capabilities))
+        .map_err(refusal)
 }
 
 fn existing_directory(rootfs: &Path) -> Result<PathBuf, Failure> {

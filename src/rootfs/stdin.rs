@@ -24,6 +24,7 @@ use rustix::{
 use super::{failure, tree::fd_path};
 use crate::{
     ring::Fd,
+    spawn::{self, Shared},
     spec::{Failure, Spec, Stdin},
 };
 
@@ -32,24 +33,37 @@ const MAX_COPIED_BYTES: u64 = 64 << 10;
 const WRITER_PAUSE: Duration = Duration::from_millis(50);
 const PIPEFS_MAGIC: i64 = 0x5049_5045;
 
-/// The stdin that `spec` names, if any. `dir` is the container's.
-pub async fn stdin(spec: &Spec, dir: &Path) -> Result<Option<OwnedFd>, Failure> {
+/// The stdin that `spec` names, if any. `dir` is the container's. The job sees the file's owner
+/// through the maps of `idmap`, so that it can open it again as `/dev/stdin`.
+pub async fn stdin(
+    spec: &Spec,
+    dir: &Path,
+    idmap: Option<Shared>,
+) -> Result<Option<OwnedFd>, Failure> {
     let opened = match &spec.stdin {
         None => return Ok(None),
         Some(Stdin::Text(text)) => {
             sealed(text.as_bytes()).map_err(|error| failure("cannot store stdin", error))
         }
         Some(Stdin::Path(path)) => {
-            let opened = open_when_written(path.clone(), dir.to_owned()).await;
+            let opened = open_when_written(path.clone(), dir.to_owned(), idmap).await;
             opened.map_err(|error| failure(format!("cannot use {path:?} as stdin"), error))
         }
     };
     opened.map(Some)
 }
 
-async fn open_when_written(path: PathBuf, dir: PathBuf) -> io::Result<OwnedFd> {
-    let fd = tokio::task::spawn_blocking(move || from_path(&path, &dir)).await??;
-    if FileType::from_raw_mode(fs::fstat(&fd)?.st_mode) == FileType::Fifo {
+async fn open_when_written(
+    path: PathBuf,
+    dir: PathBuf,
+    idmap: Option<Shared>,
+) -> io::Result<OwnedFd> {
+    let open = move || {
+        let fd = from_path(&path, &dir, idmap.as_ref())?;
+        io::Result::Ok((FileType::from_raw_mode(fs::fstat(&fd)?.st_mode), fd))
+    };
+    let (kind, fd) = spawn::off_thread(open).await??;
+    if kind == FileType::Fifo {
         await_writer(fd.try_clone()?.into()).await?;
     }
     Ok(fd)
@@ -80,7 +94,7 @@ fn sealed(mut content: impl Read) -> io::Result<OwnedFd> {
 }
 
 /// May block. `dir` is the container's, for a copy where nothing can be mounted.
-pub fn from_path(path: &Path, dir: &Path) -> io::Result<OwnedFd> {
+pub fn from_path(path: &Path, dir: &Path, idmap: Option<&Shared>) -> io::Result<OwnedFd> {
     // Only the last open is a real one, since the writer of a FIFO notices each.
     let found = File::from(fs::open(
         path,
@@ -98,7 +112,7 @@ pub fn from_path(path: &Path, dir: &Path) -> io::Result<OwnedFd> {
     if fs::fstatfs(&found)?.f_type == PIPEFS_MAGIC {
         return open();
     }
-    if let Some(protected) = through_read_only_mount(&found)? {
+    if let Some(protected) = through_read_only_mount(&found, idmap)? {
         return Ok(protected);
     }
     if metadata.is_file() {
@@ -123,7 +137,7 @@ fn open_to_read(file: impl AsFd) -> io::Result<OwnedFd> {
 }
 
 /// The same file on a read-only mount that is attached nowhere. None if it cannot be mounted.
-fn through_read_only_mount(file: &File) -> io::Result<Option<OwnedFd>> {
+fn through_read_only_mount(file: &File, idmap: Option<&Shared>) -> io::Result<Option<OwnedFd>> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
         | OpenTreeFlags::AT_EMPTY_PATH;
@@ -132,5 +146,7 @@ fn through_read_only_mount(file: &File) -> io::Result<Option<OwnedFd>> {
         other => other?,
     };
     crate::sys::mount::make_read_only(mount.as_fd())?;
+    // Where that is not supported, the job can still read the descriptor itself.
+    let _ = idmap.map(|maps| spawn::idmap(&mount, maps));
     open_to_read(&mount).map(Some)
 }

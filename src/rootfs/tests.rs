@@ -28,21 +28,21 @@ fn chmod(path: impl AsRef<Path>, mode: u32) {
     fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
 }
 
-fn prepare(spec: Value, image: Option<ImageRoot>) -> Result<(Prepared, TempDir), Failure> {
+fn prepare(spec: Value, image: Option<ImageRoot>) -> Result<(Layout, TempDir), Failure> {
     let (top, spec) = (
         tempdir().unwrap(),
         serde_json::from_value::<Spec>(spec).unwrap(),
     );
     let request = Request {
-        id: &"job-7".parse().unwrap(),
-        spec: &spec,
-        dir: &top.path().join("job-7"),
-        image,
-        parent_sandbox: None,
-        seccomp: None,
+        id: "job-7".parse().unwrap(),
+        network: spec.network.clone(),
+        spec: spec.into(),
+        folder: top.path().join("job-7"),
+        image: image.map(Into::into),
+        parent: None,
+        terminal_size: None,
     };
-    fs::create_dir(request.dir).unwrap();
-    Ok((Roots::new(top.path()).prepare(request)?, top))
+    Ok((Roots::new(top.path()).resolve(&request)?, top))
 }
 
 /// Ids belong to a thread, so the other tests stay root.
@@ -68,16 +68,19 @@ fn a_command_joins_an_images_as_in_docker() {
             env: vec!["PATH=/opt".into(), "A=1".into()],
             user: Some("7:8".into()),
             cwd: Some("/app".into()),
+            ..ImageRoot::default()
         };
         prepare(spec, Some(image)).unwrap().0.blueprint.process
     };
     assert_eq!(process(json!({})).args, ["entry", "cmd"]);
     assert_eq!(process(json!({"command": ["a"]})).args, ["entry", "a"]);
     assert_eq!(process(json!({"entrypoint": ["e"]})).args, ["e"]);
-    assert_eq!(
-        process(json!({"entrypoint": [], "command": ["a"]})).args,
-        ["a"]
-    );
+    for none in [json!([]), json!([""])] {
+        assert_eq!(
+            process(json!({"entrypoint": none, "command": ["a"]})).args,
+            ["a"]
+        );
+    }
     assert!(process(json!({"pod": true})).args.is_empty());
     let plain = process(json!({"env": {"A": "2"}}));
     assert_eq!(plain.env, ["PATH=/opt", "HOME=/sandbox", "A=2"]);
@@ -88,12 +91,15 @@ fn a_command_joins_an_images_as_in_docker() {
 #[test]
 fn the_default_root_names_its_user_and_gives_it_the_sandbox() {
     let spec = json!({"command": ["true"], "user": "1234:99", "userns": {}});
-    let (prepared, _top) = prepare(spec, None).unwrap();
-    let sandbox = prepared.sandbox_path.unwrap().metadata().unwrap();
-    assert_eq!(prepared.owner, (0x7000_0000 + 1234, 0x7000_0000 + 99));
-    assert_eq!((sandbox.uid(), sandbox.gid()), prepared.owner);
+    let (prepared, top) = prepare(spec, None).unwrap();
+    make_sandbox(top.path(), prepared.sandbox.unwrap()).unwrap();
+    let sandbox = top.path().join(SANDBOX).metadata().unwrap();
+    assert_eq!(
+        (sandbox.uid(), sandbox.gid()),
+        (0x7000_0000 + 1234, 0x7000_0000 + 99)
+    );
     let names_user = |entry: &Entry| matches!(entry, Entry::File { content, .. } if content.ends_with(b":1234:99:user:/sandbox:/bin/sh\n"));
-    assert!(prepared.blueprint.skeleton.iter().any(names_user));
+    assert!(prepared.blueprint.base.skeleton.iter().any(names_user));
 }
 
 #[test]
@@ -141,6 +147,26 @@ fn users_come_from_the_topmost_layer_that_has_the_file() {
     assert_eq!(accounts.find("app:c").unwrap().groups, [10]);
     assert_eq!(accounts.find("77").unwrap().groups, [0]);
     assert!(accounts.find("old").is_err());
+}
+
+#[test]
+fn a_link_to_the_users_is_followed_through_the_layers_as_the_overlay_would() {
+    let folder = tempdir().unwrap();
+    let layers = ["top", "middle", "bottom"].map(|name| folder.path().join(name));
+    write(layers[2].join("usr/share/passwd"), "app:x:5:6::/:/bin/sh\n");
+    write(layers[1].join("usr/other"), "");
+    fs::create_dir_all(layers[0].join("etc")).unwrap();
+    symlink("/usr", layers[1].join("data")).unwrap();
+    symlink("../../data/share/passwd", layers[0].join("etc/passwd")).unwrap();
+    let finds_app = || Accounts::read(&layers).unwrap().find("app").is_ok();
+    assert!(finds_app());
+    let whiteout = layers[1].join("usr/share");
+    rustix::fs::mknodat(CWD, &whiteout, FileType::CharacterDevice, Mode::empty(), 0).unwrap();
+    assert!(!finds_app());
+    fs::remove_file(whiteout).unwrap();
+    let flags = rustix::fs::XattrFlags::empty();
+    rustix::fs::setxattr(layers[1].join("usr"), "trusted.overlay.opaque", b"y", flags).unwrap();
+    assert!(!finds_app());
 }
 
 #[test]
@@ -253,7 +279,7 @@ fn a_deep_tree_without_permissions_is_counted_and_removed() {
             }
             parent = child;
         }
-        let before = disk_usage(top.path(), None).unwrap();
+        let before = disk_usage(top.path(), top.path(), None).unwrap();
         let create = OFlags::CREATE | OFlags::WRONLY | OFlags::CLOEXEC;
         let file = rustix::fs::openat(&parent, "file", create, Mode::empty()).unwrap();
         File::from(file).write_all(&[1; 1 << 20]).unwrap();
@@ -265,15 +291,16 @@ fn a_deep_tree_without_permissions_is_counted_and_removed() {
             rustix::fs::AtFlags::empty(),
         )
         .unwrap();
-        assert_eq!((disk_usage(top.path(), None).unwrap() - before) >> 18, 4);
+        assert_eq!(
+            (disk_usage(top.path(), top.path(), None).unwrap() - before) >> 18,
+            4
+        );
         assert_eq!(
             top.path().join("tmp").metadata().unwrap().mode() & 0o777,
             0o400
         );
-        assert!(!release_quickly(top.path()));
-        release(top.path()).unwrap();
+        clear(top.path()).unwrap();
         assert_eq!(fs::read_dir(top.path()).unwrap().count(), 0);
-        assert!(release_quickly(top.path()));
     });
 }
 
@@ -308,7 +335,7 @@ fn stdin_gives_no_hold_on_the_hosts_file() {
             let (path, content) = (dir.join("input"), vec![7; size]);
             write(&path, &content);
             let mode = path.metadata().unwrap().mode();
-            let mut stdin = File::from(stdin::from_path(&path, dir).unwrap());
+            let mut stdin = File::from(stdin::from_path(&path, dir, None).unwrap());
             let mut read = Vec::new();
             stdin.read_to_end(&mut read).unwrap();
             assert!(read == content);

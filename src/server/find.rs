@@ -14,7 +14,7 @@ use crate::{
         self,
         protocol::{Answer, Command, Reason},
     },
-    journal::{Directory, EngineName, Lookup, Role, Seat},
+    journal::{Directory, EngineDirectory, EngineName, Lookup, Role},
     ring::shortage,
     spec::{Failure, Id, Signal, Stage, Status},
 };
@@ -62,9 +62,9 @@ fn read(directory: &Directory, id: &Id) -> Result<Stored, Failure> {
         Lookup::Finished(record) => found(*record, Place::Finished),
         Lookup::Damaged(reason) => Stored::Damaged(reason),
         Lookup::Live(Some(owner)) if owner.role() == Role::Foreground => {
-            let seat = shortage::apart(Seat::take_existing(directory, &owner))
+            let home = shortage::apart(EngineDirectory::take_existing(directory, &owner))
                 .map_err(Stage::Recovering.cannot("find its engine"))?;
-            if !matches!(seat, Ok(None)) {
+            if !matches!(home, Ok(None)) {
                 return Ok(Stored::Abandoned(owner));
             }
             let records = engine::recorded(directory, &owner).unwrap_or_default();

@@ -15,10 +15,11 @@ use super::{Code, Front};
 use crate::spec::{State, Status};
 
 /// The states that a container passes through, each of which is a stage with a length.
-pub const LIVE_STATES: [State; 6] = [
+pub const LIVE_STATES: [State; 7] = [
     State::Queued,
     State::Provisioning,
     State::Isolating,
+    State::Created,
     State::Starting,
     State::Running,
     State::Destroying,

@@ -125,9 +125,15 @@ impl Front {
         job: impl FnOnce(&Directory) -> T + Send + 'static,
     ) -> T {
         let directory = self.directory().clone();
-        match tokio::task::spawn_blocking(move || job(&directory)).await {
-            Ok(output) => output,
-            Err(error) => std::panic::resume_unwind(error.into_panic()),
+        let job = Arc::new(std::sync::Mutex::new(Some(move || job(&directory))));
+        loop {
+            let job = job.clone();
+            let take = move || job.lock().ok().and_then(|mut job| job.take());
+            match spawn::off_thread(move || take().map(|job| job())).await {
+                Ok(output) => return output.expect("a job that panicked is not tried again"),
+                // The host is out of pids, for now.
+                Err(_) => tokio::time::sleep(std::time::Duration::from_millis(100)).await,
+            }
         }
     }
 
@@ -136,7 +142,7 @@ impl Front {
         &self,
         job: impl FnOnce(&Directory) -> io::Result<T> + Clone + Send + 'static,
     ) -> io::Result<T> {
-        shortage::outwait(RECOVERY_TIMEOUT, || self.on_disk(job.clone())).await
+        shortage::retry(RECOVERY_TIMEOUT, || self.on_disk(job.clone())).await
     }
 
     /// As [`on_disk`](Self::on_disk), for a job that may take long.

@@ -23,7 +23,7 @@ use crate::{
         self, Connection, Setup,
         protocol::{Hello, this_binary},
     },
-    journal::{EngineName, Lookup, Record, Role, Seat},
+    journal::{EngineDirectory, EngineName, Lookup, Record, Role},
     spec::{Failure, Stage, State, cause},
 };
 
@@ -90,8 +90,8 @@ pub async fn run(front: &Arc<Front>) -> Result<(), Failure> {
     let ended = ended.await;
     for engine in fleet.engines().iter().filter(|engine| !engine.has_run()) {
         // These never started, and would pile up with every attempt.
-        if let Ok(Some(seat)) = Seat::take_existing(front.directory(), &engine.name) {
-            let _ = seat.vacate();
+        if let Ok(Some(home)) = EngineDirectory::take_existing(front.directory(), &engine.name) {
+            let _ = home.vacate();
         }
     }
     ended
@@ -154,11 +154,11 @@ async fn connect(front: &Front, engine: &Engine) -> Result<Option<Connection>, C
     let late = |_| ConnectError::NoHello;
     loop {
         // The directory is made before the process, so that the next front finds every engine.
-        let seat = match is_new {
-            true => Seat::take(directory, name),
-            false => Seat::take_existing(directory, name),
+        let home = match is_new {
+            true => EngineDirectory::take(directory, name),
+            false => EngineDirectory::take_existing(directory, name),
         };
-        match seat.map(|seat| seat.is_some()) {
+        match home.map(|home| home.is_some()) {
             Err(error) if error.kind() == ErrorKind::NotFound && !is_new => return Ok(None),
             Err(error) => return Err(ConnectError::Lock(error)),
             Ok(true) => {

@@ -2,12 +2,12 @@
 
 use std::{
     io,
-    os::fd::{FromRawFd, OwnedFd, RawFd},
+    os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd},
 };
 
 use rustix::io::{Errno, FdFlags, fcntl_dupfd_cloexec};
 
-use super::{Shared, context::borrow, raw};
+use super::{Shared, raw};
 use crate::{ring::Fd, spec::Signal};
 
 /// A copy of a descriptor that this process was started with.
@@ -18,7 +18,8 @@ pub fn inherited(number: RawFd) -> io::Result<Shared> {
     if flags as u32 & FdFlags::CLOEXEC.bits() != 0 {
         return Err(Errno::BADF.into());
     }
-    Ok(fcntl_dupfd_cloexec(borrow(number), 0)?.into())
+    // SAFETY: it is open, and stays so for that reason.
+    Ok(fcntl_dupfd_cloexec(unsafe { BorrowedFd::borrow_raw(number) }, 0)?.into())
 }
 
 /// Every signal that can be caught.

@@ -13,7 +13,7 @@ use rustix::{
     process::{Pid, PidfdFlags, WaitId, WaitIdOptions, pidfd_open, waitid},
 };
 
-use super::{Identity, raw};
+use super::{Identity, Reach, raw};
 use crate::{
     ring::Fd,
     spec::{Exit, Signal},
@@ -25,6 +25,47 @@ pub struct Child {
     pidfd: Fd,
     identity: Identity,
     exit: Cell<Option<Exit>>,
+}
+
+/// A stream that a process writes to, up to its end. A child that it leaves behind may hold the
+/// stream open, so the end of the process ends it too, once it is empty.
+pub struct Output<'a> {
+    child: &'a Child,
+    stream: &'a Fd,
+    /// How much more is taken after the end of the process.
+    leftover: usize,
+}
+
+impl Output<'_> {
+    const CHUNK_BYTES: usize = 64 << 10;
+    /// The most that a pipe holds.
+    const LEFTOVER_BYTES: usize = 1 << 20;
+
+    pub async fn next(&mut self) -> io::Result<Option<bytes::Bytes>> {
+        let ended = tokio::select! {
+            biased;
+            _ = self.child.wait() => true,
+            ready = self.stream.poll(PollFlags::IN) => ready.map(|_| false)?,
+        };
+        if ended && (self.leftover == 0 || !is_readable(self.stream)) {
+            return Ok(None);
+        }
+        // A terminal reports its end as an error.
+        let bytes = self
+            .stream
+            .read(Self::CHUNK_BYTES)
+            .await
+            .unwrap_or_default();
+        if ended {
+            self.leftover = self.leftover.saturating_sub(bytes.len());
+        }
+        Ok(Some(bytes).filter(|bytes| !bytes.is_empty()))
+    }
+}
+
+fn is_readable(fd: &impl AsFd) -> bool {
+    let mut entry = [rustix::event::PollFd::new(fd, PollFlags::IN)];
+    rustix::event::poll(&mut entry, Some(&Default::default())) == Ok(1)
 }
 
 impl AsFd for Child {
@@ -42,7 +83,7 @@ pub(super) fn open_pidfd(pid: i32) -> rustix::io::Result<OwnedFd> {
 
 /// For an unreaped child, whose number cannot be another's, when there is no descriptor to spare.
 /// As a zombie it would keep its PID namespace from ending.
-pub(super) fn bury_by_pid(pid: i32) {
+pub(super) fn kill_and_reap(pid: i32) {
     if let Some(pid) = Pid::from_raw(pid.max(0)) {
         let _ = rustix::process::kill_process(pid, rustix::process::Signal::KILL);
         let reap = move || waitid(WaitId::Pid(pid), WaitIdOptions::EXITED).map(drop);
@@ -83,8 +124,15 @@ impl Child {
     }
 
     pub fn has_ended(&self) -> bool {
-        let mut pidfd = [rustix::event::PollFd::new(self, PollFlags::IN)];
-        rustix::event::poll(&mut pidfd, Some(&Default::default())) == Ok(1)
+        is_readable(self)
+    }
+
+    pub fn output<'a>(&'a self, stream: &'a Fd) -> Output<'a> {
+        Output {
+            child: self,
+            stream,
+            leftover: Output::LEFTOVER_BYTES,
+        }
     }
 
     /// A process that has ended takes any signal.
@@ -93,6 +141,33 @@ impl Child {
         // SAFETY: takes numbers.
         let sent = unsafe { raw::call(libc::SYS_pidfd_send_signal, arguments) };
         Ok(raw::allowing(Errno::SRCH, sent)?)
+    }
+
+    /// For an init. One of an earlier release passes the signal on to the command alone.
+    pub fn signal_through(&self, signal: Signal, reach: Reach) -> io::Result<()> {
+        if reach == Reach::Command || signal == Signal::KILL {
+            return self.signal(signal);
+        }
+        let carrier = if signal.number() == libc::SIGSTOP {
+            libc::SIGTSTP
+        } else {
+            signal.number()
+        };
+        // A `siginfo_t`, with its number, its code and its value.
+        let mut info = [0; 32];
+        (info[0], info[2], info[6]) =
+            (carrier, libc::SI_QUEUE, signal.number() << 8 | reach as i32);
+        let arguments = [
+            self.as_fd().as_raw_fd() as usize,
+            carrier as usize,
+            raw::address(&info),
+        ];
+        // SAFETY: reads `info`.
+        match unsafe { raw::call(libc::SYS_pidfd_send_signal, arguments) } {
+            // The job has used up its user's queue of signals.
+            Err(Errno::AGAIN) => self.signal(signal),
+            sent => Ok(raw::allowing(Errno::SRCH, sent)?),
+        }
     }
 
     /// Waits for the end, and reaps a child. It can be cancelled and repeated. The error is

@@ -1,7 +1,7 @@
 //! The one place where a process is made, and where the child runs its plan.
 
 use std::{
-    os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd},
+    os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::SeqCst},
@@ -15,12 +15,14 @@ use rustix::{
 
 use super::{
     Identity,
-    context::{Context, Report, borrow},
+    context::{Context, Report},
     descriptors,
     identity::ticks_since_boot,
     init::contract::EXEC_STEP,
     plan::{Script, Start},
-    raw, x86_64,
+    raw, seccomp,
+    stack::Stack,
+    x86_64,
 };
 
 /// In a report, in place of a step's index.
@@ -41,6 +43,7 @@ struct Switch {
     pidfd: AtomicI32,
     /// Held to use `pidfd`, or to take it away.
     lock: Mutex<()>,
+    thrown: tokio::sync::Notify,
 }
 
 impl Default for Switch {
@@ -50,6 +53,7 @@ impl Default for Switch {
             wanted: false.into(),
             pidfd: (-1).into(),
             lock: ().into(),
+            thrown: Default::default(),
         }
     }
 }
@@ -62,6 +66,21 @@ impl Abort {
     /// Keeps a child from setting out, and spares one that has: it may be the command by now.
     pub fn withdraw(&self) {
         self.0.withdrawn.store(true, SeqCst);
+        self.0.thrown.notify_waiters();
+    }
+
+    /// For the thread that withdraws or aborts.
+    pub async fn withdrawn(&self) {
+        while !self.is_withdrawn() {
+            self.0.thrown.notified().await;
+        }
+    }
+
+    /// As [`withdrawn`](Self::withdrawn), for an abort.
+    pub async fn wanted(&self) {
+        while !self.is_wanted() {
+            self.0.thrown.notified().await;
+        }
     }
 
     pub fn is_withdrawn(&self) -> bool {
@@ -74,7 +93,8 @@ impl Abort {
         self.0.wanted.store(true, SeqCst);
         let _held = self.lock();
         if let pidfd @ 0.. = self.0.pidfd.load(SeqCst) {
-            let _ = pidfd_send_signal(borrow(pidfd), Signal::KILL);
+            // SAFETY: nobody takes it away while the lock is held.
+            let _ = pidfd_send_signal(unsafe { BorrowedFd::borrow_raw(pidfd) }, Signal::KILL);
         }
     }
 
@@ -90,16 +110,7 @@ pub struct Cloned {
     pub failure: Option<Report>,
 }
 
-/// The child's stack. Its elements make it aligned.
-pub struct Stack(Vec<u128>);
-
-impl Default for Stack {
-    fn default() -> Self {
-        Self(Vec::with_capacity((256 << 10) / size_of::<u128>()))
-    }
-}
-
-struct Errand<'a> {
+struct ChildArguments<'a> {
     script: &'a Script,
     start: &'a Start,
     abort: &'a Abort,
@@ -109,14 +120,21 @@ struct Errand<'a> {
 }
 
 /// In the fast mode this returns when the child has executed or ended.
-pub fn clone(script: &Script, start: &Start, abort: &Abort, stack: &mut Stack) -> Result<Cloned> {
+/// The calling thread must have every signal blocked.
+pub fn clone(script: &Script, start: &Start, abort: &Abort) -> Result<Cloned> {
+    Stack::with(|stack| clone_onto(script, start, abort, stack))
+}
+
+fn clone_onto(script: &Script, start: &Start, abort: &Abort, stack: &Stack) -> Result<Cloned> {
     let failure = AtomicU64::new(0);
-    let mut errand = Errand {
+    let mut scratch = script.slots.clone();
+    scratch.resize(script.slots.len() + start.table.end() as usize, -1);
+    let mut child = ChildArguments {
         script,
         start,
         abort,
         anchor: (!start.gated).then(descriptors::anchor).flatten(),
-        scratch: &mut vec![-1; script.slots + start.table.end() as usize],
+        scratch: &mut scratch,
         failure: &failure,
     };
     // SAFETY: it is plain numbers.
@@ -133,13 +151,16 @@ pub fn clone(script: &Script, start: &Start, abort: &Abort, stack: &mut Stack) -
     }
     arguments.pidfd = abort.0.pidfd.as_ptr() as u64;
     arguments.exit_signal = libc::SIGCHLD as u64;
-    arguments.stack = stack.0.as_mut_ptr() as u64;
-    arguments.stack_size = (stack.0.capacity() * size_of::<u128>()) as u64;
-    let call = [raw::address(&arguments), size_of_val(&arguments)];
+    (arguments.stack, arguments.stack_size) = stack.bounds();
+    let call = [
+        raw::address(&arguments),
+        size_of_val(&arguments),
+        seccomp::key(),
+    ];
     let earliest = ticks_since_boot();
     // SAFETY: the child has a copy of all that it uses, or this thread waits while it uses them.
     let pid = raw::checked(unsafe {
-        x86_64::clone_onto_stack(libc::SYS_clone3 as _, call, entry, &raw mut errand as usize)
+        x86_64::clone_onto_stack(libc::SYS_clone3 as _, call, entry, &raw mut child as usize)
     });
     let _held = abort.lock();
     let pidfd = abort.0.pidfd.swap(-1, SeqCst);
@@ -153,31 +174,33 @@ pub fn clone(script: &Script, start: &Start, abort: &Abort, stack: &mut Stack) -
     })
 }
 
-unsafe extern "C" fn entry(errand: usize) -> ! {
-    // SAFETY: `clone` passes its `Errand`.
-    let errand = unsafe { &mut *(errand as *mut Errand) };
-    let (slots, moved) = errand.scratch.split_at_mut(errand.script.slots);
+unsafe extern "C" fn entry(arguments: usize) -> ! {
+    // SAFETY: `clone` passes its `ChildArguments`.
+    let child = unsafe { &mut *(arguments as *mut ChildArguments) };
+    let (slots, moved) = child.scratch.split_at_mut(child.script.slots.len());
     let mut context = Context {
         slots,
-        report: errand.start.table.first_report(),
+        report: child.start.table.first_report(),
         resume: None,
-        is_bounded: errand.start.is_bounded,
+        has_inherited: child.start.has_inherited,
     };
     let (step, errno) = 'run: {
-        if errand.abort.is_withdrawn() {
+        if child.abort.is_withdrawn() {
             break 'run (TABLE_STEP, Errno::CANCELED);
         }
         // Until it has its own table the child holds its engine's lock, so a recovery that gets
         // the lock finds every child in its cgroup.
-        for tasks in &errand.start.placement.tasks {
+        for tasks in &child.start.placement.tasks {
             if let Err(errno) = retry_on_intr(|| rustix::io::write(tasks, b"0")) {
                 break 'run (CGROUP_STEP, errno);
             }
         }
-        if let Err(errno) = (errand.start.table).install(&mut context, errand.anchor, moved) {
+        // SAFETY: this is the child, and its steps use only what the table gives them.
+        if let Err(errno) = unsafe { child.start.table.install(&mut context, child.anchor, moved) }
+        {
             break 'run (TABLE_STEP, errno);
         }
-        let steps = &errand.script.steps;
+        let steps = &child.script.steps;
         for (index, step) in steps.iter().enumerate() {
             match (step.run)(&mut context) {
                 Err(errno) if index + 1 == steps.len() => break 'run (EXEC_STEP, errno),
@@ -189,7 +212,7 @@ unsafe extern "C" fn entry(errand: usize) -> ! {
     };
     let errno = errno.raw_os_error();
     let report = Report::Failed { step, errno };
-    errand.failure.store(report.encode(), SeqCst);
+    child.failure.store(report.encode(), SeqCst);
     let _ = context.tell(report);
     raw::exit(match (step, errno) {
         (EXEC_STEP, libc::ENOENT) => 127,

@@ -6,7 +6,7 @@ use rustix::io::{Errno, Result};
 
 use super::{Gate, init::contract::EXEC_STEP};
 
-/// Where one step leaves a descriptor for a later one.
+/// A descriptor of the child: one that it was passed, or that one step leaves for a later one.
 #[derive(Clone, Copy)]
 pub struct Slot(pub(super) usize);
 
@@ -16,8 +16,8 @@ pub struct Context<'a> {
     pub(super) report: Option<RawFd>,
     /// The pipe from the parent.
     pub(super) resume: Option<RawFd>,
-    /// It has inherited the bounding set of its plan.
-    pub(super) is_bounded: bool,
+    /// It has the [`Inheritance`](super::threads::Inheritance) of its plan.
+    pub(super) has_inherited: bool,
 }
 
 /// Eight bytes from the child to its parent.
@@ -62,15 +62,18 @@ impl Report {
     }
 }
 
-/// A descriptor of the child, which closes none that a later step uses.
-pub fn borrow(fd: RawFd) -> BorrowedFd<'static> {
-    // SAFETY: as above; the child ends in an exec or an exit.
-    unsafe { BorrowedFd::borrow_raw(fd) }
-}
-
 impl Context<'_> {
     pub fn get(&self, slot: Slot) -> BorrowedFd<'static> {
-        borrow(self.slots[slot.0])
+        // SAFETY: only a child has a context. It closes nothing that is in a slot, and it ends in
+        // an exec or an exit.
+        unsafe { BorrowedFd::borrow_raw(self.slots[slot.0]) }
+    }
+
+    /// The child's end of a pipe to or from its parent.
+    pub(super) fn pipe(&self, end: Option<RawFd>) -> Result<BorrowedFd<'_>> {
+        let number = end.filter(|_| [self.report, self.resume].contains(&end));
+        // SAFETY: both stay open until the exec.
+        Ok(unsafe { BorrowedFd::borrow_raw(number.ok_or(Errno::BADF)?) })
     }
 
     /// The descriptor stays open until the exec.
@@ -80,12 +83,12 @@ impl Context<'_> {
     }
 
     pub fn tell(&self, report: Report) -> Result<()> {
-        let pipe = borrow(self.report.ok_or(Errno::BADF)?);
+        let pipe = self.pipe(self.report)?;
         rustix::io::write(pipe, &report.encode().to_le_bytes()).map(drop)
     }
 
     pub fn await_parent(&self) -> Result<()> {
-        await_byte(borrow(self.resume.ok_or(Errno::BADF)?))
+        await_byte(self.pipe(self.resume)?)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    os::fd::{AsRawFd, IntoRawFd, OwnedFd, RawFd},
+    os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd},
     sync::OnceLock,
 };
 
@@ -12,11 +12,7 @@ use rustix::{
     thread::{CapabilitySet, capabilities},
 };
 
-use super::{
-    Shared,
-    context::{Context, borrow},
-    raw,
-};
+use super::{Shared, context::Context, raw};
 
 /// Entry N becomes the child's descriptor N.
 #[derive(Default)]
@@ -71,40 +67,49 @@ impl Table {
         Some(self.entries[self.report? as usize].as_raw_fd())
     }
 
-    /// In the child. `scratch` is as long as the table.
-    pub fn install(
+    /// `scratch` is as long as the table.
+    ///
+    /// # Safety
+    /// Only a child may call it, before it uses any descriptor: it closes or replaces them all.
+    pub unsafe fn install(
         &self,
         context: &mut Context,
         anchor: Option<RawFd>,
         scratch: &mut [RawFd],
     ) -> Result<()> {
         context.report = None;
-        match anchor {
-            Some(anchor) => self.fetch(anchor)?,
-            None => self.rearrange(scratch)?,
+        // SAFETY: by the caller's promise.
+        unsafe {
+            match anchor {
+                Some(anchor) => self.fetch(anchor)?,
+                None => self.rearrange(scratch)?,
+            }
         }
         // SAFETY: the table is now the child's own, and all that it needs lies below.
         unsafe { raw::close_range(self.end(), RawFd::MAX, 0) }?;
         (context.report, context.resume) = (self.report, self.resume);
-        (0..self.inherited as RawFd).try_for_each(|fd| fcntl_setfd(borrow(fd), FdFlags::empty()))
+        // SAFETY: each entry now has its number.
+        let entries = (0..self.inherited as RawFd).map(|fd| unsafe { BorrowedFd::borrow_raw(fd) });
+        { entries }.try_for_each(|fd| fcntl_setfd(fd, FdFlags::empty()))
     }
 
     /// Costs the same however many descriptors the parent has.
-    fn fetch(&self, anchor: RawFd) -> Result<()> {
+    unsafe fn fetch(&self, anchor: RawFd) -> Result<()> {
         // SAFETY: the flag makes the table the child's own before anything is closed.
         unsafe { raw::close_range(anchor + 1, RawFd::MAX, libc::CLOSE_RANGE_UNSHARE) }?;
-        let parent = fcntl_dupfd_cloexec(borrow(anchor), self.end())?.into_raw_fd();
+        // SAFETY: it is never closed in the parent, and not yet here.
+        let anchor = unsafe { BorrowedFd::borrow_raw(anchor) };
+        let parent = std::mem::ManuallyDrop::new(fcntl_dupfd_cloexec(anchor, self.end())?);
         // SAFETY: the table is the child's own.
-        unsafe { raw::close_range(0, parent - 1, 0) }?;
+        unsafe { raw::close_range(0, parent.as_raw_fd() - 1, 0) }?;
         for entry in &self.entries {
-            let flags = PidfdGetfdFlags::empty();
             // Each takes the lowest free number, which is the one that it is meant to have.
-            let _ = pidfd_getfd(borrow(parent), entry.as_raw_fd(), flags)?.into_raw_fd();
+            raw::pidfd_getfd(&*parent, entry.as_raw_fd())?;
         }
         Ok(())
     }
 
-    fn rearrange(&self, moved: &mut [RawFd]) -> Result<()> {
+    unsafe fn rearrange(&self, moved: &mut [RawFd]) -> Result<()> {
         let numbers = || self.entries.iter().map(AsRawFd::as_raw_fd);
         let highest = numbers().max().unwrap_or(0);
         // SAFETY: the flag makes the table the child's own before anything is closed.
@@ -117,8 +122,8 @@ impl Table {
             }
             from = kept + 1;
         }
-        for (fd, moved) in numbers().zip(&mut *moved) {
-            *moved = fcntl_dupfd_cloexec(borrow(fd), self.end())?.into_raw_fd();
+        for (fd, moved) in self.entries.iter().zip(&mut *moved) {
+            *moved = fcntl_dupfd_cloexec(fd, self.end())?.into_raw_fd();
         }
         // SAFETY: every entry has a copy past the numbers that are replaced.
         let place = |(to, &from)| unsafe { raw::dup3(from, to, libc::O_CLOEXEC) };

@@ -58,10 +58,27 @@ pub enum HelperError {
     Io(#[from] io::Error),
 }
 
-/// Kills the helper unless it has ended. A task of its own reaps it.
-struct Leash(Rc<Child>);
+/// A child that is killed when this is dropped. A task of its own reaps it, however slow its holder.
+pub struct Leashed(Rc<Child>);
 
-impl Drop for Leash {
+impl Leashed {
+    pub fn new(child: Child) -> Self {
+        let child = Rc::new(child);
+        let reaped = child.clone();
+        tokio::task::spawn_local(async move { reaped.wait().await });
+        Self(child)
+    }
+}
+
+impl std::ops::Deref for Leashed {
+    type Target = Child;
+
+    fn deref(&self) -> &Child {
+        &self.0
+    }
+}
+
+impl Drop for Leashed {
     fn drop(&mut self) {
         let _ = self.0.signal(Signal::KILL);
     }
@@ -84,13 +101,11 @@ impl Helper {
 
     async fn follow(self, name: OsString) -> Result<Output, HelperError> {
         let (plan, [stdout, stderr]) = self.plan(name)?;
-        let leash = Leash(Rc::new(spawn(plan).await?));
-        let child = leash.0.clone();
-        tokio::task::spawn_local(async move { child.wait().await });
+        let child = Leashed::new(spawn(plan).await?);
         let (exit, stdout, stderr) = tokio::try_join!(
-            async { Ok(leash.0.wait().await?) },
-            collect(stdout, &leash.0, self.max_output),
-            collect(stderr, &leash.0, self.max_output),
+            async { Ok(child.wait().await?) },
+            collect(stdout, &child, self.max_output),
+            collect(stderr, &child, self.max_output),
         )?;
         Ok(Output {
             exit,

@@ -13,7 +13,7 @@ pub struct IdMaps {
     groups: String,
 }
 
-fn lines(map: &[IdMap]) -> String {
+pub fn lines(map: &[IdMap]) -> String {
     map.iter().fold(String::new(), |mut text, range| {
         let _ = writeln!(text, "{} {} {}", range.container, range.host, range.size);
         text

@@ -1,27 +1,95 @@
-//! Binds that show their files under other ids. They take the host's privileges, so the parent
-//! makes them and the child only attaches them.
+//! User namespaces that are made once, and mounts that show their files through the maps of one.
+//! All of it takes the host's privileges, and may block: call it [off the thread](super::off_thread).
 
 use std::{
-    collections::BTreeMap,
-    fs::File,
-    os::fd::{AsRawFd, OwnedFd},
+    fs::{self, File},
+    io,
+    os::fd::{AsFd, OwnedFd},
     path::Path,
+    sync::{Arc, Mutex, PoisonError},
 };
 
 use rustix::{
     fs::CWD,
-    mount::{OpenTreeFlags, open_tree},
+    process::{WaitId, WaitIdOptions, waitid},
 };
 
-use super::{Parked, Shared, plan::cannot, raw::MountChange};
+use super::{
+    Abort, Plan, Shared, Trees,
+    clone::clone,
+    id_maps::lines,
+    plan::{cannot, text},
+    raw::{self, MountChange},
+};
 use crate::spec::{
     Failure,
-    blueprint::{Blueprint, Mapping, Membership, Namespace, Source},
+    blueprint::{Blueprint, IdMap, Membership, Namespace, Root, Source},
 };
 
+const MAX_REMEMBERED: usize = 64;
+
+/// One with these maps and no process. Containers may share it, since it owns no other namespace.
+pub fn user_namespace(uid_map: &[IdMap], gid_map: &[IdMap]) -> io::Result<Shared> {
+    type Known = Vec<(Vec<IdMap>, Vec<IdMap>, Shared)>;
+    static KNOWN: Mutex<Known> = Mutex::new(Vec::new());
+    let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some((.., namespace)) = known.iter().find(|it| it.0 == uid_map && it.1 == gid_map) {
+        return Ok(namespace.clone());
+    }
+    let namespace = Arc::new(make_user_namespace(uid_map, gid_map)?);
+    known.truncate(MAX_REMEMBERED - 1);
+    known.insert(0, (uid_map.into(), gid_map.into(), namespace.clone()));
+    Ok(namespace)
+}
+
+/// A zombie still has its user namespace, so the child has nothing to do but exit.
+fn make_user_namespace(uid_map: &[IdMap], gid_map: &[IdMap]) -> io::Result<OwnedFd> {
+    let mut plan = Plan::default();
+    plan.start.namespaces = libc::CLONE_NEWUSER as u64;
+    plan.step("exit", |_| raw::exit(0));
+    let mask = raw::set_signal_mask(u64::MAX)?;
+    let child = clone(&plan.script, &plan.start, &Abort::default());
+    raw::set_signal_mask(mask)?;
+    let child = child?;
+    let file = |name| format!("/proc/{}/{name}", child.identity.pid);
+    let namespace = fs::write(file("uid_map"), lines(uid_map))
+        .and_then(|()| fs::write(file("gid_map"), lines(gid_map)))
+        .and_then(|()| File::open(file("ns/user")));
+    waitid(WaitId::PidFd(child.pidfd.as_fd()), WaitIdOptions::EXITED)?;
+    Ok(namespace?.into())
+}
+
+/// Maps a mount that is attached nowhere.
+pub fn idmap(tree: impl AsFd, user_namespace: impl AsFd) -> io::Result<()> {
+    Ok(MountChange::idmap(&user_namespace).apply(tree, true)?)
+}
+
+/// Whether the file systems at and below `path` can all be id-mapped.
+pub fn can_idmap(path: &Path, user_namespace: impl AsFd) -> bool {
+    let tree = text(path)
+        .ok()
+        .and_then(|path| raw::copy_tree(CWD, &path, true).ok());
+    tree.is_some_and(|tree| idmap(tree, user_namespace).is_ok())
+}
+
 /// For [`Options::trees`](super::Options::trees).
-pub async fn mapped_trees(blueprint: &Blueprint) -> Result<BTreeMap<usize, Shared>, Failure> {
-    let mut trees = BTreeMap::new();
+pub fn mapped_trees(blueprint: &Blueprint) -> Result<Trees, Failure> {
+    let own = || match blueprint.namespaces.get(&Namespace::User) {
+        Some(Membership::Join(path)) => Ok(Arc::new(File::open(path)?.into())),
+        _ => user_namespace(&blueprint.uid_map, &blueprint.gid_map),
+    };
+    let map = |path: &Path, [copy_below, map_below]: [bool; 2], namespace: io::Result<Shared>| {
+        let namespace = namespace.map_err(cannot("open a user namespace"))?;
+        let mapped = raw::copy_tree(CWD, &text(path)?, copy_below).and_then(|tree| {
+            MountChange::idmap(&namespace)
+                .apply(&tree, map_below)
+                .map(|()| Arc::new(tree))
+        });
+        mapped.map_err(cannot(&format!(
+            "map the ids of {path:?}, which its file system must support"
+        )))
+    };
+    let mut trees = Trees::default();
     for (index, mount) in blueprint.mounts.iter().enumerate() {
         if let Source::Mapped {
             path,
@@ -29,45 +97,21 @@ pub async fn mapped_trees(blueprint: &Blueprint) -> Result<BTreeMap<usize, Share
             mapping,
         } = &mount.source
         {
-            let namespace = user_namespace(blueprint, mapping).await?;
-            let tree = map(path, *recursive, mapping, &namespace);
-            let what = format!("map the ids of {path:?}, which its file system must support");
-            trees.insert(index, tree.map_err(cannot(&what))?.into());
+            let namespace = match mapping.uid_map.is_empty() {
+                true => own(),
+                false => user_namespace(&mapping.uid_map, &mapping.gid_map),
+            };
+            trees.mounts.insert(
+                index,
+                map(path, [*recursive, mapping.recursive], namespace)?,
+            );
         }
     }
+    if let Root::Overlay(overlay) = &blueprint.base.root
+        && overlay.idmapped
+        && !blueprint.enters_user_namespace_last()
+    {
+        trees.layers = Some(map(&overlay.store, [false; 2], own())?);
+    }
     Ok(trees)
-}
-
-async fn user_namespace(blueprint: &Blueprint, mapping: &Mapping) -> Result<File, Failure> {
-    let open = |path: &Path| File::open(path).map_err(cannot("open a user namespace"));
-    let (uid_map, gid_map) = match blueprint.namespaces.get(&Namespace::User) {
-        _ if !mapping.uid_map.is_empty() => (&mapping.uid_map, &mapping.gid_map),
-        Some(Membership::Join(path)) => return open(path),
-        _ => (&blueprint.uid_map, &blueprint.gid_map),
-    };
-    let holder = Blueprint {
-        namespaces: [(Namespace::User, Membership::New)].into(),
-        uid_map: uid_map.clone(),
-        gid_map: gid_map.clone(),
-        ..Blueprint::default()
-    };
-    let holder = Parked::new(&holder).await?;
-    open(format!("/proc/{}/ns/user", holder.pid()).as_ref())
-}
-
-fn map(
-    path: &Path,
-    recursive: bool,
-    mapping: &Mapping,
-    namespace: &File,
-) -> rustix::io::Result<OwnedFd> {
-    let mut flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    flags.set(OpenTreeFlags::AT_RECURSIVE, recursive);
-    let tree = open_tree(CWD, path, flags)?;
-    let change = MountChange {
-        set: libc::MOUNT_ATTR_IDMAP,
-        user_namespace: namespace.as_raw_fd() as u64,
-        ..MountChange::default()
-    };
-    change.apply(&tree, mapping.recursive).map(|()| tree)
 }

@@ -24,25 +24,31 @@ mod raw;
 mod sealed;
 pub mod seccomp;
 mod spawner;
+mod stack;
 mod starting;
 mod steps;
 mod template;
 #[cfg(test)]
 mod tests;
+mod threads;
 mod x86_64;
 
 pub use caller::{Signals, inherited};
 pub use child::Child;
 pub use clone::Abort;
 pub use descriptors::prepare;
-pub use helper::{Helper, HelperError, Output};
+pub use helper::{Helper, HelperError, Leashed, Output};
 pub use identity::{Identity, boot_id};
-pub use idmapped::mapped_trees;
-pub use init::Note;
-pub use options::{Gate, Options, Shared};
+pub use idmapped::{can_idmap, idmap, mapped_trees, user_namespace};
+pub use init::{InitStatus, Reach};
+pub use options::{Gate, Keyring, Options, Shared, Trees};
 pub use parked::Parked;
 pub use placement::Placement;
 pub use plan::Plan;
 pub use protect::protect_executable;
 pub use starting::{Starting, exec_failure, spawn};
-pub use steps::terminal::{receive_descriptor, send_descriptor};
+pub use steps::{
+    process::grantable,
+    terminal::{receive_descriptor, send_descriptor},
+};
+pub use threads::{keep_a_thread, off_thread};

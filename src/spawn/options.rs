@@ -1,9 +1,9 @@
 //! What a launch needs besides its blueprint: descriptors, and the way in which it is to start.
 
-use std::{collections::BTreeMap, os::fd::OwnedFd, path::PathBuf, sync::Arc};
+use std::{collections::BTreeMap, ffi::CStr, os::fd::OwnedFd, path::PathBuf, sync::Arc};
 
 use super::Placement;
-use crate::spec::blueprint::Namespace;
+use crate::spec::{blueprint::Namespace, bundle::CgroupView};
 
 pub type Shared = Arc<OwnedFd>;
 
@@ -16,10 +16,25 @@ pub struct Options {
     pub preserved: Vec<Shared>,
     /// Namespaces to join, whatever the blueprint says of them. Each is a namespace or a pidfd.
     pub joins: BTreeMap<Namespace, Shared>,
-    /// Run the command under the init, which leaves its [`Note`](super::Note) in this empty file.
+    /// For a blueprint that enters its user namespace last: [one](super::user_namespace) with its maps.
+    pub user_namespace: Option<Shared>,
+    /// The host folder that the blueprint's overlay and `Scratch` mounts are in.
+    pub scratch: PathBuf,
+    /// A mount namespace in which the blueprint's [base](super::Plan::base) is already made.
+    pub base: Option<Shared>,
+    /// An earlier child has [opened](crate::spec::blueprint::Blueprint::open_network) the network
+    /// namespace that this one joins.
+    pub network_is_open: bool,
+    /// What a mount of type `cgroup` shows.
+    pub cgroups: CgroupView,
+    /// A Unix socket that gets the child's mount namespace, and then each of these directories in it.
+    pub expose: Option<(Shared, &'static [&'static CStr])>,
+    /// Run the command under the init, which leaves its [status](super::InitStatus) in this empty file.
     pub init: Option<Shared>,
     /// The seccomp filter may deny what the init needs, so it is to bind only the command.
     pub spare_the_init: bool,
+    /// The seccomp filter is the default one, under which a thread of the launcher can work.
+    pub inherit_filter: bool,
     /// The child is killed when this process ends.
     pub die_with_parent: bool,
     /// Where the child waits for its parent.
@@ -36,12 +51,32 @@ pub struct Options {
     pub hold: Option<Shared>,
     /// Enter the root by covering the old one, for a host on which `pivot_root` does not work.
     pub no_pivot: bool,
-    /// Leave the launcher's session keyring for an empty one.
-    pub new_keyring: bool,
+    pub keyring: Keyring,
+    /// Where a program of the host starts, if that still exists.
+    pub directory: Option<PathBuf>,
     /// What to execute, if the first of the process's arguments is only its name.
     pub program: Option<PathBuf>,
-    /// The [mapped binds](super::mapped_trees), by their index among the blueprint's mounts.
-    pub trees: BTreeMap<usize, Shared>,
+    pub trees: Trees,
+}
+
+/// The [id-mapped mounts](super::mapped_trees) that the child cannot make by itself.
+#[derive(Debug, Default)]
+pub struct Trees {
+    /// By their index among the blueprint's mounts.
+    pub mounts: BTreeMap<usize, Shared>,
+    /// The store of the root's layers.
+    pub layers: Option<Shared>,
+}
+
+/// The child's session keyring.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Keyring {
+    #[default]
+    Callers,
+    /// An empty one that others share, for a child whose filter keeps it from adding a key. A user's
+    /// quota of keyrings is too small for one each.
+    Empty,
+    Own,
 }
 
 /// A point in a plan, in order.

@@ -13,12 +13,13 @@ use std::{
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::{
-    Gate, Options, Placement, Shared,
+    Gate, Keyring, Options, Placement, Shared,
     context::{Context, Report, Slot},
     descriptors::Table,
     id_maps::IdMaps,
-    init::contract::{NOTE_FD, REPORT_FD},
+    init::contract::{REPORT_FD, STATUS_FD},
     steps::{self, namespaces::Namespaces},
+    threads::Inheritance,
 };
 use crate::spec::{Failure, Stage, blueprint::Blueprint};
 
@@ -27,14 +28,26 @@ type Run = dyn Fn(&mut Context) -> rustix::io::Result<()> + Send + Sync;
 pub(super) struct Step {
     /// Completes "cannot ...".
     pub what: Cow<'static, str>,
+    pub kind: Kind,
     pub run: Box<Run>,
+}
+
+/// Decides what remedy a step's failure names.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    /// It makes a process or namespaces.
+    Create,
+    /// It mounts procfs or sysfs.
+    MountKernelFiles,
+    Other,
 }
 
 /// What is needed of a plan for as long as the child is on its way.
 #[derive(Default)]
 pub(super) struct Script {
     pub steps: Vec<Step>,
-    pub slots: usize,
+    /// What each holds at the start.
+    pub slots: Vec<RawFd>,
     /// Its name, for errors.
     pub command: String,
     pub id_maps: Option<IdMaps>,
@@ -46,10 +59,10 @@ pub(super) struct Start {
     /// `CLONE_NEW*` bits.
     pub namespaces: u64,
     pub gated: bool,
-    /// The bounding set that the child may as well inherit.
-    pub bounding: Option<u64>,
+    /// What the child may as well inherit.
+    pub inheritance: Inheritance,
     /// It does inherit it.
-    pub is_bounded: bool,
+    pub has_inherited: bool,
     pub placement: Placement,
     pub table: Table,
 }
@@ -80,7 +93,7 @@ pub(super) fn text(text: impl AsRef<OsStr>) -> Compiled<CString> {
 }
 
 pub(super) fn cannot<E: Into<io::Error>>(what: &str) -> impl FnOnce(E) -> Failure {
-    move |error| super::starting::failure(what, error.into())
+    move |error| super::starting::failure(what, Kind::Other, error.into())
 }
 
 impl Plan {
@@ -91,13 +104,35 @@ impl Plan {
         let process = &blueprint.process;
         let passed = steps::Passed::pass(&mut plan, blueprint, options, &namespaces)?;
 
-        steps::process::prepare(&mut plan, process)?;
-        let sysctls = steps::namespaces::enter(&mut plan, blueprint, &namespaces, &passed)?;
+        let inheritance = &mut plan.start.inheritance;
+        inheritance.empty_keyring = options.keyring != Keyring::Callers;
+        inheritance.filter =
+            (process.seccomp.clone()).filter(|_| options.inherit_filter && !plan.start.gated);
+        steps::process::prepare(&mut plan, process, options)?;
+        let sysctls =
+            steps::namespaces::enter(&mut plan, blueprint, options, &namespaces, &passed)?;
         plan.gate(options, Gate::Namespaces);
         steps::root::make(&mut plan, blueprint, options, &namespaces, &passed, sysctls)?;
-        steps::process::restrict(&mut plan, process, options, &namespaces, &passed)?;
+        steps::process::restrict(&mut plan, blueprint, options, &namespaces, &passed)?;
         steps::command::execute(&mut plan, process, options, &passed)?;
         Ok(plan)
+    }
+
+    /// A plan for a child that makes only the blueprint's base, in a mount namespace of its own,
+    /// [exposes](Options::expose) that, and exits. Such a namespace serves as [`Options::base`].
+    pub fn base(blueprint: &Blueprint, options: &Options) -> Compiled<Self> {
+        let namespaces = Namespaces::of(blueprint, options);
+        let mut plan = Self::begin(options, false)?;
+        let passed = steps::Passed::pass(&mut plan, blueprint, options, &namespaces)?;
+        steps::process::clear_umask(&mut plan);
+        steps::root::make_base(&mut plan, blueprint, options, &passed)?;
+        plan.step("exit", |_| super::raw::exit(0));
+        Ok(plan)
+    }
+
+    /// Whether such a container can start from a [base](Self::base) that was made earlier.
+    pub fn can_take_base(blueprint: &Blueprint, options: &Options) -> bool {
+        steps::root::template_for(blueprint, options, &Namespaces::of(blueprint, options)).is_some()
     }
 
     /// A plan for a program of the host, which is isolated from nothing but descriptors and
@@ -110,6 +145,11 @@ impl Plan {
         options: &Options,
     ) -> Compiled<Self> {
         let mut plan = Self::begin(options, options.fork)?;
+        if let Some(directory) = options.directory.as_ref().map(text).transpose()? {
+            plan.step("enter a directory", move |_| {
+                super::raw::allowing(rustix::io::Errno::NOENT, rustix::process::chdir(&directory))
+            });
+        }
         steps::process::detach(&mut plan);
         steps::process::open_null_streams(&mut plan);
         steps::process::tie_to_parent(&mut plan, options);
@@ -137,9 +177,9 @@ impl Plan {
             plan.pipes.report = Some(reader);
             table.push_report(writer);
         }
-        if let Some(note) = &options.init {
-            const { assert!(NOTE_FD == REPORT_FD + 1) };
-            if table.push(note.clone()) != NOTE_FD as RawFd {
+        if let Some(status) = &options.init {
+            const { assert!(STATUS_FD == REPORT_FD + 1) };
+            if table.push(status.clone()) != STATUS_FD as RawFd {
                 let message = "cannot pass further descriptors through the init";
                 return Err(Failure::new(Stage::Starting, message));
             }
@@ -159,18 +199,27 @@ impl Plan {
         what: impl Into<Cow<'static, str>>,
         run: impl Fn(&mut Context) -> rustix::io::Result<()> + Send + Sync + 'static,
     ) {
-        let (what, run) = (what.into(), Box::new(run));
-        self.script.steps.push(Step { what, run });
+        let (what, kind, run) = (what.into(), Kind::Other, Box::new(run));
+        self.script.steps.push(Step { what, kind, run });
+    }
+
+    /// Says of what kind the step is that was added last.
+    pub(super) fn mark(&mut self, kind: Kind) {
+        if let Some(step) = self.script.steps.last_mut() {
+            step.kind = kind;
+        }
     }
 
     pub(super) fn slot(&mut self) -> Slot {
-        self.script.slots += 1;
-        Slot(self.script.slots - 1)
+        self.script.slots.push(-1);
+        Slot(self.script.slots.len() - 1)
     }
 
-    /// Returns the number that the child has it under, until the exec.
-    pub(super) fn pass(&mut self, fd: &Shared) -> RawFd {
-        self.start.table.push(fd.clone())
+    /// The child has it until the exec.
+    pub(super) fn pass(&mut self, fd: &Shared) -> Slot {
+        let slot = self.slot();
+        self.script.slots[slot.0] = self.start.table.push(fd.clone());
+        slot
     }
 
     pub(super) fn gate(&mut self, options: &Options, gate: Gate) {

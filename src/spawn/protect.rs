@@ -13,10 +13,7 @@ use std::{
     },
 };
 
-use rustix::{
-    fs::{SealFlags, StatVfsMountFlags, fcntl_get_seals, fstatvfs},
-    mount::{OpenTreeFlags, open_tree},
-};
+use rustix::fs::{SealFlags, StatVfsMountFlags, fcntl_get_seals, fstatvfs};
 
 use super::{
     raw::{self, MountChange},
@@ -69,8 +66,7 @@ pub fn protect_executable(name: &CStr) -> io::Result<()> {
 
 /// It is in no mount namespace, so nobody can make it writable again.
 fn read_only_mount(program: &File) -> rustix::io::Result<OwnedFd> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    let mount = open_tree(program, c"", flags | OpenTreeFlags::AT_EMPTY_PATH)?;
+    let mount = raw::copy_tree(program, c"", false)?;
     MountChange::read_only()
         .apply(&mount, false)
         .map(|()| mount)

@@ -1,13 +1,17 @@
-//! The system calls of a child that rustix lacks. None of them allocates.
+//! The system calls of a child that rustix lacks, or that need the [key](super::seccomp::key). None
+//! of them allocates.
 
 use std::{
     ffi::CStr,
-    os::fd::{AsFd, AsRawFd, RawFd},
+    os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd},
 };
 
-use rustix::io::{Errno, Result};
+use rustix::{
+    io::{Errno, Result},
+    mount::{MountFlags, MoveMountFlags},
+};
 
-use super::x86_64;
+use super::{seccomp, x86_64};
 
 pub fn checked(result: isize) -> Result<usize> {
     match result {
@@ -19,7 +23,8 @@ pub fn checked(result: isize) -> Result<usize> {
 /// # Safety
 /// The arguments must be valid for the call.
 pub unsafe fn call<const N: usize>(number: libc::c_long, arguments: [usize; N]) -> Result<usize> {
-    let mut all = [0; 5];
+    const { assert!(N < 6, "the last argument is the key") };
+    let mut all = [0, 0, 0, 0, 0, seccomp::key()];
     all[..N].copy_from_slice(&arguments);
     // SAFETY: by the caller's promise.
     checked(unsafe { x86_64::syscall(number as usize, all) })
@@ -33,8 +38,10 @@ pub fn exit(code: i32) -> ! {
     x86_64::exit(code as usize)
 }
 
-pub fn unshare(flags: u64) -> Result<()> {
-    // SAFETY: takes a number; callers never unshare the descriptor table this way.
+/// # Safety
+/// With `CLONE_FILES`, no other thread's descriptor may be used afterwards.
+pub unsafe fn unshare(flags: u64) -> Result<()> {
+    // SAFETY: takes a number.
     unsafe { call(libc::SYS_unshare, [flags as usize]) }.map(drop)
 }
 
@@ -44,9 +51,110 @@ pub fn setns(namespace: impl AsFd, kind: u64) -> Result<()> {
     unsafe { call(libc::SYS_setns, [fd as usize, kind as usize]) }.map(drop)
 }
 
-pub fn prctl(option: i32, first: usize, second: usize) -> Result<()> {
-    // SAFETY: callers use only options that take numbers.
+/// # Safety
+/// `option` must be one that takes numbers, and no address.
+pub unsafe fn prctl(option: i32, first: usize, second: usize) -> Result<()> {
+    // SAFETY: by the caller's promise.
     unsafe { call(libc::SYS_prctl, [option as usize, first, second]) }.map(drop)
+}
+
+/// Keeps the process's memory from core dumps and from processes of its own user.
+pub fn become_undumpable() -> Result<()> {
+    // SAFETY: the option takes a number.
+    unsafe { prctl(libc::PR_SET_DUMPABLE, 0, 0) }
+}
+
+fn number(fd: impl AsFd) -> usize {
+    fd.as_fd().as_raw_fd() as usize
+}
+
+/// Fetches descriptor `fd` of another process, under the lowest free number.
+pub fn pidfd_getfd(process: impl AsFd, fd: RawFd) -> Result<RawFd> {
+    // SAFETY: takes numbers.
+    unsafe { call(libc::SYS_pidfd_getfd, [number(&process), fd as usize]) }.map(|fd| fd as RawFd)
+}
+
+pub fn mount(
+    source: &CStr,
+    target: &CStr,
+    kind: &CStr,
+    flags: MountFlags,
+    data: &CStr,
+) -> Result<()> {
+    let [source, target, kind, data] = [source, target, kind, data].map(address);
+    // SAFETY: reads four strings.
+    unsafe {
+        call(
+            libc::SYS_mount,
+            [source, target, kind, flags.bits() as usize, data],
+        )
+    }
+    .map(drop)
+}
+
+/// Takes a mount, with all below it, out of the namespace.
+pub fn detach(target: &CStr) -> Result<()> {
+    // SAFETY: reads the string.
+    unsafe {
+        call(
+            libc::SYS_umount2,
+            [address(target), libc::MNT_DETACH as usize],
+        )
+    }
+    .map(drop)
+}
+
+/// A detached copy of the mount at `path`, which is `from` itself if it is empty.
+pub fn copy_tree(from: impl AsFd, path: &CStr, recursive: bool) -> Result<OwnedFd> {
+    let flags = libc::OPEN_TREE_CLONE as i32 | libc::O_CLOEXEC | libc::AT_EMPTY_PATH;
+    let flags = flags | if recursive { libc::AT_RECURSIVE } else { 0 };
+    // SAFETY: reads the string.
+    let fd = unsafe {
+        call(
+            libc::SYS_open_tree,
+            [number(&from), address(path), flags as usize],
+        )
+    }?;
+    // SAFETY: the call made it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
+}
+
+/// Moves `tree` to `path`, which is `from` itself if it is empty.
+pub fn attach(tree: impl AsFd, from: impl AsFd, path: &CStr) -> Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH
+        | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH
+        | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+    let arguments = [
+        number(&tree),
+        address(c""),
+        number(&from),
+        address(path),
+        flags.bits() as usize,
+    ];
+    // SAFETY: reads two strings.
+    unsafe { call(libc::SYS_move_mount, arguments) }.map(drop)
+}
+
+pub fn chroot(path: &CStr) -> Result<()> {
+    // SAFETY: reads the string.
+    unsafe { call(libc::SYS_chroot, [address(path)]) }.map(drop)
+}
+
+/// Makes the working directory the root, and takes the old one away.
+pub fn pivot_here() -> Result<()> {
+    // SAFETY: reads two strings.
+    unsafe { call(libc::SYS_pivot_root, [address(c"."), address(c".")]) }?;
+    detach(c".")
+}
+
+pub fn set_hostname(name: &str) -> Result<()> {
+    // SAFETY: reads the name, up to its length.
+    unsafe { call(libc::SYS_sethostname, [address(name), name.len()]) }.map(drop)
+}
+
+pub fn set_domainname(name: &str) -> Result<()> {
+    // SAFETY: reads the name, up to its length.
+    unsafe { call(libc::SYS_setdomainname, [address(name), name.len()]) }.map(drop)
 }
 
 /// # Safety
@@ -108,6 +216,14 @@ impl MountChange {
     pub fn read_only() -> Self {
         Self {
             set: libc::MOUNT_ATTR_RDONLY,
+            ..Self::default()
+        }
+    }
+
+    pub fn idmap(user_namespace: impl AsFd) -> Self {
+        Self {
+            set: libc::MOUNT_ATTR_IDMAP,
+            user_namespace: number(&user_namespace) as u64,
             ..Self::default()
         }
     }

@@ -4,11 +4,11 @@ use std::{io, os::fd::OwnedFd, sync::Arc};
 
 use super::{
     Abort, Child, Gate, Plan,
-    child::{bury_by_pid, open_pidfd},
+    child::{kill_and_reap, open_pidfd},
     clone::{CGROUP_STEP, TABLE_STEP},
     context::Report,
     init::contract::EXEC_STEP,
-    plan::{Script, cannot},
+    plan::{Kind, Script, cannot},
     spawner,
 };
 use crate::{
@@ -38,7 +38,7 @@ impl Starting {
     pub async fn begin(plan: Plan, abort: &Abort) -> Result<Self, Failure> {
         let script = Arc::new(plan.script);
         let cloned = spawner::run(script.clone(), plan.start, abort).await;
-        let cloned = cloned.map_err(cannot(CREATE))?;
+        let cloned = cloned.map_err(|error| failure(CREATE, Kind::Create, error))?;
         let child = Child::new(cloned.pidfd, cloned.identity);
         if abort.is_wanted() {
             let _ = child.signal(Signal::KILL);
@@ -109,7 +109,7 @@ impl Starting {
                     }
                 }
                 Some(Report::Respawned { pid }) => {
-                    let pidfd = open_pidfd(pid).inspect_err(|_| bury_by_pid(pid));
+                    let pidfd = open_pidfd(pid).inspect_err(|_| kill_and_reap(pid));
                     let pidfd = pidfd.map_err(cannot("open a pidfd"))?;
                     let next = Child::new(pidfd, self.child.identity().successor(pid));
                     let _ = std::mem::replace(&mut self.child, next).wait().await;
@@ -137,13 +137,14 @@ impl Starting {
     }
 
     fn explain(&self, step: u32, errno: i32) -> Failure {
-        let what = match step {
+        let (what, kind) = match step {
             EXEC_STEP => return exec_failure(&self.script.command, errno),
-            CGROUP_STEP => "join the cgroup",
-            TABLE_STEP => "pass descriptors to the child",
-            _ => (self.script.steps.get(step as usize)).map_or("start", |step| &step.what),
+            CGROUP_STEP => ("join the cgroup", Kind::Other),
+            TABLE_STEP => ("pass descriptors to the child", Kind::Other),
+            _ => (self.script.steps.get(step as usize))
+                .map_or(("start", Kind::Other), |step| (&step.what, step.kind)),
         };
-        failure(what, io::Error::from_raw_os_error(errno))
+        failure(what, kind, io::Error::from_raw_os_error(errno))
     }
 }
 
@@ -167,14 +168,14 @@ pub fn exec_failure(command: &str, errno: i32) -> Failure {
 }
 
 /// Names the ceiling or setting that an errno stands for.
-pub(super) fn failure(what: &str, error: io::Error) -> Failure {
-    let creating = what == CREATE || what.contains("namespaces");
+pub(super) fn failure(what: &str, kind: Kind, error: io::Error) -> Failure {
+    let creating = kind == Kind::Create;
     let mut failure = Failure::io(Stage::Starting, format!("cannot {what}"), error);
     failure.message += match failure.errno.unwrap_or(0) {
         libc::EMFILE => " (raise the limit on descriptors with ulimit -n)",
         libc::ENFILE => " (raise the sysctl fs.file-max)",
         libc::ENOMEM => " (the host or the container's memory limit leaves too little)",
-        libc::ELOOP if what.starts_with("mount proc") || what.starts_with("mount sysfs") => {
+        libc::ELOOP if kind == Kind::MountKernelFiles => {
             " (it must be mounted on ordinary directory, not behind a link)"
         }
         libc::EAGAIN if creating => {

@@ -1,10 +1,94 @@
-use std::{fs::File, io::Read, os::fd::OwnedFd, time::Duration};
+use std::{
+    alloc::{GlobalAlloc, Layout, System},
+    fs::File,
+    hint::black_box,
+    io::Read,
+    os::fd::OwnedFd,
+    sync::atomic::{AtomicI32, Ordering::Relaxed},
+    time::Duration,
+};
 
 use super::*;
 use crate::{
     ring,
     spec::{Exit, Failure, Stage, blueprint::*},
 };
+
+/// Ends a child that allocates, so that every test of a plan in this crate also checks that.
+struct OnlyInParent;
+
+const ALLOCATED: i32 = 99;
+
+#[global_allocator]
+static ALLOCATOR: OnlyInParent = OnlyInParent;
+
+impl OnlyInParent {
+    fn check() {
+        static PARENT: AtomicI32 = AtomicI32::new(0);
+        let own = rustix::process::getpid().as_raw_pid();
+        if PARENT
+            .compare_exchange(0, own, Relaxed, Relaxed)
+            .is_err_and(|parent| parent != own)
+        {
+            raw::exit(ALLOCATED);
+        }
+    }
+}
+
+// SAFETY: it passes each call on to the system's allocator.
+unsafe impl GlobalAlloc for OnlyInParent {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        Self::check();
+        // SAFETY: by the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        Self::check();
+        // SAFETY: by the caller's promise.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+fn end_of(step: impl Fn() + Send + Sync + 'static, gated: bool) -> Exit {
+    let mut plan = Plan::default();
+    plan.start.gated = gated;
+    plan.step("try", move |_| {
+        // Its core would be that of the tests.
+        raw::become_undumpable()?;
+        step();
+        raw::exit(0)
+    });
+    ring::block_on(async { spawn(plan).await.unwrap().wait().await.unwrap() }).unwrap()
+}
+
+#[test]
+fn a_child_that_allocates_is_caught() {
+    for gated in [false, true] {
+        assert_eq!(end_of(|| (), gated), Exit::Code(0));
+        assert_eq!(
+            end_of(|| drop(black_box(Box::new(1))), gated),
+            Exit::Code(ALLOCATED)
+        );
+    }
+}
+
+#[test]
+fn a_child_that_runs_off_its_stack_dies_alone() {
+    fn descend(depth: u32) -> u8 {
+        let frame = black_box([0; 4096]);
+        if depth == 0 {
+            frame[0]
+        } else {
+            descend(depth - 1) | black_box(frame)[1]
+        }
+    }
+    assert_eq!(end_of(|| _ = descend(4), false), Exit::Code(0));
+    assert_eq!(
+        end_of(|| _ = descend(100), false),
+        Exit::Signal(libc::SIGSEGV)
+    );
+}
 
 fn mount(target: &str, source: Source) -> Mount {
     Mount {
@@ -46,7 +130,10 @@ fn blueprint(script: &str) -> Blueprint {
             .map(|kind| (kind, Membership::New))
             .into(),
         mounts: [&programs[..], &[new("proc", "/proc"), new("tmpfs", "/dev")]].concat(),
-        nodes: Node::standard().collect(),
+        base: Base {
+            nodes: Node::standard().collect(),
+            ..Base::default()
+        },
         masked_paths: vec!["/proc/uptime".into(), "/proc/tty".into(), "/absent".into()],
         read_only_paths: vec!["/proc/sys".into()],
         hostname: Some("inside".into()),
@@ -67,7 +154,8 @@ fn run(blueprint: &Blueprint, mut options: Options) -> Result<(Exit, String), Fa
     options.stdio = [None, Some(writer.clone()), Some(writer)];
     let plan = Plan::compile(blueprint, &options)?;
     drop(options);
-    let exit = ring::block_on(async { Ok(spawn(plan).await?.wait().await.unwrap()) }).unwrap()?;
+    let exit = ring::block_on(async { Ok::<_, Failure>(spawn(plan).await?.wait().await.unwrap()) })
+        .unwrap()?;
     let mut output = String::new();
     reader.read_to_string(&mut output).unwrap();
     Ok((exit, output))
@@ -114,22 +202,25 @@ fn a_user_namespace_gives_the_same_container_with_or_without_a_respawn() {
 fn an_overlay_takes_the_writes_and_a_dangling_link_stays_inside() {
     for (memory, copy_mounts) in [(false, false), (false, true), (true, false)] {
         let folder = tempfile::tempdir_in("/dev/shm").unwrap();
-        for name in ["lower", "upper", "work"] {
+        for name in ["lower", "top", "upper", "work"] {
             std::fs::create_dir(folder.path().join(name)).unwrap();
         }
         let lower = folder.path().join("lower");
         std::os::unix::fs::symlink("../../elsewhere/deep", lower.join("work")).unwrap();
         let mut blueprint = blueprint("pwd -P >/file; cat /file");
-        let upper = if memory { Upper::Memory } else { Upper::Disk }(folder.path().into());
-        blueprint.root = Root::Overlay {
-            lower: vec![lower.clone()],
-            upper,
-        };
+        blueprint.base.root = Root::Overlay(Overlay {
+            store: folder.path().into(),
+            layers: ["lower".into()].into(),
+            idmapped: false,
+            in_memory: memory,
+            has_top: true,
+        });
         blueprint.root_read_only = false;
         let result = run(
             &blueprint,
             Options {
                 copy_mounts,
+                scratch: folder.path().into(),
                 ..Options::default()
             },
         );
@@ -156,7 +247,52 @@ fn a_failed_step_is_named() {
     }
 }
 
-fn under_init(blueprint: &Blueprint) -> (Result<String, Failure>, Note) {
+#[test]
+fn a_prepared_base_and_a_user_namespace_entered_last_give_the_same_container() {
+    let mut blueprint = blueprint(&format!(
+        "{LOOK_AROUND}; stat -c %u /dev/null /proc/meminfo"
+    ));
+    blueprint.base.mounts = blueprint
+        .mounts
+        .extract_if(.., |it| it.target != *"/proc")
+        .collect();
+    let map = IdMap {
+        container: 0,
+        host: 100_000,
+        size: 1000,
+    };
+    (blueprint.uid_map, blueprint.gid_map) = (vec![map], vec![map]);
+    let user_namespace = Some(user_namespace(&[map], &[map]).unwrap());
+    let (ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
+    let expose = Some((Shared::new(theirs.into()), &[][..]));
+    let options = Options {
+        user_namespace: user_namespace.clone(),
+        expose,
+        ..Options::default()
+    };
+    let made = async {
+        spawn(Plan::base(&blueprint, &options).unwrap())
+            .await
+            .unwrap()
+            .wait()
+            .await
+    };
+    assert_eq!(ring::block_on(made).unwrap().unwrap(), Exit::Code(0));
+    let prepared = Shared::new(receive_descriptor(ours).unwrap());
+    for base in [None, Some(prepared.clone()), Some(prepared)] {
+        let options = Options {
+            user_namespace: user_namespace.clone(),
+            base,
+            ..Options::default()
+        };
+        assert_eq!(
+            run(&blueprint, options),
+            Ok((Exit::Code(0), format!("{SEEN}0\n65534\n")))
+        );
+    }
+}
+
+fn under_init(blueprint: &Blueprint) -> (Result<String, Failure>, InitStatus) {
     let note: File = tempfile::tempfile().unwrap();
     let init = Some(OwnedFd::from(note.try_clone().unwrap()).into());
     let result = run(
@@ -166,17 +302,17 @@ fn under_init(blueprint: &Blueprint) -> (Result<String, Failure>, Note) {
             ..Options::default()
         },
     );
-    let note = Note::from_length(note.metadata().unwrap().len());
+    let note = InitStatus::from_length(note.metadata().unwrap().len());
     (result.map(|(_, output)| output), note)
 }
 
 #[test]
 fn the_init_notes_the_true_end_of_the_command() {
     let ended = |script| under_init(&blueprint(script)).1;
-    assert_eq!(ended("exit 137"), Note::Ended(Exit::Code(137)));
-    assert_eq!(ended("kill -KILL $$"), Note::Ended(Exit::Signal(9)));
+    assert_eq!(ended("exit 137"), InitStatus::Ended(Exit::Code(137)));
+    assert_eq!(ended("kill -KILL $$"), InitStatus::Ended(Exit::Signal(9)));
     let forwarded = "kill -TERM 1; exec sleep 100";
-    assert_eq!(ended(forwarded), Note::Ended(Exit::Signal(15)));
+    assert_eq!(ended(forwarded), InitStatus::Ended(Exit::Signal(15)));
 
     let mut limited = blueprint("ulimit -Sn; ulimit -Hn; echo $(ls /proc/self/fd)");
     limited.process.rlimits = vec![Rlimit {
@@ -191,7 +327,7 @@ fn the_init_notes_the_true_end_of_the_command() {
     assert_eq!(result.unwrap_err().stage, Stage::Exec);
     assert_eq!(
         note,
-        Note::NotExecuted {
+        InitStatus::NotExecuted {
             errno: libc::ENOENT
         }
     );

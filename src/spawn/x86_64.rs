@@ -6,14 +6,15 @@ use core::arch::asm;
 compile_error!("sortie runs on x86-64 Linux");
 
 /// Makes the system call `number`, a clone that gives the child a stack of its own, and has the
-/// child call `entry(argument)` there. Returns the child's pid or a negated errno.
+/// child call `entry(argument)` there. The last of `arguments` goes in the call's sixth place.
+/// Returns the child's pid or a negated errno.
 ///
 /// # Safety
 /// The arguments must be valid for the call, the stack must end on a multiple of 16, and `entry`
 /// must be fit to run on whatever the child shares with its parent.
 pub unsafe fn clone_onto_stack(
     number: usize,
-    arguments: [usize; 2],
+    arguments: [usize; 3],
     entry: unsafe extern "C" fn(usize) -> !,
     argument: usize,
 ) -> isize {
@@ -31,6 +32,7 @@ pub unsafe fn clone_onto_stack(
             inlateout("rax") number => result,
             in("rdi") arguments[0],
             in("rsi") arguments[1],
+            in("r9") arguments[2],
             in("r12") entry,
             in("r13") argument,
             out("rcx") _,
@@ -44,7 +46,7 @@ pub unsafe fn clone_onto_stack(
 ///
 /// # Safety
 /// The arguments must be valid for the call.
-pub unsafe fn syscall(number: usize, arguments: [usize; 5]) -> isize {
+pub unsafe fn syscall(number: usize, arguments: [usize; 6]) -> isize {
     let result;
     // SAFETY: by the caller's promise.
     unsafe {
@@ -56,6 +58,7 @@ pub unsafe fn syscall(number: usize, arguments: [usize; 5]) -> isize {
             in("rdx") arguments[2],
             in("r10") arguments[3],
             in("r8") arguments[4],
+            in("r9") arguments[5],
             out("rcx") _,
             out("r11") _,
             options(nostack),

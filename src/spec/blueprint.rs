@@ -9,29 +9,81 @@ use serde::{Deserialize, Serialize};
 pub struct Blueprint {
     /// A kind that is not listed is shared with the launcher.
     pub namespaces: BTreeMap<Namespace, Membership>,
+    /// With maps and no user namespace among the others, the child enters one last. It makes its
+    /// mounts as the launcher, and that user namespace has no power over the other namespaces.
     pub uid_map: Vec<IdMap>,
     pub gid_map: Vec<IdMap>,
     /// Seconds and nanoseconds by clock (`monotonic`, `boottime`), for a new time namespace.
     pub time_offsets: BTreeMap<String, (i64, u32)>,
-    pub root: Root,
+    pub base: Base,
     pub root_read_only: bool,
     pub root_propagation: Option<Propagation>,
-    /// Made in the root before anything is mounted there.
-    pub skeleton: Vec<Entry>,
-    /// In order.
+    /// Written into a root that is a tmpfs.
+    pub files: Vec<(PathBuf, String)>,
+    /// In order, after those of the base.
     pub mounts: Vec<Mount>,
-    /// Made after the mounts, with the usual links in `/dev`. Empty if `/dev` is a bind mount.
-    pub nodes: Vec<Node>,
     pub masked_paths: Vec<PathBuf>,
     pub read_only_paths: Vec<PathBuf>,
     pub hostname: Option<String>,
     pub domainname: Option<String>,
     /// By dotted name.
     pub sysctls: BTreeMap<String, String>,
+    /// Any user may listen on a low port and send a ping, where the host lets that be set.
+    pub open_network: bool,
+    /// A working directory that has to be made belongs to the process's user.
+    pub owns_cwd: bool,
     pub process: Process,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// The part of a container's tree of mounts that is tied to none of its other namespaces, and so
+/// can be made before the container is asked for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Base {
+    pub root: Root,
+    /// Made in the root before anything is mounted there.
+    pub skeleton: Vec<Entry>,
+    /// In order.
+    pub mounts: Vec<Mount>,
+    /// Made after the mounts, with the usual links in `/dev`. Empty if `/dev` is a bind mount.
+    pub nodes: Vec<Node>,
+}
+
+impl Blueprint {
+    pub fn makes(&self, kind: Namespace) -> bool {
+        self.namespaces.get(&kind) == Some(&Membership::New)
+    }
+
+    /// See [`uid_map`](Self::uid_map).
+    pub fn enters_user_namespace_last(&self) -> bool {
+        !self.uid_map.is_empty() && !self.namespaces.contains_key(&Namespace::User)
+    }
+
+    /// Whether one of its users is uid 0 of the launcher's user namespace.
+    pub fn can_be_hosts_root(&self) -> bool {
+        self.uid_map.is_empty() || self.uid_map.iter().any(|range| range.host == 0)
+    }
+
+    /// The ids that the child must use for these while it makes its mounts.
+    pub fn ids_while_mounting(&self, uid: u32, gid: u32) -> (u32, u32) {
+        match self.enters_user_namespace_last() {
+            true => (
+                IdMap::to_host(&self.uid_map, uid).unwrap_or(uid),
+                IdMap::to_host(&self.gid_map, gid).unwrap_or(gid),
+            ),
+            false => (uid, gid),
+        }
+    }
+
+    /// The container's root user, or its process's where root is not mapped.
+    pub fn owner(&self) -> (u32, u32) {
+        match IdMap::to_host(&self.uid_map, 0).zip(IdMap::to_host(&self.gid_map, 0)) {
+            Some(_) => (0, 0),
+            None => (self.process.uid, self.process.gid),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Namespace {
     User,
     Pid,
@@ -72,6 +124,17 @@ pub struct IdMap {
     pub size: u32,
 }
 
+impl IdMap {
+    /// An empty map is that of a container without a user namespace.
+    pub fn to_host(map: &[Self], id: u32) -> Option<u32> {
+        let through = |range: &Self| {
+            let offset = id.checked_sub(range.container)?;
+            (range.host.checked_add(offset)).filter(|_| offset < range.size)
+        };
+        (map.iter().find_map(through)).or(map.is_empty().then_some(id))
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Root {
     /// An empty tmpfs, for the skeleton and the mounts to fill.
@@ -79,18 +142,28 @@ pub enum Root {
     Empty,
     /// A host directory as it is, with what is mounted below it.
     Directory(PathBuf),
-    /// Host directories, topmost first, under a writable layer that is never synced.
-    Overlay { lower: Vec<PathBuf>, upper: Upper },
+    Overlay(Overlay),
 }
 
-/// A host directory for the `upper` and `work` directories of an overlay.
+/// Read-only layers under a writable one that is never synced. That one is in the container's
+/// scratch folder, as [`UPPER`] and [`WORK`], beside the topmost read-only layer, [`TOP`].
 #[derive(Clone, Debug, PartialEq)]
-pub enum Upper {
-    /// Both exist in it.
-    Disk(PathBuf),
-    /// It cannot hold them, so the child makes them on a tmpfs that it mounts there.
-    Memory(PathBuf),
+pub struct Overlay {
+    /// The host directory that holds the layers.
+    pub store: PathBuf,
+    /// Relative to the store, topmost first.
+    pub layers: Arc<[PathBuf]>,
+    /// The layers show their files' owners through the container's id maps.
+    pub idmapped: bool,
+    /// The scratch folder cannot hold the writable layer, so a tmpfs does.
+    pub in_memory: bool,
+    /// One layer cannot lie within another, so a root that holds the scratch folder has no [`TOP`].
+    pub has_top: bool,
 }
+
+pub const UPPER: &str = "upper";
+pub const WORK: &str = "work";
+pub const TOP: &str = "top";
 
 /// A path inside the root, whose parent an earlier entry made.
 #[derive(Clone, Debug, PartialEq)]
@@ -106,7 +179,8 @@ pub struct Mount {
     pub source: Source,
     /// `MOUNT_ATTR_*` bits for this mount alone.
     pub attributes: Attributes,
-    /// `MOUNT_ATTR_*` bits for this mount and all below it.
+    /// `MOUNT_ATTR_*` bits for this mount and all below it. `MOUNT_ATTR_IDMAP` is for a bind, and
+    /// stands for the maps of a user namespace that is entered last.
     pub recursive_attributes: Attributes,
     /// Private and recursive unless given.
     pub propagation: Option<Propagation>,
@@ -129,6 +203,10 @@ pub enum Source {
         base: PathBuf,
         path: PathBuf,
     },
+    /// A bind of this directory in the container's scratch folder.
+    Scratch(&'static str),
+    /// A bind of the target onto itself, which stays writable in a read-only root.
+    Itself,
     /// Changes the mount that is at the target. With `options`, also its file system.
     Remount {
         options: Option<Vec<String>>,
@@ -173,7 +251,7 @@ pub enum PropagationKind {
     Unbindable,
 }
 
-/// A device node or FIFO.
+/// A device node, a FIFO, or a directory to mount on.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Node {
     pub path: PathBuf,
@@ -188,6 +266,18 @@ pub struct Node {
 }
 
 impl Node {
+    pub fn directory(path: impl Into<PathBuf>) -> Self {
+        let (path, host_path, mode) = (path.into(), PathBuf::new(), libc::S_IFDIR | 0o755);
+        Self {
+            path,
+            host_path,
+            mode,
+            major: 0,
+            minor: 0,
+            uid: 0,
+            gid: 0,
+        }
+    }
     /// The nodes that every container gets.
     pub fn standard() -> impl Iterator<Item = Self> {
         let nodes = [
@@ -211,8 +301,7 @@ impl Node {
 }
 
 /// A command and all that restricts it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Process {
     /// The first is looked up in the `PATH` of `env` unless it has a slash.
     pub args: Vec<String>,
@@ -241,8 +330,21 @@ pub struct Process {
     pub memory_policy: Option<MemoryPolicy>,
 }
 
+impl Process {
+    /// The capabilities that it has, or can get by executing a program.
+    pub fn attainable_capabilities(&self) -> u64 {
+        let sets = self.capabilities;
+        let by_exec = if self.no_new_privileges {
+            0
+        } else {
+            sets.bounding | sets.inheritable
+        };
+        sets.permitted | sets.ambient | by_exec
+    }
+}
+
 /// A bit for each capability's number.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Capabilities {
     pub bounding: u64,
     pub effective: u64,
@@ -251,7 +353,7 @@ pub struct Capabilities {
     pub ambient: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rlimit {
     /// An `RLIMIT_*` number.
     pub resource: u32,
@@ -267,7 +369,7 @@ pub struct TerminalSize {
 }
 
 /// A compiled seccomp program.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Filter {
     /// Each is a `sock_filter`, read as one little-endian word.
     pub instructions: Vec<u64>,
@@ -276,7 +378,7 @@ pub struct Filter {
 }
 
 /// The fields of `sched_attr`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Scheduler {
     pub policy: u32,
     pub flags: u64,
@@ -288,7 +390,7 @@ pub struct Scheduler {
 }
 
 /// The arguments of `set_mempolicy`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MemoryPolicy {
     /// The mode with its flags.
     pub mode: u32,

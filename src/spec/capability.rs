@@ -94,7 +94,7 @@ pub fn parse(name: &str) -> Result<u64, ValueError> {
 }
 
 /// `DEFAULT` after `--cap-add` and `--cap-drop`. As in Docker, a name outranks `ALL`.
-pub fn adjusted(add: &[String], drop: &[String]) -> Result<u64, String> {
+pub fn adjusted(add: &[String], drop: &[String]) -> Result<u64, ValueError> {
     let (added_all, added) = split_all(add)?;
     let (dropped_all, dropped) = split_all(drop)?;
     Ok(match (added_all, dropped_all) {

@@ -121,6 +121,8 @@ pub enum State {
     Queued,
     Provisioning,
     Isolating,
+    /// It has all but its process, and waits to be started.
+    Created,
     Starting,
     Running,
     Destroying,
@@ -161,6 +163,8 @@ pub enum Limit {
 pub enum Recycled {
     Cgroup,
     NetworkNamespace,
+    /// The mounts of its root and of `/dev`.
+    Root,
 }
 
 /// How a process ended, as the kernel reported it.

@@ -44,7 +44,7 @@ impl Ulimit {
         let amount = |text: &str| match (name, text.trim()) {
             (_, "unlimited" | "-1") => Ok(-1),
             ("as" | "core" | "data" | "fsize" | "memlock" | "msgqueue" | "rss" | "stack", size) => {
-                Size::parse(size).map(|Size(bytes)| bytes as i64)
+                size.parse().map(|Size(bytes)| bytes as i64)
             }
             (_, number) => number.parse().or_else(|_| match number.parse() {
                 Ok(Span(time)) if name == "cpu" && time.subsec_nanos() == 0 => {

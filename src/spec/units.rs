@@ -19,15 +19,9 @@ fn number_and_unit(text: &str) -> (&str, &str) {
 }
 
 impl FromStr for Size {
-    type Err = String;
+    type Err = ValueError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        Ok(Self::parse(text)?)
-    }
-}
-
-impl Size {
-    pub fn parse(text: &str) -> Result<Self, ValueError> {
+    fn from_str(text: &str) -> Result<Self, ValueError> {
         let invalid = || ValueError::Size(text.into());
         let (number, unit) = number_and_unit(text);
         let shift = match unit.to_ascii_lowercase().as_str() {

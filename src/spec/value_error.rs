@@ -33,9 +33,3 @@ pub enum ValueError {
     #[error("{0:?} is not a capability: did you mean {1}?")]
     MisspelledCapability(String, &'static str),
 }
-
-impl From<ValueError> for String {
-    fn from(error: ValueError) -> Self {
-        error.to_string()
-    }
-}

@@ -30,7 +30,8 @@ fn exec(rig: &Rig, args: &[&str]) -> Output {
 fn a_command_has_the_containers_namespaces_limits_and_restrictions() {
     let rig = Rig::new();
     let mut server = rig.serve(&["--engines", "1"]);
-    let look = "for n in /proc/self/ns/*; do readlink $n; done; cat /proc/self/cgroup; id; pwd; \
+    // Its cgroup namespace is another that shows the same.
+    let look = "for n in /proc/self/ns/[!c]*; do readlink $n; done; cat /proc/self/cgroup; id; pwd; \
         grep -E '^(Cap|Seccomp:|NoNew|Umask)' /proc/self/status; ulimit -n; echo $A; ls /proc/self/fd /";
     let specs = [
         json!({"user": "1000:1000", "cwd": "/tmp"}),
@@ -56,6 +57,62 @@ fn a_command_has_the_containers_namespaces_limits_and_restrictions() {
         server.kill_all();
         server.start();
     }
+}
+
+#[test]
+fn a_timeout_ends_all_that_the_command_started_and_nothing_else() {
+    let rig = Rig::new();
+    let server = serve_one(&rig, json!({}));
+    let script = "setsid sleep 601 >/dev/null 2>&1 &";
+    exec(&rig, &["job", "sh", "-c", script]).ok();
+    let script = "(setsid sleep 602 &); echo started; sleep 602 | cat";
+    let command = json!({"command": ["sh", "-c", script]});
+    let answer = wait_for("a command that gets as far as its output", || {
+        let answer = server
+            .on("POST", "job/exec?timeout=500ms", command.clone())
+            .is(200);
+        (answer["stdout"] == "started\n").then_some(answer)
+    });
+    assert_has(
+        &answer,
+        json!({"timed_out": true, "signal": 9, "out_of_memory": false}),
+    );
+    let left = || {
+        exec(
+            &rig,
+            &[
+                "job",
+                "sh",
+                "-c",
+                "cat /proc/[0-9]*/cmdline | tr '\\0' '\\n' | grep -x '60[12]'",
+            ],
+        )
+        .stdout
+    };
+    wait_until("only the earlier command's child to be left", || {
+        left() == "601\n"
+    });
+}
+
+#[test]
+fn a_command_that_is_killed_for_memory_says_so() {
+    let rig = Rig::new();
+    let server = serve_one(&rig, json!({"limits": {"memory": "20m"}}));
+    let greedy = ["dd", "if=/dev/zero", "of=/dev/null", "bs=100M", "count=1"];
+    let answer = server
+        .on("POST", "job/exec", json!({"command": greedy}))
+        .is(200);
+    assert_has(&answer, json!({"signal": 9, "out_of_memory": true}));
+    exec(&rig, &[&["job"][..], &greedy].concat()).fails(137, "killed for memory");
+    let answer = server.on(
+        "POST",
+        "job/exec",
+        json!({"command": ["sh", "-c", "kill -9 $$"]}),
+    );
+    assert_has(
+        &answer.is(200),
+        json!({"signal": 9, "out_of_memory": false}),
+    );
 }
 
 #[test]
@@ -131,7 +188,7 @@ fn a_client_that_reads_nothing_does_not_hold_up_the_containers_end() {
     server.on("POST", "job/stop", Value::Null);
     assert_eq!(server.wait("job")["state"], "finished");
     std::io::copy(client.stdout.as_mut().unwrap(), &mut std::io::sink()).unwrap();
-    assert_eq!(client.wait().unwrap().code(), Some(137));
+    assert_eq!(client.wait().unwrap().code(), Some(143));
     exec(&rig, &["job", "true"]).fails(125, "finished");
 }
 
@@ -143,7 +200,7 @@ fn one_request_runs_a_command_and_gives_its_output() {
     let body = json!({"command": ["sh", "-c", "cat; echo b >&2; exit 3"], "stdin": "a"});
     let expected = json!({
         "exit_code": 3, "signal": null, "error": null, "stdout": "a", "stderr": "b\n",
-        "output_complete": true, "timed_out": false,
+        "output_complete": true, "timed_out": false, "out_of_memory": false,
     });
     assert_eq!(post("", body).is(200), expected);
     let flood = post(

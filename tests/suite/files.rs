@@ -1,11 +1,8 @@
 //! `fetch` and `collect` around real containers.
 
-use std::{ffi::CString, fs, os::fd::AsRawFd};
+use std::fs;
 
-use rustix::{
-    mount::{MountFlags, UnmountFlags, mount, unmount},
-    process::Signal,
-};
+use rustix::process::Signal;
 
 use crate::{harness::*, images::mock::*};
 
@@ -139,17 +136,8 @@ fn a_stop_ends_a_stalled_download() {
 #[test]
 fn fetches_from_a_file_system_that_hangs_hold_up_no_other_job_and_can_be_stopped() {
     let rig = Rig::new();
-    let device = fs::File::options()
-        .read(true)
-        .write(true)
-        .open("/dev/fuse")
-        .unwrap();
-    let options = format!(
-        "fd={},rootmode=40000,user_id=0,group_id=0",
-        device.as_raw_fd()
-    );
-    let (hung, options) = (rig.mkdir("hung"), CString::new(options).unwrap());
-    mount("hung", &hung, "fuse", MountFlags::empty(), &*options).unwrap();
+    let mounted = rig.hung();
+    let hung = &mounted.path;
     let server = rig.serve(&["--engines", "1"]);
     let stuck = Vec::from_iter((0..10).map(|number| format!("stuck{number}")));
     for id in &stuck {
@@ -172,8 +160,7 @@ fn fetches_from_a_file_system_that_hangs_hold_up_no_other_job_and_can_be_stopped
         server.on("POST", &format!("{id}/stop"), Value::Null);
         assert_has(&server.wait(id), json!({"outcome": "stopped"}));
     }
-    drop(device);
-    unmount(&hung, UnmountFlags::DETACH).unwrap();
+    drop(mounted);
 }
 
 #[test]

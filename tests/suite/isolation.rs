@@ -68,6 +68,79 @@ fn nothing_but_its_own_files_can_be_written() {
 }
 
 #[test]
+fn its_root_cannot_change_the_files_that_the_whole_host_shares() {
+    let rig = Rig::new();
+    // Each file is given the mode or owner that it has, so a success would do no harm.
+    let script = |files| {
+        format!(
+            "for file in {files}; do test -L $file && continue; test -c $file && continue
+            chmod $(stat -c %a $file) $file 2>/dev/null && echo mode $file
+            chown --reference=$file $file 2>/dev/null && echo owner $file
+        done; true"
+        )
+    };
+    let shared = "/proc/[a-z]* /proc/tty/* /proc/sysvipc/* /proc/driver/*";
+    assert_eq!(sh(&rig, &[], &script(format!("{shared} /proc/net/*"))), "");
+    // These leave it the host's root. `/proc` cannot be id-mapped.
+    for flags in [
+        ["--cap-add", "net_admin"],
+        ["--network", "host"],
+        ["-v", "/proc/sys:/v:ro"],
+    ] {
+        let seen = sh(
+            &rig,
+            &flags,
+            &format!("echo $(cat /proc/self/uid_map); {}", script(shared.into())),
+        );
+        assert_eq!(seen, "0 0 4294967295\n", "{flags:?}");
+    }
+}
+
+#[test]
+fn files_have_the_same_owners_inside_and_out() {
+    let rig = Rig::new();
+    let rootfs = rig.rootfs();
+    rig.shell(
+        "mkdir v; touch v/root v/user rootfs/user; chown 7:8 v/user rootfs/user; chmod 700 v",
+    )
+    .ok();
+    let script = "touch /v/made /sandbox/made /made /v/given; chown 5:0 /v/given; chown 9 /dev/stdout
+        stat -c %u:%g /bin/busybox /user /v/root /v/user /v/made /made /sandbox /dev/null /dev/shm /t";
+    let mounts = json!([{"source": rig.path("v"), "target": "/v"}]);
+    let tmpfs = json!([{"target": "/t", "options": ["uid=0,gid=4"]}]);
+    let status = rig.launch(json!({"command": ["sh", "-ec", script], "rootfs": rootfs, "mounts": mounts, "tmpfs": tmpfs}));
+    assert_eq!(
+        log(&status, "stdout").replace('\n', " "),
+        "0:0 7:8 0:0 7:8 0:0 0:0 0:0 0:0 0:0 0:4 ",
+        "{}",
+        log(&status, "stderr")
+    );
+    let outside = format!(
+        "stat -c %u:%g v/made v/given {}/made",
+        status["sandbox_path"].as_str().unwrap()
+    );
+    assert_eq!(rig.shell(&outside).ok(), "0:0\n5:0\n0:0\n");
+}
+
+#[test]
+fn its_ulimits_are_the_same_whoever_starts_sortie() {
+    let rig = Rig::new();
+    let seen = |limits| {
+        rig.shell(&format!("{limits} sortie run cat /proc/self/limits"))
+            .ok()
+    };
+    let usual = seen("");
+    assert_eq!(
+        seen("ulimit -Ss 1024 -Sn 300 -Sc unlimited -Sf 100000 -Su 5000 -St 1000;"),
+        usual
+    );
+    assert!(
+        usual.contains("Max stack size            8388608"),
+        "{usual}"
+    );
+}
+
+#[test]
 fn files_that_the_caller_redirects_cannot_be_changed_through_their_descriptors() {
     let rig = Rig::new();
     let input = "line\n".repeat(100_000);
@@ -110,13 +183,13 @@ fn another_containers_processes_can_be_neither_seen_nor_signalled() {
 }
 
 #[test]
-fn every_namespace_but_the_users_is_its_own() {
+fn no_namespace_is_the_hosts() {
     let rig = Rig::new();
     let script = "cd /proc/self/ns; readlink cgroup ipc mnt net pid uts user";
     let (inside, outside) = (sh(&rig, &[], script), rig.shell(script).ok());
     let shared = inside.lines().filter(|line| outside.contains(line));
     let shared: Vec<_> = shared.map(|line| &line[..4]).collect();
-    assert_eq!(shared, ["user"]);
+    assert_eq!(shared, [""; 0]);
     assert_eq!(sh(&rig, &[], "grep -v ':/$' /proc/self/cgroup || true"), "");
 }
 
@@ -171,8 +244,10 @@ fn it_has_few_capabilities_and_can_gain_none() {
     let script =
         "echo $(grep -E '^(Cap(Eff|Bnd|Amb)|NoNewPrivs|Seccomp):' /proc/self/status | cut -f2)";
     for (flags, effective, bounding) in [
-        (&[][..], 0xa004_05fb_u64, 0xa004_05fb_u64),
-        (&["-u", "1000"], 0, 0xa004_05fb),
+        // `NET_RAW` is only in the bounding set, so that a program that asks for it can start.
+        (&[][..], 0xa004_05fb_u64, 0xa004_25fb_u64),
+        (&["-u", "1000"], 0, 0xa004_25fb),
+        (&["--cap-drop", "net_raw"], 0xa004_05fb, 0xa004_05fb),
         (
             &["--cap-drop", "all", "--cap-add", "net_raw"],
             0x2000,

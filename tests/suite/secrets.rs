@@ -18,6 +18,22 @@ fn assert_redacted(text: &str) {
 }
 
 #[test]
+fn the_status_of_a_run_has_no_secrets() {
+    let rig = Rig::new();
+    let url = spec("a")["fetch"][0]["url"].as_str().unwrap().to_owned();
+    let ran = rig.run(&[
+        "--json",
+        "-e",
+        &format!("TOKEN={SECRET}"),
+        "--fetch",
+        &url,
+        "true",
+    ]);
+    assert_redacted(&ran.status.to_string());
+    assert_redacted(&format!("{}{}", ran.stdout, ran.stderr));
+}
+
+#[test]
 fn results_of_a_batch_have_no_secrets_and_inspect_has_them() {
     let rig = Rig::new();
     let file = rig.batch_file(&[spec("a")]);

@@ -91,7 +91,7 @@ impl Policy {
             Ok(Lookup::Finished(_) | Lookup::Damaged(_)) => {}
         }
         let (directory, id) = (directory.clone(), id.clone());
-        match tokio::task::spawn_blocking(move || engine::forget(&directory, &id)).await {
+        match crate::spawn::off_thread(move || engine::forget(&directory, &id)).await {
             Ok(Ok(())) => Verdict::Launch,
             Ok(Err(failure)) => Verdict::Refuse(failure.message),
             Err(error) => Verdict::Refuse(error.to_string()),

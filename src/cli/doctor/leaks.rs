@@ -18,7 +18,7 @@ use super::kernel_file;
 use crate::{
     cgroup::{Parent, Tree},
     cli::{Error, Result, sweep},
-    journal::{Directory, EngineName, Lookup, Role, Seat},
+    journal::{Directory, EngineDirectory, EngineName, Lookup, Role},
     network::bridge_leases,
     rootfs::remove_tree,
     spec::Id,
@@ -56,7 +56,7 @@ pub struct Leak {
 }
 
 pub fn is_dead(directory: &Directory, name: &EngineName) -> bool {
-    matches!(Seat::take_existing(directory, name), Ok(Some(_)))
+    matches!(EngineDirectory::take_existing(directory, name), Ok(Some(_)))
 }
 
 pub fn find(directory: &Directory, parent: &Parent) -> Vec<Leak> {

@@ -11,7 +11,7 @@ use clap::Args;
 use super::{directory_of, unknown};
 use crate::{
     cli::{Error, Global, Result, client::live},
-    journal::{Directory, Lookup, Role, Seat},
+    journal::{Directory, EngineDirectory, Lookup, Role},
     output::{Stream, Tail},
     spec::Id,
 };
@@ -105,7 +105,7 @@ impl Logs {
 fn may_write(directory: &Directory, id: &Id) -> bool {
     match directory.lookup(id) {
         Ok(Lookup::Live(Some(owner))) if owner.role() == Role::Foreground => {
-            matches!(Seat::take_existing(directory, &owner), Ok(None))
+            matches!(EngineDirectory::take_existing(directory, &owner), Ok(None))
         }
         found => matches!(found, Ok(Lookup::Live(_)) | Err(_)),
     }

@@ -53,6 +53,9 @@ pub enum Control {
 pub struct Ending {
     pub exit_code: Option<i32>,
     pub signal: Option<i32>,
+    /// The kernel killed it for memory.
+    #[serde(default)]
+    pub out_of_memory: bool,
     /// Why the command did not run.
     pub error: Option<Failure>,
 }

@@ -4,10 +4,10 @@ mod frame;
 mod start;
 mod terminal;
 
-use std::{cell::RefCell, io, rc::Rc};
+use std::{cell::RefCell, io, rc::Rc, sync::Arc};
 
 use bytes::Bytes;
-use rustix::event::{PollFd, PollFlags};
+
 use tokio::{
     net::{
         UnixStream,
@@ -16,35 +16,38 @@ use tokio::{
     sync::{Mutex, Semaphore, mpsc},
 };
 
-use self::start::Streams;
+use self::start::{Command, Streams};
 pub use self::{
     frame::{CHUNK_BYTES, Control, Ending, Frame, UPGRADE},
     terminal::resize,
 };
 use super::protocol::{Reason, Refusal};
 use crate::{
+    cgroup::Cgroup,
+    launch::{Resources, Running},
     ring::Fd,
-    spawn::{Child, Placement},
-    spec::{ExecSpec, Exit, blueprint::Process},
+    spawn::Child,
+    spec::{ExecSpec, Exit, Signal, Spec, blueprint::Process},
 };
 
 /// How many commands an engine runs at once. Each takes five descriptors.
 const MAX_COMMANDS: usize = 256;
 static COMMANDS: Semaphore = Semaphore::const_new(MAX_COMMANDS);
-/// The most that a pipe holds. More than this, after the command's end, is from its children.
-const LEFTOVER_BYTES: usize = 1 << 20;
 
 /// A running container, as far as a further command needs it.
 pub struct Target {
-    pub first: Rc<Child>,
-    pub placement: Placement,
+    pub resources: Rc<Resources>,
+    pub running: Rc<Running>,
+    pub spec: Arc<Spec>,
+    pub cgroup: Rc<Cgroup>,
     /// The container's own, with all its restrictions.
     pub process: Process,
     /// Keeps a pause waiting.
-    pub starting: Rc<()>,
+    pub arrival: Rc<()>,
 }
 
-/// Serves the connection to its end. The command is killed if the client goes first.
+/// Serves the connection to its end. If the client goes first, or sends KILL, the command is killed
+/// with all that it has started.
 pub async fn serve(mut socket: UnixStream, target: Result<Target, Refusal>, spec: ExecSpec) {
     let (reader, writer) = socket.split();
     let client = Client(Mutex::new(writer));
@@ -79,9 +82,9 @@ async fn run(
     client: &Client<'_>,
 ) -> io::Result<()> {
     client.tell(Control::Accepted).await?;
-    let starting = target.starting.clone();
+    let arrival = target.arrival.clone();
     let started = start::start(target, &spec).await;
-    drop(starting);
+    drop(arrival);
     let (running, streams) = match started {
         Ok(started) => started,
         Err(failure) => {
@@ -93,7 +96,7 @@ async fn run(
             return client.tell(Control::Ended(ending)).await;
         }
     };
-    let child = &*running.0;
+    let child = &*running.child;
     let (input, stdout, stderr) = match streams {
         Streams::Terminal(master) => {
             let master = Rc::new(master);
@@ -120,13 +123,18 @@ async fn run(
             Exit::Code(code) => ending.exit_code = Some(code),
             Exit::Signal(signal) => ending.signal = Some(signal),
         }
+        ending.out_of_memory = ending.signal == Some(libc::SIGKILL) && running.saw_oom_kill().await;
         client.tell(Control::Ended(ending)).await
     };
-    tokio::select! {
+    let served = tokio::select! {
         ended = follow => ended,
-        gone = listen(reader, child, &input, queue) => gone,
+        gone = listen(reader, &running, &input, queue) => gone,
         gone = feed(&input, spec.stdin, queued, client) => gone,
+    };
+    if !child.has_ended() {
+        running.kill().await;
     }
+    served
 }
 
 enum Input {
@@ -155,14 +163,20 @@ impl Input {
 /// Ends only with the connection.
 async fn listen(
     mut reader: ReadHalf<'_>,
-    child: &Child,
+    command: &Command,
     input: &Input,
     queue: mpsc::Sender<Bytes>,
 ) -> io::Result<()> {
     loop {
         match (Frame::read(&mut reader).await?, input) {
             (Frame::Stdin(bytes), _) => queue.send(bytes).await.map_err(io::Error::other)?,
-            (Frame::Control(Control::Signal { signal }), _) => child.signal(signal)?,
+            (
+                Frame::Control(Control::Signal {
+                    signal: Signal::KILL,
+                }),
+                _,
+            ) => command.kill().await,
+            (Frame::Control(Control::Signal { signal }), _) => command.child.signal(signal)?,
             (Frame::Control(Control::Resize(size)), Input::Terminal(master)) => {
                 resize(master, size)
             }
@@ -188,8 +202,6 @@ async fn feed(
     Ok(())
 }
 
-/// Sends a stream until it ends, or until the command has ended and the stream is empty: a child
-/// that was left behind may hold it open.
 async fn pump(
     stream: Option<&Fd>,
     frame: fn(Bytes) -> Frame,
@@ -199,30 +211,9 @@ async fn pump(
     let Some(stream) = stream else {
         return Ok(());
     };
-    let mut leftover = LEFTOVER_BYTES;
-    while leftover > 0 {
-        let ended = tokio::select! {
-            biased;
-            _ = child.wait() => true,
-            ready = stream.poll(PollFlags::IN) => ready.map(|_| false)?,
-        };
-        if ended && !is_readable(stream) {
-            break;
-        }
-        // A terminal reports its end as an error.
-        let bytes = stream.read(CHUNK_BYTES).await.unwrap_or_default();
-        if bytes.is_empty() {
-            break;
-        }
-        if ended {
-            leftover = leftover.saturating_sub(bytes.len());
-        }
+    let mut output = child.output(stream);
+    while let Some(bytes) = output.next().await? {
         client.send(frame(bytes)).await?;
     }
     Ok(())
-}
-
-fn is_readable(stream: &Fd) -> bool {
-    let mut stream = [PollFd::new(stream, PollFlags::IN)];
-    rustix::event::poll(&mut stream, Some(&Default::default())) == Ok(1)
 }

@@ -1,14 +1,9 @@
 //! Starts a command in the namespaces and the cgroup of a running container.
 
 use std::{
-    collections::BTreeMap,
-    fs::{self, File},
     io,
-    os::{
-        fd::OwnedFd,
-        unix::{fs::MetadataExt, net::UnixStream},
-    },
-    path::{Path, PathBuf},
+    os::{fd::OwnedFd, unix::net::UnixStream},
+    path::Path,
     rc::Rc,
 };
 
@@ -19,13 +14,12 @@ use rustix::{
 
 use super::Target;
 use crate::{
+    cgroup::Cgroup,
+    launch::Descendants,
     ring::Fd,
     rootfs::exec_process,
-    spawn::{self, Child, Options, Plan, Shared},
-    spec::{
-        ExecSpec, Failure, Signal, Stage,
-        blueprint::{Blueprint, Namespace, Root},
-    },
+    spawn::{self, Abort, Leashed, Options},
+    spec::{ExecSpec, Failure, Stage},
 };
 
 /// The engine's ends of a command's streams.
@@ -34,82 +28,74 @@ pub enum Streams {
     Terminal(Fd),
 }
 
-/// Kills the command when it is dropped.
-pub struct Running(pub Rc<Child>);
+/// A command that runs.
+pub struct Command {
+    pub child: Leashed,
+    descendants: Descendants,
+    cgroup: Rc<Cgroup>,
+    oom_kills_before: Option<u64>,
+}
 
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.0.signal(Signal::KILL);
+impl Command {
+    /// With all that it has started.
+    pub async fn kill(&self) {
+        self.descendants.kill(&self.child).await
+    }
+
+    /// Whether the kernel has killed a process of the container for memory since it began.
+    pub async fn saw_oom_kill(&self) -> bool {
+        self.cgroup.count_oom_kills().await > self.oom_kills_before
     }
 }
 
 /// It must not be cancelled: a PID namespace cannot end while a process in it is unreaped.
-pub async fn start(target: Target, spec: &ExecSpec) -> Result<(Running, Streams), Failure> {
-    let (blueprint, mut options) = enter(target, spec)?;
-    if blueprint.process.terminal.is_some() {
+pub async fn start(target: Target, spec: &ExecSpec) -> Result<(Command, Streams), Failure> {
+    let (exec, root) = (
+        spec.clone(),
+        format!("/proc/{}/root", target.running.child().pid()),
+    );
+    let described = spawn::off_thread(move || {
+        exec_process(&target.spec, &target.process, &exec, Path::new(&root))
+    });
+    let mut process = described
+        .await
+        .map_err(Stage::Starting.cannot("start a thread"))??;
+    let mut options = Options {
+        placement: target.cgroup.placement()?,
+        ..Options::default()
+    };
+    let run = async |process, options| {
+        let oom_kills_before = target.cgroup.count_oom_kills().await;
+        let child = target
+            .running
+            .exec(process, options, true, &Abort::default())
+            .await?;
+        let descendants = Descendants::of(&child, target.running.child());
+        let (child, cgroup) = (Leashed::new(child), target.cgroup.clone());
+        Ok::<_, Failure>(Command {
+            child,
+            descendants,
+            cgroup,
+            oom_kills_before,
+        })
+    };
+    if let Some(size) = &mut process.terminal {
+        *size = spec.terminal_size.unwrap_or(*size);
         let (near, far) = UnixStream::pair().map_err(Stage::Starting.cannot("create a socket"))?;
         options.terminal_socket = Some(OwnedFd::from(far).into());
-        let running = run(&blueprint, options).await?;
+        let child = run(process, options).await?;
         let master = spawn::receive_descriptor(near).and_then(without_blocking);
-        let master = master.map_err(Stage::Starting.cannot("get the terminal"))?;
-        return Ok((running, Streams::Terminal(master)));
+        return Ok((
+            child,
+            Streams::Terminal(master.map_err(Stage::Starting.cannot("get the terminal"))?),
+        ));
     }
     let (streams, far_ends) = pipes().map_err(Stage::Starting.cannot("create a pipe"))?;
     options.stdio = far_ends.map(|end| Some(end.into()));
-    Ok((run(&blueprint, options).await?, streams))
-}
-
-fn enter(target: Target, spec: &ExecSpec) -> Result<(Blueprint, Options), Failure> {
-    let folder = PathBuf::from(format!("/proc/{}", target.first.pid()));
-    let joins = namespaces(&folder);
-    let process = exec_process(&target.process, spec, &folder.join("root"));
-    // Only if it still lives was the number its own when those files were opened.
-    if target.first.has_ended() {
-        return Err(Failure::new(Stage::Starting, "the container has ended"));
-    }
-    let joins = joins.map_err(Stage::Starting.cannot("open the container's namespaces"))?;
-    let mut blueprint = Blueprint {
-        process: process?,
-        ..Blueprint::default()
-    };
-    if let (Some(terminal), Some(size)) = (&mut blueprint.process.terminal, spec.terminal_size) {
-        *terminal = size;
-    }
-    if !joins.contains_key(&Namespace::Mount) {
-        blueprint.root = Root::Directory(folder.join("root"));
-    }
-    let options = Options {
-        placement: target.placement,
-        joins,
-        ..Options::default()
-    };
-    Ok((blueprint, options))
-}
-
-/// Those that differ from the engine's, since joining one's own user namespace is an error.
-fn namespaces(process: &Path) -> io::Result<BTreeMap<Namespace, Shared>> {
-    let mut joins = BTreeMap::new();
-    for (kind, name) in Namespace::FILES {
-        let own = match fs::metadata(format!("/proc/thread-self/ns/{name}")) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-            own => own?,
-        };
-        let theirs = File::open(process.join("ns").join(name))?;
-        if theirs.metadata()?.ino() != own.ino() {
-            joins.insert(kind, OwnedFd::from(theirs).into());
-        }
-    }
-    Ok(joins)
-}
-
-async fn run(blueprint: &Blueprint, options: Options) -> Result<Running, Failure> {
-    let plan = Plan::compile(blueprint, &options)?;
-    drop(options);
-    let child = Rc::new(spawn::spawn(plan).await?);
-    let running = Running(child.clone());
-    // However slow the client is, the container's end does not wait for it.
-    tokio::task::spawn_local(async move { child.wait().await });
-    Ok(running)
+    target
+        .resources
+        .give_to_root(options.stdio.iter().flatten());
+    Ok((run(process, options).await?, streams))
 }
 
 fn without_blocking(fd: OwnedFd) -> io::Result<Fd> {

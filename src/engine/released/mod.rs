@@ -2,7 +2,11 @@
 
 use std::{fs, path::Path};
 
-use super::ledger::Recovered;
+use super::{
+    format::Entry,
+    journal::Recovered,
+    protocol::{Greeting, Message, Request},
+};
 use crate::{
     journal::{Directory, Lookup, Replay},
     lifecycle::Step,
@@ -28,9 +32,40 @@ fn a_version_1_journal_gives_its_containers_with_all_they_hold() {
     assert_eq!(submitted.unwrap().limits.memory, Some(Size(64 << 20)));
     assert!(spec.ports.as_ref().unwrap()[0].contains(31005));
     let state = live.state.as_ref().unwrap();
-    assert_eq!(state.intent.step, Step::Run);
-    assert!(state.holdings.cgroup.is_some() && state.holdings.process.is_some());
+    assert_eq!(Step::from(state.intent.step), Step::Run);
+    assert!(state.resources.cgroup.is_some() && state.resources.process.is_some());
     assert!(live.process.as_ref().unwrap().seccomp.is_some());
+}
+
+/// Reads `json` as a `T` and writes it again.
+fn assert_keeps_its_form<T: serde::Serialize + serde::de::DeserializeOwned>(json: &str) {
+    let again = serde_json::to_value(serde_json::from_str::<T>(json).unwrap()).unwrap();
+    let mut released: serde_json::Value = serde_json::from_str(json).unwrap();
+    // It was always null, and is read as that when it is absent.
+    let process = released
+        .pointer_mut("/process/process")
+        .and_then(|it| it.as_object_mut());
+    process.map(|process| process.remove("seccomp"));
+    assert_eq!(again, released);
+}
+
+#[test]
+fn entries_and_messages_are_written_as_version_1_wrote_them() {
+    let journal = fs::read_to_string(format!("{V1}/journal")).unwrap();
+    journal
+        .lines()
+        .skip(1)
+        .for_each(|line| assert_keeps_its_form::<Entry>(&line[9..]));
+    for line in fs::read_to_string(format!("{V1}/protocol"))
+        .unwrap()
+        .lines()
+    {
+        match line.split_once(' ').unwrap() {
+            ("greeting", json) => assert_keeps_its_form::<Greeting>(json),
+            ("request", json) => assert_keeps_its_form::<Request>(json),
+            (_, json) => assert_keeps_its_form::<Message>(json),
+        }
+    }
 }
 
 #[test]

@@ -30,7 +30,7 @@ pub fn list(leases: &Path) -> impl Iterator<Item = (IpAddr, PathBuf)> + use<> {
 
 pub async fn free_blank(leases: PathBuf) -> io::Result<()> {
     let folder = leases.clone();
-    let blank = tokio::task::spawn_blocking(move || {
+    let blank = crate::spawn::off_thread(move || {
         let paths = list(&folder).map(|(_, path)| path);
         Vec::from_iter(paths.filter(|path| is_blank(path)))
     });

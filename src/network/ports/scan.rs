@@ -11,7 +11,6 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use tokio::task::spawn_blocking;
 
 use super::{
     Shared, Tenant,
@@ -78,7 +77,9 @@ impl Scanner {
         let (due, mut others): (Vec<_>, Vec<_>) =
             suspects.partition(|it| it.tenant.checked.get() != Some(it.revision));
 
-        let listeners = spawn_blocking(diag::listeners).await??.into_iter();
+        let listeners = crate::spawn::off_thread(diag::listeners)
+            .await??
+            .into_iter();
         let checked = listeners.filter(|it| shared.checked.is_none_or(|on| on.contains(it.port)));
         let all: ByInode = checked.map(|it| (it.inode, it)).collect();
         self.round += 1;
@@ -130,7 +131,7 @@ async fn search(
     )
     .await;
     let walk = move || pids.iter().map(|pids| holders::sockets(pids)).collect();
-    let held: Vec<HashSet<u32>> = spawn_blocking(walk).await?;
+    let held: Vec<HashSet<u32>> = crate::spawn::off_thread(walk).await?;
     for (suspect, inodes) in suspects.iter().zip(&held) {
         let held = inodes.iter().filter_map(|inode| listeners.get(inode));
         let forbidden: Vec<_> = held.filter(|it| suspect.tenant.is_news(it)).collect();
@@ -151,7 +152,7 @@ impl Suspect<'_> {
     async fn confirm(&self, mut forbidden: Vec<&Listener>) -> io::Result<()> {
         let pids = holders::processes(&self.tenant.cgroup).await;
         let walk = move || &holders::sockets(&pids) - &holders::sockets(&[std::process::id()]);
-        let held = spawn_blocking(walk).await?;
+        let held = crate::spawn::off_thread(walk).await?;
         forbidden.retain(|listener| held.contains(&listener.inode));
         forbidden.sort_by_key(|listener| listener.port);
         if self.tenant.revision.get() == self.revision {

@@ -34,7 +34,9 @@ impl<S: Send + Sync> FromRequestParts<S> for Container {
         };
         let text = Path::<String>::from_request_parts(parts, state).await;
         let Path(text) = text.map_err(|_| code.because("the id in the path is not UTF-8"))?;
-        text.parse().map(Self).map_err(|why| code.because(why))
+        text.parse()
+            .map(Self)
+            .map_err(|why| code.because(why.to_string()))
     }
 }
 

@@ -42,7 +42,7 @@ impl Events {
         let read = match read {
             Ok(read) => read,
             Err((path, end)) => {
-                let job = tokio::task::spawn_blocking(move || render_file(&path, cursor, end));
+                let job = crate::spawn::off_thread(move || render_file(&path, cursor, end));
                 job.await.unwrap_or_else(|error| Err(error.into()))
             }
         };

@@ -7,17 +7,24 @@
 
 /// Takes [`EXEC_STEP`] and an errno if the command cannot be executed; closed once it was.
 pub const REPORT_FD: usize = 3;
-/// A file whose *length* is the init's note, since that needs no free block on the disk.
-pub const NOTE_FD: usize = 4;
+/// A file whose *length* is the init's status, since that needs no free block on the disk.
+pub const STATUS_FD: usize = 4;
 /// In a report, in place of a step's index.
 pub const EXEC_STEP: u32 = u32::MAX;
 
 /// The command is about to be started.
-pub const NOTE_STARTED: usize = 1;
+pub const STATUS_STARTED: usize = 1;
 /// Plus the command's wait status.
-pub const NOTE_ENDED: usize = 2;
+pub const STATUS_ENDED: usize = 2;
 /// Plus the errno of a command that could not be executed.
-pub const NOTE_NOT_EXECUTED: usize = 0x2_0000;
+pub const STATUS_NOT_EXECUTED: usize = 0x2_0000;
+
+/// A signal that is queued with one of these as its value goes to more than the command. The signal
+/// itself is in the value's second byte, since the init could not take a STOP.
+pub const TO_GROUP: usize = 1;
+pub const TO_ALL: usize = 2;
+/// To all, and the init then outlives the command for as long as any of them does.
+pub const TO_END_ALL: usize = 3;
 
 const ENOENT: usize = 2;
 const EACCES: usize = 13;

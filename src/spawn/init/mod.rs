@@ -1,4 +1,4 @@
-//! The engine's side of the init: the program as a sealed file, and the note that it leaves.
+//! The engine's side of the init: the program as a sealed file, and the exit status file that it leaves.
 
 pub(super) mod contract;
 
@@ -9,7 +9,7 @@ use std::{
 };
 
 use crate::spec::Exit;
-use contract::{NOTE_ENDED, NOTE_NOT_EXECUTED, NOTE_STARTED};
+use contract::{STATUS_ENDED, STATUS_NOT_EXECUTED, STATUS_STARTED};
 
 const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 
@@ -23,9 +23,21 @@ pub(super) fn program() -> io::Result<Arc<OwnedFd>> {
     Ok(SEALED.get_or_init(|| sealed.into()).clone())
 }
 
+/// Whom an init passes a signal on to.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(usize)]
+pub enum Reach {
+    Command = 0,
+    /// The command's process group.
+    Group = contract::TO_GROUP,
+    All = contract::TO_ALL,
+    /// All, who then have until the kill to end, also if the command ends first.
+    EndAll = contract::TO_END_ALL,
+}
+
 /// How far an init got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Note {
+pub enum InitStatus {
     /// It never ran, and so neither did the command.
     Blank,
     /// If it is gone, it was killed, and the kernel killed the command with it.
@@ -36,17 +48,17 @@ pub enum Note {
     },
 }
 
-impl Note {
+impl InitStatus {
     /// From the length of the file that the init was given.
     pub fn from_length(length: u64) -> Self {
         match length as usize {
             0 => Self::Blank,
-            NOTE_STARTED => Self::Started,
-            ended @ NOTE_ENDED..NOTE_NOT_EXECUTED => {
-                Self::Ended(Exit::from_wait_status((ended - NOTE_ENDED) as i32))
+            STATUS_STARTED => Self::Started,
+            ended @ STATUS_ENDED..STATUS_NOT_EXECUTED => {
+                Self::Ended(Exit::from_wait_status((ended - STATUS_ENDED) as i32))
             }
             failed => Self::NotExecuted {
-                errno: (failed - NOTE_NOT_EXECUTED) as i32,
+                errno: (failed - STATUS_NOT_EXECUTED) as i32,
             },
         }
     }

@@ -1,4 +1,4 @@
-//! PID 1 of a container: starts the command, forwards signals to it, reaps orphans, and notes the
+//! PID 1 of a container: starts the command, forwards signals to it, reaps orphans, and records the
 //! command's true status. `build.rs` compiles it on its own, with no libc.
 //!
 //! It starts with every signal blocked, so none is lost and none can end it.
@@ -38,6 +38,7 @@ const SIGTERM: isize = 15;
 const SIGCHLD: isize = 17;
 const CLONE_VM_VFORK: usize = 0x4100;
 const F_SETFD: usize = 2;
+const SI_QUEUE: usize = -1i32 as u32 as usize;
 const PR_SET_DUMPABLE: usize = 4;
 const PR_SET_NAME: usize = 15;
 const SECCOMP_SET_MODE_FILTER: usize = 1;
@@ -53,7 +54,7 @@ macro_rules! call {
     ($number:expr, $a:expr, $b:expr, $c:expr) => { call!($number, $a, $b, $c, 0) };
     ($number:expr, $a:expr, $b:expr, $c:expr, $d:expr) => {
         // SAFETY: every use passes numbers, or pointers to live values of the type that is expected.
-        unsafe { x86_64::syscall($number, [$a as usize, $b as usize, $c as usize, $d as usize, 0]) }
+        unsafe { x86_64::syscall($number, [$a as usize, $b as usize, $c as usize, $d as usize, 0, 0]) }
     };
 }
 
@@ -73,16 +74,17 @@ unsafe extern "C" fn main(stack: *const usize) -> ! {
     // SAFETY: the kernel puts there the count, the arguments, a null and the environment.
     let (count, name, arguments, settings) =
         unsafe { (*stack, *stack.add(1), stack.add(2), stack.add(2 + *stack)) };
-    // Keeps the job away from the note.
+    // Keeps the job away from the exit status file.
     call!(PRCTL, PR_SET_DUMPABLE, 0);
     call!(PRCTL, PR_SET_NAME, name);
-    call!(FTRUNCATE, NOTE_FD, NOTE_STARTED);
+    call!(FTRUNCATE, STATUS_FD, STATUS_STARTED);
     if count < 2 {
         call!(CLOSE, REPORT_FD);
-        while !matches!(next_signal(), SIGINT | SIGTERM) {
-            reap(0);
+        while !matches!(next_signal().0, SIGINT | SIGTERM) {
+            reap(0, &mut None);
         }
-        finish(NOTE_ENDED, 0);
+        call!(FTRUNCATE, STATUS_FD, STATUS_ENDED);
+        exit(0);
     }
     let command = start(Launch {
         arguments: arguments.cast(),
@@ -93,34 +95,57 @@ unsafe extern "C" fn main(stack: *const usize) -> ! {
     for fd in 0..=REPORT_FD {
         call!(CLOSE, fd);
     }
+    let (mut code, mut lingers) = (None, false);
     loop {
         match next_signal() {
-            SIGCHLD => reap(command),
-            signal if signal > 0 => drop(call!(KILL, command, signal)),
-            INTERRUPTED => {}
+            (SIGCHLD, 0) => {
+                let has_children = reap(command, &mut code);
+                if let Some(code) = code.filter(|_| !(lingers && has_children)) {
+                    exit(code);
+                }
+            }
+            (signal @ 1.., reach) => {
+                lingers |= reach == TO_END_ALL;
+                let target = match reach {
+                    0 if code.is_none() => command,
+                    TO_GROUP => -command,
+                    _ => -1,
+                };
+                call!(KILL, target, signal);
+            }
+            (INTERRUPTED, _) => {}
             // A seccomp profile denies it the call.
             _ => exit(125),
         }
     }
 }
 
-fn next_signal() -> isize {
-    call!(SIGTIMEDWAIT, &u64::MAX as *const u64, 0, 0, 8)
+/// Also returns whom it is for.
+fn next_signal() -> (isize, usize) {
+    let mut info = MaybeUninit::<[u32; 32]>::uninit();
+    let signal = call!(SIGTIMEDWAIT, &u64::MAX as *const u64, info.as_mut_ptr(), 0, 8);
+    // SAFETY: with a signal, the kernel has filled in all of it.
+    let word = |index| unsafe { info.as_ptr().cast::<u32>().add(index).read() } as usize;
+    // The fields are `si_code` and `si_value`.
+    match signal > 0 && word(2) == SI_QUEUE && word(6) >> 8 != 0 {
+        true => ((word(6) >> 8 & 0x7f) as isize, word(6) & 0xff),
+        false => (signal, 0),
+    }
 }
 
 fn start(mut launch: Launch) -> isize {
     call!(FCNTL, REPORT_FD, F_SETFD, 1);
-    call!(FCNTL, NOTE_FD, F_SETFD, 1);
+    call!(FCNTL, STATUS_FD, F_SETFD, 1);
     let mut stack = Stack(MaybeUninit::uninit());
     let top = &raw mut stack as usize + size_of::<Stack>();
-    let arguments = [CLONE_VM_VFORK | SIGCHLD as usize, top];
+    let arguments = [CLONE_VM_VFORK | SIGCHLD as usize, top, 0];
     // SAFETY: this process is suspended while the child uses `stack` and `launch`.
     let pid =
         unsafe { x86_64::clone_onto_stack(CLONE, arguments, child, &raw mut launch as usize) };
     let errno = if pid < 0 { -pid as usize } else { launch.errno };
     if errno != 0 {
-        // The report gets this process killed, so the note comes first.
-        call!(FTRUNCATE, NOTE_FD, NOTE_NOT_EXECUTED + errno);
+        // The report gets this process killed, so the status comes first.
+        call!(FTRUNCATE, STATUS_FD, STATUS_NOT_EXECUTED + errno);
         call!(WRITE, REPORT_FD, [EXEC_STEP, errno as u32].as_ptr(), 8);
         exit(126);
     }
@@ -194,27 +219,23 @@ fn number(text: &mut *const u8) -> u64 {
     }
 }
 
-fn reap(command: isize) {
+/// Records the command's end, and sets the `code` to exit with. Returns whether a child is left.
+fn reap(command: isize, code: &mut Option<usize>) -> bool {
     loop {
         let mut status = 0u32;
         match call!(WAIT4, -1isize, &raw mut status, WNOHANG_WALL, 0) {
-            ..=0 => return,
+            none @ ..=0 => return none == 0,
             // A command that asked to be traced by its parent is reported when it stops.
-            pid if pid != command || status & 0x7f == 0x7f => {}
+            pid if pid != command || status & 0x7f == 0x7f || code.is_some() => {}
             _ => {
-                let code = match status & 0x7f {
+                call!(FTRUNCATE, STATUS_FD, STATUS_ENDED + (status & 0xffff) as usize);
+                *code = Some(match status & 0x7f {
                     0 => status >> 8,
                     signal => 128 + signal,
-                };
-                finish(NOTE_ENDED + (status & 0xffff) as usize, code as usize)
+                } as usize);
             }
         }
     }
-}
-
-fn finish(note: usize, code: usize) -> ! {
-    call!(FTRUNCATE, NOTE_FD, note);
-    exit(code)
 }
 
 #[panic_handler]

@@ -3,6 +3,7 @@
 mod assemble;
 mod cache;
 mod default;
+mod keyed;
 mod numbers;
 mod policy;
 mod spans;
@@ -10,6 +11,7 @@ mod spans;
 mod tests;
 
 pub use cache::Cache;
+pub(super) use keyed::{key, with_key};
 pub use numbers::ABIS;
 pub use policy::{ACTIONS, FLAGS, OPERATORS};
 

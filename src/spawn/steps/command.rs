@@ -4,7 +4,7 @@ use std::{
     ffi::{CString, OsStr},
     fmt::Write,
     io::IoSlice,
-    os::{fd::RawFd, unix::ffi::OsStrExt},
+    os::{fd::AsRawFd, unix::ffi::OsStrExt},
     path::Path,
 };
 
@@ -17,7 +17,7 @@ use super::{Passed, process};
 use crate::{
     spawn::{
         Gate, Options, Plan,
-        context::{Report, await_byte, borrow},
+        context::{Report, Slot, await_byte},
         init::contract::{EXEC_STEP, search},
         plan::{Compiled, text},
         raw::{self, address},
@@ -139,7 +139,7 @@ fn execute_last(
         if let Some(complaint) = &complaint {
             let line =
                 [complaint, reason(errno as i32), "\n"].map(|part| IoSlice::new(part.as_bytes()));
-            let _ = rustix::io::writev(borrow(libc::STDERR_FILENO), &line);
+            let _ = rustix::io::writev(rustix::stdio::stderr(), &line);
         }
         Err(Errno::from_raw_os_error(errno as i32))
     });
@@ -163,7 +163,7 @@ fn execute_init(
     plan: &mut Plan,
     program: &OsStr,
     process: &Process,
-    init: RawFd,
+    init: Slot,
     loads_filter: bool,
 ) -> Compiled {
     let mut numbers = String::new();
@@ -185,7 +185,8 @@ fn execute_init(
     let name = [text("sortie-init")].into_iter();
     let arguments = Strings::new(name.chain(process.args.iter().map(text)))?;
     plan.script.command = program.to_string_lossy().into();
-    plan.step("execute the init", move |_| {
+    plan.step("execute the init", move |context| {
+        let init = context.get(init).as_raw_fd();
         let (arguments, environment) = (arguments.address(), environment.address());
         let flags = libc::AT_EMPTY_PATH as usize;
         let call = [init as usize, address(c""), arguments, environment, flags];
@@ -196,7 +197,7 @@ fn execute_init(
 }
 
 /// Nobody may be there to hear of a failed exec, so the command is looked for first.
-fn hold(plan: &mut Plan, paths: Vec<CString>, pipe: RawFd) {
+fn hold(plan: &mut Plan, paths: Vec<CString>, pipe: Slot) {
     plan.step("wait for the start", move |context| {
         let errno = search(paths.iter(), |path| {
             errno_of(
@@ -212,6 +213,6 @@ fn hold(plan: &mut Plan, paths: Vec<CString>, pipe: RawFd) {
             raw::exit(127);
         }
         context.tell(Report::At(Gate::Held))?;
-        await_byte(borrow(pipe))
+        await_byte(context.get(pipe))
     });
 }

@@ -5,17 +5,18 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::{
     fs::{FileType, OFlags, ResolveFlags, fstat, makedev},
     io::{Errno, Result},
-    mount::{MountFlags, mount, mount_bind},
+    mount::MountFlags,
     process::fchdir,
 };
 
-use super::{mounts, resolve};
+use super::resolve;
 use crate::{
     spawn::{
         Plan,
         context::Slot,
         plan::{Compiled, text},
-        raw::MountChange,
+        raw::{self, MountChange},
+        template,
     },
     spec::blueprint::Blueprint,
 };
@@ -27,9 +28,9 @@ pub fn add(plan: &mut Plan, blueprint: &Blueprint, root: Slot, on_template: bool
             let Some(target) = resolve::find(context.get(root), &name)? else {
                 return Ok(());
             };
-            let tree = mounts::copy_tree(&target, true)?;
+            let tree = raw::copy_tree(&target, c"", true)?;
             MountChange::read_only().apply(&tree, true)?;
-            mounts::attach(tree, target)
+            raw::attach(tree, target, c"")
         });
     }
     for path in &blueprint.masked_paths {
@@ -41,12 +42,14 @@ pub fn add(plan: &mut Plan, blueprint: &Blueprint, root: Slot, on_template: bool
             };
             match fchdir(&target) {
                 Err(Errno::NOTDIR) => {
-                    mounts::attach(mounts::copy_tree(null(root)?, false)?, target)
+                    raw::attach(raw::copy_tree(null(root)?, c"", false)?, target, c"")
                 }
                 Err(error) => Err(error),
-                // The child's root is still the template's: empty, read-only, and already made.
-                Ok(()) if on_template => mount_bind(c"/", c"."),
-                Ok(()) => mount(c"tmpfs", c".", c"tmpfs", MountFlags::RDONLY, None),
+                // The child's root is still the template's.
+                Ok(()) if on_template => {
+                    raw::mount(template::EMPTY, c".", c"", MountFlags::BIND, c"")
+                }
+                Ok(()) => raw::mount(c"tmpfs", c".", c"tmpfs", MountFlags::RDONLY, c""),
             }
         });
     }

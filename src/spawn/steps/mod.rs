@@ -16,29 +16,34 @@ pub mod terminal;
 
 use std::{
     collections::BTreeMap,
-    os::fd::RawFd,
     sync::{Arc, OnceLock},
 };
 
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::{
-    Options, Plan, Shared, init,
+    Options, Plan, Shared,
+    context::Slot,
+    init,
     plan::{Compiled, cannot},
 };
 use crate::spec::blueprint::{Blueprint, Namespace};
 use namespaces::Namespaces;
 
-/// The child's numbers for the descriptors that its steps use. They are all passed before the
-/// first step is added, so the numbers that the child gets for what it opens are known too.
+/// The descriptors that the child's steps use. They are all passed before the first step is added,
+/// so the numbers that the child gets for what it opens are known too.
 pub struct Passed {
-    joins: BTreeMap<Namespace, RawFd>,
-    template: Option<RawFd>,
-    init: Option<RawFd>,
-    terminal_socket: Option<RawFd>,
-    listener_socket: Option<RawFd>,
-    hold: Option<RawFd>,
-    trees: BTreeMap<usize, RawFd>,
+    joins: BTreeMap<Namespace, Slot>,
+    user_namespace: Option<Slot>,
+    /// The empty mount namespace to start from, or the one that has the base.
+    template: Option<Slot>,
+    init: Option<Slot>,
+    terminal_socket: Option<Slot>,
+    listener_socket: Option<Slot>,
+    expose_socket: Option<Slot>,
+    hold: Option<Slot>,
+    trees: BTreeMap<usize, Slot>,
+    layers: Option<Slot>,
 }
 
 impl Passed {
@@ -50,17 +55,31 @@ impl Passed {
     ) -> Compiled<Self> {
         let init = options.init.as_ref().map(|_| init::program());
         let init = (init.transpose()).map_err(cannot("load the init; see vm.memfd_noexec"))?;
-        let template = root::template_for(blueprint, options, namespaces);
-        let joins = options.joins.iter();
-        let trees = options.trees.iter();
+        let template =
+            (options.base.as_ref()).or_else(|| root::template_for(blueprint, options, namespaces));
+        let trees = options
+            .trees
+            .mounts
+            .iter()
+            .map(|(index, fd)| (*index, plan.pass(fd)))
+            .collect();
+        let joins = options
+            .joins
+            .iter()
+            .map(|(kind, fd)| (*kind, plan.pass(fd)))
+            .collect();
+        let mut pass = |fd: Option<&Shared>| fd.map(|fd| plan.pass(fd));
         Ok(Self {
-            trees: trees.map(|(index, fd)| (*index, plan.pass(fd))).collect(),
-            joins: joins.map(|(kind, fd)| (*kind, plan.pass(fd))).collect(),
-            template: template.map(|fd| plan.pass(fd)),
-            init: init.map(|fd| plan.pass(&fd)),
-            terminal_socket: options.terminal_socket.as_ref().map(|fd| plan.pass(fd)),
-            listener_socket: options.listener_socket.as_ref().map(|fd| plan.pass(fd)),
-            hold: options.hold.as_ref().map(|fd| plan.pass(fd)),
+            trees,
+            joins,
+            user_namespace: pass(options.user_namespace.as_ref()),
+            template: pass(template),
+            init: pass(init.as_ref()),
+            terminal_socket: pass(options.terminal_socket.as_ref()),
+            listener_socket: pass(options.listener_socket.as_ref()),
+            expose_socket: pass(options.expose.as_ref().map(|(socket, _)| socket)),
+            hold: pass(options.hold.as_ref()),
+            layers: pass(options.trees.layers.as_ref()),
         })
     }
 }

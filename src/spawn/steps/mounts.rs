@@ -1,11 +1,14 @@
 //! The mounts of a blueprint. Every target is reached by descriptor, never by path.
 
-use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::{
+    borrow::Cow,
+    os::fd::{AsFd, AsRawFd},
+};
 
 use rustix::{
     fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, chmodat, fstat, open},
     io::{Errno, Result},
-    mount::{MountFlags, MoveMountFlags, OpenTreeFlags, mount_remount, move_mount, open_tree},
+    mount::MountFlags,
     process::fchdir,
 };
 
@@ -15,14 +18,17 @@ use super::{
 };
 use crate::{
     spawn::{
-        Plan,
-        context::{Slot, borrow},
-        plan::{Compiled, text},
-        raw::MountChange,
+        Options, Plan,
+        context::Slot,
+        plan::{self, Compiled, text},
+        raw::{self, MountChange},
     },
     spec::{
         Failure, Stage,
-        blueprint::{Attributes, COPY_UP, Mount, Propagation, PropagationKind, Source},
+        blueprint::{
+            Attributes, Blueprint, COPY_UP, Mount, Namespace, Propagation, PropagationKind, Source,
+        },
+        bundle::mounts::is_cgroup,
     },
 };
 
@@ -42,24 +48,14 @@ pub fn is_private(propagation: Option<Propagation>) -> bool {
 
 /// Whether it can be finished in a namespace that has none of the host's paths.
 pub fn needs_no_host(mount: &Mount) -> bool {
-    const VIRTUAL: [&str; 6] = ["proc", "tmpfs", "devpts", "mqueue", "sysfs", "cgroup2"];
+    const VIRTUAL: [&str; 7] = [
+        "proc", "tmpfs", "devpts", "mqueue", "sysfs", "cgroup", "cgroup2",
+    ];
     let virtual_or_bound = match &mount.source {
         Source::Filesystem { kind, .. } => VIRTUAL.contains(&kind.as_str()),
         _ => true,
     };
     virtual_or_bound && is_private(mount.propagation)
-}
-
-/// A detached copy of the mount at `fd`.
-pub fn copy_tree(fd: impl AsFd, recursive: bool) -> Result<OwnedFd> {
-    let mut flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    flags.set(OpenTreeFlags::AT_RECURSIVE, recursive);
-    open_tree(fd, c"", flags | OpenTreeFlags::AT_EMPTY_PATH)
-}
-
-pub fn attach(tree: impl AsFd, target: impl AsFd) -> Result<()> {
-    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    move_mount(tree, c"", target, c"", flags)
 }
 
 pub fn propagate(mount: impl AsFd, to: Propagation) -> Result<()> {
@@ -106,29 +102,76 @@ fn flags(attributes: Attributes) -> MountFlags {
 }
 
 /// Each mount, with the slot of its detached copy if it is a bind.
-pub struct Mounts<'a>(Vec<(&'a Mount, Option<Slot>)>);
+#[derive(Default)]
+pub struct Mounts<'a>(Vec<(Cow<'a, Mount>, Option<Slot>)>);
 
 impl<'a> Mounts<'a> {
-    pub fn gather(plan: &mut Plan, mounts: &'a [Mount], passed: &Passed) -> Compiled<Self> {
-        let gathered = mounts.iter().enumerate().map(|(index, mount)| {
-            Ok((
-                mount,
-                gather(plan, mount, passed.trees.get(&index).copied())?,
-            ))
-        });
-        gathered.collect::<Compiled<_>>().map(Self)
+    pub fn gather_base(
+        &mut self,
+        plan: &mut Plan,
+        blueprint: &'a Blueprint,
+        options: &Options,
+        passed: &Passed,
+    ) -> Compiled {
+        for mount in &blueprint.base.mounts {
+            self.0.push((
+                Cow::Borrowed(mount),
+                gather(plan, mount, options, passed, None)?,
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn gather_own(
+        &mut self,
+        plan: &mut Plan,
+        blueprint: &'a Blueprint,
+        options: &Options,
+        passed: &Passed,
+    ) -> Compiled {
+        for (index, mount) in blueprint.mounts.iter().enumerate() {
+            let mut add = |mount: Cow<'a, Mount>| {
+                let tree = gather(
+                    plan,
+                    &mount,
+                    options,
+                    passed,
+                    passed.trees.get(&index).copied(),
+                )?;
+                self.0.push((mount, tree));
+                Compiled::Ok(())
+            };
+            if is_cgroup(mount) {
+                let shown = options
+                    .cgroups
+                    .mounts(mount, blueprint.makes(Namespace::Cgroup));
+                shown.into_iter().map(Cow::Owned).try_for_each(add)?;
+            } else {
+                add(Cow::Borrowed(mount))?;
+            }
+        }
+        Ok(())
     }
 
     /// Returns the mounts that are to become read-only once all else is made in them.
-    pub fn attach(self, plan: &mut Plan, root: Slot, user: bool) -> Compiled<Vec<Slot>> {
+    pub fn attach(
+        self,
+        plan: &mut Plan,
+        blueprint: &Blueprint,
+        root: Slot,
+        user: bool,
+    ) -> Compiled<Vec<Slot>> {
         let mut read_only_later = Vec::new();
         for (mount, tree) in self.0 {
             match (tree, &mount.source) {
-                (Some(tree), _) => attach_bind(plan, mount, tree, root)?,
+                (Some(tree), _) => attach_bind(plan, &mount, tree, root)?,
+                (None, Source::Itself) => bind_itself(plan, &mount, root)?,
                 (None, Source::Remount { options }) => {
-                    remount(plan, mount, options.as_deref(), root)?
+                    remount(plan, &mount, options.as_deref(), root)?
                 }
-                (None, _) => read_only_later.extend(mount_new(plan, mount, root, user)?),
+                (None, _) => {
+                    read_only_later.extend(mount_new(plan, blueprint, &mount, root, user)?)
+                }
             }
         }
         Ok(read_only_later)
@@ -136,9 +179,16 @@ impl<'a> Mounts<'a> {
 }
 
 /// `mapped` is a copy that the parent has made.
-fn gather(plan: &mut Plan, mount: &Mount, mapped: Option<RawFd>) -> Compiled<Option<Slot>> {
+fn gather(
+    plan: &mut Plan,
+    mount: &Mount,
+    options: &Options,
+    passed: &Passed,
+    mapped: Option<Slot>,
+) -> Compiled<Option<Slot>> {
+    let in_scratch;
     let (base, path, recursive) = match &mount.source {
-        Source::Filesystem { .. } | Source::Remount { .. } => return Ok(None),
+        Source::Filesystem { .. } | Source::Remount { .. } | Source::Itself => return Ok(None),
         Source::Bind { path, recursive } => (None, path, *recursive),
         Source::Mapped { path, .. } if mapped.is_some() => (None, path, false),
         Source::Mapped { path, .. } => {
@@ -148,24 +198,59 @@ fn gather(plan: &mut Plan, mount: &Mount, mapped: Option<RawFd>) -> Compiled<Opt
             ));
         }
         Source::Beneath { base, path } => (Some(text(base)?), path, false),
+        Source::Scratch(name) => {
+            in_scratch = options.scratch.join(name);
+            (None, &in_scratch, false)
+        }
     };
-    let (slot, name) = (plan.slot(), text(path)?);
+    let (slot, name) = (mapped.unwrap_or_else(|| plan.slot()), text(path)?);
     let (own, mut all) = (change(mount.attributes), change(mount.recursive_attributes));
     if is_private(mount.propagation) {
         all.propagation = libc::MS_PRIVATE;
     }
+    let maps = (passed.user_namespace).filter(|_| all.set & libc::MOUNT_ATTR_IDMAP != 0);
     plan.step(format!("bind {path:?}"), move |context| {
-        let open = |path| open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-        let tree = match (mapped, &base) {
-            (Some(tree), _) => rustix::io::fcntl_dupfd_cloexec(borrow(tree), 0)?,
-            (None, Some(base)) => copy_tree(resolve::open(open(base)?, &name)?, recursive)?,
-            (None, None) => copy_tree(open(&name)?, recursive)?,
-        };
-        own.apply(&tree, false)?;
-        all.apply(&tree, true)?;
-        context.put(slot, tree)
+        match (mapped, &base) {
+            (Some(_), _) => {}
+            (None, Some(base)) => {
+                let base = open(base, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+                context.put(
+                    slot,
+                    raw::copy_tree(resolve::open(base, &name)?, c"", recursive)?,
+                )?;
+            }
+            (None, None) => context.put(slot, raw::copy_tree(CWD, &name, recursive)?)?,
+        }
+        let user_namespace = maps.map_or(0, |maps| context.get(maps).as_raw_fd() as u64);
+        own.apply(context.get(slot), false)?;
+        MountChange {
+            user_namespace,
+            ..all
+        }
+        .apply(context.get(slot), true)
     });
     Ok(Some(slot))
+}
+
+fn bind_itself(plan: &mut Plan, mount: &Mount, root: Slot) -> Compiled {
+    let (path, all) = (text(&mount.target)?, change(mount.recursive_attributes));
+    plan.step(format!("keep {path:?} writable"), move |context| {
+        let target = resolve::open_or_make(context.get(root), &path, Kind::Directory)?;
+        let tree = raw::copy_tree(&target, c"", false)?;
+        all.apply(&tree, false)?;
+        raw::attach(tree, target, c"")
+    });
+    Ok(())
+}
+
+/// A file system's option, with a `uid` or `gid` as the child has to name it.
+fn in_childs_ids<'a>(option: &'a str, blueprint: &Blueprint) -> Cow<'a, str> {
+    let ids = |id: &str| id.parse().map(|id| blueprint.ids_while_mounting(id, id));
+    match option.split_once('=').map(|(key, id)| (key, ids(id))) {
+        Some(("uid", Ok((uid, _)))) => format!("uid={uid}").into(),
+        Some(("gid", Ok((_, gid)))) => format!("gid={gid}").into(),
+        _ => option.into(),
+    }
 }
 
 fn attach_bind(plan: &mut Plan, mount: &Mount, tree: Slot, root: Slot) -> Compiled {
@@ -178,7 +263,7 @@ fn attach_bind(plan: &mut Plan, mount: &Mount, tree: Slot, root: Slot) -> Compil
         match (kind, resolve::kind_of(&target)?) {
             (Kind::Directory, Kind::File) => return Err(Errno::NOTDIR),
             (Kind::File, Kind::Directory) => return Err(Errno::ISDIR),
-            _ => attach(tree, target)?,
+            _ => raw::attach(tree, target, c"")?,
         }
         propagation.map_or(Ok(()), |to| propagate(tree, to))
     });
@@ -195,7 +280,10 @@ fn remount(plan: &mut Plan, mount: &Mount, options: Option<&[String]>, root: Slo
     plan.step(format!("remount {:?}", mount.target), move |context| {
         let target = resolve::open(context.get(root), &path)?;
         match &data {
-            Some(data) => fchdir(&target).and_then(|()| mount_remount(c".", flags, data))?,
+            Some(data) => {
+                let flags = flags | MountFlags::from_bits_retain(libc::MS_REMOUNT as u32);
+                fchdir(&target).and_then(|()| raw::mount(c"", c".", c"", flags, data))?
+            }
             None => own.apply(&target, false)?,
         }
         all.apply(&target, true)?;
@@ -204,7 +292,13 @@ fn remount(plan: &mut Plan, mount: &Mount, options: Option<&[String]>, root: Slo
     Ok(())
 }
 
-fn mount_new(plan: &mut Plan, mount: &Mount, root: Slot, user: bool) -> Compiled<Option<Slot>> {
+fn mount_new(
+    plan: &mut Plan,
+    blueprint: &Blueprint,
+    mount: &Mount,
+    root: Slot,
+    user: bool,
+) -> Compiled<Option<Slot>> {
     let Source::Filesystem {
         kind,
         device,
@@ -238,6 +332,10 @@ fn mount_new(plan: &mut Plan, mount: &Mount, root: Slot, user: bool) -> Compiled
     if !options.is_empty() {
         what += &format!(" with {:?}", options.join(","));
     }
+    let options: Vec<_> = options
+        .iter()
+        .map(|it| in_childs_ids(it, blueprint))
+        .collect();
     let (path, data) = (text(&mount.target)?, text(options.join(","))?);
     let (kind, device) = (text(kind)?, text(device)?);
     plan.step(what, move |context| {
@@ -254,7 +352,7 @@ fn mount_new(plan: &mut Plan, mount: &Mount, root: Slot, user: bool) -> Compiled
             .then(|| copy_up::open_directory(&target, c"."))
             .transpose()?;
         fchdir(&target)?;
-        match rustix::mount::mount(&device, c".", &kind, flags, &*data) {
+        match raw::mount(&device, c".", &kind, flags, &data) {
             Err(Errno::PERM) if may_borrow_sysfs => borrow_sysfs(&target)?,
             mounted => mounted?,
         }
@@ -272,13 +370,15 @@ fn mount_new(plan: &mut Plan, mount: &Mount, root: Slot, user: bool) -> Compiled
         propagation.map_or(Ok(()), |to| propagate(&mounted, to))?;
         later.map_or(Ok(()), |slot| context.put(slot, mounted))
     });
+    if !links.is_empty() {
+        plan.mark(plan::Kind::MountKernelFiles);
+    }
     Ok(later)
 }
 
 /// Only the user namespace that owns a network namespace can mount its sysfs.
 fn borrow_sysfs(target: impl AsFd) -> Result<()> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    let tree = open_tree(CWD, c"/sys", flags | OpenTreeFlags::AT_RECURSIVE)?;
+    let tree = raw::copy_tree(CWD, c"/sys", true)?;
     MountChange::read_only().apply(&tree, true)?;
-    attach(tree, target)
+    raw::attach(tree, target, c"")
 }

@@ -7,16 +7,18 @@ use rustix::{
     io::Result,
     net::{AddressFamily, SocketFlags, SocketType, socket_with},
     process::{Gid, Uid, geteuid},
-    thread::{set_thread_res_gid, set_thread_res_uid},
+    thread::{
+        CapabilitySets, capabilities, set_capabilities, set_thread_res_gid, set_thread_res_uid,
+    },
 };
 
 use super::Passed;
 use crate::{
     spawn::{
         Options, Plan,
-        context::{Context, Report, Slot, borrow},
+        context::{Context, Report, Slot},
         id_maps::IdMaps,
-        plan::{Compiled, text},
+        plan::{Compiled, Kind, text},
         raw,
     },
     spec::blueprint::{Blueprint, Membership, Namespace},
@@ -82,17 +84,19 @@ impl Namespaces {
     }
 }
 
-/// The host's `/proc/sys`, and what to write there.
-pub struct Sysctls(Option<Slot>);
+/// The host's `/proc/sys` if anything is to be written there, and whether that opens the network.
+pub struct Sysctls(Option<Slot>, bool);
 
 /// A new mount namespace that starts from the template is left to [`root`](super::root).
 pub fn enter(
     plan: &mut Plan,
     blueprint: &Blueprint,
+    options: &Options,
     namespaces: &Namespaces,
     passed: &Passed,
 ) -> Compiled<Sysctls> {
-    let sysctls = (!blueprint.sysctls.is_empty()).then(|| plan.slot());
+    let opens_network = blueprint.open_network && !options.network_is_open;
+    let sysctls = (!blueprint.sysctls.is_empty() || opens_network).then(|| plan.slot());
     if let Some(slot) = sysctls {
         plan.step("open /proc/sys", move |context| {
             let flags = OFlags::PATH | OFlags::CLOEXEC;
@@ -116,7 +120,11 @@ pub fn enter(
     }
     join(plan, blueprint, passed)?;
     if late != 0 {
-        plan.step("create the namespaces", move |_| raw::unshare(late));
+        // SAFETY: the flags name namespaces.
+        plan.step("create the namespaces", move |_| unsafe {
+            raw::unshare(late)
+        });
+        plan.mark(Kind::Create);
     }
     if namespaces.is_new(Namespace::User) {
         plan.script.id_maps = Some(IdMaps::of(blueprint));
@@ -131,6 +139,7 @@ pub fn enter(
     }
     if respawn {
         plan.step("create a process in the namespaces", hand_over);
+        plan.mark(Kind::Create);
     }
     if namespaces.is_new(Namespace::Network) {
         plan.step("bring up the loopback interface", |_| bring_up_loopback());
@@ -138,18 +147,16 @@ pub fn enter(
     if namespaces.is_own(Namespace::Uts) {
         set_names(plan, blueprint);
     }
-    Ok(Sysctls(sysctls))
+    Ok(Sysctls(sysctls, opens_network))
 }
 
 /// A fork holds a copy of its parent's memory, which no container may read.
 fn hide(plan: &mut Plan) {
-    plan.step("become undumpable", |_| {
-        raw::prctl(libc::PR_SET_DUMPABLE, 0, 0)
-    });
+    plan.step("become undumpable", |_| raw::become_undumpable());
 }
 
 fn join(plan: &mut Plan, blueprint: &Blueprint, passed: &Passed) -> Compiled {
-    let mut opened = BTreeMap::new();
+    let mut opened = passed.joins.clone();
     for (&kind, membership) in &blueprint.namespaces {
         if let (Membership::Join(path), None) = (membership, passed.joins.get(&kind)) {
             let (slot, name) = (plan.slot(), text(path)?);
@@ -160,17 +167,15 @@ fn join(plan: &mut Plan, blueprint: &Blueprint, passed: &Passed) -> Compiled {
             opened.insert(kind, slot);
         }
     }
-    let mut kinds: Vec<_> = opened.keys().chain(passed.joins.keys()).copied().collect();
+    let mut kinds = Vec::from_iter(opened);
     // Root gives up its power over the host's namespaces by joining a user namespace, and anybody
     // else has no power until then.
     let user_last = geteuid().is_root();
-    kinds.sort_by_key(|&kind| ((kind == Namespace::User) == user_last, kind));
-    for kind in kinds {
-        let (slot, number) = (opened.get(&kind).copied(), passed.joins.get(&kind).copied());
+    kinds.sort_by_key(|&(kind, _)| ((kind == Namespace::User) == user_last, kind));
+    for (kind, slot) in kinds {
         let what = format!("join the {kind:?} namespace").to_lowercase();
         plan.step(what, move |context| {
-            let namespace = slot.map(|slot| context.get(slot)).or(number.map(borrow));
-            namespace.map_or(Ok(()), |namespace| raw::setns(namespace, flag(kind)))
+            raw::setns(context.get(slot), flag(kind))
         });
     }
     Ok(())
@@ -218,11 +223,11 @@ fn bring_up_loopback() -> Result<()> {
 
 fn set_names(plan: &mut Plan, blueprint: &Blueprint) {
     if let Some(name) = blueprint.hostname.clone() {
-        let set = move |_: &mut Context| rustix::system::sethostname(name.as_bytes());
+        let set = move |_: &mut Context| raw::set_hostname(&name);
         plan.step("set the host name", set);
     }
     if let Some(name) = blueprint.domainname.clone() {
-        let set = move |_: &mut Context| rustix::system::setdomainname(name.as_bytes());
+        let set = move |_: &mut Context| raw::set_domainname(&name);
         plan.step("set the domain name", set);
     }
 }
@@ -246,9 +251,25 @@ pub fn settle(
         let what = format!("find user {uid}:{gid} in the user namespace");
         plan.step(what, move |_| take(0, 0).or_else(|_| take(uid, gid)));
     }
-    let Sysctls(Some(directory)) = sysctls else {
+    make_files_as_owner(plan, blueprint);
+    let Sysctls(Some(directory), opens_network) = sysctls else {
         return Ok(());
     };
+    if opens_network {
+        let own = blueprint
+            .gid_map
+            .first()
+            .filter(|_| namespaces.is_own(Namespace::User));
+        let (first, count) = own.map_or((0, 1 << 31), |range| (range.container, range.size));
+        let groups = format!("{first} {}", first.saturating_add(count - 1));
+        plan.step("open the network", move |context| {
+            let set = |name, value: &[u8]| raw::write_file(context.get(directory), name, value);
+            // Inside another container these files are read-only.
+            let _ = set(c"net/ipv4/ip_unprivileged_port_start", b"0");
+            let _ = set(c"net/ipv4/ping_group_range", groups.as_bytes());
+            Ok(())
+        });
+    }
     for (name, value) in &blueprint.sysctls {
         // A slash stands for a dot in a name such as that of a VLAN. No name leads upward.
         let parts = name.split('.').map(|part| part.replace('/', "."));
@@ -262,4 +283,28 @@ pub fn settle(
         });
     }
     Ok(())
+}
+
+/// Before it enters its user namespace last, the child makes its files as that namespace's root.
+pub fn make_files_as_owner(plan: &mut Plan, blueprint: &Blueprint) {
+    if !blueprint.enters_user_namespace_last() {
+        return;
+    }
+    let (uid, gid) = blueprint.owner();
+    let (uid, gid) = blueprint.ids_while_mounting(uid, gid);
+    plan.step("make files as the container's root", move |_| {
+        for (call, id) in [(libc::SYS_setfsgid, gid), (libc::SYS_setfsuid, uid)] {
+            // SAFETY: takes a number.
+            unsafe { raw::call(call, [id as usize]) }?;
+        }
+        // The change has taken away its power over files.
+        let sets = capabilities(None)?;
+        set_capabilities(
+            None,
+            CapabilitySets {
+                effective: sets.permitted,
+                ..sets
+            },
+        )
+    });
 }

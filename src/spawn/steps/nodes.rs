@@ -3,12 +3,11 @@
 use std::{ffi::CStr, os::fd::AsFd};
 
 use rustix::{
-    fs::{AtFlags, FileType, Gid, Mode, OFlags, Uid, chownat, makedev, mknodat, open, symlinkat},
+    fs::{AtFlags, CWD, FileType, Gid, Uid, chownat, makedev, mkdirat, mknodat, symlinkat},
     io::Errno,
 };
 
 use super::{
-    mounts,
     resolve::{self, Kind},
     root::split,
 };
@@ -19,7 +18,7 @@ use crate::{
         plan::{Compiled, text},
         raw,
     },
-    spec::blueprint::Node,
+    spec::blueprint::{Blueprint, Node},
 };
 
 const LINKS: [(&CStr, &CStr); 5] = [
@@ -31,19 +30,20 @@ const LINKS: [(&CStr, &CStr); 5] = [
 ];
 
 /// Each node, with the slot of the host's own if that is bound instead.
+#[derive(Default)]
 pub struct Nodes<'a>(Vec<(&'a Node, Option<Slot>)>);
 
 impl<'a> Nodes<'a> {
     pub fn gather(plan: &mut Plan, nodes: &'a [Node], user_namespace: bool) -> Compiled<Self> {
         let mut gathered = Vec::with_capacity(nodes.len());
         for node in nodes {
-            let is_device = FileType::from_raw_mode(node.mode) != FileType::Fifo;
+            let kind = FileType::from_raw_mode(node.mode);
+            let is_device = matches!(kind, FileType::CharacterDevice | FileType::BlockDevice);
             let slot = (user_namespace && is_device).then(|| plan.slot());
             if let Some(slot) = slot {
                 let path = text(&node.host_path)?;
                 plan.step(format!("bind {:?}", node.host_path), move |context| {
-                    let device = open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-                    context.put(slot, mounts::copy_tree(device, false)?)
+                    context.put(slot, raw::copy_tree(CWD, &path, false)?)
                 });
             }
             gathered.push((node, slot));
@@ -51,7 +51,7 @@ impl<'a> Nodes<'a> {
         Ok(Self(gathered))
     }
 
-    pub fn make(self, plan: &mut Plan, root: Slot) -> Compiled {
+    pub fn make(self, plan: &mut Plan, blueprint: &Blueprint, root: Slot) -> Compiled {
         if self.0.is_empty() {
             return Ok(());
         }
@@ -63,13 +63,15 @@ impl<'a> Nodes<'a> {
         for (node, bound) in self.0 {
             let what = format!("make the device {:?}", node.path);
             let Some(tree) = bound else {
-                make_node(plan, what, node, root, dev)?;
+                let owned = node.uid != 0 || node.gid != 0;
+                let owner = owned.then(|| blueprint.ids_while_mounting(node.uid, node.gid));
+                make_node(plan, what, node, owner, [root, dev])?;
                 continue;
             };
             let path = text(&node.path)?;
             plan.step(what, move |context| {
                 let target = resolve::open_or_make(context.get(root), &path, Kind::File)?;
-                mounts::attach(context.get(tree), target)
+                raw::attach(context.get(tree), target, c"")
             });
         }
         plan.step("make the links in /dev", move |context| {
@@ -81,16 +83,25 @@ impl<'a> Nodes<'a> {
     }
 }
 
-fn make_node(plan: &mut Plan, what: String, node: &Node, root: Slot, dev: Slot) -> Compiled {
+fn make_node(
+    plan: &mut Plan,
+    what: String,
+    node: &Node,
+    owner: Option<(u32, u32)>,
+    [root, dev]: [Slot; 2],
+) -> Compiled {
     let (directory, name) = split(&node.path)?;
     let (mode, number) = (node.mode, makedev(node.major, node.minor));
-    let owner = (node.uid != 0 || node.gid != 0).then_some((node.uid, node.gid));
+
     plan.step(what, move |context| {
         let open = || resolve::open_or_make(context.get(root), &directory, Kind::Directory);
         let elsewhere = (&*directory != c"/dev").then(open).transpose()?;
         let directory = elsewhere.as_ref().map_or(context.get(dev), AsFd::as_fd);
-        let kind = FileType::from_raw_mode(mode);
-        match (mknodat(directory, &name, kind, mode.into(), number), owner) {
+        let made = match FileType::from_raw_mode(mode) {
+            FileType::Directory => mkdirat(directory, &name, mode.into()),
+            kind => mknodat(directory, &name, kind, mode.into(), number),
+        };
+        match (made, owner) {
             (Ok(()), Some((uid, gid))) => {
                 let (uid, gid) = (Uid::from_raw_unchecked(uid), Gid::from_raw_unchecked(gid));
                 let flags = AtFlags::SYMLINK_NOFOLLOW;

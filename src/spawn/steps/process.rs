@@ -2,7 +2,7 @@
 
 use std::{
     ffi::CStr,
-    os::fd::{AsRawFd, RawFd},
+    os::fd::{AsRawFd, BorrowedFd},
     sync::{Arc, OnceLock},
 };
 
@@ -20,22 +20,35 @@ use rustix::{
 use super::{Passed, namespaces::Namespaces, resolve, scheduling, terminal};
 use crate::{
     spawn::{
-        Options, Plan,
-        context::{Slot, borrow},
+        Keyring, Options, Plan,
+        context::Slot,
         plan::{Compiled, text},
         raw::{self, address},
     },
     spec::{
         Ulimit,
-        blueprint::{Capabilities, Filter, Namespace, Process, Rlimit},
+        blueprint::{Blueprint, Capabilities, Filter, Namespace, Process, Rlimit},
     },
 };
 
-/// What needs the host's `/proc`, or privileges that a user namespace takes away.
-pub fn prepare(plan: &mut Plan, process: &Process) -> Compiled {
+pub fn clear_umask(plan: &mut Plan) {
     plan.step("clear the umask", |_| {
         umask(Mode::empty());
         Ok(())
+    });
+}
+
+/// What needs the host's `/proc`, or privileges that a user namespace takes away.
+pub fn prepare(plan: &mut Plan, process: &Process, options: &Options) -> Compiled {
+    clear_umask(plan);
+    let keyring = options.keyring;
+    plan.step("join a new session keyring", move |context| {
+        match (keyring, context.has_inherited) {
+            (Keyring::Callers, _) | (Keyring::Empty, true) => Ok(()),
+            // Past the user's quota it keeps the empty one that it has inherited.
+            (Keyring::Own, true) => raw::allowing(Errno::DQUOT, join_new_keyring()),
+            (_, false) => join_new_keyring(),
+        }
     });
     if let Some(score) = process.oom_score_adj {
         let file = c"/proc/self/oom_score_adj";
@@ -54,8 +67,13 @@ pub fn prepare(plan: &mut Plan, process: &Process) -> Compiled {
         let file = c"/proc/self/attr/exec";
         write(plan, "set the SELinux label", file, label.clone());
     }
+    static CEILINGS: OnceLock<[u64; Ulimit::NAMES.len()]> = OnceLock::new();
+    let hard = |resource| prlimit(resource as u32, None).map_or(0, |[_, hard]| hard);
+    let ceilings = CEILINGS.get_or_init(|| std::array::from_fn(hard));
     for &limit in &process.rlimits {
-        plan.step(describe(limit), move |_| raise_ceiling(limit));
+        if limit.soft > limit.hard || ceilings.get(limit.resource as usize) < Some(&limit.hard) {
+            plan.step(describe(limit), move |_| raise_ceiling(limit));
+        }
     }
     Ok(())
 }
@@ -83,6 +101,19 @@ fn prlimit(resource: u32, new: Option<&[u64; 2]>) -> Result<[u64; 2]> {
     // SAFETY: reads and writes a pair of limits each.
     unsafe { raw::call(libc::SYS_prlimit64, [0, resource as usize, new, into]) }?;
     Ok(old)
+}
+
+/// The highest hard limit up to `wanted` that a child can have. This process's own is raised to it.
+pub fn grantable(resource: u32, wanted: u64) -> u64 {
+    let limit = Rlimit {
+        resource,
+        soft: 0,
+        hard: wanted,
+    };
+    match raise_ceiling(limit) {
+        Ok(()) => wanted,
+        Err(_) => prlimit(resource, None).map_or(0, |[_, hard]| hard),
+    }
 }
 
 /// The limit itself comes last, since it could stop the plan or the init from working.
@@ -139,15 +170,13 @@ pub fn open_null_streams(plan: &mut Plan) {
 
 pub fn restrict(
     plan: &mut Plan,
-    process: &Process,
+    blueprint: &Blueprint,
     options: &Options,
     namespaces: &Namespaces,
     passed: &Passed,
 ) -> Compiled {
+    let process = &blueprint.process;
     open_null_streams(plan);
-    if options.new_keyring {
-        plan.step("join a new session keyring", |_| join_new_keyring());
-    }
     scheduling::add(plan, process);
     let mask = Mode::from_raw_mode(process.umask.unwrap_or(0o022));
     plan.step("set the umask", move |_| {
@@ -166,11 +195,21 @@ pub fn restrict(
     if !process.no_new_privileges {
         filter(plan, process, passed);
     }
+    if blueprint.enters_user_namespace_last() {
+        let namespace = passed.user_namespace;
+        plan.step("enter the user namespace", move |context| {
+            raw::setns(
+                context.get(namespace.ok_or(Errno::BADF)?),
+                libc::CLONE_NEWUSER as u64,
+            )
+        });
+    }
     let capabilities = process.capabilities;
     // A user namespace starts with a full set again.
-    plan.start.bounding = (!namespaces.is_own(Namespace::User)).then_some(capabilities.bounding);
+    let keeps_set = !namespaces.is_own(Namespace::User) && !blueprint.enters_user_namespace_last();
+    plan.start.inheritance.bounding = keeps_set.then_some(capabilities.bounding);
     plan.step("drop capabilities", move |context| {
-        match context.is_bounded {
+        match keeps_set && context.has_inherited {
             true => Ok(()),
             false => drop_bounding(capabilities.bounding),
         }
@@ -179,14 +218,15 @@ pub fn restrict(
     plan.step("set the capabilities", move |_| set(capabilities));
     if process.no_new_privileges {
         plan.step("set no_new_privs", |_| {
-            raw::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0)
+            rustix::thread::set_no_new_privs(true)
         });
     }
     tie_to_parent(plan, options);
     Ok(())
 }
 
-fn join_new_keyring() -> Result<()> {
+/// Of the calling thread.
+pub fn join_new_keyring() -> Result<()> {
     // SAFETY: takes a number, and no name.
     match unsafe {
         raw::call(
@@ -207,7 +247,8 @@ fn bits(set: u64) -> impl Iterator<Item = usize> {
 /// Of the calling thread.
 pub fn drop_bounding(kept: u64) -> Result<()> {
     for capability in bits(!kept) {
-        match raw::prctl(libc::PR_CAPBSET_DROP, capability, 0) {
+        // SAFETY: the option takes a number.
+        match unsafe { raw::prctl(libc::PR_CAPBSET_DROP, capability, 0) } {
             // Past the last that this kernel knows.
             Err(Errno::INVAL) => break,
             dropped => dropped?,
@@ -231,7 +272,7 @@ fn change_ids(plan: &mut Plan, process: &Process, user_namespace: bool) {
             set => set?,
         }
         let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
-        raw::prctl(libc::PR_SET_KEEPCAPS, 1, 0)?;
+        rustix::thread::set_keep_capabilities(true)?;
         set_thread_res_gid(gid, gid, gid)?;
         set_thread_res_uid(uid, uid, uid)
     });
@@ -247,7 +288,10 @@ fn set(capabilities: Capabilities) -> Result<()> {
         inheritable: within(capabilities.inheritable),
     };
     set_capabilities(None, sets)?;
-    let change = |how: i32, capability| raw::prctl(libc::PR_CAP_AMBIENT, how as usize, capability);
+    // SAFETY: the option takes numbers.
+    let change = |how: i32, capability| unsafe {
+        raw::prctl(libc::PR_CAP_AMBIENT, how as usize, capability)
+    };
     change(libc::PR_CAP_AMBIENT_CLEAR_ALL, 0)?;
     let ambient = capabilities.ambient & (sets.permitted & sets.inheritable).bits();
     bits(ambient).try_for_each(|capability| change(libc::PR_CAP_AMBIENT_RAISE, capability))
@@ -259,9 +303,9 @@ pub fn tie_to_parent(plan: &mut Plan, options: &Options) {
         return;
     }
     plan.step("follow the launcher's end", |context| {
-        raw::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as usize, 0)?;
+        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
         // A parent that died before that has closed its end of the pipe.
-        let report = borrow(context.report.ok_or(Errno::BADF)?);
+        let report = context.pipe(context.report)?;
         let mut pipe = [PollFd::new(&report, PollFlags::empty())];
         match poll(&mut pipe, Some(&Default::default()))? {
             0 => Ok(()),
@@ -273,17 +317,24 @@ pub fn tie_to_parent(plan: &mut Plan, options: &Options) {
 pub fn filter(plan: &mut Plan, process: &Process, passed: &Passed) {
     if let Some(filter) = &process.seccomp {
         let (filter, socket) = (Arc::clone(filter), passed.listener_socket);
-        plan.step("load the seccomp filter", move |_| load(&filter, socket));
+        let may_inherit = plan.start.inheritance.filter.is_some();
+        plan.step("load the seccomp filter", move |context| {
+            match may_inherit && context.has_inherited {
+                true => Ok(()),
+                false => load(&filter, socket.map(|socket| context.get(socket))),
+            }
+        });
     }
 }
 
-fn load(filter: &Filter, listener_socket: Option<RawFd>) -> Result<()> {
+/// Onto the calling thread.
+pub fn load(filter: &Filter, listener_socket: Option<BorrowedFd>) -> Result<()> {
     let program = libc::sock_fprog {
         len: u16::try_from(filter.instructions.len()).map_err(|_| Errno::TOOBIG)?,
         filter: filter.instructions.as_ptr().cast_mut().cast(),
     };
     // The filter may kill the child before its exec, and a core dump would hold the launcher's memory.
-    raw::prctl(libc::PR_SET_DUMPABLE, 0, 0)?;
+    raw::become_undumpable()?;
     let mode = libc::SECCOMP_SET_MODE_FILTER as usize;
     let arguments = [mode, filter.flags as usize, address(&program)];
     // SAFETY: reads the program, whose instructions have the layout of `sock_filter`.
@@ -291,7 +342,9 @@ fn load(filter: &Filter, listener_socket: Option<RawFd>) -> Result<()> {
     let listens = u64::from(filter.flags) & libc::SECCOMP_FILTER_FLAG_NEW_LISTENER != 0;
     match listener_socket.filter(|_| listens) {
         Some(socket) => {
-            terminal::send_descriptor(borrow(socket), b"seccomp", borrow(listener as _)).map(drop)
+            // SAFETY: the call made it, and it stays open until the exec.
+            let listener = unsafe { BorrowedFd::borrow_raw(listener as _) };
+            terminal::send_descriptor(socket, b"seccomp", listener).map(drop)
         }
         None => Ok(()),
     }

@@ -1,18 +1,21 @@
 //! Builds the container's tree of mounts and makes it the child's root.
 //!
 //! First the child takes detached copies of all that it needs from the host. Then it moves to a
-//! namespace of its own, and attaches them there. That namespace is a copy of the empty template
-//! where that will do, and else a copy of the host's, in which it then pivots.
+//! namespace of its own, and attaches them there. That namespace is a copy of one that has the base
+//! already, or of the empty template where that will do, and else a copy of the host's, in which it
+//! then pivots.
 
-use std::{ffi::CString, os::fd::AsFd, path::Path};
+use std::{
+    ffi::{CStr, CString},
+    os::fd::AsFd,
+    path::Path,
+};
 
 use rustix::{
-    fs::{AtFlags, Mode, OFlags, openat, symlinkat, unlinkat},
+    fs::{AtFlags, CWD, Gid, Mode, OFlags, Uid, chownat, openat, symlinkat},
     io::{Errno, Result},
-    mount::{
-        MountPropagationFlags, MoveMountFlags, UnmountFlags, mount_change, move_mount, unmount,
-    },
-    process::{chroot, fchdir, pivot_root},
+    mount::MountFlags,
+    process::fchdir,
 };
 
 use super::{
@@ -22,18 +25,18 @@ use super::{
     nodes::Nodes,
     process,
     resolve::{self, Kind},
-    root_source::RootSource,
-    terminal,
+    root_source::{RootSource, open_directory, open_root},
+    terminal::{self, send_descriptor},
 };
 use crate::{
     spawn::{
         Gate, Options, Plan, Shared,
-        context::{Slot, borrow},
-        plan::{Compiled, text},
+        context::Slot,
+        plan::{self, Compiled, text},
         raw::{self, MountChange},
         template,
     },
-    spec::blueprint::{Blueprint, Entry, Namespace, PropagationKind},
+    spec::blueprint::{Blueprint, Entry, Namespace, PropagationKind, Root},
 };
 
 pub fn template_for(
@@ -46,9 +49,102 @@ pub fn template_for(
         && !options.copy_mounts
         && !options.gates.contains(&Gate::Mounted)
         && mounts::is_private(blueprint.root_propagation)
-        && RootSource::can_be_detached(&blueprint.root)
         && blueprint.mounts.iter().all(mounts::needs_no_host);
     will_do.then(template::namespace).flatten()
+}
+
+/// What the child has taken from the host.
+#[derive(Default)]
+struct Parts<'a> {
+    /// Absent if the base is made already.
+    source: Option<RootSource<'a>>,
+    mounts: Mounts<'a>,
+    nodes: Nodes<'a>,
+    /// The host's `/proc/self`.
+    own: Option<Slot>,
+}
+
+impl<'a> Parts<'a> {
+    fn gather_base(
+        plan: &mut Plan,
+        blueprint: &'a Blueprint,
+        options: &Options,
+        passed: &Passed,
+        user: bool,
+    ) -> Compiled<Self> {
+        let (mut parts, base) = (
+            Self::default(),
+            options.base.is_none().then_some(&blueprint.base),
+        );
+        if options.expose.is_some()
+            || base.is_some_and(|base| matches!(base.root, Root::Overlay(_)))
+        {
+            let slot = *parts.own.insert(plan.slot());
+            plan.step("open /proc/self", move |context| {
+                context.put(slot, open_directory(CWD, c"/proc/self")?)
+            });
+        }
+        if let Some(base) = base {
+            parts.source = Some(RootSource::gather(plan, &base.root, options, passed)?);
+            parts.mounts.gather_base(plan, blueprint, options, passed)?;
+            parts.nodes = Nodes::gather(plan, &base.nodes, user)?;
+        }
+        Ok(parts)
+    }
+
+    fn leave_host(&mut self, plan: &mut Plan, passed: &Passed) -> Compiled {
+        if let Some(template) = passed.template {
+            plan.step("create the mount namespace", move |context| {
+                raw::setns(context.get(template), libc::CLONE_NEWNS as u64)?;
+                // SAFETY: the flag names a namespace.
+                unsafe { raw::unshare(libc::CLONE_NEWNS as u64) }
+            });
+            plan.mark(plan::Kind::Create);
+        }
+        self.source
+            .as_mut()
+            .map_or(Ok(()), |source| source.hold_layers(plan))
+    }
+
+    /// Returns the root, and the mounts that are to become read-only.
+    fn assemble(
+        self,
+        plan: &mut Plan,
+        blueprint: &Blueprint,
+        user: bool,
+    ) -> Compiled<(Slot, Vec<Slot>)> {
+        let root = match self.source {
+            Some(source) => {
+                let root = source.attach(plan, self.own, user)?;
+                (blueprint.base.skeleton.iter())
+                    .try_for_each(|entry| add_entry(plan, root, entry))?;
+                root
+            }
+            None => open_root(plan, template::ROOT),
+        };
+        for (path, content) in &blueprint.files {
+            let (path, content) = (path.clone(), content.as_bytes().into());
+            add_entry(plan, root, &Entry::File { path, content })?;
+        }
+        let read_only_later = self.mounts.attach(plan, blueprint, root, user)?;
+        self.nodes.make(plan, blueprint, root)?;
+        Ok((root, read_only_later))
+    }
+}
+
+pub fn make_base(
+    plan: &mut Plan,
+    blueprint: &Blueprint,
+    options: &Options,
+    passed: &Passed,
+) -> Compiled {
+    let mut parts = Parts::gather_base(plan, blueprint, options, passed, false)?;
+    parts.leave_host(plan, passed)?;
+    namespaces::make_files_as_owner(plan, blueprint);
+    let own = parts.own;
+    let (root, _) = parts.assemble(plan, blueprint, false)?;
+    expose(plan, options, passed, own, root);
+    Ok(())
 }
 
 pub fn make(
@@ -61,52 +157,51 @@ pub fn make(
 ) -> Compiled {
     // Mounts are also made in a namespace that others use, if the blueprint asks for that.
     let in_place = !namespaces.is_new(Namespace::Mount);
-    if in_place && blueprint.mounts.is_empty() {
+    if in_place && blueprint.mounts.is_empty() && blueprint.base.mounts.is_empty() {
         namespaces::settle(plan, blueprint, namespaces, sysctls)?;
-        let root = RootSource::enter_as_it_is(plan, &blueprint.root)?;
-        terminal::open(plan, &blueprint.process, passed, root, false)?;
+        let root = RootSource::enter_as_it_is(plan, &blueprint.base.root)?;
+        terminal::open(plan, blueprint, passed, root, false)?;
         return process::enter_directory(plan, &blueprint.process, root);
     }
-    let in_user_namespace = namespaces.is_own(Namespace::User);
+    let user = namespaces.is_own(Namespace::User);
     let copied = passed.template.is_none();
     // Copies that are taken before the detachment stay peers of the host's mounts.
     let shared = (blueprint.root_propagation).is_some_and(|to| to.kind == PropagationKind::Shared);
     if copied && !shared && !in_place {
         detach_from_host(plan);
     }
-    let source = RootSource::gather(plan, &blueprint.root, copied)?;
-    let mounts = Mounts::gather(plan, &blueprint.mounts, passed)?;
-    let nodes = Nodes::gather(plan, &blueprint.nodes, in_user_namespace)?;
+    let mut parts = Parts::gather_base(plan, blueprint, options, passed, user)?;
+    parts.mounts.gather_own(plan, blueprint, options, passed)?;
     if copied && shared && !in_place {
         detach_from_host(plan);
     }
+    parts.leave_host(plan, passed)?;
     namespaces::settle(plan, blueprint, namespaces, sysctls)?;
-    let root = source.attach(plan, passed.template, in_user_namespace)?;
-
-    for entry in &blueprint.skeleton {
-        add_entry(plan, root, entry)?;
-    }
-    let read_only_later = mounts.attach(plan, root, in_user_namespace)?;
-    nodes.make(plan, root)?;
-    terminal::open(plan, &blueprint.process, passed, root, true)?;
-    let cwd = text(&blueprint.process.cwd)?;
-    plan.step("make the working directory", move |context| {
-        // If it is still missing, entering it says so.
-        let _ = resolve::open_or_make(context.get(root), &cwd, Kind::Directory);
-        Ok(())
-    });
+    let own = parts.own;
+    let (root, read_only_later) = parts.assemble(plan, blueprint, user)?;
+    terminal::open(plan, blueprint, passed, root, true)?;
+    make_working_directory(plan, blueprint, root)?;
     plan.gate(options, Gate::Mounted);
-
     masks::add(plan, blueprint, root, !copied)?;
     for mount in (read_only_later.into_iter()).chain(blueprint.root_read_only.then_some(root)) {
         plan.step("make a mount read-only", move |context| {
             MountChange::read_only().apply(context.get(mount), false)
         });
     }
-    if copied && !in_place && options.no_pivot {
-        cover_old_root(plan, root);
+    expose(plan, options, passed, own, root);
+    let pivot = copied && !in_place && !options.no_pivot;
+    if !pivot && !in_place {
+        cover_old_root(plan, root, copied);
     }
-    switch(plan, root, copied && !in_place && !options.no_pivot);
+    plan.step("switch to the root", move |context| {
+        fchdir(context.get(root))?;
+        // A root that lies on top of the old one leads straight back to itself after leaving a chroot.
+        if pivot {
+            raw::pivot_here()
+        } else {
+            raw::chroot(c".")
+        }
+    });
     if let Some(propagation) = blueprint.root_propagation.filter(|_| copied) {
         plan.step("set the root's propagation", move |context| {
             mounts::propagate(context.get(root), propagation)
@@ -115,39 +210,63 @@ pub fn make(
     process::enter_directory(plan, &blueprint.process, root)
 }
 
+fn make_working_directory(plan: &mut Plan, blueprint: &Blueprint, root: Slot) -> Compiled {
+    let (cwd, process) = (text(&blueprint.process.cwd)?, &blueprint.process);
+    let (uid, gid) = blueprint.ids_while_mounting(process.uid, process.gid);
+    let owner = blueprint
+        .owns_cwd
+        .then_some((Uid::from_raw_unchecked(uid), Gid::from_raw_unchecked(gid)));
+    plan.step("make the working directory", move |context| {
+        let root = context.get(root);
+        // If it is still missing, entering it says so.
+        if let Ok(None) = resolve::find(root, &cwd)
+            && let Ok(made) = resolve::open_or_make(root, &cwd, Kind::Directory)
+            && let Some((uid, gid)) = owner
+        {
+            let _ = chownat(made, c"", Some(uid), Some(gid), AtFlags::EMPTY_PATH);
+        }
+        Ok(())
+    });
+    Ok(())
+}
+
+fn expose(plan: &mut Plan, options: &Options, passed: &Passed, own: Option<Slot>, root: Slot) {
+    let (Some((_, paths)), Some(socket), Some(own)) = (&options.expose, passed.expose_socket, own)
+    else {
+        return;
+    };
+    let paths: &[&CStr] = paths;
+    plan.step("hand over the mount namespace", move |context| {
+        let send = |fd: std::os::fd::OwnedFd| {
+            send_descriptor(context.get(socket), b".", fd.as_fd()).map(drop)
+        };
+        send(openat(
+            context.get(own),
+            c"ns/mnt",
+            OFlags::CLOEXEC,
+            Mode::empty(),
+        )?)?;
+        paths
+            .iter()
+            .try_for_each(|path| send(resolve::open(context.get(root), path)?))
+    });
+}
+
 fn detach_from_host(plan: &mut Plan) {
     plan.step("keep mounts from reaching the host", |_| {
-        let flags = MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC;
-        mount_change(c"/", flags)
+        let flags = MountFlags::from_bits_retain((libc::MS_SLAVE | libc::MS_REC) as u32);
+        raw::mount(c"", c"/", c"", flags, c"")
     });
 }
 
-pub(super) fn start_from(template: i32) -> Result<()> {
-    raw::setns(borrow(template), libc::CLONE_NEWNS as u64)?;
-    raw::unshare(libc::CLONE_NEWNS as u64)
-}
-
-/// The host's `/proc` and `/sys` go, since a whole one anywhere in the namespace would let the
-/// container mount its own without the masks.
-fn cover_old_root(plan: &mut Plan, root: Slot) {
+/// In a copy of the host's namespace `/proc` and `/sys` go, since a whole one anywhere in the
+/// namespace would let the container mount its own without the masks.
+fn cover_old_root(plan: &mut Plan, root: Slot, copied: bool) {
     plan.step("move the root into place", move |context| {
         for path in [c"/proc", c"/sys"] {
-            while unmount(path, UnmountFlags::DETACH).is_ok() {}
+            while copied && raw::detach(path).is_ok() {}
         }
-        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
-        move_mount(context.get(root), c"", rustix::fs::CWD, c"/", flags)
-    });
-}
-
-fn switch(plan: &mut Plan, root: Slot, pivot: bool) {
-    plan.step("switch to the root", move |context| {
-        fchdir(context.get(root))?;
-        if pivot {
-            pivot_root(c".", c".")?;
-            return unmount(c".", UnmountFlags::DETACH);
-        }
-        // The root lies on top of the template's, so leaving the chroot leads straight back.
-        chroot(c".")
+        raw::attach(context.get(root), CWD, c"/")
     });
 }
 
@@ -178,21 +297,18 @@ fn add_entry(plan: &mut Plan, root: Slot, entry: &Entry) -> Compiled {
         Entry::File { content, .. } => {
             let content = content.clone();
             plan.step(what, move |context| {
-                replace_file(place(context.get(root))?, &name, &content)
+                write_file(place(context.get(root))?, &name, &content)
             });
         }
     }
     Ok(())
 }
 
-/// What is there may be a link or a FIFO, so it is never opened.
-fn replace_file(directory: impl AsFd, name: &CString, mut content: &[u8]) -> Result<()> {
-    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-    let create = || openat(&directory, name, flags, Mode::from_raw_mode(0o644));
-    let file = match create() {
-        Err(Errno::EXIST) => unlinkat(&directory, name, AtFlags::empty()).and_then(|()| create()),
-        file => file,
-    }?;
+/// Only into a tmpfs that no job has written to.
+fn write_file(directory: impl AsFd, name: &CString, mut content: &[u8]) -> Result<()> {
+    let flags =
+        OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let file = openat(&directory, name, flags, Mode::from_raw_mode(0o644))?;
     while !content.is_empty() {
         content = &content[rustix::io::write(&file, content)?..];
     }

@@ -1,211 +1,261 @@
 //! The mount at the bottom of a container's tree: a tmpfs, a host directory or an overlay.
 
 use std::{
-    ffi::{CStr, CString},
-    os::fd::{AsRawFd, IntoRawFd, OwnedFd, RawFd},
-    path::PathBuf,
+    ffi::CStr,
+    os::fd::{IntoRawFd, OwnedFd, RawFd},
+    path::Path,
 };
 
 use rustix::{
-    fs::{CWD, Mode, OFlags, mkdirat, open},
-    io::Result,
-    mount::{
-        FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MoveMountFlags, fsconfig_create,
-        fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, mount, move_mount,
-    },
-    process::{chdir, chroot, fchdir},
+    fs::{CWD, Mode, OFlags, mkdir, openat},
+    io::{Errno, Result, fcntl_dupfd_cloexec},
+    mount::MountFlags,
+    process::{chdir, fchdir},
 };
 
-use super::{mounts, root::start_from};
+use super::{Passed, mounts};
 use crate::{
     spawn::{
-        Plan,
-        context::{Slot, borrow},
+        Options, Plan,
+        context::Slot,
         plan::{Compiled, text},
-        raw,
+        raw::{self, MountChange},
+        template,
     },
-    spec::blueprint::{Root, Upper},
+    spec::blueprint::{Overlay, Root, TOP, UPPER, WORK},
 };
-
-/// `fsconfig` takes 255 bytes for the list of layers. `mount` takes a page.
-const MAX_DETACHED_LAYERS: usize = 60;
 
 pub struct RootSource<'a> {
     root: &'a Root,
-    slot: Slot,
-    /// The child's number for an overlay's writable directory. The layers follow it.
+    /// A directory's copy, or an overlay's store of layers.
+    source: Slot,
+    scratch: Slot,
+    on_template: bool,
+    /// The child's number for an overlay's scratch folder. The layers follow it.
     first: RawFd,
 }
 
-fn open_directory(path: &CStr) -> Result<OwnedFd> {
-    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    open(path, flags, Mode::empty())
-}
-
-fn detached(kind: &CStr, options: &[(CString, Option<CString>)]) -> Result<OwnedFd> {
-    let setup = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
-    fsconfig_set_string(&setup, c"source", kind)?;
-    for (key, value) in options {
-        match value {
-            Some(value) => fsconfig_set_string(&setup, key, value)?,
-            None => fsconfig_set_flag(&setup, key)?,
-        }
-    }
-    fsconfig_create(&setup)?;
-    let flags = FsMountFlags::FSMOUNT_CLOEXEC;
-    fsmount(&setup, flags, MountAttrFlags::empty())
-}
-
-/// `key` or `key=value`, apart.
-fn parted(options: &[String]) -> Compiled<Vec<(CString, Option<CString>)>> {
-    let part = |option: &String| match option.split_once('=') {
-        Some((key, value)) => Ok((text(key)?, Some(text(value)?))),
-        None => Ok((text(option)?, None)),
-    };
-    options.iter().map(part).collect()
+pub fn open_directory(from: impl std::os::fd::AsFd, path: &CStr) -> Result<OwnedFd> {
+    openat(
+        from,
+        path,
+        OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
+        Mode::empty(),
+    )
 }
 
 impl<'a> RootSource<'a> {
-    pub fn can_be_detached(root: &Root) -> bool {
-        match root {
-            Root::Overlay { lower, upper } => {
-                lower.len() <= MAX_DETACHED_LAYERS && matches!(upper, Upper::Disk(_))
-            }
-            _ => true,
-        }
-    }
-
     /// Without a mount namespace to build in: a directory is entered with `chroot`, and otherwise
     /// the root is that of the namespace that the child is in.
     pub fn enter_as_it_is(plan: &mut Plan, root: &Root) -> Compiled<Slot> {
         if let Root::Directory(path) = root {
             let name = text(path)?;
-            plan.step(format!("use {path:?} as the root"), move |_| chroot(&name));
+            plan.step(format!("use {path:?} as the root"), move |_| {
+                raw::chroot(&name)
+            });
         }
-        let slot = plan.slot();
-        plan.step("open the root", move |context| {
-            context.put(slot, open_directory(c"/")?)
-        });
-        Ok(slot)
+        Ok(open_root(plan, c"/"))
     }
 
-    pub fn gather(plan: &mut Plan, root: &'a Root, keep_propagation: bool) -> Compiled<Self> {
-        let slot = plan.slot();
-        // The child has opened at most one descriptor for each slot.
-        let first = plan.start.table.end() + plan.script.slots as RawFd + 1;
+    /// Takes what it needs from the host.
+    pub fn gather(
+        plan: &mut Plan,
+        root: &'a Root,
+        options: &Options,
+        passed: &Passed,
+    ) -> Compiled<Self> {
+        let (source, scratch) = (passed.layers.unwrap_or_else(|| plan.slot()), plan.slot());
+        let on_template = passed.template.is_some();
         match root {
             Root::Empty => {}
             Root::Directory(path) => {
                 let name = text(path)?;
                 plan.step(format!("use {path:?} as the root"), move |context| {
-                    let tree = mounts::copy_tree(open_directory(&name)?, true)?;
+                    let tree = raw::copy_tree(open_directory(CWD, &name)?, c"", true)?;
                     // What is mounted in the root must never reach the host.
                     mounts::propagate(
                         &tree,
-                        if keep_propagation {
-                            mounts::SLAVE
-                        } else {
+                        if on_template {
                             mounts::PRIVATE
+                        } else {
+                            mounts::SLAVE
                         },
                     )?;
-                    context.put(slot, tree)
+                    context.put(source, tree)
                 });
             }
-            Root::Overlay { lower, upper } => {
-                let (Upper::Disk(upper) | Upper::Memory(upper)) = upper;
-                for (number, path) in (first..).zip([upper].into_iter().chain(lower)) {
-                    hold_layer(plan, path, number)?;
+            Root::Overlay(overlay) => {
+                let maps = passed.user_namespace.filter(|_| overlay.idmapped);
+                if passed.layers.is_none() {
+                    take_folder(
+                        plan,
+                        &overlay.store,
+                        source,
+                        on_template || maps.is_some(),
+                        maps,
+                    )?;
                 }
+                if !on_template && overlay.idmapped {
+                    let store = text(&overlay.store)?;
+                    plan.step("attach the layers", move |context| {
+                        raw::attach(context.get(source), CWD, &store)
+                    });
+                }
+                take_folder(plan, &options.scratch, scratch, on_template, None)?;
             }
         }
-        Ok(Self { root, slot, first })
+        Ok(Self {
+            root,
+            source,
+            scratch,
+            on_template,
+            first: 0,
+        })
     }
 
-    /// Returns the slot of the attached root.
-    pub fn attach(self, plan: &mut Plan, template: Option<RawFd>, user: bool) -> Compiled<Slot> {
-        let slot = self.slot;
-        let mut place = c"/".to_owned();
-        match self.root {
-            Root::Empty => {
-                let options = parted(&["mode=755".into()])?;
-                plan.step("make the root's tmpfs", move |context| {
-                    context.put(slot, detached(c"tmpfs", &options)?)
-                });
-            }
-            // Hooks expect the container's mounts at the root's own path.
-            Root::Directory(path) if template.is_none() => place = text(path)?,
-            Root::Directory(_) => {}
-            Root::Overlay { lower, upper } => {
-                if let Upper::Memory(_) = upper {
-                    self.put_upper_in_memory(plan)?;
+    /// In the child's own mount namespace, while it still has its launcher's ids.
+    pub fn hold_layers(&mut self, plan: &mut Plan) -> Compiled {
+        let Root::Overlay(overlay) = self.root else {
+            return Ok(());
+        };
+        // The child has opened at most one descriptor for each slot.
+        self.first = plan.start.table.end() + plan.script.slots.len() as RawFd + 1;
+        let (store, scratch, first, on_template) =
+            (self.source, self.scratch, self.first, self.on_template);
+        let layers = overlay
+            .layers
+            .iter()
+            .map(text)
+            .collect::<Compiled<Vec<_>>>()?;
+        plan.step(
+            format!("use {:?} for the root", overlay.store),
+            move |context| {
+                let (store, scratch) = (context.get(store), context.get(scratch));
+                if on_template {
+                    raw::attach(store, CWD, template::LAYERS)?;
+                    raw::attach(scratch, CWD, template::SCRATCH)?;
                 }
-                self.overlay(plan, lower.len(), template.is_some(), user)?;
-                if template.is_none() {
-                    return Ok(slot);
-                }
-            }
-        }
-        if let Some(template) = template {
-            plan.step("create the mount namespaces", move |_| start_from(template));
-        }
-        plan.step("attach the root", move |context| {
-            let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
-            let flags = flags | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
-            move_mount(context.get(slot), c"", CWD, &place, flags)
-        });
-        Ok(slot)
-    }
-
-    fn put_upper_in_memory(&self, plan: &mut Plan) -> Compiled {
-        let (number, options) = (self.first, parted(&["mode=755".into()])?);
-        plan.step("make a tmpfs for the writable layer", move |_| {
-            let memory = detached(c"tmpfs", &options)?;
-            mounts::attach(&memory, borrow(number))?;
-            mkdirat(&memory, c"upper", Mode::from_raw_mode(0o755))?;
-            mkdirat(&memory, c"work", Mode::from_raw_mode(0o755))?;
-            // SAFETY: the tmpfs takes the place of the directory that it covers.
-            unsafe { raw::dup3(memory.as_raw_fd(), number, libc::O_CLOEXEC) }
-        });
+                let folders = [(scratch, c".")]
+                    .into_iter()
+                    .chain(layers.iter().map(|name| (store, &**name)));
+                (first..)
+                    .zip(folders)
+                    .try_for_each(|(number, (from, name))| {
+                        let held =
+                            fcntl_dupfd_cloexec(open_directory(from, name)?, number)?.into_raw_fd();
+                        (held == number).then_some(()).ok_or(Errno::BADF)
+                    })
+            },
+        );
         Ok(())
+    }
+
+    /// Returns the slot of the attached root. `own` is that of the host's `/proc/self`.
+    pub fn attach(self, plan: &mut Plan, own: Option<Slot>, user: bool) -> Compiled<Slot> {
+        // Only a step out of the root and back reaches a mount on top of it.
+        let (place, way_in) = match self.on_template {
+            true => (template::ROOT, template::ROOT),
+            false => (c"/", c"/.."),
+        };
+        match self.root {
+            Root::Empty => plan.step("make the root's tmpfs", move |_| tmpfs(place)),
+            Root::Directory(path) => {
+                // Hooks expect the container's mounts at the root's own path.
+                let place = if self.on_template {
+                    place.into()
+                } else {
+                    text(path)?
+                };
+                plan.step("attach the root", move |context| {
+                    raw::attach(context.get(self.source), CWD, &place)
+                });
+                return Ok(self.source);
+            }
+            Root::Overlay(overlay) => self.overlay(plan, overlay, own, place, user)?,
+        }
+        Ok(open_root(plan, way_in))
     }
 
     /// The layers are named by descriptor, from within `/proc/self/fd`: such names are short, need
     /// no quoting, and show no host path in the container's mount table.
-    fn overlay(&self, plan: &mut Plan, layers: usize, detach: bool, user: bool) -> Compiled {
-        let (slot, first) = (self.slot, self.first);
-        let lower: Vec<_> = (first + 1..).take(layers).map(|n| n.to_string()).collect();
-        let mut options = vec![
-            format!("lowerdir={}", lower.join(":")),
-            format!("upperdir={first}/upper"),
-            format!("workdir={first}/work"),
-            "volatile".into(),
-        ];
-        options.extend(user.then(|| "userxattr".into()));
-        let (joined, parts) = (text(options.join(","))?, parted(&options)?);
+    fn overlay(
+        &self,
+        plan: &mut Plan,
+        overlay: &Overlay,
+        own: Option<Slot>,
+        place: &'static CStr,
+        user: bool,
+    ) -> Compiled {
+        let (first, on_template) = (self.first, self.on_template);
+        let top = overlay.has_top.then(|| format!("{first}/{TOP}"));
+        let layers = (first + 1..)
+            .take(overlay.layers.len())
+            .map(|number| number.to_string());
+        let lower = Vec::from_iter(top.into_iter().chain(layers)).join(":");
+        let writable = match overlay.in_memory {
+            true => format!("{first}/{WORK}"),
+            false => first.to_string(),
+        };
+        let [memory, upper, work] =
+            ["", UPPER, WORK].map(|name| text(format!("{writable}/{name}")));
+        let (memory, upper, work) = (overlay.in_memory.then_some(memory?), upper?, work?);
+        // Without `redirect_dir` a directory of a layer cannot be renamed. It needs trusted attributes.
+        let attributes = if user { "userxattr" } else { "redirect_dir=on" };
+        let options = text(format!(
+            "lowerdir={lower},upperdir={writable}/{UPPER},workdir={writable}/{WORK},volatile,{attributes}"
+        ))?;
         plan.step("mount the root's overlay", move |context| {
-            chdir(c"/proc/self/fd")?;
-            let root = if detach {
-                detached(c"overlay", &parts)?
-            } else {
-                mount(c"overlay", c"/", c"overlay", MountFlags::empty(), &*joined)?;
-                // Only a step out of the root and back reaches a mount on top of it.
-                open_directory(c"/..")?
-            };
-            fchdir(&root)?;
-            context.put(slot, root)
+            fchdir(context.get(own.ok_or(Errno::BADF)?)).and_then(|()| chdir(c"fd"))?;
+            if let Some(memory) = &memory {
+                tmpfs(memory)?;
+                mkdir(&upper, 0o755.into()).and_then(|()| mkdir(&work, 0o755.into()))?;
+            }
+            raw::mount(c"overlay", place, c"overlay", MountFlags::empty(), &options)?;
+            match on_template {
+                true => raw::detach(template::LAYERS).and_then(|()| raw::detach(template::SCRATCH)),
+                false => Ok(()),
+            }
         });
         Ok(())
     }
 }
 
-fn hold_layer(plan: &mut Plan, path: &PathBuf, number: RawFd) -> Compiled {
+fn tmpfs(place: &CStr) -> Result<()> {
+    raw::mount(c"tmpfs", place, c"tmpfs", MountFlags::NOATIME, c"mode=755")
+}
+
+pub fn open_root(plan: &mut Plan, path: &'static CStr) -> Slot {
+    let slot = plan.slot();
+    plan.step("open the root", move |context| {
+        context.put(slot, open_directory(CWD, path)?)
+    });
+    slot
+}
+
+/// Opens a host directory, or takes a `copy` of its mount, shown through `maps` if they are given.
+fn take_folder(
+    plan: &mut Plan,
+    path: &Path,
+    slot: Slot,
+    copy: bool,
+    maps: Option<Slot>,
+) -> Compiled {
     let name = text(path)?;
-    plan.step(format!("use {path:?} for the root"), move |_| {
-        let layer = open_directory(&name)?;
-        let held = rustix::io::fcntl_dupfd_cloexec(layer, number)?.into_raw_fd();
-        (held == number)
-            .then_some(())
-            .ok_or(rustix::io::Errno::BADF)
+    plan.step(format!("use {path:?} for the root"), move |context| {
+        let folder = open_directory(CWD, &name)?;
+        if !copy {
+            return context.put(slot, folder);
+        }
+        let tree = raw::copy_tree(folder, c"", false)?;
+        let change = maps.map_or(MountChange::default(), |maps| {
+            MountChange::idmap(context.get(maps))
+        });
+        MountChange {
+            propagation: libc::MS_PRIVATE,
+            ..change
+        }
+        .apply(&tree, false)?;
+        context.put(slot, tree)
     });
     Ok(())
 }

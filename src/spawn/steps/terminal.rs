@@ -18,34 +18,30 @@ use rustix::{
 };
 
 use super::{
-    Passed, mounts, process,
+    Passed, process,
     resolve::{self, Kind},
 };
 use crate::{
-    spawn::{
-        Plan,
-        context::{Slot, borrow},
-        plan::Compiled,
-        raw,
-    },
-    spec::{Failure, Stage, blueprint::Process},
+    spawn::{Plan, context::Slot, plan::Compiled, raw},
+    spec::{Failure, Stage, blueprint::Blueprint},
 };
 
 /// Starts the child's session, with the terminal if it is to have one.
 pub(super) fn open(
     plan: &mut Plan,
-    process: &Process,
+    blueprint: &Blueprint,
     passed: &Passed,
     root: Slot,
     as_console: bool,
 ) -> Compiled {
     process::detach(plan);
+    let process = &blueprint.process;
     let Some(size) = process.terminal else {
         return Ok(());
     };
     let message = "a terminal needs a socket to send its master to";
     let socket = (passed.terminal_socket).ok_or_else(|| Failure::new(Stage::Starting, message))?;
-    let owner = Uid::from_raw_unchecked(process.uid);
+    let owner = Uid::from_raw_unchecked(blueprint.ids_while_mounting(process.uid, process.gid).0);
     plan.null_streams = [false; 3];
     plan.step("open a terminal", move |context| {
         let root = context.get(root);
@@ -64,9 +60,9 @@ pub(super) fn open(
         fchown(&slave, Some(owner), None)?;
         if as_console {
             let console = resolve::open_or_make(root, c"/dev/console", Kind::File)?;
-            mounts::attach(mounts::copy_tree(&slave, false)?, console)?;
+            raw::attach(raw::copy_tree(&slave, c"", false)?, console, c"")?;
         }
-        send_descriptor(borrow(socket), b"/dev/ptmx", master.as_fd())?;
+        send_descriptor(context.get(socket), b"/dev/ptmx", master.as_fd())?;
         rustix::process::ioctl_tiocsctty(&slave)?;
         // SAFETY: the three streams are meant to be replaced.
         (0..3).try_for_each(|stream| unsafe { raw::dup3(slave.as_raw_fd(), stream, 0) })
@@ -88,6 +84,7 @@ pub fn send_descriptor(socket: BorrowedFd, name: &[u8], fd: BorrowedFd) -> Resul
 /// Takes what a child has already sent to its terminal or listener socket.
 pub fn receive_descriptor(socket: impl AsFd) -> io::Result<OwnedFd> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    // On a stream socket, a read ends with the first bytes that came with a descriptor.
     let (mut control, mut name) = (RecvAncillaryBuffer::new(&mut space), [0; 64]);
     let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
     recvmsg(

@@ -86,7 +86,7 @@ pub(super) fn apply(linux: &Linux, blueprint: &mut Blueprint) -> Result<(), Spec
     blueprint.read_only_paths = (linux.readonly_paths.iter())
         .map(|path| Path::new("/").join(path))
         .collect();
-    blueprint.nodes = nodes(&linux.devices, blueprint)?;
+    blueprint.base.nodes = nodes(&linux.devices, blueprint)?;
     blueprint.sysctls = (linux.sysctl.iter())
         .map(|(name, value)| (dotted(name), value.clone()))
         .collect();

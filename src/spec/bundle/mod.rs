@@ -25,7 +25,7 @@ pub use resources::ResourcesConfig;
 
 use super::{
     SpecError,
-    blueprint::{Blueprint, Membership, Namespace, Root, Source},
+    blueprint::{Base, Blueprint, Root},
     from_json,
     resources::Resources,
     text,
@@ -38,7 +38,7 @@ pub const MAX_BYTES: usize = 16 << 20;
 pub struct Bundle {
     /// Absolute.
     pub directory: PathBuf,
-    /// Still without its seccomp filter, and before [`Bundle::show_cgroups`].
+    /// As it is written: without its seccomp filter, and with no default added.
     pub blueprint: Blueprint,
     pub resources: Resources,
     pub cgroups_path: Option<String>,
@@ -78,7 +78,10 @@ impl Bundle {
         let exec_affinity = process.exec_affinity()?;
         let given = |text: String| Some(text).filter(|text| !text.is_empty());
         let mut blueprint = Blueprint {
-            root: Root::Directory(directory.join(&config.root.path)),
+            base: Base {
+                root: Root::Directory(directory.join(&config.root.path)),
+                ..Base::default()
+            },
             root_read_only: config.root.readonly,
             mounts: mounts::convert(config.mounts, &directory, &config.linux.mount_label)?,
             hostname: given(config.hostname),
@@ -104,52 +107,12 @@ impl Bundle {
         })
     }
 
-    /// Refuses what only `sortie-oci` does.
-    pub fn check_for_engine(&self) -> Result<(), SpecError> {
-        let mut hooks = self.hooks.by_name().into_iter();
-        let mut mounts = self.blueprint.mounts.iter();
-        let setting = if let Some((name, _)) = hooks.find(|(_, list)| !list.is_empty()) {
-            format!("hooks.{name}")
-        } else if self.seccomp.as_ref().is_some_and(Profile::notifies) {
-            "linux.seccomp: SCMP_ACT_NOTIFY".into()
-        } else if self.blueprint.process.terminal.is_some() {
-            let remedy = "set it to false, or run this bundle with sortie-oci";
-            return Err(invalid(
-                "process.terminal",
-                format!("is not supported: {remedy}"),
-            ));
-        } else if self.cgroups_path.is_some() {
-            let remedy = "use --cgroup-parent, or run this bundle with sortie-oci";
-            return Err(invalid(
-                "linux.cgroupsPath",
-                format!("is not supported: {remedy}"),
-            ));
-        } else if !self.net_devices.is_empty() {
-            "linux.netDevices".into()
-        } else if !self.has_own_mounts() {
-            "linux.namespaces: sharing a mount namespace".into()
-        } else if mounts.any(|mount| matches!(mount.source, Source::Mapped { .. })) {
-            "mounts: idmap".into()
-        } else {
-            return Ok(());
-        };
-        Err(invalid(
-            setting,
-            "is not supported: remove it, or run this bundle with sortie-oci",
-        ))
-    }
-
-    pub fn has_own_mounts(&self) -> bool {
-        self.blueprint.namespaces.get(&Namespace::Mount) == Some(&Membership::New)
-    }
-
-    pub fn mounts_cgroups(&self) -> bool {
-        self.blueprint.mounts.iter().any(mounts::is_cgroup)
-    }
-
-    /// Replaces each mount of type `cgroup` by mounts of the container's own cgroups.
-    pub fn show_cgroups(&mut self, view: &CgroupView) {
-        mounts::show_cgroups(&mut self.blueprint, view);
+    /// The host path of its root.
+    pub fn root(&self) -> &Path {
+        match &self.blueprint.base.root {
+            Root::Directory(path) => path,
+            _ => &self.directory,
+        }
     }
 }
 

@@ -12,7 +12,7 @@ use super::{config::MountConfig, invalid, linux};
 use crate::spec::{
     SpecError,
     blueprint::{
-        Attributes, Blueprint, COPY_UP, Mapping, Membership, Mount, Namespace, Propagation,
+        Attributes, COPY_UP, Mapping, Mount, Propagation,
         PropagationKind::{self, Private, Shared, Slave, Unbindable},
         Source,
     },
@@ -249,69 +249,59 @@ fn check_target(target: &Path, source: &Source) -> Result<(), SpecError> {
 }
 
 /// The host directories of a container's cgroups.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub enum CgroupView {
     /// It has none of its own.
+    #[default]
     Host,
     Unified(PathBuf),
     /// By the name of each hierarchy's mount point, such as `cpu,cpuacct`.
     Hierarchies(Vec<(String, PathBuf)>),
 }
 
-pub(super) fn is_cgroup(mount: &Mount) -> bool {
+/// Whether it stands for the container's own cgroups.
+pub fn is_cgroup(mount: &Mount) -> bool {
     matches!(&mount.source, Source::Filesystem { kind, .. } if kind == "cgroup")
 }
 
-pub fn show_cgroups(blueprint: &mut Blueprint, view: &CgroupView) {
-    let own_namespace = blueprint.namespaces.get(&Namespace::Cgroup) == Some(&Membership::New);
-    let filesystem = |kind: &str, options: &[&str]| Source::Filesystem {
-        kind: kind.into(),
-        device: kind.into(),
-        options: options.iter().map(|option| option.to_string()).collect(),
-    };
-    let bind = |path: &Path| Source::Bind {
-        path: path.into(),
-        recursive: true,
-    };
-    for mount in std::mem::take(&mut blueprint.mounts) {
-        if !is_cgroup(&mount) {
-            blueprint.mounts.push(mount);
-            continue;
-        }
+impl CgroupView {
+    /// The mounts that a mount of type `cgroup` stands for.
+    pub fn mounts(&self, mount: &Mount, own_namespace: bool) -> Vec<Mount> {
+        let filesystem = |kind: &str, options: &[&str]| Source::Filesystem {
+            kind: kind.into(),
+            device: kind.into(),
+            options: options.iter().map(|option| option.to_string()).collect(),
+        };
+        let bind = |path: &Path| Source::Bind {
+            path: path.into(),
+            recursive: true,
+        };
         let like = |target, source| Mount {
             target,
             source,
             ..mount.clone()
         };
         let top = mount.target.clone();
-        match view {
-            CgroupView::Host => blueprint.mounts.push(Mount {
+        match self {
+            Self::Host => vec![Mount {
                 recursive_attributes: Attributes {
                     set: mount.attributes.set & MOUNT_ATTR_RDONLY,
                     clear: 0,
                 },
                 attributes: Attributes::default(),
                 ..like(top, bind(Path::new("/sys/fs/cgroup")))
-            }),
-            CgroupView::Unified(_) if own_namespace => {
-                blueprint.mounts.push(like(top, filesystem("cgroup2", &[])));
-            }
-            CgroupView::Unified(path) => blueprint.mounts.push(like(top, bind(path))),
-            CgroupView::Hierarchies(hierarchies) => {
-                let mut tmpfs = like(top.clone(), filesystem("tmpfs", &["mode=755"]));
-                // The mount points are still to be made in it.
-                tmpfs.attributes.set &= !MOUNT_ATTR_RDONLY;
-                blueprint.mounts.push(tmpfs);
+            }],
+            Self::Unified(_) if own_namespace => vec![like(top, filesystem("cgroup2", &[]))],
+            Self::Unified(path) => vec![like(top, bind(path))],
+            Self::Hierarchies(hierarchies) => {
+                // A tmpfs becomes read-only last, when its mount points are made.
+                let mut all = vec![like(top.clone(), filesystem("tmpfs", &["mode=755"]))];
                 for (name, path) in hierarchies {
                     let aliases = name.split(',').filter(|alias| alias != name);
                     let names = aliases.chain([name.as_str()]);
-                    blueprint
-                        .mounts
-                        .extend(names.map(|name| like(top.join(name), bind(path))));
+                    all.extend(names.map(|name| like(top.join(name), bind(path))));
                 }
-                if mount.attributes.set & MOUNT_ATTR_RDONLY != 0 {
-                    blueprint.read_only_paths.push(top);
-                }
+                all
             }
         }
     }

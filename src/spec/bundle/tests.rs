@@ -33,10 +33,9 @@ fn nulls_and_unknown_properties_are_ignored() {
     let patch = json!({"mounts": null, "hooks": null, "later": 1, "process": {"env": null}});
     let bundle = parse(patch).unwrap();
     assert_eq!(
-        bundle.blueprint.root,
+        bundle.blueprint.base.root,
         Root::Directory("/bundle/rootfs".into())
     );
-    assert_eq!(bundle.check_for_engine(), Ok(()));
 }
 
 #[test]
@@ -84,26 +83,6 @@ fn a_refusal_names_the_setting() {
     for (patch, expected) in cases {
         let error = parse(patch).unwrap_err().to_string();
         assert!(error.contains(expected), "{error}");
-    }
-}
-
-#[test]
-fn the_engine_refuses_what_only_sortie_oci_does() {
-    let notify = json!({"syscalls": [{"names": ["mkdir"], "action": "SCMP_ACT_NOTIFY"}]});
-    let cases = [
-        (
-            json!({"hooks": {"poststop": [{"path": "/bin/true"}]}}),
-            "hooks.poststop",
-        ),
-        (json!({"linux": {"seccomp": notify}}), "SCMP_ACT_NOTIFY"),
-        (json!({"process": {"terminal": true}}), "process.terminal"),
-    ];
-    for (patch, expected) in cases {
-        let error = parse(patch).unwrap().check_for_engine().unwrap_err().0;
-        assert!(
-            error.contains(expected) && error.contains("sortie-oci"),
-            "{error}"
-        );
     }
 }
 

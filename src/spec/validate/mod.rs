@@ -57,6 +57,8 @@ impl Spec {
 
     fn check_process(&self) -> Checked {
         let entrypoint = self.entrypoint.as_deref().unwrap_or_default();
+        // As in Docker, one empty word is no entrypoint.
+        let entrypoint = if entrypoint == [""] { &[] } else { entrypoint };
         match entrypoint.first().or(self.command.first()) {
             Some(program) => {
                 require(!program.is_empty(), "command", "its first word is empty")?;

@@ -5,6 +5,7 @@
 
 mod cgroups;
 mod fixtures;
+mod hung;
 mod leaks;
 mod process;
 mod rig;

@@ -273,23 +273,23 @@ fn a_lack_of_descriptors_does_not_pass_for_an_empty_cgroup() {
 }
 
 #[test]
-fn it_needs_neither_io_uring_nor_a_thread() {
+fn it_waits_on_the_ring_and_spawns_with_one_vfork() {
     needs!("strace");
     let oci = Runtime::new();
     oci.bundle("c", "", json!({}));
-    let trace = format!(
-        "strace -o trace -e trace=io_uring_setup,clone,clone3 {OCI} --root state run -b c c"
-    );
-    oci.shell(&trace).ok();
+    let calls = "io_uring_enter,clone,clone3,fork,vfork";
+    oci.shell(&format!(
+        "strace -f -o trace -e trace={calls} {OCI} --root state run -b c c"
+    ))
+    .ok();
     let trace = fs::read_to_string(oci.path("trace")).unwrap();
-    let calls: Vec<_> = trace
-        .lines()
-        .filter(|line| line.starts_with(char::is_alphabetic))
-        .collect();
+    let is_process = |line: &&str| line.contains("flags=") && !line.contains("CLONE_THREAD");
+    let processes: Vec<_> = trace.lines().filter(is_process).collect();
     assert!(
-        matches!(calls[..], [call] if call.contains("CLONE_PIDFD|CLONE_VFORK")),
+        matches!(processes[..], [call] if call.contains("CLONE_PIDFD|CLONE_VFORK")),
         "{trace}"
     );
+    assert!(trace.contains("io_uring_enter("), "{trace}");
 }
 
 #[test]

@@ -18,12 +18,12 @@ const QUIET: Duration = Duration::from_millis(500);
 const LONGEST: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
-pub struct Wave {
+pub struct DeferredTeardown {
     held: Rc<RefCell<Vec<Netns>>>,
     grew: Rc<Cell<bool>>,
 }
 
-impl Wave {
+impl DeferredTeardown {
     /// Lets go of `netns` when containers have stopped ending, or when another comes and `room` are held.
     pub fn hold(&self, netns: Netns, room: usize) {
         let mut held = self.held.borrow_mut();
@@ -51,11 +51,11 @@ mod tests {
     #[test]
     fn no_more_are_held_than_there_is_room_for_and_all_go_in_the_end() {
         let check = async {
-            let wave = Wave::default();
+            let deferred = DeferredTeardown::default();
             let hold = |_| {
                 let netns = Netns::from(OwnedFd::from(File::open("/dev/null").unwrap()));
                 let watched = Arc::downgrade(netns.fd());
-                wave.hold(netns, 3);
+                deferred.hold(netns, 3);
                 watched
             };
             let watched = [(); 10].map(hold);

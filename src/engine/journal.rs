@@ -9,85 +9,30 @@ use std::{
     time::Duration,
 };
 
-use serde::{Deserialize, Serialize};
-
+use super::format::{Entry, State};
 use crate::{
-    cgroup::{Lease, Parent},
-    journal::{Journal, Record, Replay, Seat},
-    lifecycle::Intent,
-    network::Attachment,
+    cgroup::Parent,
+    journal::{self, EngineDirectory, Record, Replay},
     ring::shortage,
-    spawn::{self, Identity},
+    spawn,
     spec::{
-        Failure, Id, Signal, Spec, Stage, Status,
+        Failure, Id, Spec, Stage,
         blueprint::{Filter, Process},
     },
 };
 
 /// A launch whose sync fails is ended, which a passing shortage is not worth.
-const SYNC_PATIENCE: Duration = Duration::from_secs(60);
+const SYNC_TIMEOUT: Duration = Duration::from_secs(60);
 const RESERVE_BYTES: u64 = 128 << 10;
 /// A stop and an outcome take about four entries of a kibibyte.
 const RESERVE_BYTES_EACH: u64 = 4 << 10;
-
-/// A later entry replaces an earlier one of its kind and id.
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Entry {
-    Engine {
-        boot: String,
-        cgroups: Parent,
-    },
-    Spec {
-        id: Id,
-        spec: Arc<Spec>,
-        submitted: Option<Arc<Spec>>,
-    },
-    State(Box<State>),
-    /// What `exec` has to repeat. A filter is large and shared, so it stands apart.
-    Process {
-        id: Id,
-        process: Box<Process>,
-        filter: Option<u64>,
-    },
-    Filter {
-        key: u64,
-        filter: Arc<Filter>,
-    },
-    Finished(Box<Record>),
-    /// The launch was refused after all, or left no result.
-    Dropped {
-        id: Id,
-    },
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct State {
-    /// With an empty spec.
-    pub status: Status,
-    pub intent: Intent,
-    pub holdings: Holdings,
-}
-
-/// What a container has, in the form in which it can be found again.
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Holdings {
-    pub cgroup: Option<Lease>,
-    pub attachment: Option<Box<Attachment>>,
-    pub process: Option<Identity>,
-    /// The image's.
-    pub stop_signal: Option<Signal>,
-    /// It leaves no result.
-    pub fleeting: bool,
-}
 
 /// A live container, as far as the journal has it.
 #[derive(Default)]
 pub struct Saved {
     pub specs: Option<(Arc<Spec>, Option<Arc<Spec>>)>,
     pub state: Option<Box<State>>,
-    pub process: Option<Box<Process>>,
+    pub process: Option<Process>,
 }
 
 #[derive(Default)]
@@ -125,15 +70,18 @@ impl Recovered {
                 }
                 Entry::Process {
                     id,
-                    mut process,
+                    process,
                     filter,
                 } => {
+                    let mut process = Process::from(*process);
                     process.seccomp = filter.and_then(|key| filters.get(&key).cloned());
                     // One whose filter is lost must not be repeated without it.
                     let whole = process.seccomp.is_some() == filter.is_some();
                     all.of(id).process = whole.then_some(process);
                 }
-                Entry::Filter { key, filter } => drop(filters.insert(key, filter)),
+                Entry::Filter { key, filter } => {
+                    drop(filters.insert(key, Arc::new(Filter::from(filter))))
+                }
                 Entry::Finished(record) => {
                     all.live.remove(&record.status.id);
                     all.finished.insert(record.status.id.clone(), record);
@@ -149,28 +97,30 @@ impl Recovered {
     }
 }
 
-pub struct Ledger {
-    journal: Journal,
+pub struct Journal {
+    file: journal::Journal,
     boot: String,
     /// The keys of those in the journal.
     filters: RefCell<HashSet<u64>>,
     compacting: Cell<bool>,
 }
 
-impl Ledger {
-    pub async fn open(seat: &Seat) -> Result<(Self, Recovered), Failure> {
-        let what = format!("cannot open the journal in {:?}", seat.path());
+impl Journal {
+    pub async fn open(home: &EngineDirectory) -> Result<(Self, Recovered), Failure> {
+        let what = format!("cannot open the journal in {:?}", home.path());
         let failure = |error| Failure::io(Stage::Recovering, &what, error);
         let boot = spawn::boot_id().await.map_err(failure)?;
-        let (journal, replay) = Journal::open(seat).map_err(failure)?;
+        let (journal, replay) = journal::Journal::open(home).map_err(failure)?;
         let recovered = Recovered::from_replay(replay, Some(&boot));
-        let ledger = Self {
-            journal,
-            boot,
-            filters: RefCell::default(),
-            compacting: Cell::new(false),
-        };
-        Ok((ledger, recovered))
+        Ok((
+            Self {
+                file: journal,
+                boot,
+                filters: RefCell::default(),
+                compacting: Cell::new(false),
+            },
+            recovered,
+        ))
     }
 
     pub fn header(&self, cgroups: &Parent) -> Entry {
@@ -180,13 +130,16 @@ impl Ledger {
 
     /// The entries for a process, with its filter unless the journal has that.
     pub fn process(&self, id: &Id, process: &Process) -> impl Iterator<Item = Entry> + use<> {
-        let mut process = Box::new(process.clone());
         let hasher = BuildHasherDefault::<DefaultHasher>::new();
-        let keyed = |it: Arc<Filter>| (hasher.hash_one((&it.instructions, it.flags)), it);
-        let keyed = process.seccomp.take().map(keyed);
-        let (id, filter) = (id.clone(), keyed.as_ref().map(|(key, _)| *key));
+        let keyed = (process.seccomp.as_deref())
+            .map(|it| (hasher.hash_one((&it.instructions, it.flags)), it));
+        let (id, filter) = (id.clone(), keyed.map(|(key, _)| key));
         let new = keyed.filter(|(key, _)| self.filters.borrow_mut().insert(*key));
-        let new = new.map(|(key, filter)| Entry::Filter { key, filter });
+        let new = new.map(|(key, filter)| Entry::Filter {
+            key,
+            filter: filter.clone().into(),
+        });
+        let process = Box::new(process.clone().into());
         new.into_iter().chain([Entry::Process {
             id,
             process,
@@ -195,18 +148,18 @@ impl Ledger {
     }
 
     pub fn append(&self, entries: impl IntoIterator<Item = Entry>) -> io::Result<()> {
-        let appended = self.journal.append(entries);
+        let appended = self.file.append(entries);
         appended.inspect_err(|_| self.filters.borrow_mut().clear())
     }
 
     /// For what happens whether or not the disk has room for its entry.
     pub fn append_from_reserve(&self, entry: Entry) -> io::Result<()> {
-        self.journal.append_from_reserve(entry)
+        self.file.append_from_reserve(entry)
     }
 
     /// Keeps room for the ends of so many containers.
     pub fn reserve_for(&self, containers: usize) {
-        (self.journal).set_reserve(RESERVE_BYTES + containers as u64 * RESERVE_BYTES_EACH);
+        (self.file).set_reserve(RESERVE_BYTES + containers as u64 * RESERVE_BYTES_EACH);
     }
 
     /// A recovery can do without this entry, since it finds the id unclaimed.
@@ -215,21 +168,21 @@ impl Ledger {
     }
 
     pub async fn sync(&self) -> io::Result<()> {
-        shortage::outwait(SYNC_PATIENCE, || self.journal.sync()).await
+        shortage::retry(SYNC_TIMEOUT, || self.file.sync()).await
     }
 
     pub async fn make_results_durable(&self) -> io::Result<()> {
-        self.journal.sync_file_system().await
+        self.file.sync_file_system().await
     }
 
     /// Whether the caller is now to [`compact`](Self::compact).
     pub fn take_compaction(&self) -> bool {
-        self.journal.wants_compaction() && !self.compacting.replace(true)
+        self.file.wants_compaction() && !self.compacting.replace(true)
     }
 
     pub async fn compact(&self, live: impl FnOnce() -> Vec<Entry>) {
         self.filters.borrow_mut().clear();
-        if let Err(error) = self.journal.compact(live()).await {
+        if let Err(error) = self.file.compact(live()).await {
             tracing::warn!("cannot compact the journal: {error}");
             self.filters.borrow_mut().clear();
             tokio::time::sleep(Duration::from_secs(10)).await;

@@ -16,25 +16,31 @@ use rustix::{
     thread::{LinkNameSpaceType, move_into_link_name_space},
 };
 
-use super::{Result, cannot};
-use crate::spawn::Child;
+use crate::{
+    spawn::Child,
+    spec::{Failure, Stage},
+};
 
 /// The sizes of `nlmsghdr` and `ifaddrmsg`.
 const HEADER_BYTES: usize = 16;
 const ADDRESS_BYTES: usize = 8;
 
 /// `names` has the name inside by the name on the host.
-pub fn move_all(names: &BTreeMap<String, String>, child: &Child) -> Result {
+pub fn move_interfaces(names: &BTreeMap<String, String>, child: &Child) -> Result<(), Failure> {
+    if names.is_empty() {
+        return Ok(());
+    }
     let open = || {
         let namespace = File::open(format!("/proc/{}/ns/net", child.pid()))?;
         io::Result::Ok((Route::open()?, Route::open_in(&namespace)?, namespace))
     };
-    let (host, container, namespace) = open().map_err(cannot("open the network namespace"))?;
+    let (host, container, namespace) =
+        open().map_err(Stage::Starting.cannot("open the network namespace"))?;
     names.iter().try_for_each(|(outside, inside)| {
         let moved = move_one((&host, outside), (&container, inside), &namespace);
-        moved.map_err(cannot(format_args!(
-            "move the interface {outside} into the container"
-        )))
+        moved.map_err(
+            Stage::Starting.cannot(&format!("move the interface {outside} into the container")),
+        )
     })
 }
 

@@ -23,11 +23,11 @@ use super::{
 };
 use crate::spec::Id;
 
-/// A sweep may clear a seat that was made but not yet locked.
+/// A sweep may clear a directory that was made but not yet locked.
 const ATTEMPTS: usize = 100;
 
 #[derive(Debug)]
-pub struct Seat {
+pub struct EngineDirectory {
     directory: Directory,
     name: EngineName,
     folder: File,
@@ -40,8 +40,8 @@ pub enum Claim {
     Taken,
 }
 
-impl Seat {
-    /// Takes the seat, making it if it is new. `None` if a live process holds it.
+impl EngineDirectory {
+    /// Takes the directory, making it if it is new. `None` if a live process holds it.
     pub fn take(directory: &Directory, name: &EngineName) -> io::Result<Option<Self>> {
         for _ in 0..ATTEMPTS {
             match fs::create_dir(directory.engine(name)) {
@@ -56,7 +56,7 @@ impl Seat {
         Err(ErrorKind::NotFound.into())
     }
 
-    /// As [`take`](Self::take), but `NotFound` if there is no such seat.
+    /// As [`take`](Self::take), but `NotFound` if there is no such directory.
     pub fn take_existing(directory: &Directory, name: &EngineName) -> io::Result<Option<Self>> {
         let path = directory.engine(name);
         let mut options = File::options();
@@ -106,13 +106,13 @@ impl Seat {
             }
             match self.sign(id) {
                 // A recovery took the empty folder for its own.
-                Err(error) if error.kind() == ErrorKind::NotFound && self.is_seated() => {}
+                Err(error) if error.kind() == ErrorKind::NotFound && self.is_held() => {}
                 signed => return signed.inspect_err(|_| self.withdraw_claim(id)),
             }
         }
     }
 
-    fn is_seated(&self) -> bool {
+    fn is_held(&self) -> bool {
         rustix::fs::statat(&self.folder, OWNER, AtFlags::empty()).is_ok()
     }
 
@@ -172,9 +172,9 @@ impl Seat {
         }
     }
 
-    /// Removes the seat, once nothing is left that its journal would be needed for.
+    /// Removes the directory, once nothing is left that its journal would be needed for.
     pub fn vacate(&self) -> io::Result<()> {
-        // The lock goes last, or another could take the seat and find half a journal.
+        // The lock goes last, or another could take the directory and find half a journal.
         Self::contents(&self.path())?
             .iter()
             .try_for_each(fs::remove_file)?;

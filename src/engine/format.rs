@@ -1,0 +1,220 @@
+//! The entries of a journal, version 1. Every name here is stored on disk, so none may change.
+//! Only the spec and the status, whose forms are those of the API, and the small records that a
+//! resource defines for itself are used as they are.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    cgroup::{Handle, Lease, Parent},
+    journal::Record,
+    launch::{Inventory, bundle::Extras},
+    lifecycle::{self, Machine},
+    network::Attachment,
+    spawn::Identity,
+    spec::{Id, Limit, Signal, Spec, Status, blueprint},
+};
+
+/// A later entry replaces an earlier one of its kind and id.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Entry {
+    Engine {
+        boot: String,
+        cgroups: Parent,
+    },
+    Spec {
+        id: Id,
+        spec: Arc<Spec>,
+        submitted: Option<Arc<Spec>>,
+    },
+    State(Box<State>),
+    /// What `exec` has to repeat. A filter is large and shared, so it stands apart.
+    Process {
+        id: Id,
+        process: Box<Process>,
+        filter: Option<u64>,
+    },
+    Filter {
+        key: u64,
+        filter: Filter,
+    },
+    Finished(Box<Record>),
+    /// The launch was refused after all, or left no result.
+    Dropped {
+        id: Id,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct State {
+    /// With an empty spec.
+    pub status: Status,
+    pub intent: Intent,
+    #[serde(rename = "holdings")]
+    pub resources: Resources,
+}
+
+impl Entry {
+    pub fn state(machine: &Machine, inventory: &Inventory, ephemeral: bool) -> Self {
+        thread_local!(static EMPTY: Arc<Spec> = Arc::default());
+        Self::State(Box::new(State {
+            status: Status {
+                spec: EMPTY.with(Arc::clone),
+                ..machine.status().clone()
+            },
+            intent: machine.intent().clone().into(),
+            resources: Resources {
+                ephemeral,
+                ..inventory.clone().into()
+            },
+        }))
+    }
+}
+
+/// A value that is converted to or from its stored form, also inside an `Option` or a `Vec`.
+trait Convert<To> {
+    fn convert(self) -> To;
+}
+
+macro_rules! stored_as_it_is {
+    ($($kind:ty),*) => {$(
+        impl Convert<$kind> for $kind {
+            fn convert(self) -> Self {
+                self
+            }
+        }
+    )*};
+}
+stored_as_it_is!(
+    bool, i32, u16, u32, u64, String, PathBuf, Duration, Limit, Signal
+);
+stored_as_it_is!(Lease, Handle, Identity, Box<Attachment>, Arc<Extras>);
+
+impl<T: Convert<U>, U> Convert<Option<U>> for Option<T> {
+    fn convert(self) -> Option<U> {
+        self.map(T::convert)
+    }
+}
+
+impl<T: Convert<U>, U> Convert<Vec<U>> for Vec<T> {
+    fn convert(self) -> Vec<U> {
+        self.into_iter().map(T::convert).collect()
+    }
+}
+
+macro_rules! conversion {
+    ($from:ty => $to:ty, |$value:ident| $body:expr) => {
+        impl From<$from> for $to {
+            fn from($value: $from) -> Self {
+                $body
+            }
+        }
+
+        impl Convert<$to> for $from {
+            fn convert(self) -> $to {
+                self.into()
+            }
+        }
+    };
+}
+
+/// Declares the stored twin of a struct, with conversions both ways. A field that is added to the
+/// struct, or renamed there, does not compile until it is dealt with here. The fields after `-`
+/// are not stored, and those after `+` are only stored.
+macro_rules! stored {
+    ($($name:ident for $inner:ty { $($(#[$meta:meta])* $field:ident: $kind:ty,)* }
+        $(- { $($lost:ident),* })? $(+ { $($(#[$more:meta])* $own:ident: $own_kind:ty,)* })?)*) => {$(
+        #[derive(Default, Serialize, Deserialize)]
+        #[serde(default)]
+        pub struct $name {
+            $($(#[$meta])* pub $field: $kind,)*
+            $($($(#[$more])* pub $own: $own_kind,)*)?
+        }
+        conversion!($inner => $name, |it| Self { $($field: it.$field.convert(),)* $($($own: Default::default(),)*)? });
+        conversion!($name => $inner, |it| Self { $($field: it.$field.convert(),)* $($($lost: Default::default(),)*)? });
+    )*};
+}
+
+stored! {
+    Resources for Inventory {
+        cgroup: Option<Lease>,
+        attachment: Option<Box<Attachment>>,
+        process: Option<Identity>,
+        stop_signal: Option<Signal>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        cgroup_at: Option<Handle>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        scratch: Option<u64>,
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        is_shifted: bool,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        extras: Option<Arc<Extras>>,
+    } + {
+        #[serde(rename = "fleeting")]
+        ephemeral: bool,
+    }
+    Intent for lifecycle::Intent {
+        step: Step,
+        entered: Duration,
+        started: Option<Duration>,
+        cause: Option<Cause>,
+        signal: Option<Signal>,
+        grace: Option<Duration>,
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        held: bool,
+    }
+    Process for blueprint::Process {
+        args: Vec<String>,
+        env: Vec<String>,
+        cwd: PathBuf,
+        uid: u32,
+        gid: u32,
+        groups: Vec<u32>,
+        umask: Option<u32>,
+        capabilities: Capabilities,
+        rlimits: Vec<Rlimit>,
+        no_new_privileges: bool,
+        terminal: Option<TerminalSize>,
+        oom_score_adj: Option<i32>,
+        apparmor_profile: Option<String>,
+        selinux_label: Option<String>,
+        scheduler: Option<Scheduler>,
+        io_priority: Option<u32>,
+        personality: Option<u32>,
+        cpu_affinity: Option<Vec<u32>>,
+        memory_policy: Option<MemoryPolicy>,
+    } - { seccomp }
+    Capabilities for blueprint::Capabilities { bounding: u64, effective: u64, permitted: u64, inheritable: u64, ambient: u64, }
+    Rlimit for blueprint::Rlimit { resource: u32, soft: u64, hard: u64, }
+    TerminalSize for blueprint::TerminalSize { rows: u16, columns: u16, }
+    Filter for blueprint::Filter { instructions: Vec<u64>, flags: u32, }
+    Scheduler for blueprint::Scheduler { policy: u32, flags: u64, nice: i32, priority: u32, runtime: u64, deadline: u64, period: u64, }
+    MemoryPolicy for blueprint::MemoryPolicy { mode: u32, nodes: Vec<u32>, }
+}
+
+/// The same for an enum.
+macro_rules! stored_enum {
+    ($($name:ident for $inner:ty { $($(#[$meta:meta])* $variant:ident $(($value:ident: $kind:ty))?,)* })*) => {$(
+        #[derive(Clone, Copy, Default, Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        pub enum $name {
+            $($(#[$meta])* $variant $(($kind))?,)*
+        }
+        conversion!($inner => $name, |it| {
+            type Inner = $inner;
+            match it { $(Inner::$variant $(($value))? => Self::$variant $(($value))?,)* }
+        });
+        conversion!($name => $inner, |it| match it { $($name::$variant $(($value))? => Self::$variant $(($value))?,)* });
+    )*};
+}
+
+stored_enum! {
+    Step for lifecycle::Step {
+        #[default]
+        Undo, Queue, Provision, Isolate, Created, Spawn, Run, Dismiss, Terminate, Kill, Children,
+        Drain, Measure, Collect, Network, Cgroup, Files, Store, Finished,
+    }
+    Cause for lifecycle::Cause { Stopped, Exceeded(limit: Limit), StartFailed, #[default] Lost, }
+}

@@ -1,0 +1,119 @@
+//! What the launches of one engine share: stores, caches and pools.
+
+use std::{
+    cell::RefCell,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use crate::{
+    cgroup::{Parent, Tree},
+    files::{self, Files},
+    image::{self, Image},
+    network::{self, Cni, DeferredTeardown, Ports},
+    rootfs::{self, ImageRoot, Roots},
+    spec::{Failure, Recycled},
+};
+
+/// Two FIFOs, two logs, the pidfd, the OOM alarm, the network namespace, and one to spare.
+const DESCRIPTORS_EACH: u64 = 8;
+
+/// The owner of a container, as a step of its launch sees it.
+pub trait Observer {
+    /// Says what the step waits for.
+    fn blocked_on(&self, what: &str);
+    fn acquired(&self, what: Acquired);
+    /// Returns when the container's [inventory](super::Inventory) would survive a crash of the host.
+    async fn record(&self) -> Result<(), Failure>;
+}
+
+/// What shows in a container's status.
+pub enum Acquired {
+    Sandbox(PathBuf),
+    Recycled(Recycled),
+    Addresses(Vec<String>),
+}
+
+/// Where a launcher keeps things.
+pub struct Places<'a> {
+    /// Sortie's directory.
+    pub directory: &'a Path,
+    /// For scratch folders, and its alone.
+    pub scratch: PathBuf,
+    pub cgroups: &'a Parent,
+    /// The name of its subtree below those.
+    pub subtree: String,
+}
+
+pub struct Launcher {
+    pub(super) cgroups: Tree,
+    pub(super) recycles: bool,
+    pub(super) roots: Arc<Roots>,
+    pub(super) bases: rootfs::Pool,
+    pub(super) images: image::Store,
+    /// What has been read from the images that were launched last.
+    pub(super) surveyed: RefCell<Vec<(Arc<Image>, Arc<ImageRoot>)>>,
+    pub(super) files: Files,
+    /// Those of bundles stay apart, because the host's root can change their files in `/proc/net`.
+    pub(super) namespaces: [network::Pool; 2],
+    pub(super) deferred: DeferredTeardown,
+    pub(super) cni: Cni,
+    pub(super) ports: Ports,
+    capacity: usize,
+}
+
+impl Launcher {
+    /// For a process that may have so many descriptors. Makes nothing yet.
+    pub fn new(
+        places: Places,
+        (network, images, files): (network::Settings, image::Settings, files::Settings),
+        recycles: bool,
+        descriptors: u64,
+    ) -> Self {
+        let bases = rootfs::Pool::capacity(descriptors);
+        Self {
+            cgroups: Tree::new(places.cgroups, &places.subtree, recycles),
+            recycles,
+            roots: Arc::new(Roots::new(places.directory)),
+            bases: rootfs::Pool::new(places.scratch, bases),
+            images: image::Store::new(places.directory, images),
+            surveyed: RefCell::default(),
+            files: Files::new(places.directory, files),
+            namespaces: Default::default(),
+            deferred: DeferredTeardown::default(),
+            cni: Cni::new(&network, places.directory),
+            ports: Ports::new(&network),
+            capacity: capacity(descriptors - bases * rootfs::Pool::DESCRIPTORS_EACH),
+        }
+    }
+
+    /// How many live containers its descriptors allow.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    pub fn cgroups(&self) -> &Parent {
+        self.cgroups.parent()
+    }
+
+    /// Whether a listener outside its `ports` ends a container.
+    pub fn enforces_ports(&self) -> bool {
+        self.ports.enforces()
+    }
+
+    /// Removes all that it keeps for containers to come. None may be left.
+    pub async fn close(&self, timeout: Duration) -> Result<(), Failure> {
+        let (bases, cgroups) = tokio::join!(self.bases.remove(), self.cgroups.remove(timeout));
+        bases.and(cgroups)
+    }
+}
+
+fn capacity(descriptors: u64) -> usize {
+    let free = descriptors - (descriptors / 3).min(500);
+    let beside_full_pools =
+        free.saturating_sub(2 * network::Pool::DESCRIPTORS as u64) / DESCRIPTORS_EACH;
+    // A pool grows only with the containers, so a small engine never has a full one.
+    let all_pooled = free / (DESCRIPTORS_EACH + network::Pool::DESCRIPTORS_EACH as u64);
+    beside_full_pools.max(all_pooled).max(1) as usize
+}

@@ -1,0 +1,193 @@
+//! Gives back what a container held, in reverse order. Each step may be repeated, and finds its
+//! work done if the container never got that far.
+
+use super::{Launcher, Observer, Resources, network::end_plugins};
+use crate::{
+    image,
+    output::Report,
+    rootfs,
+    spawn::{self, Reach},
+    spec::{Failure, Signal, Stage},
+};
+
+/// With fewer live containers, a network namespace is quick to tear down.
+const CROWD: usize = 128;
+
+async fn off_thread(
+    work: impl FnOnce() -> Result<(), Failure> + Send + 'static,
+) -> Result<(), Failure> {
+    spawn::off_thread(work)
+        .await
+        .map_err(Stage::Destroying.cannot("start a thread"))?
+}
+
+impl Resources {
+    /// Without an init it reaches only the first process.
+    pub fn signal(&self, signal: Signal, reach: Reach) -> Result<(), Failure> {
+        let reach = if self.spec.has_init() {
+            reach
+        } else {
+            Reach::Command
+        };
+        let sent = self
+            .running()
+            .map_or(Ok(()), |it| it.child().signal_through(signal, reach));
+        sent.map_err(Stage::Destroying.cannot("send a signal"))
+    }
+
+    /// Reaches the processes that the death of the first one does not.
+    pub async fn kill_the_rest(&self) -> Result<(), Failure> {
+        match self.cgroup() {
+            Some(cgroup) => cgroup.kill().await,
+            None => Ok(()),
+        }
+    }
+
+    /// Once its first process has ended: kills what is left, and delivers the output.
+    pub async fn drain(&self) -> Option<Report> {
+        self.attached.take();
+        self.ports.take();
+        self.process.take();
+        if !self.is_contained.get() {
+            // Whatever survives this is met again when the cgroup is removed.
+            let _ = self.kill_the_rest().await;
+        }
+        Some(self.capture()?.finish().await)
+    }
+
+    /// Lets go of its output, and of the zombie that has told its status until now.
+    pub fn release_process(&self) {
+        self.capture.take();
+        self.running.take().inspect(|it| it.child().reap());
+    }
+
+    pub async fn release_cgroup(&self) -> Result<(), Failure> {
+        match self.cgroup() {
+            Some(cgroup) => cgroup.release().await,
+            None => Ok(()),
+        }
+    }
+}
+
+impl Launcher {
+    pub async fn collect(&self, it: &Resources) -> Result<(), Failure> {
+        let view = it.view.take();
+        let seen = view.as_ref().map(|[_, sandbox]| sandbox.try_clone());
+        it.view.set(view);
+        match seen
+            .transpose()
+            .map_err(Stage::Collecting.cannot("open the sandbox"))?
+        {
+            Some(sandbox) => {
+                self.files
+                    .collect_from(&it.spec.collect, || Ok(sandbox))
+                    .await
+            }
+            None if super::sandbox::needs_view(&it.spec) => {
+                let message =
+                    "cannot collect: the mounts in its sandbox went while no engine watched it";
+                Err(Failure::new(Stage::Collecting, message))
+            }
+            None => {
+                self.files
+                    .collect(&it.spec.collect, &it.folder.join(rootfs::SANDBOX))
+                    .await
+            }
+        }
+    }
+
+    /// `live` is how many containers the launcher has.
+    pub async fn release_network(
+        &self,
+        it: &Resources,
+        live: usize,
+        observer: &impl Observer,
+    ) -> Result<(), Failure> {
+        if let Some(view) = it.view.take() {
+            // It unmounts the container's volumes, and frees its memory in a tmpfs.
+            let _ = spawn::off_thread(move || drop(view)).await;
+        }
+        let attachment = it.inventory().attachment.clone();
+        if let Some(attachment) = attachment {
+            let placement = self.plugin_placement(it).await?;
+            let netns = it.netns.borrow().clone().map(|(netns, _)| netns);
+            let explain = |detail: &str| observer.blocked_on(detail);
+            let deleted = self
+                .cni
+                .del(&attachment, netns.as_ref(), &placement, &explain)
+                .await;
+            deleted.and(end_plugins(it).await)?;
+            it.inventory.borrow_mut().attachment = None;
+            // Unrecorded, it costs a second DEL.
+            let _ = observer.record().await;
+        }
+        let (Some((netns, true)), pool) = (it.netns.take(), self.namespaces_of(it)) else {
+            return Ok(());
+        };
+        if !it.leaves_reusable() {
+            pool.discard(netns);
+        } else if !pool.give_back(netns.clone()).await && live > CROWD {
+            // Each takes one descriptor, where a container takes several.
+            self.deferred
+                .hold(netns, 4 * self.capacity().saturating_sub(live));
+        }
+        Ok(())
+    }
+
+    pub async fn release_files(&self, it: &Resources) -> Result<(), Failure> {
+        self.files.settled(&it.folder.join(rootfs::SANDBOX)).await;
+        if it.has_quota.get() {
+            rootfs::quota::limit(&it.folder, None);
+        }
+        if it.spec.image.is_some() {
+            image::release(&it.folder)?;
+        }
+        let (scratch, extras) = (it.inventory().scratch, it.inventory().extras.clone());
+        match scratch {
+            Some(number) => self.bases.release(number, it.leaves_reusable()).await?,
+            None => {
+                let folder = it.folder.clone();
+                off_thread(move || rootfs::clear(&folder)).await?
+            }
+        }
+        if let Some(extras) = extras {
+            for failure in extras.run_poststop().await {
+                tracing::warn!("{}: {}", it.id, failure.message);
+            }
+        }
+        Ok(())
+    }
+
+    /// Only once no record names them may its cgroup and its base go to another container.
+    pub fn recycle(&self, it: &Resources) {
+        it.cgroup.take();
+        it.inventory()
+            .scratch
+            .inspect(|&number| self.bases.offer(number));
+    }
+
+    /// Takes a container that a dead engine had not yet started back to having nothing but the
+    /// files `own`, which it then removes.
+    pub async fn undo(
+        &self,
+        it: &Resources,
+        own: Vec<std::path::PathBuf>,
+        observer: &impl Observer,
+    ) -> Result<(), Failure> {
+        self.release_network(it, 0, observer).await?;
+        it.release_cgroup().await?;
+        it.cgroup.take();
+        let scratch = it.inventory().scratch;
+        if let Some(number) = scratch {
+            self.bases.release(number, false).await?;
+        }
+        it.inventory.take();
+        off_thread(move || own.iter().try_for_each(|path| rootfs::remove(path))).await
+    }
+}
+
+impl Resources {
+    fn leaves_reusable(&self) -> bool {
+        self.is_contained.get() && !self.is_unrecyclable.get()
+    }
+}

@@ -1,0 +1,163 @@
+//! A container that has its first process, and further processes in it.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::{self, Write},
+    os::{fd::OwnedFd, unix::fs::MetadataExt},
+    sync::Arc,
+    time::Duration,
+};
+
+use rustix::event::PollFlags;
+
+use super::bundle::{Extras, Listener, Phase, Status};
+use crate::{
+    cgroup::Cgroup,
+    ring::Fd,
+    spawn::{Abort, Child, Keyring, Options, Plan, Shared, Starting},
+    spec::{
+        Failure, Stage,
+        blueprint::{Blueprint, Membership, Namespace, Process, Root},
+        bundle::Bundle,
+    },
+};
+
+/// For a process that has been let go to execute its command.
+const EXEC_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Its process waits before the exec.
+pub struct Created(Running);
+
+/// Dropping it neither kills nor reaps the process.
+pub struct Running {
+    child: Child,
+    extras: Option<Arc<Extras>>,
+}
+
+impl Created {
+    /// Also for one that another process has created.
+    pub fn new(waiting: Running) -> Self {
+        Self(waiting)
+    }
+
+    /// `open_fifo` gives the other end of the FIFO that it was created with.
+    pub async fn start(
+        self,
+        bundle: &Bundle,
+        cgroup: &Cgroup,
+        open_fifo: impl FnOnce() -> Result<File, Failure>,
+    ) -> Result<Running, Failure> {
+        let Self(running) = self;
+        let hooks = async |phase| match &running.extras {
+            Some(extras) => {
+                extras
+                    .run_hooks(phase, bundle, &running.child, cgroup)
+                    .await
+            }
+            None => Ok(()),
+        };
+        let prepared = hooks(Phase::StartContainer).await;
+        let mut fifo = open_fifo()?;
+        let released = prepared.and_then(|()| {
+            fifo.write_all(&[0])
+                .map_err(Stage::Starting.cannot("start the container"))
+        });
+        if released.is_ok() {
+            // The process closes its end at the exec.
+            let fifo = Fd::from(OwnedFd::from(fifo));
+            let _ = tokio::time::timeout(EXEC_TIMEOUT, fifo.poll(PollFlags::empty())).await;
+        }
+        // As in runc, these run also after a `startContainer` hook has failed.
+        released.and(hooks(Phase::Poststart).await)?;
+        Ok(running)
+    }
+}
+
+impl Running {
+    pub fn new(child: Child, extras: Option<Arc<Extras>>) -> Self {
+        Self { child, extras }
+    }
+
+    pub fn child(&self) -> &Child {
+        &self.child
+    }
+
+    /// Starts `process` in the container's namespaces, and in the cgroup that `options` names. Unless
+    /// the launcher is about to end, it must not be dropped: a PID namespace cannot end while a
+    /// process in it is unreaped. With `traceable`, its [descendants](super::Descendants) can be found.
+    pub async fn exec(
+        &self,
+        process: Process,
+        mut options: Options,
+        traceable: bool,
+        abort: &Abort,
+    ) -> Result<Child, Failure> {
+        options.keyring = Keyring::Own;
+        let mut blueprint = enter(&self.child, self.extras.as_deref(), process, &mut options)?;
+        if traceable && options.joins.remove(&Namespace::Cgroup).is_some() {
+            blueprint
+                .namespaces
+                .insert(Namespace::Cgroup, Membership::New);
+        }
+        let listener = Listener::open(self.extras.as_deref(), &mut options)?;
+        let plan = Plan::compile(&blueprint, &options)?;
+        drop(options);
+        let mut starting = Starting::begin(plan, abort).await?;
+        while starting.advance_unless(abort.wanted()).await?.is_some() {
+            if let Some(listener) = &listener
+                && let Err(failure) = listener
+                    .hand_over(starting.child(), Status::Running, self.child.pid())
+                    .await
+            {
+                starting.abandon().await;
+                return Err(failure);
+            }
+        }
+        Ok(starting.into_child())
+    }
+}
+
+/// The blueprint of a further process beside `first`, whose namespaces go into `options`.
+pub(super) fn enter(
+    first: &Child,
+    extras: Option<&Extras>,
+    process: Process,
+    options: &mut Options,
+) -> Result<Blueprint, Failure> {
+    let joins = namespaces(first.pid());
+    // Only if it still lives was the number its own when those files were opened.
+    if first.has_ended() {
+        return Err(Failure::new(
+            Stage::Starting,
+            "cannot exec in a stopped container",
+        ));
+    }
+    options.joins = joins.map_err(Stage::Starting.cannot("open the container's namespaces"))?;
+    // The container can see it before its exec, so it must share no memory with this process.
+    options.fork = true;
+    let mut blueprint = Blueprint {
+        process,
+        ..Blueprint::default()
+    };
+    if let Some(root) = extras.and_then(|it| it.chroot.clone()) {
+        blueprint.base.root = Root::Directory(root);
+    }
+    Ok(blueprint)
+}
+
+/// Those that differ from the launcher's, since joining one's own user namespace is an error.
+fn namespaces(pid: i32) -> io::Result<BTreeMap<Namespace, Shared>> {
+    let mut joins = BTreeMap::new();
+    for (kind, name) in Namespace::FILES {
+        let own = match fs::metadata(format!("/proc/thread-self/ns/{name}")) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            own => own?,
+        };
+        let theirs = File::open(format!("/proc/{pid}/ns/{name}"))?;
+        if theirs.metadata()?.ino() != own.ino() {
+            joins.insert(kind, OwnedFd::from(theirs).into());
+        }
+    }
+    Ok(joins)
+}
