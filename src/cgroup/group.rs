@@ -6,7 +6,7 @@ use std::{
     io::{self, ErrorKind},
     path::{Path, PathBuf},
     rc::Rc,
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use rustix::fs::OFlags;
@@ -210,6 +210,23 @@ impl Cgroup {
         members
             .map(|h| (h.mount.as_path(), self.directory(h)))
             .collect()
+    }
+
+    /// The v1 cpuset that its processes are in if it has none of its own: that of this process.
+    pub async fn inherited_cpuset(&self) -> Option<PathBuf> {
+        static OWN_CPUSET: OnceLock<Option<PathBuf>> = OnceLock::new();
+        if self
+            .members()
+            .any(|it| it.controllers.contains(&Controller::Cpuset))
+        {
+            return None;
+        }
+        if OWN_CPUSET.get().is_none() {
+            let mut all = super::mounts::of_this_process().await.ok()?.into_iter();
+            let own = all.find(|it| it.names.split(',').any(|name| name == "cpuset"));
+            OWN_CPUSET.get_or_init(|| own.map(|it| it.own));
+        }
+        OWN_CPUSET.get()?.clone()
     }
 
     /// Makes it and sets its limits. After a failure, release it as usual.

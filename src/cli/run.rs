@@ -203,10 +203,8 @@ async fn forward(mut signals: Signals, engine: &Engine, id: &Id) -> Infallible {
                 engine.suspend(&id, stop).await;
                 continue;
             }
-            false
-                if [libc::SIGINT, libc::SIGQUIT].contains(&signal.number())
-                    && engine.press(&id, signal) =>
-            {
+            false if [libc::SIGINT, libc::SIGQUIT].contains(&signal.number()) => {
+                engine.press(&id, signal);
                 continue;
             }
             false => Command::Kill { id, signal },

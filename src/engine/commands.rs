@@ -74,7 +74,7 @@ impl Engine {
                 container.send(self, by_client(signal, grace.map(|span| span.0)));
                 self.show(&container)
             }
-            Command::Kill { id, signal } => self.kill(&self.find(&id)?, signal)?,
+            Command::Kill { id, signal } => self.kill(&self.find(&id)?, signal, Reach::Command)?,
             Command::Inspect { id } => self.show(&*self.find(&id)?),
             Command::Stats { id } => return Ok(stats(self.find(&id)?).boxed_local()),
             Command::Update { id, update } => {
@@ -154,7 +154,12 @@ impl Engine {
         Answer::Done
     }
 
-    fn kill(&self, container: &Rc<Container>, signal: Signal) -> Result<Answer, Refusal> {
+    pub(super) fn kill(
+        &self,
+        container: &Rc<Container>,
+        signal: Signal,
+        reach: Reach,
+    ) -> Result<Answer, Refusal> {
         if signal.number() == libc::SIGSTOP && container.spec().has_init() {
             return Err(Reason::Invalid.because("the init cannot pass on STOP (use sortie pause)"));
         }
@@ -163,19 +168,25 @@ impl Engine {
             let (engine, container) = (self.clone(), container.clone());
             tokio::task::spawn_local(async move {
                 let _ = container.require_running().await;
-                let _ = engine.signal_or_stop(&container, signal);
+                let _ = engine.signal_or_stop(&container, signal, reach);
             });
         } else {
-            self.signal_or_stop(container, signal).map_err(failed)?;
+            self.signal_or_stop(container, signal, reach)
+                .map_err(failed)?;
         }
         Ok(self.show(container))
     }
 
-    fn signal_or_stop(&self, container: &Container, signal: Signal) -> Result<(), Failure> {
+    fn signal_or_stop(
+        &self,
+        container: &Container,
+        signal: Signal,
+        reach: Reach,
+    ) -> Result<(), Failure> {
         if container.step() < Step::Run {
             container.send(self, by_client(Some(signal), Some(Duration::ZERO)));
         }
-        container.resources().signal(signal, Reach::Command)?;
+        container.resources().signal(signal, reach)?;
         if signal == Signal::KILL {
             steps::thaw(self, container)?;
         }

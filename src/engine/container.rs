@@ -161,9 +161,9 @@ impl Container {
             submitted,
             served: engine.serves(),
         };
-        engine
-            .journal
-            .append([Entry::Finished(record.clone().into())])?;
+        let entry = || Entry::Finished(record.clone().into());
+        (engine.journal.append([entry()]))
+            .or_else(|_| engine.journal.append_from_reserve(entry()))?;
         self.result.replace(Some(record.clone().into()));
         Ok(record)
     }

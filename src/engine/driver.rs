@@ -16,6 +16,9 @@ use crate::lifecycle::{Event, Step};
 type Work<'a> = Option<LocalBoxFuture<'a, Event>>;
 
 pub fn set_going(engine: &Engine, container: &Rc<Container>) {
+    if !engine.is_guarded.replace(true) {
+        tokio::task::spawn_local(super::disk_guard::guard(engine.clone()));
+    }
     let (engine, container) = (engine.clone(), container.clone());
     tokio::task::spawn_local(async move {
         drive(&engine, &container).await;

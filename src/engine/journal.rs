@@ -24,8 +24,8 @@ use crate::{
 /// A launch whose sync fails is ended, which a passing shortage is not worth.
 const SYNC_TIMEOUT: Duration = Duration::from_secs(60);
 const RESERVE_BYTES: u64 = 128 << 10;
-/// A stop and an outcome take about four entries of a kibibyte.
-const RESERVE_BYTES_EACH: u64 = 4 << 10;
+/// A stop, an outcome and a result take about six entries of a kibibyte.
+const RESERVE_BYTES_EACH: u64 = 6 << 10;
 
 /// A live container, as far as the journal has it.
 #[derive(Default)]

@@ -4,6 +4,7 @@ mod boot;
 mod client;
 mod commands;
 mod container;
+mod disk_guard;
 mod driver;
 pub mod exec;
 mod format;

@@ -52,6 +52,8 @@ pub struct Shared {
     pub(super) containers: RefCell<HashMap<Id, Rc<Container>>>,
     pub(super) capacity: usize,
     pub(super) retiring: Cell<bool>,
+    /// Its [disk guard](super::disk_guard) runs.
+    pub(super) is_guarded: Cell<bool>,
     /// It ends once its containers are settled, without waiting for overdue cleanups.
     pub(super) shutting_down: Cell<bool>,
     /// A container has settled, or one of the two flags was set.
@@ -121,6 +123,7 @@ impl Engine {
             containers: RefCell::default(),
 
             retiring: Cell::new(moved),
+            is_guarded: Cell::new(false),
             shutting_down: Cell::new(false),
             settling: Notify::new(),
             warnings: RefCell::default(),
@@ -139,6 +142,7 @@ impl Engine {
     pub(super) fn reserve_for(&self, containers: usize) {
         if self.serves() {
             self.journal.reserve_for(containers);
+            self.home.reserve_for(containers);
         }
     }
 

@@ -37,10 +37,10 @@ impl Engine {
         let _ = update::resume(self, &container).await;
     }
 
-    /// Sends what a key stands for to the command's process group, as a terminal would. Returns
-    /// false for a container that is not running.
-    pub fn press(&self, id: &Id, signal: Signal) -> bool {
-        let container = self.find(id).ok().filter(|it| it.step().has_process());
-        container.is_some_and(|it| it.resources().signal(signal, Reach::Group).is_ok())
+    /// Sends what a key stands for to the command's process group, as a terminal would.
+    pub fn press(&self, id: &Id, signal: Signal) {
+        if let Ok(container) = self.find(id) {
+            let _ = self.kill(&container, signal, Reach::Group);
+        }
     }
 }

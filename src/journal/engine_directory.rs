@@ -18,6 +18,7 @@ use rustix::{
 
 use super::{
     Directory, EngineName, Lookup, Record,
+    ballast::Ballast,
     directory::{OWNER, RESULT},
     log,
 };
@@ -32,6 +33,7 @@ pub struct EngineDirectory {
     name: EngineName,
     folder: File,
     lock: File,
+    ballast: Ballast,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -75,8 +77,9 @@ impl EngineDirectory {
         Ok(Some(Self {
             directory: directory.clone(),
             name: name.clone(),
-            folder: File::open(path)?,
+            folder: File::open(&path)?,
             lock,
+            ballast: Ballast::within(path),
         }))
     }
 
@@ -159,13 +162,29 @@ impl EngineDirectory {
         paths.filter(|path| !is_claim(path)).collect()
     }
 
+    /// Keeps room for so many results.
+    pub fn reserve_for(&self, results: usize) {
+        self.ballast.grow_for(results);
+    }
+
     /// Stores a result and gives up the container, which anybody may then remove.
     pub fn store(&self, record: &Record) -> io::Result<()> {
         let (containers, id) = (self.directory.containers(), &record.status.id);
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::CLOEXEC;
         let mode = Mode::from_raw_mode(0o600);
-        let file = rustix::fs::openat(containers, format!("{id}/{RESULT}"), flags, mode)?;
-        File::from(file).write_all(&record.to_stored()?)?;
+        let bytes = record.to_stored()?;
+        let write = || {
+            let file = rustix::fs::openat(containers, format!("{id}/{RESULT}"), flags, mode)?;
+            File::from(file).write_all(&bytes)
+        };
+        write().or_else(|error| match error.kind() {
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+                if self.ballast.give_up(bytes.len()).is_ok() =>
+            {
+                write()
+            }
+            _ => Err(error),
+        })?;
         match rustix::fs::unlinkat(containers, format!("{id}/{OWNER}"), AtFlags::empty()) {
             Ok(()) | Err(Errno::NOENT) => Ok(()),
             Err(error) => Err(error.into()),

@@ -1,6 +1,7 @@
 //! Records that survive a crash: the directory with its claimed ids and results, and the journal
 //! in which an engine writes down what it is about to do.
 
+mod ballast;
 mod directory;
 mod engine_directory;
 mod line;

@@ -104,13 +104,14 @@ fn may_change_cgroup(blueprint: &Blueprint) -> bool {
     blueprint.process.attainable_capabilities() & SPOILING != 0 || writable_view
 }
 
-pub(super) fn view(cgroup: &Cgroup) -> CgroupView {
+pub(super) async fn view(cgroup: &Cgroup) -> CgroupView {
     let name = |mount: &Path| mount.file_name().unwrap_or_default().display().to_string();
     let mut directories = cgroup.directories().into_iter();
     match cgroup.mode() {
-        Mode::V1 | Mode::Hybrid => {
-            CgroupView::Hierarchies(directories.map(|(mount, own)| (name(mount), own)).collect())
-        }
+        Mode::V1 | Mode::Hybrid => CgroupView::Hierarchies {
+            own: directories.map(|(mount, own)| (name(mount), own)).collect(),
+            cpuset: cgroup.inherited_cpuset().await,
+        },
         _ => (directories.next()).map_or(CgroupView::Host, |(_, own)| CgroupView::Unified(own)),
     }
 }

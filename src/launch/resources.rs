@@ -178,15 +178,31 @@ impl Launcher {
             .map_or_else(|| it.folder.clone(), |number| self.bases.path(number))
     }
 
-    /// It fails only of a shortage.
-    pub async fn disk_usage(&self, it: &Resources) -> io::Result<u64> {
+    /// Its folder, its scratch folder, and its first process if that is alive.
+    fn places_of(&self, it: &Resources) -> (PathBuf, PathBuf, Option<i32>) {
         let running = it.running().filter(|it| !it.child().has_ended());
-        let (folder, scratch, pid) = (
+        (
             it.folder.clone(),
             self.scratch_of(it),
             running.map(|it| it.child().pid()),
-        );
+        )
+    }
+
+    /// What counts towards `limits.disk`. It fails only of a shortage.
+    pub async fn disk_usage(&self, it: &Resources) -> io::Result<u64> {
+        let (folder, scratch, pid) = self.places_of(it);
         spawn::off_thread(move || rootfs::disk_usage(&folder, &scratch, pid)).await?
+    }
+
+    pub async fn footprints(
+        &self,
+        all: impl Iterator<Item = &Resources>,
+    ) -> io::Result<Vec<rootfs::Footprint>> {
+        let all: Vec<_> = all.map(|it| self.places_of(it)).collect();
+        let measure = |(folder, scratch, pid): (PathBuf, PathBuf, _)| {
+            rootfs::footprint(&folder, &scratch, pid)
+        };
+        spawn::off_thread(move || all.into_iter().map(measure).collect()).await
     }
 
     /// Takes up what a dead engine has recorded.

@@ -95,7 +95,7 @@ impl Sandbox {
         let listener = Listener::open(extras.as_deref(), &mut self.options)?;
         self.options.placement = self.cgroup.placement()?;
         if self.blueprint.mounts.iter().any(is_cgroup) {
-            self.options.cgroups = cgroups::view(&self.cgroup);
+            self.options.cgroups = cgroups::view(&self.cgroup).await;
         }
         let plan = Plan::compile(&self.blueprint, &self.options)?;
         let is_held = self.options.hold.is_some();

@@ -21,11 +21,12 @@ use crate::{
 };
 
 const CHUNK_BYTES: usize = 16 << 10;
+const LEEWAY: Duration = Duration::from_millis(250);
 
 pub const ENDING_SIGNALS: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
 
 /// Gives up on `work` at a signal that would have ended this process, once it has had a moment to
-/// kill the child that it is starting.
+/// kill the child that it is starting. If the command has begun by then, the signal is kept for it.
 pub async fn unless_interrupted<T>(
     work: impl Future<Output = Result<T>>,
     abort: &Abort,
@@ -41,8 +42,19 @@ pub async fn unless_interrupted<T>(
             },
         }
     };
-    abort.abort();
-    let _ = tokio::time::timeout(Duration::from_millis(100), work).await;
+    abort.withdraw();
+    match tokio::time::timeout(LEEWAY, &mut work).await {
+        Ok(Ok(begun)) => {
+            let again = rustix::process::Signal::from_named_raw(signal.number());
+            again.map(|it| rustix::process::kill_process(rustix::process::getpid(), it));
+            return Ok(begun);
+        }
+        Ok(Err(_)) => {}
+        Err(_) => {
+            abort.abort();
+            let _ = tokio::time::timeout(LEEWAY, work).await;
+        }
+    }
     refuse(format!("interrupted by SIG{signal}"))
 }
 

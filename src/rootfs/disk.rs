@@ -1,4 +1,4 @@
-//! How much a container keeps on disk, for `limits.disk`.
+//! How much a container keeps on disk.
 
 use std::{
     collections::HashSet,
@@ -25,9 +25,16 @@ use crate::{
 
 const BLOCK_BYTES: u64 = 512;
 
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Footprint {
+    pub bytes: u64,
+    pub files: u64,
+}
+
 #[derive(Default)]
 struct Counter {
     bytes: u64,
+    files: u64,
     /// Inodes that may be met again: by another hard link, or through another descriptor.
     seen: HashSet<u64>,
 }
@@ -37,6 +44,18 @@ impl Counter {
     fn add(&mut self, file: &Statx) {
         if file.stx_nlink == 1 || self.seen.insert(file.stx_ino) {
             self.bytes += file.stx_blocks.max(1) * BLOCK_BYTES;
+            self.files += 1;
+        }
+    }
+
+    /// Adds the files on these mounts that the processes below `root` hold open, and that have no name.
+    fn add_nameless(&mut self, root: &Path, places: impl Iterator<Item = &'static str>) {
+        let mounts = places.flat_map(|place| stat(CWD, root.join(place), AtFlags::empty()));
+        let mounts: Vec<u64> = mounts.map(|place| place.stx_mnt_id).collect();
+        for file in open_files(root) {
+            if file.stx_nlink == 0 && mounts.contains(&file.stx_mnt_id) {
+                self.add(&file);
+            }
         }
     }
 }
@@ -61,6 +80,7 @@ impl Visitor for Counter {
 
     fn directory(&mut self, parent: BorrowedFd, name: &CStr) -> Result<()> {
         self.bytes += stat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?.stx_blocks * BLOCK_BYTES;
+        self.files += 1;
         Ok(())
     }
 }
@@ -93,15 +113,29 @@ pub fn disk_usage(dir: &Path, scratch: &Path, pid: Option<i32>) -> io::Result<u6
         let places = own
             .chain([SANDBOX])
             .chain((layer && !in_memory).then_some("."));
-        let mounts = places.flat_map(|place| stat(CWD, root.join(place), AtFlags::empty()));
-        let mounts: Vec<u64> = mounts.map(|place| place.stx_mnt_id).collect();
-        for file in open_files(&root) {
-            if file.stx_nlink == 0 && mounts.contains(&file.stx_mnt_id) {
-                counter.add(&file);
-            }
-        }
+        counter.add_nameless(&root, places);
     }
     Ok(counter.bytes.max(quota::usage(dir)))
+}
+
+/// All that a container has on the file system of `dir`, its logs included. For a blocking thread.
+pub fn footprint(dir: &Path, scratch: &Path, pid: Option<i32>) -> Footprint {
+    let mut counter = Counter::default();
+    for path in [dir].into_iter().chain((scratch != dir).then_some(scratch)) {
+        let _ = tree::walk(path, &mut counter);
+    }
+    if let Some(pid) = pid {
+        let own: &[_] = if scratch.join(WORK).exists() && !holds_upper(dir) {
+            &[SANDBOX]
+        } else {
+            &[SANDBOX, TMP, "."]
+        };
+        counter.add_nameless(format!("/proc/{pid}/root/").as_ref(), own.iter().copied());
+    }
+    Footprint {
+        bytes: counter.bytes,
+        files: counter.files,
+    }
 }
 
 /// What the processes of a container hold open. Its own procfs lists them and no others.

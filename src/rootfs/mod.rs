@@ -31,7 +31,7 @@ use std::{
 };
 
 pub use bundles::{complete_bundle, confine};
-pub use disk::{disk_usage, tree_usage};
+pub use disk::{Footprint, disk_usage, footprint, tree_usage};
 pub use ids::{DEFAULT_MAP, SHIFTED_ROOT};
 pub use image::ImageRoot;
 pub use layout::Layout;

@@ -97,11 +97,12 @@ pub fn isolate(
     // In a network namespace that is not its own it is lent the host's `/sys`, mounts and all.
     if owns_namespaces && (host_network || request.parent.is_some()) {
         blueprint.masked_paths.push(CGROUPS.into());
-    } else if cgroup2 {
-        // Runtimes size their heaps and pools by it. On cgroup v1 it would take a dozen mounts.
+    } else if cgroup2 || launcher.is_root() {
+        // Runtimes size their heaps and pools by it.
+        let kind = if cgroup2 { "cgroup2" } else { "cgroup" };
         blueprint
             .mounts
-            .push(filesystem("cgroup2", CGROUPS, INERT | READ_ONLY, &[]));
+            .push(filesystem(kind, CGROUPS, INERT | READ_ONLY, &[]));
     }
     Ok(())
 }

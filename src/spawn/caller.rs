@@ -34,7 +34,7 @@ impl Signals {
             usize::MAX,
             raw::address(&all),
             8,
-            libc::SFD_CLOEXEC as usize,
+            (libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) as usize,
         ];
         // SAFETY: reads the mask.
         let fd = unsafe { raw::call(libc::SYS_signalfd4, arguments) }?;
@@ -42,18 +42,17 @@ impl Signals {
         Ok(Self(unsafe { OwnedFd::from_raw_fd(fd as RawFd) }.into()))
     }
 
+    /// Dropping it loses no signal.
     pub async fn next(&self) -> Signal {
-        let info = self
-            .0
-            .read(size_of::<libc::signalfd_siginfo>())
-            .await
-            .unwrap_or_default();
-        match info
-            .first_chunk()
-            .and_then(|number| Signal::from_number(i32::from_ne_bytes(*number)))
-        {
-            Some(signal) => signal,
-            None => std::future::pending().await,
+        let mut info = [0; size_of::<libc::signalfd_siginfo>()];
+        while self.0.poll(rustix::event::PollFlags::IN).await.is_ok() {
+            if rustix::io::read(&self.0, &mut info[..]).is_ok()
+                && let [a, b, c, d, ..] = info
+                && let Some(signal) = Signal::from_number(i32::from_ne_bytes([a, b, c, d]))
+            {
+                return signal;
+            }
         }
+        std::future::pending().await
     }
 }

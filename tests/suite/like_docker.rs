@@ -179,3 +179,47 @@ fn collect_takes_what_the_job_saw_in_a_tmpfs_or_a_volume() {
     assert_has(&server.wait("job"), json!({"error": null}));
     assert_eq!(rig.shell("cat f").ok(), "hi\n");
 }
+
+#[test]
+fn java_sizes_its_heap_and_its_pools_by_the_limits() {
+    needs!("/usr/bin/java");
+    let rig = Rig::new();
+    let limits = ["-m", "256m", "--cpus", "1"];
+    let ran = rig.run(
+        &[
+            &limits[..],
+            &[
+                "/usr/bin/java",
+                "-XshowSettings:system",
+                "-XX:+PrintFlagsFinal",
+                "-version",
+            ],
+        ]
+        .concat(),
+    );
+    let flags = ran.ok();
+    let heap = flags
+        .lines()
+        .find(|line| line.contains(" MaxHeapSize "))
+        .unwrap();
+    let heap: u64 = heap.split_whitespace().nth(3).unwrap().parse().unwrap();
+    assert!(heap <= 128 << 20, "{heap}");
+    for line in ["Effective CPU Count: 1", "Memory Limit: 256.00M"] {
+        assert!(ran.stderr.contains(line), "{}", ran.stderr);
+    }
+}
+
+#[test]
+fn its_cgroups_show_its_limits_and_no_other_container() {
+    let rig = Rig::new();
+    let file = if cgroup_v2() {
+        "memory.max"
+    } else {
+        "memory/memory.limit_in_bytes"
+    };
+    let script =
+        format!("cd /sys/fs/cgroup; cat {file}; find . -mindepth 2 -type d; echo 1 >{file}");
+    let ran = rig.run(&["-m", "64m", "sh", "-c", &script]);
+    assert_eq!(ran.stdout, "67108864\n");
+    assert!(ran.stderr.contains("Read-only"), "{}", ran.stderr);
+}

@@ -82,7 +82,10 @@ fn anonymous_kib(pid: i32) -> u64 {
 fn a_full_disk_is_reported_and_blocks_neither_the_job_nor_the_next() {
     let rig = Rig::new();
     rig.tmpfs(&rig.dir, "size=8m");
-    let flood = "head -c 4000000 /dev/zero >/tmp/ballast; head -c 30000000 /dev/zero; exit 3";
+    // So little is left that the job stays too small to be ended for it.
+    let fill = "sortie run true; cat /dev/zero >dir/filler; truncate -s -400k dir/filler";
+    rig.shell(fill).ok();
+    let flood = "head -c 200000 /dev/zero >/tmp/ballast; head -c 30000000 /dev/zero; exit 3";
     let statuses = rig.batch(&["-j", "1"], &[shell_job(flood), shell_job("echo fine")]);
     let error = json!({"stage": "output", "errno": libc::ENOSPC});
     assert_has(

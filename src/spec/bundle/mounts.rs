@@ -255,8 +255,13 @@ pub enum CgroupView {
     #[default]
     Host,
     Unified(PathBuf),
-    /// By the name of each hierarchy's mount point, such as `cpu,cpuacct`.
-    Hierarchies(Vec<(String, PathBuf)>),
+    Hierarchies {
+        /// By the name of each hierarchy's mount point, such as `cpu,cpuacct`.
+        own: Vec<(String, PathBuf)>,
+        /// The launcher's, for a container that has none. Java heeds no limit unless a cpuset is
+        /// mounted. It is covered, since it has the cgroups of others below it.
+        cpuset: Option<PathBuf>,
+    },
 }
 
 /// Whether it stands for the container's own cgroups.
@@ -293,10 +298,12 @@ impl CgroupView {
             }],
             Self::Unified(_) if own_namespace => vec![like(top, filesystem("cgroup2", &[]))],
             Self::Unified(path) => vec![like(top, bind(path))],
-            Self::Hierarchies(hierarchies) => {
+            Self::Hierarchies { own, cpuset } => {
+                let mut all =
+                    Vec::from_iter(cpuset.iter().map(|path| like(top.clone(), bind(path))));
                 // A tmpfs becomes read-only last, when its mount points are made.
-                let mut all = vec![like(top.clone(), filesystem("tmpfs", &["mode=755"]))];
-                for (name, path) in hierarchies {
+                all.push(like(top.clone(), filesystem("tmpfs", &["mode=755"])));
+                for (name, path) in own {
                     let aliases = name.split(',').filter(|alias| alias != name);
                     let names = aliases.chain([name.as_str()]);
                     all.extend(names.map(|name| like(top.join(name), bind(path))));

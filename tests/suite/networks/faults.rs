@@ -259,7 +259,7 @@ fn a_signal_during_the_spawn_reaches_the_command() {
     let map = json!([{"container": 0, "host": 100000, "size": 2000}]);
     let spec = json!({
         "command": ["sleep", "600"], "rootfs": rig.rootfs(), "network": "net",
-        "userns": {"uid_map": map, "gid_map": map},
+        "userns": {"uid_map": map, "gid_map": map}, "cap_add": ["NET_ADMIN"],
     });
     server.on("PUT", "job", spec).is(201);
     wait_until("the ADD", || !cni.calls().is_empty());

@@ -99,3 +99,69 @@ fn why_a_container_was_ended_on_a_full_disk_survives_its_engine() {
     }
     assert_eq!(server.wait("spinner")["outcome"], "cpu_time_exceeded");
 }
+
+#[test]
+fn stop_and_rm_work_on_a_disk_that_something_else_has_filled() {
+    let rig = on_a_small_disk();
+    let server = rig.serve(&ONE_ENGINE);
+    let script = "head -c 20000 /dev/zero >file; echo ready; sleep 600";
+    for id in ["stopped", "removed"] {
+        server.launch_script(id, script, json!({}));
+    }
+    fill(&rig);
+    exhaust_the_journal(&server);
+    rig.shell("cat /dev/zero >>dir/filler")
+        .fails(1, "No space left");
+    rig.sortie(&["stop", "stopped"]).start().finish().ok();
+    assert_has(
+        &server.wait("stopped"),
+        json!({"state": "finished", "outcome": "stopped"}),
+    );
+    rig.shell("cat /dev/zero >>dir/filler")
+        .fails(1, "No space left");
+    rig.sortie(&["rm", "--force", "removed"])
+        .start()
+        .finish()
+        .ok();
+    server.on("GET", "removed", NONE).is(404);
+    rig.shell("head -c 20000 /dev/zero >>dir/filler").ok();
+    free(&rig);
+}
+
+#[test]
+fn the_container_that_uses_most_is_ended_before_the_disk_is_full() {
+    let rig = Rig::new();
+    rig.tmpfs(&rig.dir, "size=256m,nr_inodes=8000");
+    let server = rig.serve(&["--engines", "2"]);
+    let modest = "head -c 20000000 /dev/zero >file; echo ready; exec sleep 600";
+    for id in ["modest-1", "modest-2"] {
+        server.launch_script(id, modest, json!({}));
+    }
+    let chunk = "head -c 1000000 /dev/zero";
+    let hogs = [
+        (format!("while {chunk} >>/tmp/file; do :; done"), "bytes"),
+        (
+            format!("exec 3>/tmp/file; rm /tmp/file; while {chunk} >&3; do :; done"),
+            "bytes",
+        ),
+        (format!("while {chunk}; do :; done"), "bytes"),
+        ("while mktemp >/dev/null; do :; done".into(), "files"),
+    ];
+    for (script, unit) in hogs.iter().take(rounds(4, 1)) {
+        let spec = json!({"command": ["sh", "-c", script]});
+        server.on("PUT", "hog", spec).is(201);
+        let hog = server.wait("hog");
+        assert_has(
+            &hog,
+            json!({"outcome": "disk_exceeded", "limits_hit": ["disk"]}),
+        );
+        assert!(
+            hog["error"]["message"].as_str().unwrap().contains(unit),
+            "{hog}"
+        );
+        rig.sortie(&["rm", "hog"]).start().finish().ok();
+    }
+    for id in ["modest-1", "modest-2"] {
+        assert_eq!(server.status(id)["state"], "running");
+    }
+}
