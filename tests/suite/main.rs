@@ -32,6 +32,7 @@ mod output;
 mod package;
 mod pods;
 mod ports;
+mod real_roots;
 mod records;
 mod recovery;
 mod recycled_roots;

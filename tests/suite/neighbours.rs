@@ -10,14 +10,14 @@ use crate::{
 const FILL_MEMORY: [&str; 3] = ["payload", "alloc", "64"];
 
 /// Keeps what these programs write in fixed places within the test.
-fn hide_the_hosts_state(rig: &Rig) {
+pub fn hide_the_hosts_state(rig: &Rig) {
     for folder in ["/run", "/var/lib", "/dev/shm"] {
         rig.tmpfs(folder, "");
     }
 }
 
 /// They leave the cgroups that they made above those of their containers.
-fn remove_cgroups(rig: &Rig) {
+pub fn remove_cgroups(rig: &Rig) {
     wait_until("empty cgroups", || {
         rig.cgroups()
             .iter()
