@@ -123,7 +123,7 @@ pub fn interpret(
     let file = spec
         .has_init()
         .then(|| fs::metadata(container.resources().folder().join(EXIT_FILE)));
-    let (noted, written) = match file {
+    let (recorded, written) = match file {
         Some(Ok(file)) => (
             Some(InitStatus::from_length(file.len())),
             file.modified().ok(),
@@ -137,7 +137,7 @@ pub fn interpret(
     };
     // A spawn that this engine saw through has run, whatever kept the init from saying so.
     let may_not_have_run = container.resources().inventory().process.is_none();
-    let end = match (noted, exit) {
+    let end = match (recorded, exit) {
         (Some(InitStatus::Ended(exit)), _) => return (End::Exit(exit), written.map(Timestamp)),
         (Some(InitStatus::NotExecuted { errno }), _) => {
             let process = container.resources().process();

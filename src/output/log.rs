@@ -26,7 +26,7 @@ const MODE: u32 = 0o644;
 /// is a record that can be made on a full disk.
 const ABANDONED_MODE: u32 = 0o444;
 /// Descriptors come free all the time, so a lack of them is waited out for this long.
-const OPEN_PATIENCE: Duration = Duration::from_secs(5);
+const OPEN_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Log {
     path: PathBuf,
@@ -118,7 +118,7 @@ impl Log {
         }
         let file = match self.file.take() {
             Some(file) => file,
-            None => shortage::retry(OPEN_PATIENCE, || ready(self.open())).await?,
+            None => shortage::retry(OPEN_TIMEOUT, || ready(self.open())).await?,
         };
         Ok((self.file.insert(file), most - self.size))
     }

@@ -75,7 +75,7 @@ pub fn walk<V: Visitor>(path: &Path, visitor: &mut V) -> Result<()> {
     };
     let mut step = walk.enter(name);
     loop {
-        note(&mut walk.error, step);
+        keep_first(&mut walk.error, step);
         step = match walk.levels.last_mut().map(|level| level.pending.pop()) {
             Some(Some(name)) => walk.enter(name),
             Some(None) => walk.leave(),
@@ -84,7 +84,7 @@ pub fn walk<V: Visitor>(path: &Path, visitor: &mut V) -> Result<()> {
     }
 }
 
-fn note(first: &mut Option<Errno>, step: Result<()>) {
+fn keep_first(first: &mut Option<Errno>, step: Result<()>) {
     *first = first.or(step.err().filter(|&error| error != Errno::NOENT));
 }
 
@@ -131,7 +131,7 @@ impl<V: Visitor> Walk<'_, V> {
             };
             match seen {
                 Err(Errno::ISDIR) => pending.push(name.to_owned()),
-                other => note(&mut self.error, other),
+                other => keep_first(&mut self.error, other),
             }
         }
         Ok(())
@@ -145,7 +145,7 @@ impl<V: Visitor> Walk<'_, V> {
             found = open_parent(&fd, parent.identity).map(|fd| parent.fd = Some(fd));
         }
         if let Some(mode) = level.mode {
-            note(&mut self.error, fs::fchmod(&fd, mode));
+            keep_first(&mut self.error, fs::fchmod(&fd, mode));
         }
         // Where the way back was moved, the walk goes on from the last directory that it holds.
         found.inspect_err(|_| self.levels.truncate(HELD_LEVELS))?;

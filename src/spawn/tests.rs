@@ -293,8 +293,8 @@ fn a_prepared_base_and_a_user_namespace_entered_last_give_the_same_container() {
 }
 
 fn under_init(blueprint: &Blueprint) -> (Result<String, Failure>, InitStatus) {
-    let note: File = tempfile::tempfile().unwrap();
-    let init = Some(OwnedFd::from(note.try_clone().unwrap()).into());
+    let exit_file: File = tempfile::tempfile().unwrap();
+    let init = Some(OwnedFd::from(exit_file.try_clone().unwrap()).into());
     let result = run(
         blueprint,
         Options {
@@ -302,8 +302,8 @@ fn under_init(blueprint: &Blueprint) -> (Result<String, Failure>, InitStatus) {
             ..Options::default()
         },
     );
-    let note = InitStatus::from_length(note.metadata().unwrap().len());
-    (result.map(|(_, output)| output), note)
+    let exit_file = InitStatus::from_length(exit_file.metadata().unwrap().len());
+    (result.map(|(_, output)| output), exit_file)
 }
 
 #[test]
@@ -323,10 +323,10 @@ fn the_init_notes_the_true_end_of_the_command() {
     assert_eq!(under_init(&limited).0.unwrap(), "50\n60\n0 1 2 3\n");
 
     limited.process.args = vec!["absent".into()];
-    let (result, note) = under_init(&limited);
+    let (result, exit_file) = under_init(&limited);
     assert_eq!(result.unwrap_err().stage, Stage::Exec);
     assert_eq!(
-        note,
+        exit_file,
         InitStatus::NotExecuted {
             errno: libc::ENOENT
         }
