@@ -25,13 +25,14 @@ use super::{
 use crate::{
     engine::exec::{CHUNK_BYTES, Control, Ending, Frame, UPGRADE},
     ring::{self, Fd},
-    spec::{ExecSpec, Id, Signal},
+    spec::{ExecSpec, Id, Signal, Span},
 };
 
 const EXAMPLES: &str = "\
 Examples:
   sortie exec web cat /etc/hosts
   sortie exec -it web sh
+  sortie exec -d --timeout 1h web ./reindex
   sortie exec -i -u nobody db psql";
 const FORWARDED: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
 
@@ -44,6 +45,12 @@ pub struct Exec {
     /// Give the command a terminal
     #[arg(short, long)]
     tty: bool,
+    /// Return as soon as the command runs; it has no input, and its output is dropped
+    #[arg(short, long, conflicts_with_all = ["interactive", "tty"])]
+    detach: bool,
+    /// Kill the command after this long, with all that it has started, and exit 124
+    #[arg(long, value_name = "TIME")]
+    timeout: Option<Span>,
     #[command(flatten)]
     env: EnvFlags,
     /// The working directory [default: the container's]
@@ -69,6 +76,8 @@ impl Exec {
             tty: self.tty,
             terminal_size: terminal::size().filter(|_| self.tty),
             stdin: None,
+            timeout: self.timeout,
+            detach: self.detach,
         };
         spec.validate()?;
         let server = Server::new(global.path()?);
@@ -77,6 +86,16 @@ impl Exec {
             let _raw = (self.tty && self.interactive).then(Raw::enter);
             converse(connection, self.interactive, self.tty).await
         })??;
+        if let Some(limit) = self.timeout.filter(|_| ending.timed_out) {
+            warn(format_args!(
+                "{}: the command was killed at its time limit of {limit}",
+                self.id
+            ));
+            return Ok(outcome::TIME_LIMIT.into());
+        }
+        if self.detach && ending.error.is_none() {
+            return Ok(ExitCode::SUCCESS);
+        }
         Ok(ExitCode::from(conclude(&self.id, &ending)))
     }
 }

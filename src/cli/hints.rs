@@ -19,7 +19,10 @@ const NO_EQUIVALENT: &str = "sortie has no equivalent";
 /// with another meaning.
 const FROM_DOCKER: [(&[&str], &str); 22] = [
     (&["attach"], "use sortie logs --follow, or sortie exec"),
-    (&["cp"], "use --fetch to copy in and --collect to copy out"),
+    (
+        &["save", "tag"],
+        "use sortie image save, or sortie image tag",
+    ),
     (&["create", "start", "-d", "--detach"], "use sortie launch"),
     (&["images"], "use sortie image ls"),
     (&["import", "load"], "use sortie image import"),

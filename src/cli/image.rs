@@ -1,6 +1,12 @@
 //! `sortie image`: the store, without a server.
 
-use std::{path::PathBuf, process::ExitCode, time::Duration};
+use std::{
+    fs::File,
+    io::{self, IsTerminal},
+    path::PathBuf,
+    process::ExitCode,
+    time::Duration,
+};
 
 use clap::Subcommand;
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
@@ -40,6 +46,23 @@ pub enum Image {
         select: Option<String>,
         #[command(flatten)]
         settings: Settings,
+    },
+    /// Write images as an OCI archive, which Docker, Podman and `image import` load
+    #[command(after_help = "Examples:\n  sortie image save task:ready -o task.tar")]
+    Save {
+        #[arg(required = true, value_name = "IMAGE")]
+        images: Vec<String>,
+        /// The archive to write [default: stdout]
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+    },
+    /// Give an image a further name
+    #[command(after_help = "Examples:\n  sortie image tag python:3.13-slim py")]
+    Tag {
+        /// A name, or an id from `image ls` or its start
+        image: String,
+        /// The new name; an image that has it loses it
+        name: String,
     },
     /// List the images
     #[command(after_help = "Examples:\n  sortie image ls --json")]
@@ -84,6 +107,17 @@ impl Image {
                     print_added(&store, &name, global)
                 })
             }
+            Self::Save { images, output } => {
+                let store = open(Settings::default())?;
+                interruptible(save(&store, images, output.filter(|path| path != "-")))
+            }
+            Self::Tag { image, name } => {
+                let (store, name) = (open(Settings::default())?, parse(&name)?);
+                interruptible(async {
+                    store.tag(&image, &name).await?;
+                    print_added(&store, &name, global)
+                })
+            }
             Self::Ls => list(&Store::new(&global.path()?, Settings::default()), global),
             Self::Rm { images } => remove(&open(Settings::default())?, &images, global),
             Self::Prune => prune(&open(Settings::default())?, global),
@@ -94,6 +128,26 @@ impl Image {
 /// Not left to clap, whose error would repeat a password.
 fn parse(name: &str) -> Result<Reference> {
     Ok(name.parse().map_err(failure_of)?)
+}
+
+/// A regular file gets its name only when it is whole.
+async fn save(store: &Store, images: Vec<String>, output: Option<PathBuf>) -> Result {
+    let Some(path) = output else {
+        if io::stdout().is_terminal() {
+            return Err("an archive is not for a terminal: give -o FILE, or redirect it".into());
+        }
+        return Ok(store.save(images, io::stdout(), bars()).await?);
+    };
+    let cannot = |error| Error::io(format_args!("cannot write {path:?}"), error);
+    if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+        return Ok(store
+            .save(images, File::create(&path).map_err(cannot)?, bars())
+            .await?);
+    }
+    let draft = tempfile::NamedTempFile::new_in(path.with_file_name("."));
+    let (file, draft) = draft.map_err(cannot)?.into_parts();
+    store.save(images, file, bars()).await?;
+    draft.persist(&path).map_err(|failed| cannot(failed.error))
 }
 
 fn print_added(store: &Store, name: &Reference, global: &Global) -> Result {

@@ -2,6 +2,7 @@
 
 mod batch;
 mod client;
+mod copy;
 mod doctor;
 mod error;
 mod exec;
@@ -51,7 +52,7 @@ struct Cli {
 enum Command {
     /// Run one container in the foreground
     Run(Box<run::Run>),
-    /// Run a container for each line of JSON Lines, many at a time
+    /// Run a container for each line of its input, many at a time
     Batch(Box<batch::Batch>),
     /// List containers, live and finished
     Ls(records::Ls),
@@ -64,11 +65,15 @@ enum Command {
     Serve(Box<serve::Serve>),
     #[command(flatten)]
     Client(client::Command),
-    /// Pull, import, list and remove images
+    /// Pull, import, save, tag, list and remove images
     #[command(subcommand)]
     Image(image::Image),
     /// Run a further command in a running container
     Exec(exec::Exec),
+    /// Copy files into or out of a running container
+    Cp(copy::Cp),
+    /// Make an image of a running container's root
+    Commit(copy::Commit),
     /// Check this host, see how many more containers fit, and find leaks
     Doctor(Box<doctor::Doctor>),
     /// Print a completion script for a shell
@@ -193,6 +198,8 @@ fn dispatch(command: Command, global: &Global) -> Result<ExitCode> {
         Command::Doctor(command) => command.run(global),
         Command::Completions(command) => command.run(),
         Command::Exec(command) => command.run(global),
+        Command::Cp(command) => command.run(global),
+        Command::Commit(command) => command.run(global),
         Command::Man(command) => command.run(),
     }
 }

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use super::error::warn;
 use crate::spec::{Failure, OomScope, Outcome, Size, Stage, Status};
 
-const TIME_LIMIT: u8 = 124;
+pub const TIME_LIMIT: u8 = 124;
 pub const OWN_FAILURE: u8 = 125;
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;

@@ -6,6 +6,7 @@ use futures_util::future::{FutureExt, LocalBoxFuture, ready};
 
 use super::{
     Engine,
+    commit::commit,
     container::{Container, now},
     driver, exec,
     launch::unwritable,
@@ -27,7 +28,7 @@ pub fn failed(failure: Failure) -> Refusal {
     Reason::Failed.because(failure.message)
 }
 
-fn by_client(signal: Option<Signal>, grace: Option<Duration>) -> Event {
+pub fn by_client(signal: Option<Signal>, grace: Option<Duration>) -> Event {
     let by = Stop::CLIENT.into();
     Event::Stop(Stop { by, signal, grace })
 }
@@ -84,6 +85,16 @@ impl Engine {
             }
             Command::Pause { id } => return self.change(&id, update::pause),
             Command::Resume { id } => return self.change(&id, update::resume),
+            Command::Enter { id } => {
+                return self.change(&id, async |_, it| {
+                    it.resources().keep_from_recycling();
+                    Ok(())
+                });
+            }
+            Command::Commit { id, name } => {
+                let (engine, container) = (self.clone(), self.find(&id)?);
+                return Ok(async move { commit(&engine, &container, &name).await }.boxed_local());
+            }
             Command::Retire => self.retire(),
             Command::Shutdown { grace } => {
                 self.shutting_down.set(true);
@@ -237,6 +248,7 @@ async fn stats(container: Rc<Container>) -> Reply {
             wall_seconds: container.machine().wall_time(now()).as_secs_f64(),
             cpu_seconds: counters.cpu_time.map(|time| time.as_secs_f64()),
             peak_memory_bytes: counters.peak_memory_bytes,
+            ..Usage::default()
         };
     }
     Ok(Answer::Stats(stats))

@@ -26,12 +26,22 @@ pub struct Container {
     machine: RefCell<Machine>,
     resources: Rc<Resources>,
     family: Family,
-    /// It leaves no result.
-    is_ephemeral: bool,
+    keeps: Keeps,
     /// From when the journal has it.
     result: RefCell<Option<Box<Record>>>,
     abort: Abort,
     task: Task,
+}
+
+/// What is written down of a container.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Keeps {
+    Result,
+    /// It is in the journal only for as long as it lives.
+    Ephemeral,
+    /// A run that has nothing which the next engine would not remove as a stray. Its folder is in
+    /// its engine's directory.
+    Nothing,
 }
 
 /// How the container's task and those who wait for it hear from the machine.
@@ -67,14 +77,28 @@ impl Container {
         attached: Option<crate::launch::Attached>,
         is_ephemeral: bool,
     ) -> Rc<Self> {
+        let folder = engine.home.directory().container(&machine.status().id);
+        let keeps = if is_ephemeral {
+            Keeps::Ephemeral
+        } else {
+            Keeps::Result
+        };
+        Self::in_folder(folder, machine, attached, keeps)
+    }
+
+    pub fn in_folder(
+        folder: std::path::PathBuf,
+        machine: Machine,
+        attached: Option<crate::launch::Attached>,
+        keeps: Keeps,
+    ) -> Rc<Self> {
         let (id, spec) = (machine.status().id.clone(), machine.status().spec.clone());
-        let folder = engine.home.directory().container(&id);
         Rc::new(Self {
             resources: Resources::new(id.clone(), folder, spec, attached).into(),
             id,
             machine: machine.into(),
             family: Family::default(),
-            is_ephemeral,
+            keeps,
             result: RefCell::default(),
             abort: Abort::default(),
             task: Task::default(),
@@ -103,7 +127,16 @@ impl Container {
     }
 
     pub fn is_ephemeral(&self) -> bool {
-        self.is_ephemeral
+        self.keeps != Keeps::Result
+    }
+
+    pub fn keeps(&self) -> Keeps {
+        self.keeps
+    }
+
+    /// Whether it belongs to a run, of which no front knows but the one that has asked for it.
+    pub fn is_run(&self, engine: &Engine) -> bool {
+        self.is_ephemeral() && engine.serves()
     }
 
     pub fn spec(&self) -> Arc<Spec> {
@@ -149,7 +182,9 @@ impl Container {
     }
 
     pub fn publish(&self, engine: &Engine) {
-        (engine.on_change)(self.record(engine));
+        if !self.is_run(engine) {
+            (engine.on_change)(self.record(engine));
+        }
     }
 
     /// Writes its result to the journal, and returns that.
@@ -171,6 +206,7 @@ impl Container {
     /// All that a new journal has to say about it.
     pub fn entries(&self, engine: &Engine) -> Vec<Entry> {
         match self.result.borrow().clone() {
+            _ if self.keeps == Keeps::Nothing => Vec::new(),
             Some(result) => vec![Entry::Finished(result)],
             None => self
                 .first_entries()
@@ -196,7 +232,7 @@ impl Container {
         Entry::state(
             &self.machine(),
             &self.resources.inventory(),
-            self.is_ephemeral,
+            self.is_ephemeral(),
         )
     }
 
@@ -209,6 +245,9 @@ impl Container {
     }
 
     fn save(&self, engine: &Engine) -> io::Result<()> {
+        if self.keeps == Keeps::Nothing {
+            return Ok(());
+        }
         let process = (self.step() == Step::Spawn).then(|| self.process_entries(engine));
         engine
             .journal

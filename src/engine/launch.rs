@@ -1,19 +1,19 @@
 //! Accepts a container: records it, claims its id, and starts its task.
 
-use std::{io, sync::Arc};
+use std::{io, rc::Rc, sync::Arc};
 
 use super::{
     Engine,
-    container::{Container, now},
+    container::{Container, Keeps, now},
     driver, pods,
     protocol::{Reason, Refusal},
 };
 use crate::{
     journal::Claim,
-    launch::Attached,
+    launch::{Attached, Gathered},
     lifecycle::Machine,
     output::Stream,
-    spec::{Id, Spec, Status, cause},
+    spec::{Id, Network, Spec, Status, cause},
 };
 
 pub fn unwritable(engine: &Engine, error: &io::Error) -> Refusal {
@@ -69,6 +69,38 @@ impl Engine {
         let _ = container.carry_out(self, actions);
         driver::set_going(self, &container);
         Ok(())
+    }
+
+    /// Launches a container of a run. It gets an id of its own, whatever its spec says.
+    pub(super) fn launch_gathered(
+        &self,
+        spec: Arc<Spec>,
+        gathered: Rc<Gathered>,
+        held: bool,
+    ) -> Result<Rc<Container>, Refusal> {
+        self.check_room(false)?;
+        // What these acquire can be found again only through the journal.
+        let needs_journal = matches!(spec.network, Network::Cni(_))
+            || spec.bundle.is_some()
+            || spec.limits.disk.is_some();
+        let (id, now) = (Id::generate(), now());
+        let mut machine = Machine::new(Status::queued(id.clone(), spec, now.wall), now);
+        let actions = machine.launch(held, false, now);
+        let container = if needs_journal {
+            let container = Container::new(self, machine, None, true);
+            self.claim(&container).map(|()| container)?
+        } else {
+            let folder = self
+                .run_folders
+                .take()
+                .map_err(|error| unwritable(self, &error))?;
+            Container::in_folder(folder, machine, None, Keeps::Nothing)
+        };
+        container.resources().gather_into(gathered);
+        self.containers.borrow_mut().insert(id, container.clone());
+        let _ = container.carry_out(self, actions);
+        driver::set_going(self, &container);
+        Ok(container)
     }
 
     /// A pod cannot move, so its children are taken for as long as there is any way.

@@ -3,6 +3,7 @@
 mod boot;
 mod client;
 mod commands;
+mod commit;
 mod container;
 mod disk_guard;
 mod driver;
@@ -16,12 +17,14 @@ pub mod protocol;
 mod recovery;
 #[cfg(test)]
 mod released;
+pub mod run;
 mod settings;
 mod state;
 mod steps;
 mod suspend;
 mod sweep;
 mod update;
+mod usage;
 mod watch;
 mod wire;
 

@@ -137,6 +137,8 @@ async fn accept(listener: UnixListener, engine: Engine, current: Current) {
                 Ok(Greeting::Exec { id, spec }) => {
                     exec::serve(socket, engine.exec_target(&id).await, spec).await;
                 }
+                // An error means that the front has gone, or its client.
+                Ok(Greeting::Run) => drop(super::run::serve(&engine, socket).await),
                 Err(_) => {}
             }
         });

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    image::Listing,
     journal::{EngineName, Record},
     spec::{ExecSpec, Id, Signal, Span, Spec, Stats, Update},
 };
@@ -25,6 +26,8 @@ pub enum Greeting {
     Control,
     /// The rest of the connection belongs to this command.
     Exec { id: Id, spec: ExecSpec },
+    /// [Runs](super::run) follow, one at a time.
+    Run,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -81,6 +84,15 @@ pub enum Command {
     Stats {
         id: Id,
     },
+    /// As an inspection of a running container, for a front that is about to open its root.
+    Enter {
+        id: Id,
+    },
+    /// Answered with [`Answer::Image`].
+    Commit {
+        id: Id,
+        name: String,
+    },
     /// Take no more launches, and exit after the last container.
     Retire,
     /// Retire and stop every container, with its own grace unless one is given. The engine exits
@@ -131,6 +143,7 @@ pub enum Answer {
     /// The container as the command left it.
     Record(Box<Record>),
     Stats(Stats),
+    Image(Box<Listing>),
 }
 
 /// A refused command changed nothing, except with [`Reason::Disconnected`].

@@ -70,6 +70,9 @@ pub async fn recover(engine: &Engine, recovered: Recovered) -> Result<(), Failur
     let failures = engine.launcher.remove_strays(&all, STRAY_TIMEOUT).await;
     (engine.warnings.borrow_mut()).extend(failures.into_iter().map(|it| it.message));
 
+    // What this cannot remove is met again when the engine ends.
+    tokio::task::spawn_local(engine.run_folders.remove_all());
+
     let trust_in = |it: &Container| {
         if unknown.contains(it.id()) && trust != Trust::Rebooted {
             Trust::Unknown
@@ -189,7 +192,9 @@ async fn find(engine: &Engine, container: &Container, trust: Trust) -> io::Resul
     }
     let unknown = match trust {
         Trust::Rebooted => Some("the host was restarted"),
-        _ if !engine.serves() => Some("the sortie that ran it was killed"),
+        _ if !engine.serves() || container.is_ephemeral() => {
+            Some("the sortie that ran it was killed")
+        }
         Trust::Unknown => Some("its record is damaged"),
         Trust::Damaged if step < Step::Spawn => Some("its record is damaged"),
         _ if step >= Step::Spawn => None,

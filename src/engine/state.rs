@@ -16,6 +16,7 @@ use super::{
     journal::{Journal, Recovered},
     protocol::{self, Hello},
     recovery,
+    run::Folders,
 };
 use crate::{
     cgroup::Parent,
@@ -51,6 +52,9 @@ pub struct Shared {
     pub(super) starting: Semaphore,
     pub(super) containers: RefCell<HashMap<Id, Rc<Container>>>,
     pub(super) capacity: usize,
+    pub(super) run_folders: Folders,
+    /// How many runs are under way, or wait for their answer to be read.
+    pub(super) runs: Cell<usize>,
     pub(super) retiring: Cell<bool>,
     /// Its [disk guard](super::disk_guard) runs.
     pub(super) is_guarded: Cell<bool>,
@@ -115,6 +119,8 @@ impl Engine {
         } = settings;
         let launcher = Launcher::new(places, (network, image, files), !no_recycle, descriptors);
         let engine = Self(Rc::new(Shared {
+            run_folders: Folders::new(&home.path()),
+            runs: Cell::new(0),
             home,
             journal,
             capacity: launcher.capacity().min(MAX_CONTAINERS),
@@ -160,7 +166,12 @@ impl Engine {
             capacity: self.capacity,
             retiring: self.retiring.get(),
             warnings: self.warnings.borrow().clone(),
-            containers: self.all().iter().map(|it| it.record(self)).collect(),
+            containers: self
+                .all()
+                .iter()
+                .filter(|it| !it.is_run(self))
+                .map(|it| it.record(self))
+                .collect(),
         }
     }
 
@@ -168,7 +179,10 @@ impl Engine {
     pub(super) async fn until_done(&self) {
         let patient = || self.serves() && !self.shutting_down.get();
         let is_over = |container: &Rc<Container>| !patient() && container.is_settled();
-        while !(self.retiring.get() && self.containers.borrow().values().all(is_over)) {
+        while !(self.retiring.get()
+            && self.runs.get() == 0
+            && self.containers.borrow().values().all(is_over))
+        {
             self.settling.notified().await;
         }
     }
@@ -180,6 +194,7 @@ impl Engine {
         }
         let vacated = async {
             self.launcher.close(CLOSING_TIMEOUT).await?;
+            self.run_folders.close().await?;
             let unvacated =
                 |error| Failure::io(Stage::Destroying, "cannot remove a journal", error);
             if self.serves() {

@@ -6,17 +6,17 @@ use futures_util::future::{FutureExt, LocalBoxFuture};
 
 use super::{
     Engine,
-    container::{Container, Owner, unrecorded},
-    pods,
+    container::{Container, Keeps, Owner, unrecorded},
+    pods, usage,
 };
 use crate::{
     journal::{Directory, EngineDirectory},
     launch::{EXIT_FILE, Provisioned, Sandbox},
-    lifecycle::{Event, Fact, Measured, Step},
+    lifecycle::{Cause, Event, Fact, Measured, Step},
     ring::shortage,
     rootfs,
     spawn::{self, Reach},
-    spec::{Failure, Id, Limit, Signal, Stage, State},
+    spec::{Failure, Id, Limit, Network, Signal, Stage, State},
 };
 
 /// A spawn that takes longer is stuck, and lets another begin.
@@ -117,7 +117,7 @@ async fn start(engine: &Engine, it: &Container, sandbox: Box<Sandbox>) -> Result
     let owner = Owner(engine, it);
     let mut starting = pin!(engine.launcher.start(
         *sandbox,
-        !engine.serves(),
+        !engine.serves() || it.is_ephemeral(),
         it.abort(),
         it.resources(),
         &owner
@@ -149,6 +149,12 @@ pub fn thaw(engine: &Engine, it: &Container) -> Result<(), Failure> {
 
 async fn kill(engine: &Engine, it: &Container) -> Result<(), Failure> {
     pods::stop_children(engine, it, Some(Duration::ZERO));
+    // Whoever sets a limit wants to know by how much it was passed.
+    let is_over_limit = matches!(it.machine().intent().cause, Some(Cause::Exceeded(_)));
+    let is_paused = it.machine().status().paused;
+    if is_over_limit && !is_paused && it.resources().kill_through_init().await {
+        tokio::time::sleep(BACKSTOP).await;
+    }
     if it
         .resources()
         .signal(Signal::KILL, Reach::Command)
@@ -187,6 +193,9 @@ async fn measure(engine: &Engine, it: &Container) -> Result<Event, Failure> {
                 .extend(counters.hit_pids_limit.then_some(Limit::Pids));
             measured.oom = oom;
         }
+        if let Some(init) = it.resources().usage_by_init() {
+            usage::refine(&mut measured, init);
+        }
         if let Some(limit) = it.spec().limits.disk
             && engine.launcher.disk_usage(it.resources()).await? > limit.0
         {
@@ -196,7 +205,7 @@ async fn measure(engine: &Engine, it: &Container) -> Result<Event, Failure> {
     };
     // In a shortage, what could not be read would pass for a limit that was not hit. The step has
     // the deadline.
-    let measured = shortage::retry(Duration::MAX, || read()).await;
+    let measured = shortage::retry(Duration::MAX, read).await;
     Ok(Event::Measured(
         measured
             .map_err(Stage::Destroying.cannot("read the usage"))?
@@ -209,13 +218,29 @@ async fn collect(engine: &Engine, it: &Container) -> Result<(), Failure> {
     it.resources().release_process();
     pods::end_pod_if_essential(engine, it);
     let ran = it.machine().status().times.contains_key(&State::Running);
-    match ran && !it.spec().collect.is_empty() {
-        true => engine.launcher.collect(it.resources()).await,
-        false => Ok(()),
+    if !ran || it.spec().collect.is_empty() {
+        return Ok(());
     }
+    let (blobs, failure) = engine.launcher.collect(it.resources()).await?;
+    it.observe(engine, Fact::Collected(blobs));
+    failure.map_or(Ok(()), Err)
 }
 
 async fn store(engine: &Engine, it: &Container) -> Result<(), Failure> {
+    if it.keeps() == Keeps::Nothing {
+        let (spec, resources) = (it.spec(), it.resources());
+        // By any of these a job could hand its sandbox to a process that outlives it.
+        let is_closed = spec.network == Network::None
+            && spec.mounts.is_empty()
+            && spec.cap_add.is_empty()
+            && spec.rootfs.is_none();
+        engine
+            .run_folders
+            .release(resources.folder(), is_closed && resources.leaves_reusable())
+            .await?;
+        it.observe(engine, Fact::Sandbox(None));
+        return Ok(());
+    }
     if it.is_ephemeral() {
         let (directory, id) = (engine.home.directory().clone(), it.id().clone());
         let removed = spawn::off_thread(move || forget(&directory, &id)).await;

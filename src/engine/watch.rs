@@ -1,7 +1,6 @@
 //! Watches a running container: for its end, and for the limits that no cgroup enforces.
 
 use std::{
-    fs,
     future::pending,
     io,
     sync::LazyLock,
@@ -13,14 +12,13 @@ use futures_util::future::{FutureExt, LocalBoxFuture, select_all};
 use super::{Engine, container::Container};
 use crate::{
     cgroup::Cgroup,
-    launch::EXIT_FILE,
     lifecycle::{End, Event, Fact, Step},
     network::Watch,
     spawn::{self, InitStatus},
     spec::{Exit, Failure, Limit, Stage, Timestamp},
 };
 
-const CPU_PAUSES: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(1));
+const CPU_PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_secs(1));
 const DISK_PAUSE: Duration = Duration::from_millis(500);
 /// For a wait that failed for want of memory or descriptors.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -48,7 +46,7 @@ fn limits<'a>(engine: &'a Engine, it: &'a Container) -> Vec<LocalBoxFuture<'a, E
         watches.push(watch.map(exceeded(Limit::Output)).boxed_local());
     }
     if let Some((limit, cgroup)) = spec.limits.cpu_time.zip(it.resources().cgroup()) {
-        let watch = async move { cpu_time(&cgroup, limit.0).await };
+        let watch = async move { cpu_time(&cgroup, limit.0 + super::usage::OVERHEAD / 2).await };
         watches.push(watch.map(exceeded(Limit::CpuTime)).boxed_local());
     }
     if let Some(limit) = spec.limits.disk {
@@ -122,7 +120,7 @@ pub fn interpret(
     let spec = container.spec();
     let file = spec
         .has_init()
-        .then(|| fs::metadata(container.resources().folder().join(EXIT_FILE)));
+        .then(|| container.resources().exit_file_metadata());
     let (recorded, written) = match file {
         Some(Ok(file)) => (
             Some(InitStatus::from_length(file.len())),

@@ -1,4 +1,4 @@
-//! Puts downloads and host files into a sandbox before its container starts.
+//! Puts downloads and host files into a container before it starts.
 
 use std::{
     ffi::OsString,
@@ -6,6 +6,7 @@ use std::{
     io::{self, Read},
     os::unix::ffi::OsStringExt,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use ureq::http::Uri;
@@ -19,63 +20,120 @@ use super::{
         Bound,
         url::{self, shown},
     },
-    in_sandbox,
     job::{COPIES, Job, Meter},
+    place::Target,
     progress::Action,
     source::{Source, open_on_host},
 };
 use crate::{
     ring::bulk,
-    spec::{Fetch, Size},
+    spec::{Failure, Fetch, Size, in_sandbox},
 };
 
+/// A fetch whose download, if it needs one, is done.
+#[derive(Debug)]
+pub(super) struct Obtained {
+    fetch: Fetch,
+    digest: Option<Digest>,
+    content: Origin<Arc<File>>,
+    /// The last part of the URL.
+    name: PathBuf,
+}
+
+fn cannot_fetch(fetch: &Fetch) -> impl Fn(Failure) -> Failure + use<> {
+    let what = format!("cannot fetch {}", shown(&fetch.url));
+    move |error| within(&what, error)
+}
+
 impl Files {
-    /// Fetches in order into the fresh directory `sandbox`, which a failure leaves empty.
-    /// `report` is called a few times a second while something takes long.
-    pub async fn fetch(
+    /// Fetches in order into the fresh directory `sandbox`, which a failure leaves empty. Gives
+    /// those that belong elsewhere.
+    pub(super) async fn fetch(
         &self,
         fetches: &[Fetch],
         sandbox: &Path,
         owner: Owner,
         mut report: impl FnMut(&Progress),
-    ) -> Result<()> {
+    ) -> Result<Vec<Obtained>> {
+        let mut elsewhere = Vec::new();
         for fetch in fetches {
-            if let Err(error) = self.fetch_one(fetch, sandbox, owner, &mut report).await {
+            let done = match self
+                .obtain(fetch, &mut report)
+                .await
+                .map_err(cannot_fetch(fetch))
+            {
+                Ok(obtained)
+                    if fetch
+                        .to
+                        .as_deref()
+                        .is_some_and(|to| in_sandbox(to).is_none()) =>
+                {
+                    elsewhere.push(obtained);
+                    continue;
+                }
+                Ok(obtained) => {
+                    self.place(
+                        obtained,
+                        Target::Sandbox(sandbox.into(), owner),
+                        sandbox,
+                        &mut report,
+                    )
+                    .await
+                }
+                Err(error) => Err(error),
+            };
+            if let Err(error) = done {
                 let (visit, sandbox) = (self.visits.begin(sandbox), sandbox.to_owned());
                 let work = move |_: &Job| {
                     let _visit = visit;
                     empty(&sandbox).cannot("empty", &sandbox)
                 };
                 drop(COPIES.run(work, |_| {}).await);
-                return Err(within(format!("cannot fetch {}", shown(&fetch.url)), error));
+                return Err(error);
             }
         }
-        Ok(())
+        Ok(elsewhere)
     }
 
-    async fn fetch_one(
-        &self,
-        fetch: &Fetch,
-        sandbox: &Path,
-        owner: Owner,
-        mut report: impl FnMut(&Progress),
-    ) -> Result<()> {
+    async fn obtain(&self, fetch: &Fetch, report: impl FnMut(&Progress)) -> Result<Obtained> {
         let digest = fetch.sha256.as_deref().map(str::parse::<Digest>);
         let digest = digest.transpose().map_err(failure_of)?;
         let (origin, name) = origin(&fetch.url)?;
+        let content = match origin {
+            Origin::Web(url) => Origin::Web(self.cache.get(url, digest, report).await?),
+            Origin::Host(path) => Origin::Host(path),
+        };
+        let fetch = fetch.clone();
+        Ok(Obtained {
+            fetch,
+            digest,
+            content,
+            name,
+        })
+    }
+
+    /// The work counts as a visit to `sandbox`, wherever the target is.
+    pub(super) async fn place(
+        &self,
+        obtained: Obtained,
+        target: Target,
+        sandbox: &Path,
+        report: impl FnMut(&Progress),
+    ) -> Result<()> {
+        let Obtained {
+            fetch,
+            digest,
+            content,
+            name,
+        } = obtained;
         let to = fetch.to.as_deref().unwrap_or(Path::new(""));
         let placing = Placing {
-            sandbox: sandbox.to_owned(),
-            to: in_sandbox(to)?.to_owned(),
+            to: target.locate(to),
             to_is_directory: super::names_directory(to),
+            target,
             name,
-            owner,
             extract: fetch.extract,
             bound: self.settings.fetch_bound(),
-        };
-        let content = match origin {
-            Origin::Web(url) => Origin::Web(self.cache.get(url, digest, &mut report).await?),
-            Origin::Host(path) => Origin::Host(path),
         };
         let visit = self.visits.begin(sandbox);
         let work = move |job: &Job| {
@@ -92,10 +150,11 @@ impl Files {
                 }
             }
         };
-        COPIES.run(work, report).await
+        COPIES.run(work, report).await.map_err(cannot_fetch(&fetch))
     }
 }
 
+#[derive(Debug)]
 enum Origin<T> {
     /// A URL, and then its download.
     Web(T),
@@ -154,12 +213,11 @@ fn copy(source: &Source, tree: &mut Tree, to: &File, path: &Path, meter: &Meter)
 }
 
 struct Placing {
-    sandbox: PathBuf,
+    target: Target,
     to: PathBuf,
     to_is_directory: bool,
     /// The last part of the URL.
     name: PathBuf,
-    owner: Owner,
     extract: bool,
     bound: Bound<Size>,
 }
@@ -168,7 +226,7 @@ impl Placing {
     fn place(&self, source: Source, meter: &Meter) -> Result<()> {
         let budget = &mut Budget::new(self.bound);
         let (root, job) = (Path::new(""), &meter.job);
-        let tree = |inside, budget| Tree::sandbox(&self.sandbox, inside, self.owner, budget, job);
+        let tree = |inside, budget| self.target.tree(inside, budget, job);
         if !self.extract {
             meter.begin(Action::Copying, Some(source.size));
             let path = self.file_path(&self.name)?;

@@ -1,7 +1,8 @@
-//! Bulk file work away from the engine: fetching into a sandbox and collecting from it. The image
-//! store shares its threads, HTTP client and unpacking.
+//! Bulk file work away from the engine: putting files into a container, taking them out, and the
+//! blob store. The image store shares its threads, HTTP client and unpacking.
 
 pub mod archive;
+mod blobs;
 mod cache;
 mod collect;
 pub mod digest;
@@ -10,7 +11,9 @@ mod fetch;
 pub mod http;
 pub mod job;
 pub mod lock;
+mod place;
 pub mod progress;
+pub mod root;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -20,11 +23,13 @@ use std::{path::Path, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-pub use self::{archive::Owner, job::idle, progress::Progress};
+pub use self::{
+    archive::Owner, blobs::Blobs, collect::Origin, job::idle, place::Remainder, progress::Progress,
+};
 use self::{cache::Cache, http::Bound, visit::Visits};
 use crate::spec::{Size, Span};
 
-/// What an operator may set about `fetch` and `collect`.
+/// What an operator may set about `fetch`, `collect` and blobs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, clap::Args)]
 #[serde(default, deny_unknown_fields)]
 #[group(skip)]
@@ -45,6 +50,14 @@ pub struct Settings {
     #[arg(long, env = "SORTIE_MAX_COLLECT_SIZE", value_name = "SIZE")]
     #[arg(default_value_t = Self::default().max_collect_size)]
     pub max_collect_size: Size,
+    /// How much the blob store holds; the least recently used blobs go first
+    #[arg(long, env = "SORTIE_BLOB_STORE_SIZE", value_name = "SIZE")]
+    #[arg(default_value_t = Self::default().blob_store_size)]
+    pub blob_store_size: Size,
+    /// The most that one blob may have
+    #[arg(long, env = "SORTIE_MAX_BLOB_SIZE", value_name = "SIZE")]
+    #[arg(default_value_t = Self::default().max_blob_size)]
+    pub max_blob_size: Size,
 }
 
 impl Default for Settings {
@@ -54,12 +67,14 @@ impl Default for Settings {
             fetch_stall: Span(Duration::from_secs(60)),
             max_fetch_size: Size(32 << 30),
             max_collect_size: Size(32 << 30),
+            blob_store_size: Size(8 << 30),
+            max_blob_size: Size(2 << 30),
         }
     }
 }
 
 impl Settings {
-    fn fetch_bound(&self) -> Bound<Size> {
+    pub fn fetch_bound(&self) -> Bound<Size> {
         Bound {
             value: self.max_fetch_size,
             flag: "--max-fetch-size",
@@ -69,6 +84,7 @@ impl Settings {
 
 /// Moves files into and out of sandboxes. Dropping one of its futures cancels the work.
 pub struct Files {
+    pub blobs: Blobs,
     cache: Arc<Cache>,
     settings: Settings,
     visits: Visits,
@@ -78,6 +94,7 @@ impl Files {
     /// For sortie's directory `dir`. Touches nothing until it is used.
     pub fn new(dir: &Path, settings: Settings) -> Self {
         Self {
+            blobs: Blobs::new(dir, &settings),
             cache: Arc::new(Cache::new(dir.join("cache"), settings.clone())),
             settings,
             visits: Visits::default(),
@@ -88,17 +105,6 @@ impl Files {
     pub async fn settled(&self, sandbox: &Path) {
         self.visits.ended(sandbox).await;
     }
-}
-
-/// A path of the spec as seen from the sandbox, which the job knows as `/sandbox`.
-fn in_sandbox(path: &Path) -> error::Result<&Path> {
-    let inside = path.strip_prefix("/sandbox").unwrap_or(path);
-    if inside.is_absolute() || inside.iter().any(|name| name == "..") {
-        return Err(error::failure(format!(
-            "{path:?} is not in the sandbox (give a path below /sandbox, without \"..\")"
-        )));
-    }
-    Ok(inside)
 }
 
 fn names_directory(path: &Path) -> bool {

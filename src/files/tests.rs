@@ -59,12 +59,23 @@ impl Place {
 
     fn fetch(&self, fetches: Value) -> Result<()> {
         let fetches: Vec<_> = serde_json::from_value(fetches).unwrap();
-        block_on(self.files.fetch(&fetches, &self.sandbox, OWNER, |_| {})).unwrap()
+        block_on(self.files.fetch(&fetches, &self.sandbox, OWNER, |_| {}))
+            .unwrap()
+            .map(drop)
     }
 
     fn collect(&self, collects: Value) -> Result<()> {
         let collects: Vec<_> = serde_json::from_value(collects).unwrap();
-        block_on(self.files.collect(&collects, &self.sandbox)).unwrap()
+        block_on(self.collecting(&collects)).unwrap()
+    }
+
+    async fn collecting(&self, collects: &[crate::spec::Collect]) -> Result<()> {
+        let origin = Origin::Sandbox(self.sandbox.clone());
+        let done = self
+            .files
+            .collect(collects, origin, std::io::sink())
+            .await?;
+        done.failure.map_or(Ok(()), Err)
     }
 }
 
@@ -131,7 +142,10 @@ fn a_failed_fetch_says_why_and_leaves_the_sandbox_empty() {
             "wrong digest",
         ),
         (json!({"url": good, "sha256": "abc"}), "64 hexadecimal"),
-        (json!({"url": good, "to": "../x"}), "not in the sandbox"),
+        (
+            json!({"url": good, "to": "../x"}),
+            "leads out of its directory",
+        ),
         (json!({"url": good, "extract": true}), "not tar, zip"),
         (json!({"url": cut, "extract": true}), "truncated"),
         (
@@ -239,7 +253,7 @@ fn links_are_collected_as_links_and_none_is_followed() {
         ("r/link", "not a regular file"),
         ("r/dir/secret", "not a regular file"),
         ("r/fifo", "not a regular file"),
-        ("../host/secret", "not in the sandbox"),
+        ("../host/secret", "leads out of the sandbox"),
         ("none", "no such file"),
     ] {
         let failure = place
@@ -331,13 +345,14 @@ fn a_descriptor_is_collected_from_with_the_mounts_below_it() {
         place.top.path().join("out"),
     );
     let inode = file.metadata().unwrap().ino();
-    let sandbox =
-        rustix::fs::open(&place.sandbox, OFlags::PATH | OFlags::CLOEXEC, 0.into()).unwrap();
+    let root =
+        rustix::fs::open(place.top.path(), OFlags::PATH | OFlags::CLOEXEC, 0.into()).unwrap();
     let collects = json!([{"path": ".", "to": out}, {"path": "o", "to": file.parent()}]);
     let collects: Vec<_> = serde_json::from_value(collects).unwrap();
-    block_on(place.files.collect_from(&collects, || Ok(sandbox)))
-        .unwrap()
-        .unwrap();
+    let collected = place
+        .files
+        .collect(&collects, Origin::Root(root.into()), std::io::sink());
+    assert_eq!(block_on(collected).unwrap().unwrap().failure, None);
     assert_eq!(listed(&out), "o/f=hi ");
     assert_eq!(
         file.metadata().unwrap().ino(),
@@ -369,7 +384,7 @@ fn a_file_system_that_hangs_holds_up_no_other_copy_and_no_cancel() {
     let hanging = (0..9).map(|_| async {
         tokio::join!(
             stuck.files.fetch(&from_hung, &stuck.sandbox, OWNER, |_| {}),
-            stuck.files.collect(&to_hung, &stuck.sandbox),
+            stuck.collecting(&to_hung),
         )
     });
     let others = async {
@@ -377,12 +392,12 @@ fn a_file_system_that_hangs_holds_up_no_other_copy_and_no_cancel() {
             .files
             .fetch(&fetches(&source), &place.sandbox, OWNER, |_| {}))
         .await?;
-        place.files.collect(&collects(&out), &place.sandbox).await
+        place.collecting(&collects(&out)).await
     };
     let test = async {
         tokio::select! {
             biased;
-            ended = join_all(hanging) => panic!("{ended:?}"),
+            _ = join_all(hanging) => panic!("a copy on the hung file system has ended"),
             done = others => done.unwrap(),
         }
         stuck.files.settled(&stuck.sandbox).await;

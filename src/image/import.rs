@@ -10,7 +10,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::fs::OFlags;
 use serde::Deserialize;
 
 use super::{
@@ -27,6 +27,7 @@ use crate::files::{
     http::verify,
     job::Job,
     progress::Action,
+    root::open_in_root,
 };
 
 const NAME_ANNOTATIONS: [&str; 2] = [
@@ -214,14 +215,8 @@ struct Folder(OwnedFd);
 
 impl Folder {
     fn open(&self, path: &Path) -> Result<File> {
-        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let open =
-            || rustix::fs::openat2(&self.0, path, flags, Mode::empty(), ResolveFlags::IN_ROOT);
-        // A rename anywhere on the host makes the kernel give up on a path with `..` in it.
-        let opened = (0..100)
-            .map(|_| open())
-            .find(|o| !matches!(o, Err(rustix::io::Errno::AGAIN)));
-        let file = File::from(opened.unwrap_or_else(open).cannot("open its", path)?);
+        let opened = open_in_root(&self.0, path, OFlags::RDONLY | OFlags::NONBLOCK);
+        let file = File::from(opened.cannot("open its", path)?);
         match file.metadata().cannot("open its", path)?.is_file() {
             true => Ok(file),
             false => Err(failure(format!("its {path:?} is not a regular file"))),

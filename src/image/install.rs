@@ -12,16 +12,13 @@ use super::{
     manifest::{Configuration, Defaults, MAX_LAYERS},
     reference::Reference,
 };
-use crate::{
-    files::{
-        archive::{self, Budget, Ending, Tree},
-        digest::{Digest, Hashing},
-        error::{Context, Result, failure, within},
-        http::verify,
-        job::{Job, Meter},
-        progress::Action,
-    },
-    spec::Timestamp,
+use crate::files::{
+    archive::{self, Budget, Ending, Tree},
+    digest::{Digest, Hashing},
+    error::{Context, Result, failure, within},
+    http::verify,
+    job::{Job, Meter},
+    progress::Action,
 };
 
 pub struct Step {
@@ -106,12 +103,7 @@ impl<'a> Installer<'a> {
             size_bytes: budget.spent_bytes,
             defaults: self.defaults.clone(),
         };
-        let name = Name {
-            name: reference.to_string(),
-            id: self.id,
-            digest: digest.unwrap_or(self.id),
-            added: Timestamp::now(),
-        };
+        let name = Name::new(reference, self.id, digest.unwrap_or(self.id));
         self.scratch
             .publish(&self.layout.record(self.id), &record)?;
         self.scratch.publish(&self.layout.name(reference), &name)

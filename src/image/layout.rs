@@ -43,6 +43,17 @@ pub struct Name {
     pub added: Timestamp,
 }
 
+impl Name {
+    pub fn new(reference: &Reference, id: Digest, digest: Digest) -> Self {
+        Self {
+            name: reference.to_string(),
+            id,
+            digest,
+            added: Timestamp::now(),
+        }
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Record {
     /// Chain ids, lowest first.
@@ -75,6 +86,7 @@ pub struct Layout {
     pub tmp: PathBuf,
     pub lock: PathBuf,
     pub containers: PathBuf,
+    pub engines: PathBuf,
 }
 
 impl Layout {
@@ -88,6 +100,7 @@ impl Layout {
             tmp: root.join("tmp"),
             lock: root.join("lock"),
             containers: dir.join("containers"),
+            engines: dir.join("engines"),
         }
     }
 
@@ -101,6 +114,12 @@ impl Layout {
 
     pub fn layer(&self, chain_id: Digest) -> PathBuf {
         self.layers.join(&chain_id.hex()[..KEY_DIGITS])
+    }
+
+    /// The directories of an image's layers, topmost first.
+    pub fn lower(&self, record: &Record) -> Vec<PathBuf> {
+        let layers = record.layers.iter().rev();
+        layers.map(|id| self.layer(*id)).collect()
     }
 
     pub fn find_layer(&self, chain_id: Digest) -> Result<Option<Layer>> {

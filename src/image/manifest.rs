@@ -15,7 +15,7 @@ use crate::{
 pub const MAX_DOCUMENT: Size = Size(8 << 20);
 pub const MAX_LAYERS: usize = 128;
 const MAX_INDEX_DEPTH: usize = 4;
-const ARCHITECTURE: &str = "amd64";
+pub const ARCHITECTURE: &str = "amd64";
 
 pub fn parse<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T> {
     serde_json::from_slice(json).map_err(|error| {

@@ -1,6 +1,7 @@
 //! One kind of resource: images, from a registry or an archive, in a content-addressed store.
 
 mod challenge;
+mod commit;
 mod credential_helper;
 mod credentials;
 mod import;
@@ -11,6 +12,7 @@ mod manifest;
 mod pull;
 mod reference;
 mod registry;
+mod save;
 mod settings;
 mod store;
 #[cfg(test)]
@@ -20,11 +22,12 @@ mod usage;
 use std::{collections::BTreeMap, path::PathBuf};
 
 pub use self::{
+    commit::{Base, Changes},
     import::Import,
     reference::Reference,
     settings::Settings,
     store::Store,
-    usage::{Listing, release},
+    usage::{Listing, RUNS, release},
 };
 use crate::{files::digest::Digest, spec::Signal};
 

@@ -2,7 +2,10 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::files::{digest::Digest, error::printable};
+use crate::files::{
+    digest::Digest,
+    error::{failure, printable},
+};
 
 pub const DOCKER_HUB: &str = "docker.io";
 const MAX_NAME_BYTES: usize = 255;
@@ -37,6 +40,16 @@ impl FromStr for Reference {
             shown: printable(&without_login(text)),
             problem,
         })
+    }
+}
+
+impl Reference {
+    /// Fails unless sortie may give this name to an image.
+    pub fn as_new_name(&self) -> crate::files::error::Result<&Self> {
+        match self.version {
+            Version::Tag(_) => Ok(self),
+            Version::Digest(_) => Err(failure("a digest names what a registry has (give a tag)")),
+        }
     }
 }
 

@@ -3,23 +3,27 @@
 use std::{
     collections::HashMap,
     fs,
+    io::Write,
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
 };
 
 use super::{
-    Image, Import, Listing, Reference, Settings,
+    Changes, Image, Import, Listing, Reference, Settings,
+    commit::Snapshot,
     layout::{self, Layout, Name, Record, Stamp},
     lookup::{self, Found},
     pull::pull,
+    save::save,
     settings::Pull,
     usage,
 };
 use crate::files::{
     Progress,
     error::{Context, Result, failure, within},
-    job::{Job, PULLS, SharedJobs, locked},
+    job::{COPIES, Job, PULLS, SharedJobs, locked},
 };
+use crate::spec::Failure;
 
 const MAX_REMEMBERED: usize = 256;
 /// A name can be removed or moved between being read and being held.
@@ -129,8 +133,7 @@ impl Store {
         let Some((record, _)) = layout::read::<Record>(&self.layout.record(id))? else {
             return Ok(None);
         };
-        let lower = record.layers.iter().rev().map(|id| self.layout.layer(*id));
-        let image = Arc::new(Image::new(id, lower.collect(), record.defaults));
+        let image = Arc::new(Image::new(id, self.layout.lower(&record), record.defaults));
         Ok(Some(Arc::new(Known { image, name, stamp })))
     }
 
@@ -167,12 +170,7 @@ impl Store {
         name: &Reference,
         report: impl FnMut(&Progress),
     ) -> Result<()> {
-        let name = name.clone();
-        if let super::reference::Version::Digest(_) = name.version {
-            return Err(failure(
-                "a digest names what a registry has (import under a tag)",
-            ));
-        }
+        let name = name.as_new_name()?.clone();
         let work = self.adding(move |layout, settings, job| {
             let imported = import.run(&name, layout, settings, job);
             imported.map_err(|error| within(format!("cannot import {:?}", import.path), error))
@@ -180,16 +178,61 @@ impl Store {
         PULLS.run(work, report).await
     }
 
+    /// Gives `image`, a name or an id, the further name `name`. A missing one fails with `ENOENT`.
+    pub async fn tag(&self, image: &str, name: &Reference) -> Result<()> {
+        let (image, name) = (image.to_owned(), name.as_new_name()?.clone());
+        let work = self.adding(move |layout, _, job| {
+            let addition = layout.begin(job)?;
+            let (_, known, _) = stored(layout, &image)?;
+            let named = Name::new(&name, known.id, known.digest);
+            addition.scratch.publish(&layout.name(&name), &named)
+        });
+        COPIES.run(work, |_| {}).await
+    }
+
+    /// Writes `images`, each a name or an id, as an OCI archive that Docker and Podman load. If one
+    /// is missing it fails with `ENOENT`, before it writes anything.
+    pub async fn save(
+        &self,
+        images: Vec<String>,
+        output: impl Write + Send + 'static,
+        report: impl FnMut(&Progress),
+    ) -> Result<()> {
+        let work = self.adding(move |layout, _, job| {
+            let addition = layout.begin(job)?;
+            let find =
+                |image: &String| stored(layout, image).map(|(name, _, record)| (name, record));
+            let images = images.iter().map(find).collect::<Result<Vec<_>>>()?;
+            save(&images, output, layout, &addition.scratch, job)
+        });
+        COPIES.run(work, report).await
+    }
+
+    /// Copies what a container has written, which must not change meanwhile. Nothing is synced.
+    pub async fn snapshot(&self, changes: Changes) -> Result<Snapshot> {
+        let (layout, settings) = (self.layout.clone(), self.settings.clone());
+        let work =
+            move |job: &Job| Snapshot::take(&changes, layout.begin(job)?, &layout, &settings, job);
+        COPIES.run(work, |_| {}).await
+    }
+
+    /// Makes an image of a snapshot.
+    pub async fn commit(&self, snapshot: Snapshot, name: &Reference) -> Result<Listing> {
+        let name = name.as_new_name()?.clone();
+        let work = self.adding(move |layout, _, _| snapshot.publish(&name, layout));
+        COPIES.run(work, |_| {}).await
+    }
+
     /// Whatever comes of `add`, it is followed by removing what nothing needs: the layers of an
     /// image that failed, or the image that had the name before.
-    fn adding<F>(&self, add: F) -> impl FnOnce(&Job) -> Result<()> + use<F>
+    fn adding<T, F>(&self, add: F) -> impl FnOnce(&Job) -> Result<T> + use<T, F>
     where
-        F: FnOnce(&Layout, &Settings, &Job) -> Result<()>,
+        F: FnOnce(&Layout, &Settings, &Job) -> Result<T>,
     {
         let (layout, settings) = (self.layout.clone(), self.settings.clone());
         move |job| {
             let added = add(&layout, &settings, job);
-            if let (Err(error), Ok(())) = (usage::prune(&layout), &added) {
+            if let (Err(error), Ok(_)) = (usage::prune(&layout), &added) {
                 tracing::warn!("cannot remove unused images: {}", error.message);
             }
             added
@@ -206,9 +249,7 @@ impl Store {
         let name = self.layout.name(reference);
         match layout::existing(fs::remove_file(&name)).cannot("remove", &name)? {
             Some(()) => layout::sync_directory(&self.layout.names).cannot("remove", &name),
-            None => Err(failure(format!(
-                "there is no image {reference} (sortie image ls lists them)"
-            ))),
+            None => Err(no_image(reference)),
         }
     }
 
@@ -217,4 +258,24 @@ impl Store {
     pub fn prune(&self) -> Result<Option<u64>> {
         usage::prune(&self.layout)
     }
+}
+
+fn no_image(name: &Reference) -> Failure {
+    let mut error = failure(format!(
+        "there is no image {name} (sortie image ls lists them)"
+    ));
+    error.errno = Some(libc::ENOENT);
+    error
+}
+
+/// What the store has under a name or an id.
+fn stored(layout: &Layout, image: &str) -> Result<(Reference, Name, Record)> {
+    let reference = match lookup::find(layout, image)? {
+        Found::Name(name) | Found::Missing(name) => name,
+        Found::Id(mut names) => names.swap_remove(0),
+    };
+    let missing = || no_image(&reference);
+    let (name, _) = layout::read::<Name>(&layout.name(&reference))?.ok_or_else(missing)?;
+    let (record, _) = layout::read(&layout.record(name.id))?.ok_or_else(missing)?;
+    Ok((reference, name, record))
 }

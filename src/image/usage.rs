@@ -15,7 +15,7 @@ use std::{
     path::Path,
 };
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::layout::{self, Layout, Name, Record, entries, existing, names};
 use crate::{
@@ -28,6 +28,8 @@ use crate::{
 };
 
 const HOLD: &str = "image";
+/// In an engine's directory: the directories of the containers that are on no record.
+pub const RUNS: &str = "runs";
 
 /// `name` is the file of a name of the image `id`. The hold counts only if it still is afterwards.
 pub fn hold(container: &Path, name: &Path, id: Digest) -> Result<()> {
@@ -54,15 +56,23 @@ pub fn release(container: &Path) -> Result<()> {
 /// How many containers hold each image.
 fn holds(layout: &Layout) -> Result<HashMap<Digest, u64>> {
     let mut holds = HashMap::new();
-    for container in entries(&layout.containers)? {
-        if let Some(id) = held(&container.join(HOLD))? {
+    let mut containers = entries(&layout.containers)?;
+    for engine in entries(&layout.engines)?
+        .iter()
+        .filter(|path| path.is_dir())
+    {
+        containers.extend(entries(&engine.join(RUNS))?);
+    }
+    for container in containers {
+        if let Some(id) = held_by(&container)? {
             *holds.entry(id).or_default() += 1;
         }
     }
     Ok(holds)
 }
 
-fn held(hold: &Path) -> Result<Option<Digest>> {
+pub fn held_by(container: &Path) -> Result<Option<Digest>> {
+    let hold = &container.join(HOLD);
     match fs::read_link(hold) {
         Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
         Err(e) if e.kind() == ErrorKind::InvalidInput => {
@@ -73,7 +83,7 @@ fn held(hold: &Path) -> Result<Option<Digest>> {
 }
 
 /// A line of `sortie image ls`.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Listing {
     pub name: String,
     pub id: Digest,
@@ -86,20 +96,27 @@ pub struct Listing {
     pub containers: u64,
 }
 
+impl Listing {
+    pub(super) fn of(name: Name, record: &Record, containers: u64) -> Self {
+        Self {
+            name: name.name,
+            id: name.id,
+            digest: name.digest,
+            layers: record.layers.len(),
+            size_bytes: record.size_bytes,
+            added: name.added,
+            containers,
+        }
+    }
+}
+
 pub fn list(layout: &Layout) -> Result<Vec<Listing>> {
     let holds = holds(layout)?;
     let mut list = Vec::new();
     for name in names(layout)? {
         if let Some((record, _)) = layout::read::<Record>(&layout.record(name.id))? {
-            list.push(Listing {
-                name: name.name,
-                id: name.id,
-                digest: name.digest,
-                layers: record.layers.len(),
-                size_bytes: record.size_bytes,
-                added: name.added,
-                containers: holds.get(&name.id).copied().unwrap_or(0),
-            });
+            let containers = holds.get(&name.id).copied().unwrap_or(0);
+            list.push(Listing::of(name, &record, containers));
         }
     }
     list.sort_by(|a, b| a.name.cmp(&b.name));

@@ -93,6 +93,10 @@ impl Launcher {
         self.capacity
     }
 
+    pub fn images(&self) -> &image::Store {
+        &self.images
+    }
+
     pub fn cgroups(&self) -> &Parent {
         self.cgroups.parent()
     }

@@ -13,6 +13,7 @@
 pub mod bundle;
 mod cgroups;
 mod descendants;
+mod exit_file;
 mod launcher;
 mod network;
 mod provision;
@@ -20,6 +21,7 @@ mod release;
 mod resources;
 mod running;
 mod sandbox;
+mod transfer;
 
 pub use cgroups::create_at;
 pub use descendants::Descendants;
@@ -28,3 +30,4 @@ pub use provision::{Attached, AttachedTerminal, Provisioned};
 pub use resources::{EXIT_FILE, Inventory, Resources};
 pub use running::{Created, Running};
 pub use sandbox::Sandbox;
+pub use transfer::Gathered;

@@ -7,7 +7,7 @@ use tokio::sync::oneshot;
 use super::{Acquired, Launcher, Observer, Resources, bundle::Extras};
 use crate::{
     cgroup::Controller,
-    files::{Owner, Progress},
+    files::Progress,
     image::Image,
     output::{Caller, Capture, Destination},
     rootfs::{self, ImageRoot, Layout, Request, SANDBOX},
@@ -60,7 +60,7 @@ impl Launcher {
         // The logs come first, so that they exist however the launch ends. Only a bundle's own file
         // says whether they come from a terminal.
         let logs = |has_terminal: bool| {
-            (it.attached.borrow().is_none() && !has_terminal)
+            (it.attached.borrow().is_none() && it.gathered.get().is_none() && !has_terminal)
                 .then(|| it.capture_logs())
                 .transpose()
         };
@@ -97,7 +97,7 @@ impl Launcher {
         };
         it.inventory.borrow_mut().stop_signal = image.as_ref().and_then(|it| it.stop_signal);
         let request = Request {
-            id: it.id.clone(),
+            id: spec.id.as_ref().unwrap_or(&it.id).clone(),
             spec: spec.clone(),
             folder: it.folder.clone(),
             image: image.map(|image| self.root_of(image)),
@@ -246,18 +246,9 @@ impl Launcher {
         if let Some(project) = project {
             rootfs::quota::assign(&it.folder, &options.scratch, project);
         }
-        if let Some(owner) = layout.sandbox.filter(|_| !spec.fetch.is_empty()) {
-            let explain = |progress: &Progress| observer.blocked_on(&progress.to_string());
-            let owner = Owner {
-                uid: owner.uid,
-                gid: owner.gid,
-            };
-            self.files
-                .fetch(&spec.fetch, &sandbox, owner, explain)
-                .await?;
-        }
+        self.place_files(layout, options, it, observer).await?;
         let idmap = layout.user_namespace.clone().filter(|_| layout.is_shifted);
-        let stdin = rootfs::stdin(spec, &it.folder, idmap).await?;
+        let stdin = rootfs::stdin(spec, self.blob_for_stdin(spec)?, &it.folder, idmap).await?;
         let process = &layout.blueprint.process;
         match it
             .attached
@@ -276,7 +267,14 @@ impl Launcher {
                     .map(|fd| fd.map(Arc::new));
                 it.give_to_root(options.stdio[0].iter().filter(|_| is_callers));
             }
-            None => options.stdio[0] = stdin.map(Arc::new),
+            None => match it.gathered.get().filter(|_| process.terminal.is_none()) {
+                Some(gathered) => {
+                    options.stdio = it
+                        .connect_gathered(gathered, stdin)?
+                        .map(|fd| fd.map(Arc::new))
+                }
+                None => options.stdio[0] = stdin.map(Arc::new),
+            },
         }
         it.give_to_root(options.stdio[1..].iter().flatten());
         Ok(Provisioned(resolved))

@@ -1,17 +1,23 @@
 //! Gives back what a container held, in reverse order. Each step may be repeated, and finds its
 //! work done if the container never got that far.
 
+use std::time::{Duration, Instant};
+
 use super::{Launcher, Observer, Resources, network::end_plugins};
 use crate::{
     image,
     output::Report,
     rootfs,
-    spawn::{self, Reach},
+    spawn::{self, InitStatus, Reach},
     spec::{Failure, Signal, Stage},
 };
 
 /// With fewer live containers, a network namespace is quick to tear down.
 const CROWD: usize = 128;
+/// On a busy host an init may have to wait for a processor. It is not waited for any longer than
+/// this, nor while the job uses more than this.
+const INIT_KILL_TIMEOUT: Duration = Duration::from_millis(200);
+const INIT_KILL_CPU_TIME: Duration = Duration::from_millis(10);
 
 async fn off_thread(
     work: impl FnOnce() -> Result<(), Failure> + Send + 'static,
@@ -35,6 +41,32 @@ impl Resources {
         sent.map_err(Stage::Destroying.cannot("send a signal"))
     }
 
+    /// Has its init kill and reap the job, so that it can still tell what that has used. False if
+    /// the init has not taken that on in time.
+    pub async fn kill_through_init(&self) -> bool {
+        if !self.spec.has_init()
+            || !self.is_contained.get()
+            || self.signal(Signal::KILL, Reach::All).is_err()
+        {
+            return false;
+        }
+        let cpu_time = async || self.cgroup()?.cpu_time().await;
+        let (began, before) = (Instant::now(), cpu_time().await);
+        loop {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+            let status =
+                (self.exit_file_metadata()).map(|file| InitStatus::from_length(file.len()));
+            if matches!(status, Ok(InitStatus::Ended(_))) {
+                return true;
+            }
+            let has_run_on = (before.zip(cpu_time().await))
+                .is_some_and(|(before, now)| now > before + INIT_KILL_CPU_TIME);
+            if has_run_on || began.elapsed() > INIT_KILL_TIMEOUT {
+                return false;
+            }
+        }
+    }
+
     /// Reaches the processes that the death of the first one does not.
     pub async fn kill_the_rest(&self) -> Result<(), Failure> {
         match self.cgroup() {
@@ -46,6 +78,8 @@ impl Resources {
     /// Once its first process has ended: kills what is left, and delivers the output.
     pub async fn drain(&self) -> Option<Report> {
         self.attached.take();
+        self.unplaced.take();
+        self.gathered.get().map(|it| it.pipes.take());
         self.ports.take();
         self.process.take();
         if !self.is_contained.get() {
@@ -70,32 +104,6 @@ impl Resources {
 }
 
 impl Launcher {
-    pub async fn collect(&self, it: &Resources) -> Result<(), Failure> {
-        let view = it.view.take();
-        let seen = view.as_ref().map(|[_, sandbox]| sandbox.try_clone());
-        it.view.set(view);
-        match seen
-            .transpose()
-            .map_err(Stage::Collecting.cannot("open the sandbox"))?
-        {
-            Some(sandbox) => {
-                self.files
-                    .collect_from(&it.spec.collect, || Ok(sandbox))
-                    .await
-            }
-            None if super::sandbox::needs_view(&it.spec) => {
-                let message =
-                    "cannot collect: the mounts in its sandbox went while no engine watched it";
-                Err(Failure::new(Stage::Collecting, message))
-            }
-            None => {
-                self.files
-                    .collect(&it.spec.collect, &it.folder.join(rootfs::SANDBOX))
-                    .await
-            }
-        }
-    }
-
     /// `live` is how many containers the launcher has.
     pub async fn release_network(
         &self,
@@ -187,7 +195,7 @@ impl Launcher {
 }
 
 impl Resources {
-    fn leaves_reusable(&self) -> bool {
+    pub fn leaves_reusable(&self) -> bool {
         self.is_contained.get() && !self.is_unrecyclable.get()
     }
 }

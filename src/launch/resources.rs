@@ -2,16 +2,17 @@
 
 use std::{
     cell::{Cell, OnceCell, Ref, RefCell},
+    fs::File,
     io,
-    os::fd::OwnedFd,
     path::{Path, PathBuf},
     rc::Rc,
     sync::Arc,
 };
 
-use super::{Attached, Launcher, Running, bundle::Extras};
+use super::{Attached, Gathered, Launcher, Running, bundle::Extras, transfer::View};
 use crate::{
     cgroup::{Cgroup, Handle, Lease},
+    files::{Owner, Remainder},
     network::{Attachment, Netns, Watch},
     output::Capture,
     rootfs,
@@ -80,8 +81,13 @@ pub struct Resources {
     pub(super) ports: Held<Watch>,
     pub(super) process: Held<Process>,
     pub(super) running: Held<Running>,
-    /// Its mount namespace and its `/sandbox` in there, for `collect`.
-    pub(super) view: Cell<Option<[OwnedFd; 2]>>,
+    /// For `collect`.
+    pub(super) view: RefCell<Option<View>>,
+    /// The files that wait for its root, and whose they will be.
+    pub(super) unplaced: Cell<Option<Box<(Remainder, Owner)>>>,
+    /// These two are set for a run.
+    pub(super) gathered: OnceCell<Rc<Gathered>>,
+    pub(super) exit_file: OnceCell<File>,
     pub(super) has_quota: Cell<bool>,
     /// It is the only container of its engine, or shares what it has with others.
     pub(super) is_unrecyclable: Cell<bool>,
@@ -108,7 +114,10 @@ impl Resources {
             ports: Held::default(),
             process: Held::default(),
             running: Held::default(),
-            view: Cell::default(),
+            view: RefCell::default(),
+            unplaced: Cell::default(),
+            gathered: OnceCell::new(),
+            exit_file: OnceCell::new(),
             is_contained: Cell::new(false),
         }
     }
@@ -178,6 +187,12 @@ impl Launcher {
             .map_or_else(|| it.folder.clone(), |number| self.bases.path(number))
     }
 
+    /// The upper directory of its overlay, if the host can reach that.
+    pub fn writable_layer(&self, it: &Resources) -> Option<PathBuf> {
+        let scratch = self.scratch_of(it);
+        rootfs::holds_upper(&scratch).then(|| scratch.join(crate::spec::blueprint::UPPER))
+    }
+
     /// Its folder, its scratch folder, and its first process if that is alive.
     fn places_of(&self, it: &Resources) -> (PathBuf, PathBuf, Option<i32>) {
         let running = it.running().filter(|it| !it.child().has_ended());
@@ -231,8 +246,8 @@ impl Launcher {
                 .filter(|_| !child.has_ended());
             it.netns.replace(netns.map(|netns| (netns, false)));
         }
-        if super::sandbox::needs_view(&it.spec) {
-            it.view.set(super::sandbox::view_of(&child).ok());
+        if View::is_needed(&it.spec) {
+            it.view.replace(View::of(&child).ok());
         }
         it.running
             .set(Running::new(child, it.inventory().extras.clone()));

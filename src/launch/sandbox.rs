@@ -1,27 +1,24 @@
 //! A container that has all its kernel objects and no process yet, and the making of that process.
 
 use std::{
-    fs::File,
-    io,
     os::{fd::OwnedFd, unix::net::UnixStream},
     rc::Rc,
     sync::Arc,
 };
 
-use rustix::fs::{Mode, OFlags};
-
 use super::{
-    Created, EXIT_FILE, Launcher, Observer, Resources, Running,
+    Created, Launcher, Observer, Resources, Running,
     bundle::{self, Extras, Listener, Phase, Status},
     cgroups, network,
+    transfer::View,
 };
 use crate::{
     cgroup::Cgroup,
     network::Netns,
-    output::Capture,
+    output::{Capture, Outlet},
     spawn::{self, Abort, Child, Gate, Options, Plan, Starting},
     spec::{
-        Failure, Spec, Stage,
+        Failure, Stage,
         blueprint::{Blueprint, Namespace},
         bundle::{Bundle, mounts::is_cgroup},
     },
@@ -156,7 +153,7 @@ impl Sandbox {
                 biased;
                 passed = at_gate => passed,
                 () = unwanted => match gate {
-                    Some(_) => Err(Failure::new(Stage::Starting, "it was still waiting for its network or a hook")),
+                    Some(_) => Err(Failure::new(Stage::Starting, "it was still waiting for its network, its files or a hook")),
                     None => Ok(()),
                 },
             };
@@ -168,35 +165,6 @@ impl Sandbox {
             }
         }
     }
-}
-
-/// Whether the job may see other files in its sandbox than the host does.
-pub(super) fn needs_view(spec: &Spec) -> bool {
-    let mut targets = spec
-        .mounts
-        .iter()
-        .map(|it| &it.target)
-        .chain(spec.tmpfs.iter().map(|it| &it.target));
-    !spec.collect.is_empty() && targets.any(|target| target.starts_with("/sandbox"))
-}
-
-/// As a child [exposes](Options::expose) it. A job with `CAP_SYS_CHROOT` can pick another root, but
-/// none that it could not read itself.
-pub(super) fn view_of(child: &Child) -> io::Result<[OwnedFd; 2]> {
-    let open = |name, flags| {
-        rustix::fs::open(
-            format!("/proc/{}/{name}", child.pid()),
-            flags | OFlags::CLOEXEC,
-            Mode::empty(),
-        )
-    };
-    let view = [
-        open("ns/mnt", OFlags::RDONLY)?,
-        open("root/sandbox", OFlags::PATH | OFlags::NOFOLLOW)?,
-    ];
-    (!child.has_ended())
-        .then_some(view)
-        .ok_or(io::ErrorKind::NotFound.into())
 }
 
 fn socket_pair() -> Result<(UnixStream, spawn::Shared), Failure> {
@@ -218,9 +186,10 @@ impl Launcher {
         let options = &mut sandbox.options;
         options.die_with_parent = tied;
         if it.spec.has_init() {
-            let file = File::create(it.folder.join(EXIT_FILE))
-                .map_err(Stage::Starting.cannot("create a file"))?;
-            options.init = Some(Arc::new(file.into()));
+            options.init = Some(
+                it.create_exit_file()
+                    .map_err(Stage::Starting.cannot("create a file"))?,
+            );
         }
         let terminal = (sandbox.blueprint.process.terminal)
             .map(|_| socket_pair())
@@ -230,13 +199,19 @@ impl Launcher {
         let typed = options.stdio[0]
             .take_if(|_| terminal.is_some())
             .and_then(Arc::into_inner);
-        let (view, theirs) = needs_view(&it.spec).then(socket_pair).transpose()?.unzip();
-        options.expose = theirs.map(|socket| (socket, &[c"/sandbox"][..]));
+        let (view, theirs) = View::is_needed(&it.spec)
+            .then(socket_pair)
+            .transpose()?
+            .unzip();
+        options.expose = theirs.map(|socket| (socket, &[c"/"][..]));
         let (hostname, own_pids) = (
             sandbox.blueprint.hostname.clone(),
             sandbox.blueprint.makes(Namespace::Pid),
         );
         let connect = async |gate, child: &Child| {
+            if gate == Some(Gate::Ready) {
+                return self.place_the_rest(it, child).await;
+            }
             if gate != Some(Gate::Namespaces)
                 || it.netns.borrow().is_some()
                 || it.inventory().attachment.is_none()
@@ -253,7 +228,11 @@ impl Launcher {
         it.is_contained.set(own_pids);
         if let Some(socket) = view {
             let receive = || spawn::receive_descriptor(&socket).ok();
-            it.view.set(receive().zip(receive()).map(Into::into));
+            it.view.replace(
+                receive()
+                    .zip(receive())
+                    .map(|(namespace, root)| View::new(namespace, root)),
+            );
         }
         Ok((
             running.child().pid(),
@@ -268,10 +247,13 @@ impl Resources {
         let unavailable = Stage::Starting.cannot("get the terminal");
         let master = spawn::receive_descriptor(socket).map_err(unavailable)?;
         let (mut input, mut outlet, mut keeps_logs) = (typed, None, true);
+        if let Some(gathered) = self.gathered.get() {
+            (outlet, keeps_logs) = (Some(Outlet::Spool(gathered.streams[0].clone())), false);
+        }
         if let Some(attached) = self.attached.take() {
             (input, outlet, keeps_logs) = (
                 input.or(attached.stdin),
-                Some(attached.stdout),
+                Some(attached.stdout.into()),
                 attached.keeps_logs,
             );
             if let Some(terminal) = attached.terminal {

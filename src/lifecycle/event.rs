@@ -1,11 +1,13 @@
 //! What goes into the machine, and what comes out.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use smallvec::SmallVec;
 
 use super::Step;
-use crate::spec::{Exit, Failure, Limit, Oom, PortViolation, Recycled, Signal, Spec, Timestamp};
+use crate::spec::{
+    Content, Exit, Failure, Limit, Oom, PortViolation, Recycled, Signal, Spec, Timestamp,
+};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Now {
@@ -61,6 +63,7 @@ pub enum Fact {
     /// Something went wrong that does not decide the outcome. The first stands.
     Error(Failure),
     OutputLost,
+    Collected(BTreeMap<String, Content>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -86,7 +89,10 @@ impl Stop {
 #[derive(Clone, Debug, Default)]
 pub struct Measured {
     pub cpu: Option<Duration>,
+    /// The part of `cpu` that was spent in the kernel.
+    pub cpu_system: Option<Duration>,
     pub peak_memory_bytes: Option<u64>,
+    pub peak_rss_bytes: Option<u64>,
     pub oom: Option<Oom>,
     /// Those that the counters show to have been reached.
     pub limits_hit: Vec<Limit>,

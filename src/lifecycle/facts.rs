@@ -18,6 +18,7 @@ impl Machine {
             Fact::Recycled(what) => status.recycled.push(what),
             Fact::Addresses(addresses) => status.addresses = addresses,
             Fact::Error(failure) => drop(status.error.get_or_insert(failure)),
+            Fact::Collected(files) => status.collected = files,
             Fact::OutputLost => status.output_complete = false,
             Fact::Passed(limit) => self.note_limit(limit),
             Fact::OomKill(oom) => {

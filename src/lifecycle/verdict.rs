@@ -40,7 +40,14 @@ pub fn note_limit(status: &mut Status, limit: Limit) {
 pub fn judge(status: &mut Status, cause: Option<Cause>, measured: Measured) {
     if let Some(usage) = &mut status.usage {
         usage.cpu_seconds = measured.cpu.map(|cpu| cpu.as_secs_f64());
+        let user = measured
+            .cpu
+            .zip(measured.cpu_system)
+            .map(|(all, system)| all.saturating_sub(system));
+        usage.cpu_user_seconds = user.map(|cpu| cpu.as_secs_f64());
+        usage.cpu_system_seconds = measured.cpu_system.map(|cpu| cpu.as_secs_f64());
         usage.peak_memory_bytes = measured.peak_memory_bytes;
+        usage.peak_rss_bytes = measured.peak_rss_bytes;
     }
     let cpu = measured.cpu.zip(status.spec.limits.cpu_time);
     let over_cpu = cpu.is_some_and(|(used, limit)| used > limit.0);

@@ -6,11 +6,11 @@ use smallvec::SmallVec;
 use tokio::task::JoinHandle;
 
 use super::{
-    Report, Stream, feed,
+    Report, Spool, Stream, feed,
     fifo::Fifo,
     log::Log,
     meter::Meter,
-    relay::{self, Relay},
+    relay::{self, Outlet, Relay},
 };
 use crate::spec::{Failure, LogRotate, Stage};
 
@@ -54,7 +54,8 @@ fn cannot_prepare(error: io::Error) -> Failure {
 }
 
 impl Capture {
-    fn new(limit: Option<u64>) -> Self {
+    /// With no stream yet.
+    pub fn new(limit: Option<u64>) -> Self {
         let meter = Rc::<Meter>::default();
         meter.set_limit(limit);
         Self {
@@ -115,7 +116,7 @@ impl Capture {
                 return Ok(relay::hand_over(outlet));
             }
             let (ours, theirs) = feed::pipe()?;
-            capture.relay(ours, Some(outlet), to.log(stream)?);
+            capture.relay(ours, Some(outlet.into()), to.log(stream)?);
             Ok(theirs)
         };
         let stdout = connect(Stream::Stdout, caller.stdout).map_err(cannot_prepare)?;
@@ -126,12 +127,19 @@ impl Capture {
         Ok((capture, [stdout, stderr.map_err(cannot_prepare)?]))
     }
 
+    /// Adds a stream that goes into `spool`, and returns the container's end.
+    pub fn gather(&self, spool: Rc<RefCell<Spool>>) -> Result<OwnedFd, Failure> {
+        let (ours, theirs) = feed::pipe().map_err(cannot_prepare)?;
+        self.relay(ours, Some(Outlet::Spool(spool)), None);
+        Ok(theirs)
+    }
+
     /// From the master side of a container's terminal, as its stdout. `input` is typed into it, and
     /// `outlet` gets a copy of what it shows.
     pub fn terminal(
         master: OwnedFd,
         input: Option<OwnedFd>,
-        outlet: Option<OwnedFd>,
+        outlet: Option<Outlet>,
         to: Destination,
     ) -> Result<Self, Failure> {
         let capture = Self::new(to.limit);
@@ -149,10 +157,10 @@ impl Capture {
         Ok(capture)
     }
 
-    fn relay(&self, source: OwnedFd, outlet: Option<OwnedFd>, log: Option<Log>) {
+    fn relay(&self, source: OwnedFd, outlet: Option<Outlet>, log: Option<Log>) {
         let relay = Relay {
             source: source.into(),
-            outlet: outlet.map(Into::into),
+            outlet,
             log,
         };
         self.start(relay.copy(self.meter.clone()));

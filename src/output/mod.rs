@@ -7,6 +7,7 @@ mod log;
 mod meter;
 mod relay;
 mod segments;
+mod spool;
 mod tail;
 #[cfg(test)]
 mod tests;
@@ -18,6 +19,8 @@ use std::{
 
 pub use capture::{Caller, Capture, Destination};
 pub use meter::Report;
+pub use relay::Outlet;
+pub use spool::Spool;
 pub use tail::Tail;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

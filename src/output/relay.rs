@@ -1,6 +1,7 @@
 //! Copies a pipe or a terminal to the caller of a foreground container, to a log, or to both.
 
 use std::{
+    cell::RefCell,
     fs::File,
     io::{self, ErrorKind, Write},
     os::{fd::OwnedFd, unix::fs::MetadataExt},
@@ -13,7 +14,7 @@ use rustix::{
     net::{AddressFamily, SocketType, sockopt},
 };
 
-use super::{log::Log, meter::Meter};
+use super::{Spool, log::Log, meter::Meter};
 use crate::ring::Fd;
 
 pub const CHUNK_BYTES: usize = 64 << 10;
@@ -45,12 +46,13 @@ pub fn is_same_file(one: &OwnedFd, other: &OwnedFd) -> bool {
     identity(one).is_ok_and(|one| identity(other) == Ok(one))
 }
 
-/// One of the caller's own descriptors.
+/// One of the caller's own descriptors, or what keeps the bytes for a client.
 pub enum Outlet {
     /// Written by plain calls. The ring does not lock a file's position, so processes that share
     /// one redirection would overwrite each other.
     File(File),
     Stream(Fd),
+    Spool(Rc<RefCell<Spool>>),
 }
 
 impl From<OwnedFd> for Outlet {
@@ -70,6 +72,7 @@ impl Outlet {
     async fn write(&mut self, bytes: Bytes) -> io::Result<()> {
         match self {
             Self::File(file) => file.write_all(&bytes),
+            Self::Spool(spool) => spool.borrow_mut().write_all(&bytes),
             Self::Stream(stream) => stream.write_all(bytes).await,
         }
     }

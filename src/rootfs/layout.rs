@@ -1,8 +1,12 @@
 //! What resolving a spec comes to: its blueprint, and the files that have to exist behind it.
 
-use std::{any::Any, sync::Arc};
+use std::{any::Any, path::PathBuf, sync::Arc};
 
-use super::{ids::Owner, scratch::Scratch};
+use super::{
+    ids::Owner,
+    mounts::{IDMAP, NODEV, NOEXEC, NOSUID, READ_ONLY, bind},
+    scratch::Scratch,
+};
 use crate::{
     spawn::Shared,
     spec::{blueprint::Blueprint, bundle::Bundle, resources::DeviceRule},
@@ -35,6 +39,19 @@ pub(super) struct Origin {
 }
 
 impl Layout {
+    /// Shows a file of sortie's own directory in the container, read-only.
+    pub fn mount_file(&mut self, source: PathBuf, target: PathBuf, executable: bool) {
+        let (idmap, noexec) = (
+            u64::from(self.is_shifted) * IDMAP,
+            u64::from(!executable) * NOEXEC,
+        );
+        (self.blueprint.mounts).push(bind(
+            source,
+            target,
+            READ_ONLY | NOSUID | NODEV | idmap | noexec,
+        ));
+    }
+
     pub fn may_share_base(&self) -> bool {
         self.origin.is_some()
     }

@@ -38,7 +38,7 @@ pub use layout::Layout;
 pub use pool::Pool;
 pub use process::{add_home, exec_process};
 pub use roots::{Parent, Request, Roots};
-pub use scratch::{SANDBOX, clear, make_sandbox, remove};
+pub use scratch::{SANDBOX, clear, holds_upper, make_sandbox, remove};
 pub use stdin::stdin;
 pub use tree::remove_tree;
 

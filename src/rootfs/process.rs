@@ -8,13 +8,12 @@ use super::{
     refusal, rlimits,
 };
 use crate::spec::{
-    ExecSpec, Failure, Spec, Ulimit,
+    ExecSpec, Failure, SANDBOX, Spec, Ulimit,
     blueprint::{Capabilities, Process, Rlimit, TerminalSize},
     capability,
 };
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-const SANDBOX: &str = "/sandbox";
 
 /// A program that carries it as a file capability, such as `ping`, is refused unless it is in the
 /// bounding set. With `no_new_privs` the program still does not get it.
@@ -58,7 +57,7 @@ fn working_directory<'a>(spec: &Spec, image: &'a ImageRoot, arguments: &[String]
         .filter(|&it| image.entrypoint.first().or(image.cmd.first()) == Some(it));
     let starts_from_root = program.is_some_and(|it| it.contains('/') && !it.starts_with('/'));
     let mounts_in_sandbox = spec.mounts.iter().any(|it| it.target.starts_with(SANDBOX));
-    let uses_sandbox = !spec.fetch.is_empty() || !spec.collect.is_empty() || mounts_in_sandbox;
+    let uses_sandbox = spec.moves_files_through_sandbox() || mounts_in_sandbox;
     let default = if uses_sandbox && !starts_from_root {
         SANDBOX
     } else {

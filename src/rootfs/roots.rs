@@ -130,7 +130,7 @@ impl Roots {
         let (uid, gid) = (blueprint.process.uid, blueprint.process.gid);
         let user = ids::owner(blueprint, uid, gid)?;
         let idmap = if layout.is_shifted { IDMAP } else { 0 };
-        if spec.bundle.is_none() || !spec.fetch.is_empty() || !spec.collect.is_empty() {
+        if spec.bundle.is_none() || spec.moves_files() {
             layout.sandbox = Some(if layout.is_shifted {
                 Owner { uid, gid }
             } else {

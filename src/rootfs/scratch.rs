@@ -111,9 +111,14 @@ impl Scratch {
     }
 }
 
-/// Makes the sandbox in a container's folder.
+/// Makes the sandbox in a container's folder, unless an earlier run has left an empty one there.
 pub fn make_sandbox(folder: &Path, owner: Owner) -> Result<(), Failure> {
-    Folder::open(folder)?.directory(SANDBOX.as_ref(), 0o755, owner)
+    let folder = Folder::open(folder)?;
+    let made = match fs::mkdirat(&folder.fd, SANDBOX, Mode::from_raw_mode(0o755)) {
+        Err(rustix::io::Errno::EXIST) => Ok(()),
+        made => made.map_err(Into::into),
+    };
+    folder.settle(SANDBOX.as_ref(), 0o755, owner, made)
 }
 
 struct Folder<'a> {

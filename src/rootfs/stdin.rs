@@ -33,24 +33,30 @@ const MAX_COPIED_BYTES: u64 = 64 << 10;
 const WRITER_PAUSE: Duration = Duration::from_millis(50);
 const PIPEFS_MAGIC: i64 = 0x5049_5045;
 
-/// The stdin that `spec` names, if any. `dir` is the container's. The job sees the file's owner
+/// The stdin that `spec` names, if any. `blob` is its file, if it is one, and `dir` the container's.
+/// The job sees the file's owner
 /// through the maps of `idmap`, so that it can open it again as `/dev/stdin`.
 pub async fn stdin(
     spec: &Spec,
+    blob: Option<PathBuf>,
     dir: &Path,
     idmap: Option<Shared>,
 ) -> Result<Option<OwnedFd>, Failure> {
-    let opened = match &spec.stdin {
-        None => return Ok(None),
-        Some(Stdin::Text(text)) => {
-            sealed(text.as_bytes()).map_err(|error| failure("cannot store stdin", error))
-        }
-        Some(Stdin::Path(path)) => {
-            let opened = open_when_written(path.clone(), dir.to_owned(), idmap).await;
-            opened.map_err(|error| failure(format!("cannot use {path:?} as stdin"), error))
+    let path = match (&spec.stdin, blob) {
+        (None, _) => return Ok(None),
+        (_, Some(blob)) => blob,
+        (Some(Stdin::Path(path)), _) => path.clone(),
+        (Some(Stdin::Content(content)), _) => {
+            let stored = sealed(content.inline().unwrap_or_default());
+            return stored
+                .map(Some)
+                .map_err(|error| failure("cannot store stdin", error));
         }
     };
-    opened.map(Some)
+    let opened = open_when_written(path.clone(), dir.to_owned(), idmap).await;
+    opened
+        .map(Some)
+        .map_err(|error| failure(format!("cannot use {path:?} as stdin"), error))
 }
 
 async fn open_when_written(

@@ -11,16 +11,23 @@ use std::sync::{
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{ApiError, Code};
+use crate::spec::Run;
 
 const SLOTS_PER_ENGINE: usize = 32;
 /// For all large request bodies together, from their first byte until they are dealt with.
 const BODY_BYTES: usize = 128 << 20;
+/// The same for those of runs, which wait for their turn.
+const RUN_BODY_BYTES: usize = 2 * Run::MAX_BYTES;
+/// Of blobs and archives at once. Each takes a thread.
+const TRANSFERS: usize = 64;
 
 pub struct Admission {
     slots: Arc<Semaphore>,
     queued: AtomicUsize,
     max_queued: usize,
     body_bytes: Arc<Semaphore>,
+    run_body_bytes: Arc<Semaphore>,
+    transfers: Arc<Semaphore>,
 }
 
 /// Given back when it is dropped.
@@ -42,6 +49,8 @@ impl Admission {
             queued: AtomicUsize::new(0),
             max_queued,
             body_bytes: Arc::new(Semaphore::new(BODY_BYTES)),
+            run_body_bytes: Arc::new(Semaphore::new(RUN_BODY_BYTES)),
+            transfers: Arc::new(Semaphore::new(TRANSFERS)),
         }
     }
 
@@ -65,6 +74,15 @@ impl Admission {
             return Err(full());
         }
         self.slots.clone().acquire_owned().await.map_err(|_| full())
+    }
+
+    pub async fn transfer(&self) -> Option<Permit> {
+        self.transfers.clone().acquire_owned().await.ok()
+    }
+
+    pub async fn await_room_for_run(&self, bytes: u32) -> Result<Permit, ApiError> {
+        let reserved = self.run_body_bytes.clone().acquire_many_owned(bytes).await;
+        reserved.map_err(|error| Code::Internal.because(error.to_string()))
     }
 
     pub fn reserve_body(&self, bytes: u32) -> Result<Permit, ApiError> {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     engine::protocol::{Reason, Refusal},
-    spec::{Id, SpecError},
+    spec::{Failure, Id, SpecError},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,6 +21,7 @@ pub enum Code {
     SpecConflict,
     ParentNotRunning,
     WrongState,
+    BlobMissing,
     CursorExpired,
     TooLarge,
     QueueFull,
@@ -40,7 +41,9 @@ impl Code {
             Self::NotFound => StatusCode::NOT_FOUND,
             Self::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
             Self::RequestTimeout => StatusCode::REQUEST_TIMEOUT,
-            Self::SpecConflict | Self::ParentNotRunning | Self::WrongState => StatusCode::CONFLICT,
+            Self::SpecConflict | Self::ParentNotRunning | Self::WrongState | Self::BlobMissing => {
+                StatusCode::CONFLICT
+            }
             Self::CursorExpired => StatusCode::GONE,
             Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Self::QueueFull | Self::HostFull => StatusCode::TOO_MANY_REQUESTS,
@@ -83,6 +86,30 @@ impl ApiError {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
         let message = message.into();
         Self { code, message }
+    }
+
+    /// For a transfer of files that has failed. A failure without an errno is the input's fault.
+    pub fn of_transfer(failure: Failure) -> Self {
+        let code = match failure.errno {
+            Some(libc::ENOENT) => Code::NotFound,
+            Some(libc::EFBIG) => Code::TooLarge,
+            Some(libc::ETIMEDOUT) => Code::RequestTimeout,
+            Some(libc::ENOSPC | libc::EDQUOT) => Code::StorageFull,
+            Some(libc::EROFS | libc::EBUSY | libc::EISDIR | libc::EPERM | libc::EACCES) => {
+                Code::WrongState
+            }
+            None
+            | Some(
+                libc::ENOTDIR
+                | libc::ELOOP
+                | libc::EXDEV
+                | libc::ENAMETOOLONG
+                | libc::EINVAL
+                | libc::ECONNRESET,
+            ) => Code::InvalidRequest,
+            Some(_) => Code::Internal,
+        };
+        code.because(failure.message)
     }
 
     pub fn no_container(id: &Id) -> Self {

@@ -31,7 +31,7 @@ use crate::{
     engine::{
         exec::{Control, Ending, Frame, UPGRADE},
         greet,
-        protocol::Greeting,
+        protocol::{Command, Greeting},
     },
     spec::{ExecSpec, Id, Signal, Span, cause},
 };
@@ -53,7 +53,6 @@ struct Finished {
     stdout: String,
     stderr: String,
     output_complete: bool,
-    timed_out: bool,
 }
 
 pub async fn run(
@@ -110,6 +109,10 @@ fn broken(error: io::Error) -> ApiError {
 
 async fn open(front: &Front, id: Id, spec: ExecSpec) -> Result<UnixStream, ApiError> {
     let engine = front.engine_of(&id).await?;
+    if spec.detach || spec.timeout.is_some() {
+        // An engine of an earlier release would only hang up.
+        front.order(&id, Command::Enter { id: id.clone() }).await?;
+    }
     let accepted = async {
         let mut socket = greet(front.directory(), &engine, &Greeting::Exec { id, spec }).await?;
         io::Result::Ok((Frame::read(&mut socket).await?, socket))
@@ -136,7 +139,7 @@ async fn gather(mut engine: UnixStream, limit: Option<Span>) -> io::Result<Finis
     let signal = Signal::KILL;
     let _ = (Frame::Control(Control::Signal { signal }).write(&mut writer)).await;
     let mut finished = output.await?;
-    finished.timed_out = true;
+    finished.ending.timed_out = true;
     Ok(finished)
 }
 
@@ -158,6 +161,5 @@ async fn read_to_end(mut engine: ReadHalf<'_>) -> io::Result<Finished> {
         stdout: String::from_utf8_lossy(&stdout).into(),
         stderr: String::from_utf8_lossy(&stderr).into(),
         output_complete,
-        timed_out: false,
     })
 }

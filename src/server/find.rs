@@ -138,6 +138,15 @@ impl Front {
         }
     }
 
+    /// For a command that has no deadline and is never repeated.
+    pub(super) async fn client_of(&self, id: &Id) -> Result<engine::Client, ApiError> {
+        match self.find(id).await?.place {
+            Place::Live(engine, _) => self.fleet.reach(&engine).await?.ok_or_else(|| finished(id)),
+            Place::Foreground => Err(in_foreground(id)),
+            Place::Finished => Err(finished(id)),
+        }
+    }
+
     /// Gives a command to the container's engine, and again to its successor if that is safe.
     pub(super) async fn order(&self, id: &Id, command: Command) -> Result<Ordered, ApiError> {
         let repeatable = !matches!(command, Command::Kill { signal, .. } if signal != Signal::KILL);

@@ -32,6 +32,8 @@ pub struct Engine {
     load: AtomicUsize,
     /// Launches that hold a slot of the admission.
     pub starting: AtomicUsize,
+    /// For the next runs.
+    pub idle_connections: Shared<Vec<super::run::Connection>>,
 }
 
 #[derive(Default)]
@@ -177,6 +179,7 @@ impl Fleet {
             link: Shared::default(),
             load: AtomicUsize::new(0),
             starting: AtomicUsize::new(0),
+            idle_connections: Shared::default(),
         });
         self.engines.lock().insert(name, engine.clone());
         engine

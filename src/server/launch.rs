@@ -77,12 +77,13 @@ impl Front {
 
     async fn send(self: &Arc<Self>, id: &Id, spec: &Arc<Spec>) -> Result<Sent, ApiError> {
         self.fleet.check_open()?;
+        self.check_blobs(spec.blobs())?;
         let slot = self.admission.enter().await?;
         let (engine, client) = match &spec.parent {
             Some(parent) => self.engine_of_parent(parent).await?,
             None => self.fleet.choose().await?,
         };
-        self.check_room()?;
+        self.check_room(1)?;
         let Some(mut watch) = self.index.lock().hold(id, Some(&engine)) else {
             return Ok(Sent::Again);
         };
@@ -138,10 +139,17 @@ impl Front {
         Err(Code::ParentNotRunning.because(format!("parent {parent} {reason}")))
     }
 
-    fn check_room(&self) -> Result<(), ApiError> {
-        let live = || self.fleet.engines().iter().map(|it| it.load()).sum();
+    /// For so many more containers.
+    pub(super) fn check_room(&self, more: usize) -> Result<(), ApiError> {
+        let live = || {
+            self.fleet
+                .engines()
+                .iter()
+                .map(|it| it.load())
+                .sum::<usize>()
+        };
         match self.config.max_containers {
-            Some(most) if most.get() <= live() => Err(Code::HostFull.because(format!(
+            Some(most) if most.get() < live() + more => Err(Code::HostFull.because(format!(
                 "{most} containers are live; wait for one to finish, or raise --max-containers"
             ))),
             _ => Ok(()),

@@ -1,5 +1,7 @@
 //! What Prometheus is told.
 
+use std::collections::BTreeMap;
+
 use prometheus_client::{
     encoding::text,
     metrics::{
@@ -12,7 +14,7 @@ use prometheus_client::{
 };
 
 use super::{Code, Front};
-use crate::spec::{State, Status};
+use crate::spec::{Outcome, State, Status, Timestamp};
 
 /// The states that a container passes through, each of which is a stage with a length.
 pub const LIVE_STATES: [State; 7] = [
@@ -36,6 +38,7 @@ pub struct Metrics {
     /// In the order of [`LIVE_STATES`].
     stages: [Histogram; LIVE_STATES.len()],
     containers: Family<Label, Gauge>,
+    runs: Gauge,
     blocked: Gauge,
     queued: Gauge,
     retained: Gauge,
@@ -58,11 +61,12 @@ impl Metrics {
         all.register("stage_seconds", "Time spent in each stage", stages.clone());
         Self {
             stages: LIVE_STATES.map(|it| stages.get_or_create_owned(&[("stage", it.to_string())])),
-            launches: add(all, "launches", "Containers that were recorded"),
+            launches: add(all, "launches", "Containers that were accepted"),
             finished: add(all, "finished", "Containers that finished, by outcome"),
             errors: add(all, "errors", "Requests that failed, by code"),
             restarts: add(all, "engine_restarts", "Dead engines that were replaced"),
             containers: add(all, "containers", "Live containers, by state"),
+            runs: add(all, "run_containers", "Live containers of POST /v1/run"),
             blocked: add(all, "blocked_containers", "Containers with blocked_on"),
             queued: add(all, "waiting_launches", "Launches that wait for admission"),
             retained: add(all, "retained_results", "Results subject to retention"),
@@ -73,16 +77,35 @@ impl Metrics {
 
     /// Counts what a container did since it was last seen, in state `before`.
     pub fn observe(&self, before: Option<State>, status: &Status) {
+        let outcome = status.outcome.filter(|_| status.state == State::Finished);
+        self.count(before, &status.times, outcome);
+    }
+
+    /// Counts the whole life of a container of a run.
+    pub fn observe_run(&self, outcome: Option<Outcome>, times: &BTreeMap<State, Timestamp>) {
+        self.count(None, times, outcome);
+    }
+
+    pub fn count_live_runs(&self, change: i64) {
+        self.runs.inc_by(change);
+    }
+
+    fn count(
+        &self,
+        before: Option<State>,
+        times: &BTreeMap<State, Timestamp>,
+        outcome: Option<Outcome>,
+    ) {
         if before.is_none() {
             self.launches.inc();
         }
-        let stages = status.times.iter().zip(status.times.iter().skip(1));
-        for ((state, entered), (next, left)) in stages {
-            if Some(*next) > before {
-                self.stages[*state as usize].observe(left.since(*entered).as_secs_f64());
+        for ((state, entered), (next, left)) in times.iter().zip(times.iter().skip(1)) {
+            let stage = LIVE_STATES.iter().position(|it| it == state);
+            if let Some(stage) = stage.filter(|_| Some(*next) > before) {
+                self.stages[stage].observe(left.since(*entered).as_secs_f64());
             }
         }
-        if let (State::Finished, Some(outcome)) = (status.state, status.outcome) {
+        if let Some(outcome) = outcome {
             let label = [("outcome", outcome.to_string())];
             self.finished.get_or_create(&label).inc();
         }

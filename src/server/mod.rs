@@ -18,10 +18,13 @@ mod list;
 mod metrics;
 mod reaper;
 mod retention;
+mod run;
 mod shared;
+mod snapshot;
 mod socket;
 mod supervise;
 mod systemd;
+mod transfer;
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -46,10 +49,13 @@ use self::{
 pub use self::{
     config::Config,
     error::{ApiError, Code, ErrorBody},
+    snapshot::PathStat,
     socket::SOCKET,
+    transfer::{BodyReader, written_by},
 };
 use crate::{
     engine::Setup,
+    files::Blobs,
     journal::{Directory, Record},
     ring::shortage,
     spawn,
@@ -82,6 +88,7 @@ struct Front {
     admission: Admission,
     events: Events,
     retention: Retention,
+    blobs: Blobs,
     reaper: Reaper,
     metrics: Metrics,
     bulk: Arc<Semaphore>,
@@ -174,6 +181,7 @@ pub async fn serve(config: Config, setup: Setup) -> Result<(), Failure> {
         admission: Admission::new(engines, config.max_queued(descriptors)),
         events: Events::open(setup.directory.path(), config.event_bytes()),
         retention: Retention::new(&config),
+        blobs: Blobs::new(setup.directory.path(), &setup.settings.files),
         reaper: Reaper::default(),
         metrics: Metrics::new(),
         bulk: Arc::new(Semaphore::new(BULK_JOBS)),
@@ -184,6 +192,7 @@ pub async fn serve(config: Config, setup: Setup) -> Result<(), Failure> {
         reaper::start(front.clone()).map_err(Stage::Recovering.cannot("become a subreaper"))?,
     );
     supervise::adopt_all(&front).map_err(Stage::Recovering.cannot("list the engines"))?;
+    front.blobs.remove_temporary();
     spawn_local(recover(front.clone()));
     spawn_local(retention::run(front.clone()));
     spawn_local({
@@ -198,6 +207,9 @@ pub async fn serve(config: Config, setup: Setup) -> Result<(), Failure> {
     };
     systemd::notify("STOPPING=1");
     front.events.flush();
+    if front.fleet.has_ended() {
+        front.on_disk(retention::empty_trash).await;
+    }
     socket.close(front.fleet.has_ended()).await;
     ended
 }

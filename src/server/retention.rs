@@ -5,6 +5,7 @@
 
 use std::{
     collections::BTreeMap,
+    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -37,6 +38,9 @@ const GATHER: Duration = Duration::from_millis(30);
 /// Between batches, so that a backlog does not take a whole core.
 const MAX_REST: Duration = Duration::from_millis(10);
 
+/// Between two attempts to empty the trash, at first and at most.
+const TRASH_PAUSES: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(600));
+
 /// Orders results by age, and tells two containers of one id apart.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
@@ -59,6 +63,8 @@ pub struct Retention {
     max_bytes: Option<u64>,
     results: Shared<Results>,
     wake: Notify,
+    /// A removal has failed, perhaps half way.
+    littered: Notify,
 }
 
 #[derive(Default)]
@@ -84,6 +90,7 @@ impl Retention {
             max_bytes: config.retain_bytes.map(|size| size.0),
             results: Shared::default(),
             wake: Notify::new(),
+            littered: Notify::new(),
         }
     }
 
@@ -131,7 +138,7 @@ impl Retention {
 pub async fn run(front: Arc<Front>) {
     let retention = &front.retention;
     front.reached(Phase::Reconciled).await;
-    front.on_disk(empty_trash).await;
+    tokio::task::spawn_local(keep_trash_empty(front.clone()));
     loop {
         let began = Instant::now();
         if measure_some(&front).await | remove_some(&front).await {
@@ -143,16 +150,34 @@ pub async fn run(front: Arc<Front>) {
     }
 }
 
-/// Completes the removals that an earlier front was killed in.
-fn empty_trash(directory: &Directory) {
-    for discarded in directory.discarded().unwrap_or_default() {
-        match rootfs::remove_tree(&discarded) {
-            Err(error) if discarded.exists() => {
-                tracing::warn!("cannot remove {discarded:?}: {error}")
-            }
-            _ => {}
+async fn keep_trash_empty(front: Arc<Front>) {
+    let mut pause = TRASH_PAUSES.0;
+    loop {
+        let littered = front.retention.littered.notified();
+        if front.on_disk(empty_trash).await {
+            littered.await;
+            pause = TRASH_PAUSES.0;
         }
+        sleep(pause).await;
+        pause = TRASH_PAUSES.1.min(2 * pause);
     }
+}
+
+/// Completes the removals that a shortage or a kill has broken off. False if some are left.
+pub fn empty_trash(directory: &Directory) -> bool {
+    let Ok(discarded) = directory.discarded() else {
+        return false;
+    };
+    let stays = |path: &PathBuf| match rootfs::remove_tree(path) {
+        Err(error) if path.try_exists().unwrap_or(true) => {
+            if !is_shortage(error.raw_os_error()) {
+                tracing::warn!("cannot remove {path:?}: {error}");
+            }
+            true
+        }
+        _ => false,
+    };
+    discarded.into_iter().filter(stays).count() == 0
 }
 
 /// Whether more may be left.
@@ -270,7 +295,7 @@ impl Front {
         removed: Result<Option<Arc<View>>, Failure>,
     ) -> Result<(), Failure> {
         self.index.lock().release(id, hold);
-        if let Some(view) = removed? {
+        if let Some(view) = removed.inspect_err(|_| self.retention.littered.notify_one())? {
             self.index.lock().touch(id);
             if let Some(key) = Key::of(view.status()) {
                 self.retention.results.lock().remove(&key);

@@ -145,10 +145,10 @@ impl Child {
 
     /// For an init. One of an earlier release passes the signal on to the command alone.
     pub fn signal_through(&self, signal: Signal, reach: Reach) -> io::Result<()> {
-        if reach == Reach::Command || signal == Signal::KILL {
+        if reach == Reach::Command || (signal == Signal::KILL && reach != Reach::All) {
             return self.signal(signal);
         }
-        let carrier = if signal.number() == libc::SIGSTOP {
+        let carrier = if matches!(signal.number(), libc::SIGSTOP | libc::SIGKILL) {
             libc::SIGTSTP
         } else {
             signal.number()

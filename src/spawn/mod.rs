@@ -40,7 +40,7 @@ pub use descriptors::prepare;
 pub use helper::{Helper, HelperError, Leashed, Output};
 pub use identity::{Identity, boot_id};
 pub use idmapped::{can_idmap, idmap, mapped_trees, user_namespace};
-pub use init::{InitStatus, Reach};
+pub use init::{InitStatus, InitUsage, Reach};
 pub use options::{Gate, Keyring, Options, Shared, Trees};
 pub use parked::Parked;
 pub use placement::Placement;

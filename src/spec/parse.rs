@@ -59,8 +59,15 @@ fn ends(text: &str, most: usize) -> String {
 
 /// Parses a spec, an update or another request.
 pub fn from_json<T: DeserializeOwned>(json: &[u8]) -> Result<T, SpecError> {
-    if json.len() > Spec::MAX_BYTES {
-        let limit = Size(Spec::MAX_BYTES as u64);
+    from_json_within(json, Spec::MAX_BYTES)
+}
+
+pub(super) fn from_json_within<T: DeserializeOwned>(
+    json: &[u8],
+    most: usize,
+) -> Result<T, SpecError> {
+    if json.len() > most {
+        let limit = Size(most as u64);
         return Err(SpecError(format!("it is larger than the limit of {limit}")));
     }
     let json = text::decode(json)?;
@@ -72,6 +79,23 @@ pub fn from_json<T: DeserializeOwned>(json: &[u8]) -> Result<T, SpecError> {
         )));
     }
     serde_json::from_str(&json).map_err(|error| explain::<T>(&json, &error))
+}
+
+impl Spec {
+    /// The `id`, `parent` and `essential` of a line that is no valid spec, as far as they can be
+    /// read. They still say which result is its own, and who waits for it.
+    pub fn outline(json: &str) -> Self {
+        fn field<T: DeserializeOwned>(fields: &serde_json::Value, name: &str) -> Option<T> {
+            T::deserialize(&fields[name]).ok()
+        }
+        let fields = from_json(json.as_bytes()).unwrap_or_default();
+        Self {
+            id: field(&fields, "id"),
+            parent: field(&fields, "parent"),
+            essential: field(&fields, "essential").unwrap_or(false),
+            ..Self::default()
+        }
+    }
 }
 
 /// Finding the field costs a second reading, so it is done only for an error.

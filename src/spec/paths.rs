@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Fetch, Limits, MountFrom, Spec, Stdin};
+use super::{CollectInto, Fetch, Limits, MountFrom, Spec, Stdin};
 
 /// A final slash stays. So does an empty path, to be refused instead of becoming `base`.
 fn resolve(base: &Path, path: &mut PathBuf) {
@@ -47,7 +47,14 @@ impl Spec {
             .chain(profile.filter(|path| path.as_os_str() != Self::UNCONFINED))
             .chain(mounts.filter_map(|it| (it.from == MountFrom::Host).then_some(&mut it.source)))
             .chain(self.devices.iter_mut().map(|device| &mut device.source))
-            .chain(self.collect.iter_mut().map(|collect| &mut collect.to));
+            .chain(
+                self.collect
+                    .iter_mut()
+                    .filter_map(|collect| match &mut collect.into {
+                        CollectInto::Host(path) => Some(path),
+                        CollectInto::Status(_) => None,
+                    }),
+            );
         paths.for_each(|path| resolve(base, path));
         if let Some(Stdin::Path(path)) = &mut self.stdin {
             resolve(base, path);

@@ -2,20 +2,30 @@
 
 use std::{borrow::Cow, sync::Arc};
 
-use super::Status;
+use super::{Content, Status};
 
 const HIDDEN: &str = "***";
 
 impl Status {
-    /// With the values of `env`, and the credentials and queries of URLs, replaced by `***`.
+    /// With the values of `env`, the bytes of `files`, and the credentials and queries of URLs, replaced by `***`.
     pub fn redacted(&self) -> Cow<'_, Self> {
         let has_secret = |url: &str| redact_url(url) != url;
-        if self.spec.env.is_empty() && !self.spec.fetch.iter().any(|it| has_secret(&it.url)) {
+        if self.spec.env.is_empty()
+            && self.spec.files.is_empty()
+            && !self.spec.fetch.iter().any(|it| has_secret(&it.url))
+        {
             return Cow::Borrowed(self);
         }
         let mut status = self.clone();
         let spec = Arc::make_mut(&mut status.spec);
         (spec.env.values_mut()).for_each(|value| *value = HIDDEN.into());
+        for file in spec
+            .files
+            .iter_mut()
+            .filter(|it| it.content.inline().is_ok())
+        {
+            file.content = Content::Text(HIDDEN.into());
+        }
         for fetch in &mut spec.fetch {
             fetch.url = redact_url(&fetch.url);
         }

@@ -5,7 +5,8 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
-    Id, Limits, Network, PortRange, Publish, Signal, Size, Span, Timestamp, Ulimits,
+    Collect, Content, File, Id, Limits, Network, PortRange, Publish, Signal, Size, Span, Timestamp,
+    Ulimits,
     blueprint::{IdMap, TerminalSize},
 };
 
@@ -14,7 +15,7 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 }
 
 /// Many languages write `null` for a list or flag that was never set.
-fn null_as_unset<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+pub(super) fn null_as_unset<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     input: D,
 ) -> Result<T, D::Error> {
     Ok(Option::deserialize(input)?.unwrap_or_default())
@@ -58,6 +59,7 @@ sparse! {
         devices: Vec<Device>,
         /// Make an image or `rootfs` read-only.
         read_only: bool,
+        files: Vec<File>,
         fetch: Vec<Fetch>,
         collect: Vec<Collect>,
         limits: Limits,
@@ -122,6 +124,10 @@ sparse! {
         tty: bool,
         /// The first size of the terminal.
         terminal_size: Option<TerminalSize>,
+        /// After so long it is killed, with all that it has started.
+        timeout: Option<Span>,
+        /// It has no streams, and the answer comes as soon as it runs.
+        detach: bool,
     }
 }
 
@@ -142,10 +148,11 @@ sparse! {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "lowercase", from = "super::content::StdinFields")]
 pub enum Stdin {
     Path(PathBuf),
-    Text(String),
+    #[serde(untagged)]
+    Content(Content),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -190,7 +197,7 @@ pub struct Device {
     pub permissions: Option<String>,
 }
 
-/// A file to put into the sandbox before the start.
+/// A download or a host file to put into the container before the start.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Fetch {
@@ -200,19 +207,9 @@ pub struct Fetch {
     pub sha256: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub extract: bool,
-    /// Its path in the sandbox; the last part of the URL unless given.
+    /// A relative path starts at the sandbox. The last part of the URL unless given.
     #[serde(default, skip_serializing_if = "is_default")]
     pub to: Option<PathBuf>,
-}
-
-/// What to copy out of the sandbox after the end.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Collect {
-    pub path: PathBuf,
-    pub to: PathBuf,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub max_bytes: Option<Size>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

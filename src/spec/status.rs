@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, io, path::PathBuf, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Id, Protocol, Spec, Timestamp};
+use super::{Content, Id, Protocol, Spec, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Status {
@@ -39,6 +39,9 @@ pub struct Status {
     /// Kernel objects that an earlier container had used.
     #[serde(default)]
     pub recycled: Vec<Recycled>,
+    /// The files that were collected `as` something, by their paths.
+    #[serde(default)]
+    pub collected: BTreeMap<String, Content>,
 }
 
 impl Status {
@@ -66,6 +69,7 @@ impl Status {
             addresses: Vec::new(),
             port_violations: Vec::new(),
             recycled: Vec::new(),
+            collected: BTreeMap::new(),
         }
     }
 
@@ -296,7 +300,12 @@ pub enum OomScope {
 pub struct Usage {
     pub wall_seconds: f64,
     pub cpu_seconds: Option<f64>,
+    pub cpu_user_seconds: Option<f64>,
+    pub cpu_system_seconds: Option<f64>,
+    /// Of its cgroup, with the page cache that it was the first to read.
     pub peak_memory_bytes: Option<u64>,
+    /// Of its largest process.
+    pub peak_rss_bytes: Option<u64>,
 }
 
 /// What a live container uses now.

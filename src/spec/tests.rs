@@ -81,7 +81,7 @@ fn what_is_not_a_spec_is_told_why() {
     );
     refused(
         with(json!({"stdin": {"txt": ""}})),
-        "expected `path` or `text`",
+        "expected one of `path`, `text`, `base64`, `blob`",
     );
     refused(
         with(json!({"tmpfs": [{}]})),

@@ -250,8 +250,11 @@ fn without_its_controller_a_limit_is_refused_and_the_rest_still_runs_on_v1() {
         );
     }
     let status = serde_json::from_slice(&fs::read(rig.path("status")).unwrap()).unwrap();
-    assert_has(
-        &status,
-        json!({"usage": {"cpu_seconds": null, "peak_memory_bytes": null}}),
-    );
+    assert_has(&status, json!({"usage": {"peak_memory_bytes": null}}));
+    for from_rusage in ["cpu_seconds", "peak_rss_bytes"] {
+        assert!(
+            status["usage"][from_rusage].as_f64() > Some(0.0),
+            "{status}"
+        );
+    }
 }

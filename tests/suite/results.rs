@@ -165,7 +165,9 @@ fn children_come_from_clone3_and_nothing_is_read_beside_the_ring() {
         "/containers/",
     ];
     let reads = named("read").chain(named("pread"));
+    // The init's exit status file is a regular one.
     let plain: BTreeSet<_> = reads
+        .filter(|call| !call.contains("/exit>"))
         .filter(|call| {
             watched
                 .iter()

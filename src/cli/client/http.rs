@@ -10,7 +10,11 @@ use std::{
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
-use hyper::{Method, Request, Response, StatusCode, body::Incoming, header};
+use hyper::{
+    Method, Request, Response, StatusCode,
+    body::{Body, Incoming},
+    header,
+};
 use hyper_util::rt::TokioIo;
 use rustix::fs::{Mode, OFlags};
 use serde::{Serialize, de::DeserializeOwned};
@@ -42,6 +46,9 @@ pub enum Trouble {
     Broken(#[from] hyper::Error),
     #[error(transparent)]
     Refused(ApiError),
+    /// A refusal that gives no reason.
+    #[error("the server answered {0}")]
+    Status(StatusCode),
     #[error("{0}")]
     Other(String),
 }
@@ -65,7 +72,7 @@ impl Retry {
             Trouble::Absent(_) => server.reached.load(Relaxed),
             Trouble::Broken(_) => true,
             Trouble::Refused(error) => error.code.is_transient(),
-            Trouble::Other(_) => false,
+            Trouble::Status(_) | Trouble::Other(_) => false,
         };
         // A wait or a stream that lasted a while before it broke was no failure until then.
         let lasted = |last: Instant| last.elapsed() > 4 * PAUSE;
@@ -124,7 +131,9 @@ impl Server {
     /// Sends it once, on a connection of its own that can be upgraded.
     pub async fn send(
         &self,
-        mut request: Request<Full<Bytes>>,
+        mut request: Request<
+            impl Body<Data = Bytes, Error: std::error::Error + Send + Sync> + Send + 'static,
+        >,
     ) -> Result<Response<Incoming>, Trouble> {
         let host = header::HeaderValue::from_static("sortie");
         request.headers_mut().insert(header::HOST, host);
@@ -139,7 +148,7 @@ impl Server {
         let body = response.into_body().collect().await?.to_bytes();
         Err(match serde_json::from_slice(&body) {
             Ok(ErrorBody { error }) => Trouble::Refused(error),
-            Err(_) => Trouble::Other(format!("the server answered {status}")),
+            Err(_) => Trouble::Status(status),
         })
     }
 

@@ -104,7 +104,7 @@ pub enum Command {
 }
 
 /// A client needs no ring, so it also works where io_uring is refused.
-fn block_on<T>(job: impl Future<Output = Result<T>>) -> Result<T> {
+pub fn block_on<T>(job: impl Future<Output = Result<T>>) -> Result<T> {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     let runtime = runtime.enable_all().build();
     (runtime.map_err(|error| Error::io("cannot start", error))?).block_on(job)

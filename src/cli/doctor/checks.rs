@@ -189,7 +189,7 @@ pub fn records(directory: &Directory) -> Vec<Check> {
 pub async fn launch(directory: Directory, settings: engine::Settings, cgroups: Parent) -> Check {
     let spec = Arc::new(Spec {
         command: vec!["true".into()],
-        stdin: Some(Stdin::Text(String::new())),
+        stdin: Some(Stdin::Content(crate::spec::Content::Text(String::new()))),
         limits: Limits {
             time: Some(Span(Duration::from_secs(60))),
             ..Limits::default()

@@ -124,8 +124,9 @@ struct FileFlags {
     /// repeatable
     #[arg(long, value_name = "URL[,OPTIONS]", value_parser = values::fetch)]
     fetch: Vec<Fetch>,
-    /// Copy files out of the sandbox at the end; repeatable
-    #[arg(long, value_name = "PATH:TO[,max=SIZE]", value_parser = values::collect)]
+    /// Copy out a file, directory or pattern at the end; add ,max=SIZE or ,optional, or write
+    /// PATH,as=blob; repeatable
+    #[arg(long, value_name = "PATH:TO[,OPTIONS]", value_parser = values::collect)]
     collect: Vec<Collect>,
     /// Rotate each log at this size
     #[arg(long, value_name = "SIZE")]
@@ -200,7 +201,8 @@ impl SpecFlags {
         Ok(spec)
     }
 
-    fn assemble(self) -> Result<Spec> {
+    /// As the flags have it, unchecked.
+    pub fn assemble(self) -> Result<Spec> {
         let (process, files) = (self.process, self.files);
         let (network, privileges) = (self.network, self.privileges);
         let Update { limits, ports } = self.limits.into_update()?;
@@ -222,6 +224,7 @@ impl SpecFlags {
             tmpfs: files.tmpfs,
             devices: privileges.device,
             read_only: files.read_only,
+            files: Vec::new(),
             fetch: files.fetch,
             collect: files.collect,
             limits,

@@ -3,7 +3,8 @@
 use std::{error::Error, str::FromStr};
 
 use crate::spec::{
-    Collect, Device, Fetch, Mount, MountFrom, PortRange, Publish, Tmpfs, Ulimit, blueprint::IdMap,
+    Collect, CollectInto, Device, Fetch, Form, Mount, MountFrom, PortRange, Publish, Tmpfs, Ulimit,
+    blueprint::IdMap,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -138,15 +139,28 @@ pub fn fetch(text: &str) -> Parsed<Fetch> {
     Ok(fetch)
 }
 
-pub fn collect(text: &str) -> Parsed<Collect> {
-    let (text, most) = text
-        .rsplit_once(",max=")
-        .map_or((text, None), |(a, b)| (a, Some(b)));
-    let (path, to) = text.split_once(':').ok_or(FlagError::Missing(":TO"))?;
+/// Options are taken from the end while they are known, since a path may have commas of its own.
+pub fn collect(mut text: &str) -> Parsed<Collect> {
+    let (mut max_bytes, mut optional, mut is_blob) = (None, false, false);
+    while let Some((rest, option)) = text.rsplit_once(',') {
+        match option.split_once('=') {
+            Some(("max", size)) => max_bytes = Some(part(size)?),
+            Some(("as", "blob")) => is_blob = true,
+            None if option == "optional" => optional = true,
+            _ => break,
+        }
+        text = rest;
+    }
+    let (path, into) = match text.split_once(':') {
+        _ if is_blob => (text, CollectInto::Status(Form::Blob)),
+        Some((path, to)) => (path, CollectInto::Host(to.into())),
+        None => return Err(FlagError::Missing(":TO")),
+    };
     Ok(Collect {
         path: path.into(),
-        to: to.into(),
-        max_bytes: most.map(part).transpose()?,
+        into,
+        max_bytes,
+        optional,
     })
 }
 

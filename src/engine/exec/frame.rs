@@ -56,6 +56,9 @@ pub struct Ending {
     /// The kernel killed it for memory.
     #[serde(default)]
     pub out_of_memory: bool,
+    /// It was killed at its timeout.
+    #[serde(default)]
+    pub timed_out: bool,
     /// Why the command did not run.
     pub error: Option<Failure>,
 }

@@ -4,11 +4,18 @@ mod frame;
 mod start;
 mod terminal;
 
-use std::{cell::RefCell, io, rc::Rc, sync::Arc};
+use std::{
+    cell::{Cell, RefCell},
+    io,
+    rc::Rc,
+    sync::Arc,
+};
 
 use bytes::Bytes;
 
+use futures_util::future::{FusedFuture, FutureExt};
 use tokio::{
+    io::AsyncWriteExt,
     net::{
         UnixStream,
         unix::{ReadHalf, WriteHalf},
@@ -97,7 +104,31 @@ async fn run(
         }
     };
     let child = &*running.child;
+    let timed_out = Cell::new(false);
+    let timeout = async {
+        if let Some(limit) = spec.timeout {
+            tokio::time::sleep(limit.0).await;
+            timed_out.set(!child.has_ended());
+            if timed_out.get() {
+                running.kill().await;
+            }
+        }
+    };
     let (input, stdout, stderr) = match streams {
+        Streams::Detached => {
+            let _ = client.tell(Control::Ended(Ending::default())).await;
+            let _ = client.0.lock().await.shutdown().await;
+            let mut timeout = std::pin::pin!(timeout);
+            tokio::select! {
+                _ = child.wait() => {}
+                () = &mut timeout => return child.wait().await.map(drop),
+            }
+            // A kill that has begun goes on to the processes that the command has started.
+            if timed_out.get() {
+                timeout.await;
+            }
+            return Ok(());
+        }
         Streams::Terminal(master) => {
             let master = Rc::new(master);
             (Input::Terminal(master.clone()), master, None)
@@ -124,10 +155,23 @@ async fn run(
             Exit::Signal(signal) => ending.signal = Some(signal),
         }
         ending.out_of_memory = ending.signal == Some(libc::SIGKILL) && running.saw_oom_kill().await;
-        client.tell(Control::Ended(ending)).await
+        ending.timed_out = timed_out.get();
+        io::Result::Ok(ending)
+    };
+    let conclude = async {
+        let mut timeout = std::pin::pin!(timeout.fuse());
+        let mut follow = std::pin::pin!(follow);
+        let ending = tokio::select! {
+            ending = &mut follow => ending,
+            () = &mut timeout => follow.await,
+        };
+        if timed_out.get() && !timeout.is_terminated() {
+            timeout.await;
+        }
+        client.tell(Control::Ended(ending?)).await
     };
     let served = tokio::select! {
-        ended = follow => ended,
+        ended = conclude => ended,
         gone = listen(reader, &running, &input, queue) => gone,
         gone = feed(&input, spec.stdin, queued, client) => gone,
     };

@@ -24,8 +24,14 @@ use crate::{
 
 /// The engine's ends of a command's streams.
 pub enum Streams {
-    Pipes { stdin: Fd, stdout: Fd, stderr: Fd },
+    Pipes {
+        stdin: Fd,
+        stdout: Fd,
+        stderr: Fd,
+    },
     Terminal(Fd),
+    /// It has the container's `/dev/null`, and so needs nobody to read.
+    Detached,
 }
 
 /// A command that runs.
@@ -79,6 +85,9 @@ pub async fn start(target: Target, spec: &ExecSpec) -> Result<(Command, Streams)
             oom_kills_before,
         })
     };
+    if spec.detach {
+        return Ok((run(process, options).await?, Streams::Detached));
+    }
     if let Some(size) = &mut process.terminal {
         *size = spec.terminal_size.unwrap_or(*size);
         let (near, far) = UnixStream::pair().map_err(Stage::Starting.cannot("create a socket"))?;

@@ -37,9 +37,29 @@ fn a_version_1_journal_gives_its_containers_with_all_they_hold() {
     assert!(live.process.as_ref().unwrap().seccomp.is_some());
 }
 
+/// Those of a status and its usage that a reader of version 1 ignores.
+const LATER_FIELDS: [&str; 4] = [
+    "collected",
+    "cpu_user_seconds",
+    "cpu_system_seconds",
+    "peak_rss_bytes",
+];
+
+fn remove_later_fields(value: &mut serde_json::Value) {
+    match value {
+        serde_json::Value::Object(fields) => {
+            fields.retain(|name, _| !LATER_FIELDS.contains(&name.as_str()));
+            fields.values_mut().for_each(remove_later_fields);
+        }
+        serde_json::Value::Array(items) => items.iter_mut().for_each(remove_later_fields),
+        _ => {}
+    }
+}
+
 /// Reads `json` as a `T` and writes it again.
 fn assert_keeps_its_form<T: serde::Serialize + serde::de::DeserializeOwned>(json: &str) {
-    let again = serde_json::to_value(serde_json::from_str::<T>(json).unwrap()).unwrap();
+    let mut again = serde_json::to_value(serde_json::from_str::<T>(json).unwrap()).unwrap();
+    remove_later_fields(&mut again);
     let mut released: serde_json::Value = serde_json::from_str(json).unwrap();
     // It was always null, and is read as that when it is absent.
     let process = released

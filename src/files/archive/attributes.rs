@@ -20,7 +20,7 @@ use rustix::{
 const XATTR_MAX_BYTES: usize = 64 << 10;
 
 /// Whether this process can give files away, and get at them afterwards whatever their mode.
-static PRIVILEGED: LazyLock<bool> = LazyLock::new(|| {
+pub(super) static PRIVILEGED: LazyLock<bool> = LazyLock::new(|| {
     let map = std::fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
     let single_id = matches!(map.split_whitespace().collect::<Vec<_>>()[..], [_, _, "1"]);
     rustix::process::geteuid().is_root() && !single_id
@@ -51,12 +51,17 @@ impl Attributes {
     }
 
     pub(super) fn of(path: &Path, metadata: &Metadata) -> Self {
-        let mut names = vec![0; XATTR_MAX_BYTES];
-        let length = fs::llistxattr(path, &mut names[..]).unwrap_or(0);
-        let names = names[..length].split(|byte| *byte == 0);
+        // Asking for the length first spares most files the buffers.
+        let has_any = !metadata.is_symlink() && fs::listxattr_query(path).is_ok_and(|it| it > 0);
+        let mut names = vec![0; if has_any { XATTR_MAX_BYTES } else { 0 }];
+        let length = has_any
+            .then(|| fs::listxattr(path, &mut names[..]).ok())
+            .flatten();
+        let names = names[..length.unwrap_or(0)].split(|byte| *byte == 0);
+        let names = names.filter(|name| !name.is_empty());
         let xattrs = names.map(OsStr::from_bytes).filter_map(|name| {
             let mut value = vec![0; XATTR_MAX_BYTES];
-            let length = fs::lgetxattr(path, name, &mut value[..]).ok()?;
+            let length = fs::getxattr(path, name, &mut value[..]).ok()?;
             Some((name.to_owned(), value[..length].to_vec()))
         });
         Self {
@@ -119,7 +124,7 @@ pub(super) fn both(time: Timespec) -> Timestamps {
 }
 
 /// An image may not instruct overlayfs or the host's security modules.
-fn is_kept(name: &OsStr) -> bool {
+pub(super) fn is_kept(name: &OsStr) -> bool {
     let name = name.as_bytes();
     (name.starts_with(b"user.") && !name.starts_with(b"user.overlay."))
         || name.starts_with(b"system.posix_acl_")

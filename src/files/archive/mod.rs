@@ -1,13 +1,16 @@
-//! Unpacks archives into a directory that no entry can leave.
+//! Unpacks archives into a directory that no entry can leave, and packs directories.
 
 mod attributes;
 mod compression;
+mod ids;
 mod lower;
+mod pack;
 mod sparse;
 mod tar;
 #[cfg(test)]
 pub mod tests;
 mod tree;
+mod walk;
 mod zip;
 
 use std::{
@@ -18,8 +21,11 @@ use std::{
 pub use self::{
     attributes::{Attributes, Owner},
     compression::decompress,
+    ids::IdMaps,
+    pack::Packer,
     tar::{Ending, is_tar, unpack_tar},
     tree::{MAX_DEPTH, Tree, open_directory},
+    walk::{Sink, Walk, by_descriptor, is_kernel_file},
     zip::unpack_zip,
 };
 use super::{

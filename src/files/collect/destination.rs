@@ -24,6 +24,7 @@ use crate::files::{
     job::Job,
     names_directory,
 };
+use crate::spec::{Collect, CollectInto};
 
 /// How much is copied between two looks at whether the job is cancelled.
 const CHUNK_BYTES: u64 = 1 << 20;
@@ -35,13 +36,26 @@ pub struct Destination<'a> {
 }
 
 impl<'a> Destination<'a> {
-    /// Makes and opens the directory that will hold `to`.
-    pub fn open(to: &'a Path) -> Result<Self> {
+    /// Makes and opens the directory that will hold the collect's `to`, if it has one.
+    pub fn of(collect: &'a Collect) -> Result<Option<Self>> {
+        let CollectInto::Host(to) = &collect.into else {
+            return Ok(None);
+        };
         let name = to.file_name().unwrap_or(OsStr::new("."));
         let parent = Path::new(".").join(to.file_name().and(to.parent()).unwrap_or(to));
         std::fs::create_dir_all(&parent).cannot("create", &parent)?;
         let parent = File::open(&parent).cannot("open", &parent)?.into();
-        Ok(Self { to, parent, name })
+        Ok(Some(Self { to, parent, name }))
+    }
+
+    /// The place of `path` in this one, which is taken for a directory.
+    pub fn below<'b>(&self, path: &'b Path) -> Result<Destination<'b>> {
+        let above = Path::new(self.name).join(path.parent().unwrap_or(path));
+        Ok(Destination {
+            to: path,
+            parent: descend(&self.parent, &above)?,
+            name: path.file_name().unwrap_or_default(),
+        })
     }
 
     pub fn fill(&self, listing: &Listing, job: &Job) -> Result<()> {

@@ -1,4 +1,4 @@
-//! What lies at and below one path of a sandbox.
+//! What lies at and below one path of a container.
 
 use std::{
     ffi::{CString, OsStr},
@@ -18,18 +18,19 @@ use crate::files::{
     job::Job,
 };
 
-/// Of one collected directory.
+/// Of one collect.
 const MAX_ENTRIES: usize = 100_000;
+const NO_LINKS: ResolveFlags = ResolveFlags::BENEATH.union(ResolveFlags::NO_SYMLINKS);
 
 pub struct Listing<'a> {
-    sandbox: &'a OwnedFd,
+    directory: &'a OwnedFd,
     pub top: Entry,
     /// A directory comes before what it holds.
     pub below: Vec<Entry>,
 }
 
 pub struct Entry {
-    /// From the sandbox.
+    /// From the directory that is listed.
     pub path: PathBuf,
     pub kind: Kind,
     pub metadata: Metadata,
@@ -44,29 +45,39 @@ pub enum Kind {
 }
 
 impl<'a> Listing<'a> {
-    pub fn of(sandbox: &'a OwnedFd, path: &Path, budget: Budget, job: &Job) -> Result<Self> {
+    /// One for each of `paths`, which together stay within the limits.
+    pub fn of_all(
+        directory: &'a OwnedFd,
+        paths: &[PathBuf],
+        budget: &mut Budget,
+        job: &Job,
+    ) -> Result<Vec<Self>> {
         let mut walk = Walk {
-            sandbox,
+            directory,
             budget,
             entries: Vec::new(),
+            count: 0,
             job,
         };
-        walk.add(Path::new(".").join(path), 0)?;
-        let (top, below) = (walk.entries.remove(0), walk.entries);
-        match top.kind {
-            Kind::File | Kind::Directory => Ok(Self {
-                sandbox,
-                top,
-                below,
-            }),
-            Kind::Link(_) | Kind::Special => Err(not_regular()),
-        }
+        let list = |path| {
+            walk.add(Path::new(".").join(path), 0)?;
+            let (top, below) = (walk.entries.remove(0), std::mem::take(&mut walk.entries));
+            match top.kind {
+                Kind::File | Kind::Directory => Ok(Self {
+                    directory,
+                    top,
+                    below,
+                }),
+                Kind::Link(_) | Kind::Special => Err(not_regular()),
+            }
+        };
+        paths.iter().map(list).collect()
     }
 
     /// For reading. Whoever shares a volume with the job may have put something else there since.
     pub fn open(&self, file: &Entry) -> Result<File> {
         let flags = OFlags::NONBLOCK | OFlags::NOCTTY;
-        let (opened, metadata) = open(self.sandbox, &file.path, flags)?;
+        let (opened, metadata) = open(self.directory, &file.path, flags)?;
         if !metadata.is_file() {
             return Err(not_regular());
         }
@@ -75,16 +86,26 @@ impl<'a> Listing<'a> {
     }
 }
 
-fn not_regular() -> crate::spec::Failure {
+/// Opens a directory below `top`, by a way without links.
+pub fn enter(top: &OwnedFd, path: &Path) -> rustix::io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    fs::openat2(
+        top,
+        Path::new(".").join(path),
+        flags,
+        Mode::empty(),
+        NO_LINKS,
+    )
+}
+
+pub fn not_regular() -> crate::spec::Failure {
     failure("it is not a regular file or directory, and no link is followed")
 }
 
-fn open(sandbox: &OwnedFd, path: &Path, flags: OFlags) -> Result<(File, Metadata)> {
+fn open(directory: &OwnedFd, path: &Path, flags: OFlags) -> Result<(File, Metadata)> {
     let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let how = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-    let file = match fs::openat2(sandbox, path, flags, Mode::empty(), how) {
+    let file = match fs::openat2(directory, path, flags, Mode::empty(), NO_LINKS) {
         Err(Errno::LOOP) => return Err(not_regular()),
-        Err(Errno::NOENT) => return Err(failure("the job left no such file in /sandbox")),
         opened => File::from(opened.cannot("open", path)?),
     };
     let metadata = file.metadata().cannot("measure", path)?;
@@ -92,21 +113,23 @@ fn open(sandbox: &OwnedFd, path: &Path, flags: OFlags) -> Result<(File, Metadata
 }
 
 struct Walk<'a> {
-    sandbox: &'a OwnedFd,
-    budget: Budget,
+    directory: &'a OwnedFd,
+    budget: &'a mut Budget,
     entries: Vec<Entry>,
+    count: usize,
     job: &'a Job,
 }
 
 impl Walk<'_> {
     fn add(&mut self, path: PathBuf, depth: usize) -> Result<()> {
         self.job.check()?;
-        if self.entries.len() == MAX_ENTRIES || depth > MAX_DEPTH {
+        self.count += 1;
+        if self.count > MAX_ENTRIES || depth > MAX_DEPTH {
             return Err(failure(format!(
                 "it has over {MAX_ENTRIES} entries or {MAX_DEPTH} levels (pack it in the job)"
             )));
         }
-        let (found, metadata) = open(self.sandbox, &path, OFlags::PATH)?;
+        let (found, metadata) = open(self.directory, &path, OFlags::PATH)?;
         let kind = if metadata.is_file() {
             self.budget.spend(metadata.len())?;
             Kind::File
@@ -118,17 +141,17 @@ impl Walk<'_> {
             Kind::Special
         };
         drop(found);
-        let directory = metadata.is_dir().then(|| path.clone());
+        let inner = metadata.is_dir().then(|| path.clone());
         self.entries.push(Entry {
             path,
             kind,
             metadata,
         });
-        directory.map_or(Ok(()), |path| self.add_contents(&path, depth + 1))
+        inner.map_or(Ok(()), |path| self.add_contents(&path, depth + 1))
     }
 
     fn add_contents(&mut self, path: &Path, depth: usize) -> Result<()> {
-        let (directory, _) = open(self.sandbox, path, OFlags::DIRECTORY)?;
+        let (directory, _) = open(self.directory, path, OFlags::DIRECTORY)?;
         for entry in fs::Dir::new(directory).cannot("list", path)? {
             let entry = entry.cannot("list", path)?;
             let name = OsStr::from_bytes(entry.file_name().to_bytes());

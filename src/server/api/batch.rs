@@ -24,6 +24,7 @@ use super::{
     streams::error_line,
 };
 use crate::{
+    engine::protocol::Command,
     server::{ApiError, Code, Front, admission::Permit, index::to_json},
     spec::{
         self, Failure, Id, Spec, SpecError, Stage, Status,
@@ -48,11 +49,14 @@ struct Job {
     number: u64,
     bytes: usize,
     spec: Result<Box<Spec>, SpecError>,
+    /// These are also read from a line that is invalid, since other lines may be waiting for it.
+    parent: Option<Id>,
+    is_essential: bool,
 }
 
 impl Job {
     fn parent(&self) -> Option<&Id> {
-        self.spec.as_ref().ok()?.parent.as_ref()
+        self.parent.as_ref()
     }
 }
 
@@ -154,12 +158,23 @@ impl Batch {
 
     fn enqueue(&mut self, Line { number, text }: Line) {
         let bytes = text.as_ref().map_or(0, String::len);
-        let spec = text.and_then(|text| spec::from_json(text.as_bytes()));
+        let spec = text
+            .clone()
+            .and_then(|text| spec::from_json::<Box<Spec>>(text.as_bytes()));
+        let (parent, is_essential) = match &spec {
+            Ok(spec) => (spec.parent.clone(), spec.essential),
+            Err(_) => {
+                let outline = Spec::outline(&text.unwrap_or_default());
+                (outline.parent, outline.essential)
+            }
+        };
         self.window_bytes += bytes;
         let job = Job {
             number,
             bytes,
             spec,
+            parent,
+            is_essential,
         };
         self.waiting_children += usize::from(job.parent().is_some());
         self.waiting.push_back(job);
@@ -172,8 +187,12 @@ impl Batch {
     fn next_to_start(&mut self) -> Option<Job> {
         let mut index = (self.running.len() < self.jobs).then_some(0);
         if self.waiting_children > 0 {
-            let specs = self.waiting.iter().flat_map(|job| &job.spec);
-            for id in specs.filter(|it| it.essential).flat_map(|it| &it.parent) {
+            for id in self
+                .waiting
+                .iter()
+                .filter(|it| it.is_essential)
+                .flat_map(|it| &it.parent)
+            {
                 self.parents.entry(id.clone()).and_modify(|it| *it = true);
             }
             index = index.or(self.waiting.iter().position(|it| self.is_out_of_turn(it)));
@@ -192,15 +211,28 @@ impl Batch {
             number,
             bytes,
             spec,
+            parent,
+            is_essential,
         } = job;
+        // Only a parent of this batch is stopped, and not for a line that repeats a live one's id.
+        let is_repeat = spec.as_ref().is_ok_and(|it| {
+            it.id
+                .as_ref()
+                .is_some_and(|id| self.parents.contains_key(id))
+        });
+        let dependent =
+            parent.filter(|id| is_essential && !is_repeat && self.parents.contains_key(id));
         let id = spec.as_ref().ok().and_then(|spec| spec.id.clone());
         (self.parents).extend(id.clone().map(|id| (id, is_out_of_turn)));
         let unrecorded = self.unrecorded.clone().read_owned().await;
         let front = self.front.clone();
         self.running.spawn(async move {
             let status = match spec {
-                Ok(spec) => run_line(&front, *spec, number, unrecorded).await,
-                Err(error) => Ok(refused(Spec::default(), number, error.into())),
+                Ok(spec) => run_line(&front, *spec, number, dependent, unrecorded).await,
+                Err(error) => {
+                    end_parent(&front, dependent).await;
+                    Ok(refused(Spec::default(), number, error.into()))
+                }
             };
             let json = status.unwrap_or_else(error_line);
             let field = format!(",\"line\":{number}}}\n");
@@ -215,6 +247,7 @@ async fn run_line(
     front: &Arc<Front>,
     mut spec: Spec,
     number: u64,
+    dependent: Option<Id>,
     unrecorded: OwnedRwLockReadGuard<()>,
 ) -> Result<Bytes, ApiError> {
     spec.id.get_or_insert_with(Id::generate);
@@ -222,12 +255,26 @@ async fn run_line(
         match front.launch(spec.clone()).await {
             Ok(launched) => break launched.found,
             Err(error) if error.code.is_transient() => sleep(RETRY).await,
-            Err(error) => return Ok(refused(spec, number, error)),
+            Err(error) => {
+                end_parent(front, dependent).await;
+                return Ok(refused(spec, number, error));
+            }
         }
     };
     drop((spec, unrecorded));
     front.follow(&mut found, |_| false).await?;
     Ok(published(&found.view.status_now()))
+}
+
+/// For the parent of an essential line that does not run. Its other children would wait for ever.
+async fn end_parent(front: &Front, parent: Option<Id>) {
+    if let Some(id) = parent {
+        let (signal, grace) = (None, None);
+        // It may have ended by itself.
+        let _ = front
+            .order(&id.clone(), Command::Stop { id, signal, grace })
+            .await;
+    }
 }
 
 /// The status of a line for which nothing was recorded.

@@ -125,6 +125,7 @@ fn result(ordered: Ordered) -> Response {
     match ordered {
         Ordered::Answered(Answer::Record(record), _) => reply::value(&record.status),
         Ordered::Answered(Answer::Stats(stats), _) => reply::value(&stats),
+        Ordered::Answered(Answer::Image(image), _) => reply::value(&image),
         Ordered::Answered(Answer::Done, Found { view, .. }) | Ordered::TooLate(view) => {
             status(&view)
         }

@@ -10,11 +10,14 @@ use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::{Method, body::Body as _, http::request::Parts};
 use serde::{Deserialize, de::DeserializeOwned};
-use tokio::time::timeout;
+use tokio::{
+    runtime::Handle,
+    time::{Instant, timeout_at},
+};
 
 use crate::{
-    server::{ApiError, Code, Front, admission::Permit},
-    spec::{self, Id, Size, Spec},
+    server::{ApiError, Code, Front, admission::Permit, transfer::linger},
+    spec::{self, Id, Run, Size, Spec},
 };
 
 /// A body up to this size is covered by the bound on connections.
@@ -88,10 +91,8 @@ impl<T: DeserializeOwned + Default> FromRequest<Arc<Front>> for Json<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, front: &Arc<Front>) -> Result<Self, ApiError> {
-        let read = timeout(BODY_DEADLINE, read(request.into_body(), front)).await;
-        let (bytes, memory) = read.map_err(|_| {
-            Code::RequestTimeout.because(format!("the body took more than {BODY_DEADLINE:?}"))
-        })??;
+        let reserve = |bytes| std::future::ready(front.admission.reserve_body(bytes));
+        let (bytes, memory) = read(request.into_body(), Spec::MAX_BYTES, reserve).await?;
         let value = match bytes.trim_ascii() {
             [] => T::default(),
             _ => spec::from_json(&bytes)?,
@@ -107,23 +108,47 @@ pub async fn next_piece(body: &mut Body) -> Result<Option<Bytes>, ApiError> {
     Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
 }
 
-async fn read(mut body: Body, front: &Front) -> Result<(Vec<u8>, Option<Permit>), ApiError> {
-    let too_large = || {
-        let limit = Size(Spec::MAX_BYTES as u64);
+/// The body of a run, which waits until there is memory for it.
+pub async fn read_run(body: Body, front: &Front) -> Result<(Vec<u8>, Option<Permit>), ApiError> {
+    read(body, Run::MAX_BYTES, |bytes| {
+        front.admission.await_room_for_run(bytes)
+    })
+    .await
+}
+
+async fn read<F>(
+    mut body: Body,
+    limit: usize,
+    reserve: impl Fn(u32) -> F,
+) -> Result<(Vec<u8>, Option<Permit>), ApiError>
+where
+    F: Future<Output = Result<Permit, ApiError>>,
+{
+    let too_large = |body| {
+        linger(body, &Handle::current());
+        let limit = Size(limit as u64);
         Code::TooLarge.because(format!("the body is larger than the limit of {limit}"))
     };
-    if body.size_hint().lower() > Spec::MAX_BYTES as u64 {
-        return Err(too_large());
+    let late =
+        |_| Code::RequestTimeout.because(format!("the body took more than {BODY_DEADLINE:?}"));
+    if body.size_hint().lower() > limit as u64 {
+        return Err(too_large(body));
     }
-    let most = body.size_hint().exact().unwrap_or(Spec::MAX_BYTES as u64);
+    let (exact, mut deadline) = (body.size_hint().exact(), Instant::now() + BODY_DEADLINE);
     let (mut bytes, mut memory) = (Vec::new(), None);
-    while let Some(piece) = next_piece(&mut body).await? {
+    while let Some(piece) = timeout_at(deadline, next_piece(&mut body))
+        .await
+        .map_err(late)??
+    {
         let length = bytes.len() + piece.len();
-        if length > Spec::MAX_BYTES {
-            return Err(too_large());
+        if length > limit {
+            return Err(too_large(body));
         }
         if length > SMALL_BODY_BYTES && memory.is_none() {
-            memory = Some(front.admission.reserve_body(most as u32)?);
+            let began = Instant::now();
+            memory = Some(reserve(exact.unwrap_or(limit as u64) as u32).await?);
+            deadline += began.elapsed();
+            bytes.reserve_exact(exact.map_or(0, |exact| exact as usize - bytes.len()));
         }
         bytes.extend_from_slice(&piece);
     }

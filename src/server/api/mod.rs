@@ -1,10 +1,12 @@
 //! The routes, which `docs/openapi.json` describes.
 
 mod batch;
+mod blobs;
 mod containers;
 pub(super) mod extract;
 mod host;
 pub(super) mod reply;
+mod snapshots;
 mod streams;
 #[cfg(test)]
 mod tests;
@@ -60,6 +62,18 @@ fn routes() -> Vec<Route> {
         route(Method::POST, "/v1/containers/{id}/pause", one::pause),
         route(Method::POST, "/v1/containers/{id}/resume", one::resume),
         route(Method::POST, "/v1/containers/{id}/exec", super::exec::run),
+        route(Method::GET, "/v1/containers/{id}/archive", snapshots::get),
+        route(Method::PUT, "/v1/containers/{id}/archive", snapshots::put),
+        route(
+            Method::POST,
+            "/v1/containers/{id}/commit",
+            snapshots::commit,
+        ),
+        route(Method::POST, "/v1/run", super::run::run),
+        route(Method::POST, "/v1/blobs", blobs::add),
+        route(Method::GET, "/v1/blobs/{digest}", blobs::get),
+        route(Method::HEAD, "/v1/blobs/{digest}", blobs::get),
+        route(Method::DELETE, "/v1/blobs/{digest}", blobs::delete),
         route(Method::POST, "/v1/batch", batch::run),
         route(Method::GET, "/v1/events", streams::events),
         route(Method::GET, "/v1/info", host::info),

@@ -12,6 +12,8 @@ use crate::server::{ApiError, Code, ErrorBody};
 
 pub const JSON: &str = "application/json";
 pub const JSON_LINES: &str = "application/jsonl";
+pub const BYTES: &str = "application/octet-stream";
+pub const TAR: &str = "application/x-tar";
 
 pub fn typed(content_type: &'static str, body: impl Into<Body>) -> Response {
     let mut response = Response::new(body.into());

@@ -58,7 +58,7 @@ pub async fn logs(
     })?;
     let start = tail.start();
     let bytes = unfold(tail, async |mut tail| Some((tail.next().await?, tail)));
-    let mut response = reply::typed("application/octet-stream", Body::from_stream(bytes));
+    let mut response = reply::typed(reply::BYTES, Body::from_stream(bytes));
     response.headers_mut().insert(OFFSET, start.into());
     Ok(response)
 }

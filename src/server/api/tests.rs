@@ -68,6 +68,10 @@ fn the_document_has_exactly_the_fields_and_variants_of_the_types() {
     assert_names::<spec::Device>("Device");
     assert_names::<spec::Fetch>("Fetch");
     assert_names::<spec::Collect>("Collect");
+    assert_names::<spec::File>("File");
+    assert_names::<spec::Run>("Group");
+    assert_names::<spec::Pipe>("Pipe");
+    assert_names::<snapshots::Commit>("Commit");
     assert_names_within::<spec::Ulimits>("Ulimit", |wrong| json!({"stack": wrong}));
     assert_names::<spec::LogRotate>("LogRotate");
     assert_names::<spec::Userns>("Userns");

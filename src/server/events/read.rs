@@ -43,7 +43,7 @@ impl Events {
             Ok(read) => read,
             Err((path, end)) => {
                 let job = crate::spawn::off_thread(move || render_file(&path, cursor, end));
-                job.await.unwrap_or_else(|error| Err(error.into()))
+                job.await.flatten()
             }
         };
         read.map_err(|error| match error.kind() {

@@ -7,15 +7,16 @@
 
 /// Takes [`EXEC_STEP`] and an errno if the command cannot be executed; closed once it was.
 pub const REPORT_FD: usize = 3;
-/// A file whose *length* is the init's status, since that needs no free block on the disk.
+/// A file whose *length* is the init's status, since that needs no free block on the disk. Its
+/// content, if there is room for that, is the init's own `rusage` and then that of its children.
 pub const STATUS_FD: usize = 4;
 /// In a report, in place of a step's index.
 pub const EXEC_STEP: u32 = u32::MAX;
 
 /// The command is about to be started.
 pub const STATUS_STARTED: usize = 1;
-/// Plus the command's wait status.
-pub const STATUS_ENDED: usize = 2;
+/// Plus the command's wait status. It leaves room for the content.
+pub const STATUS_ENDED: usize = 0x4_0000;
 /// Plus the errno of a command that could not be executed.
 pub const STATUS_NOT_EXECUTED: usize = 0x2_0000;
 

@@ -6,11 +6,14 @@ use std::{
     io,
     os::fd::OwnedFd,
     sync::{Arc, OnceLock},
+    time::Duration,
 };
 
 use crate::spec::Exit;
 use contract::{STATUS_ENDED, STATUS_NOT_EXECUTED, STATUS_STARTED};
 
+/// `STATUS_ENDED` of the inits of release 0.1, which may still run.
+const FIRST_ENDED: usize = 2;
 const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 
 /// Sealed, so that no container can change what the next one runs.
@@ -54,12 +57,47 @@ impl InitStatus {
         match length as usize {
             0 => Self::Blank,
             STATUS_STARTED => Self::Started,
-            ended @ STATUS_ENDED..STATUS_NOT_EXECUTED => {
+            ended @ FIRST_ENDED..STATUS_NOT_EXECUTED => {
+                Self::Ended(Exit::from_wait_status((ended - FIRST_ENDED) as i32))
+            }
+            ended @ STATUS_ENDED.. => {
                 Self::Ended(Exit::from_wait_status((ended - STATUS_ENDED) as i32))
             }
             failed => Self::NotExecuted {
                 errno: (failed - STATUS_NOT_EXECUTED) as i32,
             },
         }
+    }
+}
+
+/// What an init reports at its end.
+#[derive(Clone, Copy, Debug)]
+pub struct InitUsage {
+    /// Its own CPU time, which includes the set-up of its container.
+    pub own: Duration,
+    /// These are of all the processes that were waited for.
+    pub user: Duration,
+    pub system: Duration,
+    pub peak_rss_bytes: u64,
+}
+
+impl InitUsage {
+    pub const BYTES: usize = 2 * size_of::<libc::rusage>();
+
+    /// `None` if nothing was written.
+    pub fn parse(bytes: &[u8; Self::BYTES]) -> Option<Self> {
+        // An `rusage` starts with two times in seconds and microseconds, and the peak in KiB.
+        let (own, children) = bytes.split_at(Self::BYTES / 2);
+        let word = |usage: &[u8], index: usize| u64::from_ne_bytes(usage.as_chunks().0[index]);
+        let time = |usage, index| {
+            Duration::from_secs(word(usage, index) as u32 as u64)
+                + Duration::from_micros(word(usage, index + 1) as u32 as u64)
+        };
+        (word(children, 4) > 0).then(|| Self {
+            own: time(own, 0) + time(own, 2),
+            user: time(children, 0),
+            system: time(children, 2),
+            peak_rss_bytes: word(children, 4).saturating_mul(1024),
+        })
     }
 }

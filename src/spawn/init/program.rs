@@ -18,6 +18,7 @@ const WRITE: usize = 1;
 const CLOSE: usize = 3;
 const SIGPROCMASK: usize = 14;
 const IOCTL: usize = 16;
+const PWRITE: usize = 18;
 const GETPID: usize = 39;
 const CLONE: usize = 56;
 const EXECVE: usize = 59;
@@ -25,6 +26,7 @@ const WAIT4: usize = 61;
 const KILL: usize = 62;
 const FCNTL: usize = 72;
 const FTRUNCATE: usize = 77;
+const GETRUSAGE: usize = 98;
 const SETPGID: usize = 109;
 const SIGTIMEDWAIT: usize = 128;
 const PRCTL: usize = 157;
@@ -34,6 +36,7 @@ const SECCOMP: usize = 317;
 
 const INTERRUPTED: isize = -4;
 const SIGINT: isize = 2;
+const SIGKILL: isize = 9;
 const SIGTERM: isize = 15;
 const SIGCHLD: isize = 17;
 const CLONE_VM_VFORK: usize = 0x4100;
@@ -44,6 +47,7 @@ const PR_SET_NAME: usize = 15;
 const SECCOMP_SET_MODE_FILTER: usize = 1;
 const SIG_SETMASK: usize = 2;
 const TIOCSPGRP: usize = 0x5410;
+const WALL: usize = 0x4000_0000;
 const WNOHANG_WALL: usize = 0x4000_0001;
 
 core::arch::global_asm!(".globl _start", "_start:", "mov rdi, rsp", "call {}", sym main);
@@ -101,8 +105,16 @@ unsafe extern "C" fn main(stack: *const usize) -> ! {
             (SIGCHLD, 0) => {
                 let has_children = reap(command, &mut code);
                 if let Some(code) = code.filter(|_| !(lingers && has_children)) {
-                    exit(code);
+                    finish(code, has_children);
                 }
+            }
+            (SIGKILL, TO_ALL) => {
+                // Tells the engine that the kill is under way. The command's own end may correct it.
+                if code.is_none() {
+                    call!(FTRUNCATE, STATUS_FD, STATUS_ENDED + SIGKILL as usize);
+                }
+                lingers = false;
+                call!(KILL, -1isize, SIGKILL);
             }
             (signal @ 1.., reach) => {
                 lingers |= reach == TO_END_ALL;
@@ -236,6 +248,19 @@ fn reap(command: isize, code: &mut Option<usize>) -> bool {
             }
         }
     }
+}
+
+/// The kernel would kill the other processes too, but without counting what they have used.
+fn finish(code: usize, has_children: bool) -> ! {
+    if has_children && call!(GETPID, 0) == 1 && call!(KILL, -1isize, SIGKILL) == 0 {
+        while call!(WAIT4, -1isize, 0, WALL, 0) > 0 {}
+    }
+    let mut usage = MaybeUninit::<[[u64; 18]; 2]>::uninit();
+    let own = usage.as_mut_ptr().cast::<[u64; 18]>();
+    if call!(GETRUSAGE, 0, own) | call!(GETRUSAGE, -1isize, own.wrapping_add(1)) == 0 {
+        call!(PWRITE, STATUS_FD, own, size_of_val(&usage), 0);
+    }
+    exit(code)
 }
 
 #[panic_handler]

@@ -99,6 +99,7 @@ pub struct Splitter {
     after_carriage_return: bool,
     /// The current line was reported as too long, and the rest of it is dropped.
     skipping: bool,
+    keeps_spaces: bool,
 }
 
 impl Splitter {
@@ -112,7 +113,13 @@ impl Splitter {
             lines_ended: 0,
             after_carriage_return: false,
             skipping: false,
+            keeps_spaces: false,
         }
+    }
+
+    /// Leaves the space around a line that is not blank, which may be part of a file's name.
+    pub fn keep_spaces(&mut self) {
+        self.keeps_spaces = true;
     }
 
     pub fn push(&mut self, piece: &[u8]) {
@@ -184,8 +191,13 @@ impl Splitter {
         self.lines_ended += 1;
         self.skipping = false;
         // Files that were joined with `cat` have marks in the middle.
-        let line = line.trim_matches(|c: char| c.is_whitespace() || c == BOM);
-        (!line.is_empty()).then(|| Line {
+        let trimmed = line.trim_matches(|c: char| c.is_whitespace() || c == BOM);
+        let line = if self.keeps_spaces {
+            line.trim_matches(BOM)
+        } else {
+            trimmed
+        };
+        (!trimmed.is_empty()).then(|| Line {
             number: self.lines_ended,
             text: (!line.contains('\0'))
                 .then(|| line.into())

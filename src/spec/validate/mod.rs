@@ -1,20 +1,21 @@
 //! The checks that a request passes before anything is recorded. None of them looks at the host.
 
+mod run;
+mod transfers;
 mod values;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use values::*;
 
 use super::{
-    ExecSpec, Fetch, Limits, Mount, MountFrom, Network, Pids, Size, Span, Spec, SpecError, Stdin,
-    Ulimit, Update, Userns, blueprint::IdMap, capability,
+    CollectInto, ExecSpec, Form, Limits, Mount, MountFrom, Network, Pids, Size, Span, Spec,
+    SpecError, Stdin, Ulimit, Update, Userns, blueprint::IdMap, capability,
 };
 
-const SANDBOX: &str = "/sandbox";
 const MIN_MEMORY_BYTES: u64 = 256 << 10;
 const MAX_LABELS: usize = 256;
 const MAX_NAME_BYTES: usize = 256;
@@ -27,6 +28,17 @@ const MAX_ID_RANGES: usize = 340;
 impl Spec {
     /// Host paths must be absolute by now: see [`Spec::make_absolute`].
     pub fn validate(&self) -> Checked {
+        let is_inline = |into: &CollectInto| *into == CollectInto::Status(Form::Inline);
+        let reason = "only the answer of POST /v1/run holds files; write \"blob\", or give `to`";
+        require(
+            !self.collect.iter().any(|it| is_inline(&it.into)),
+            "collect.as",
+            reason,
+        )?;
+        self.check_all()
+    }
+
+    fn check_all(&self) -> Checked {
         self.check_root()?;
         self.check_process()?;
         self.check_mounts()?;
@@ -120,26 +132,7 @@ impl Spec {
             above_zero("log_rotate.size", Some(rotate.size.0))?;
             within("log_rotate.files", Some(rotate.files), 1..=1000)?;
         }
-        each("fetch", &self.fetch, check_fetch)?;
-        let mut targets =
-            (self.mounts.iter().map(|it| &it.target)).chain(self.tmpfs.iter().map(|it| &it.target));
-        let hidden = targets.any(|target| target == Path::new(SANDBOX));
-        let reason = "a mount on /sandbox hides the files of fetch and collect; mount below it";
-        require(
-            !hidden || (self.fetch.is_empty() && self.collect.is_empty()),
-            "mounts",
-            reason,
-        )?;
-        each("collect", &self.collect, |collect| {
-            below("collect.path", &collect.path)?;
-            let inside = collect.path.is_relative() || collect.path.starts_with(SANDBOX);
-            require(
-                inside,
-                "collect.path",
-                "it is not in the sandbox: give a path below /sandbox",
-            )?;
-            absolute("collect.to", &collect.to)
-        })
+        self.check_transfers()
     }
 
     fn check_network(&self) -> Checked {
@@ -198,6 +191,13 @@ impl ExecSpec {
     pub fn validate(&self) -> Checked {
         let has_program = self.command.first().is_some_and(|word| !word.is_empty());
         require(has_program, "command", "there is nothing to run")?;
+        above_zero("timeout", self.timeout.map(|span| span.0.as_nanos() as u64))?;
+        let reason = "a detached command has neither stdin nor a terminal";
+        require(
+            !self.detach || (self.stdin.is_none() && !self.tty),
+            "detach",
+            reason,
+        )?;
         check_command(&self.command, &self.env, &self.cwd, &self.user)
     }
 }
@@ -212,7 +212,7 @@ impl Update {
 }
 
 impl Limits {
-    fn validate(&self) -> Checked {
+    pub fn validate(&self) -> Checked {
         let nanoseconds = |span: Span| span.0.as_nanos() as u64;
         above_zero("limits.memory", self.memory.map(|size| size.0))?;
         let starts = self.memory.is_none_or(|size| size.0 >= MIN_MEMORY_BYTES);
@@ -282,25 +282,6 @@ fn check_cpu_list(field: &str, list: Option<&str>) -> Checked {
 fn check_rates<T>(field: &str, rates: &Option<BTreeMap<PathBuf, T>>) -> Checked {
     let Some(rates) = rates else { return Ok(()) };
     each(field, rates.keys(), |device| absolute(field, device))
-}
-
-fn check_fetch(fetch: &Fetch) -> Checked {
-    name("fetch.url", &fetch.url, MAX_VALUE_BYTES)?;
-    each("", fetch.host_path(), |path| absolute("fetch.url", path))?;
-    if let Some((scheme, _)) = fetch.url.split_once("://") {
-        let known = ["http", "https", "file"].contains(&scheme.to_lowercase().as_str());
-        require(
-            known,
-            "fetch.url",
-            "use http://, https://, file:// or a path",
-        )?;
-    }
-    each("", &fetch.to, |path| below("fetch.to", path))?;
-    each("", &fetch.sha256, |sum| {
-        let digits = sum.strip_prefix("sha256:").unwrap_or(sum);
-        let whole = digits.len() == 64 && digits.chars().all(|c| c.is_ascii_hexdigit());
-        require(whole, "fetch.sha256", "write 64 hexadecimal digits")
-    })
 }
 
 fn check_userns(userns: &Userns) -> Checked {

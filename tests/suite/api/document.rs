@@ -69,6 +69,7 @@ fn answers_are_as_the_document_says() {
     });
     let dd = ["dd", "if=/dev/zero", "of=/dev/null", "bs=20M", "count=1"];
     let oom = json!({"command": dd, "limits": {"memory": "15m"}});
+    let run = json!({"command": ["cat", "a"], "files": [{"path": "a", "base64": "/w=="}], "collect": [{"path": "a", "as": "inline"}]});
     let one = "/v1/containers/{id}";
     for (method, path, rest, body, code) in [
         ("post", "/v1/containers", "?wait=finished", oom, 201),
@@ -105,6 +106,14 @@ fn answers_are_as_the_document_says() {
         ("get", "/v1/containers", "?limit=2", NONE, 200),
         ("delete", one, "", NONE, 204),
         ("get", "/v1/events", "?since=oldest&follow=false", NONE, 200),
+        ("post", "/v1/run", "", run.clone(), 200),
+        (
+            "post",
+            "/v1/run",
+            "",
+            json!({"containers": {"a": run, "b": sh("cat")}, "pipes": [{"from": "a", "to": "b"}]}),
+            200,
+        ),
         ("get", "/v1/info", "", NONE, 200),
         ("get", "/healthz", "", NONE, 200),
         ("post", "/v1/shutdown", "", NONE, 200),

@@ -2,6 +2,7 @@
 //!
 //! The kernel is given one name at a time, relative to an open directory, and never follows a link.
 
+mod copy;
 mod resolve;
 
 use std::{
@@ -25,7 +26,8 @@ use rustix::{
 pub use self::resolve::MAX_DEPTH;
 use self::resolve::{contained, split};
 use super::{
-    Attributes, Budget, Entry, Kind, Owner, attributes, damaged, lower::Lower, sparse, truncated,
+    Attributes, Budget, Entry, IdMaps, Kind, Owner, attributes, by_descriptor, damaged,
+    lower::Lower, sparse, truncated,
 };
 use crate::files::{
     error::{Context, Result, failure},
@@ -49,8 +51,16 @@ struct Directory {
 }
 
 pub struct Tree<'a> {
-    path: PathBuf,
+    /// Unset where others are at work, so that no path can be trusted.
+    path: Option<PathBuf>,
+    /// Where the entries go.
+    prefix: PathBuf,
+    /// What entries start with, and what takes the place of that.
+    renamed: Option<(PathBuf, PathBuf)>,
     root: Rc<Directory>,
+    /// Whether entries can delete.
+    is_layer: bool,
+    ids: IdMaps,
     /// Set for a sandbox, whose files are all the job's and carry no privilege.
     owner: Option<Owner>,
     pub budget: &'a mut Budget,
@@ -72,22 +82,30 @@ impl<'a> Tree<'a> {
         budget: &'a mut Budget,
         job: &'a Job,
     ) -> Result<Self> {
-        let root = Directory {
-            path: PathBuf::new(),
-            fd: open_directory(fs::CWD, path.as_os_str()).cannot("open", path)?,
-            lower: Lower(lower.to_vec()),
-        };
-        Ok(Self {
-            path: path.to_owned(),
-            root: Rc::new(root),
+        let root = open_directory(fs::CWD, path.as_os_str()).cannot("open", path)?;
+        let mut tree = Self::new(root, Lower(lower.to_vec()), budget, job);
+        (tree.path, tree.is_layer) = (Some(path.to_owned()), true);
+        Ok(tree)
+    }
+
+    fn new(fd: OwnedFd, lower: Lower, budget: &'a mut Budget, job: &'a Job) -> Self {
+        let path = PathBuf::new();
+        let root = Rc::new(Directory { path, fd, lower });
+        Self {
+            path: None,
+            prefix: PathBuf::new(),
+            renamed: None,
+            root,
+            is_layer: false,
             owner: None,
+            ids: IdMaps::default(),
             budget,
             job,
             recent: None,
             deleted: BTreeSet::new(),
             times: Vec::new(),
-            buffer: vec![0; 128 << 10],
-        })
+            buffer: Vec::new(),
+        }
     }
 
     /// The directory `inside` of the sandbox at `path`, made if it is missing.
@@ -99,11 +117,43 @@ impl<'a> Tree<'a> {
         job: &'a Job,
     ) -> Result<Self> {
         let mut tree = Self::layer(path, &[], budget, job)?;
-        tree.owner = Some(owner);
+        (tree.owner, tree.is_layer) = (Some(owner), false);
         let inside = tree.resolve(&contained(inside)?)?;
+        if inside.path.as_os_str().is_empty() {
+            return Ok(tree);
+        }
         let mut tree = Self::layer(&path.join(&inside.path), &[], tree.budget, job)?;
-        tree.owner = Some(owner);
+        (tree.owner, tree.is_layer) = (Some(owner), false);
         Ok(tree)
+    }
+
+    /// A directory that others use meanwhile, such as the root of a container with `ids`. With
+    /// `owner`, all new files are that user's. The calling thread must end with the work.
+    pub fn live(
+        root: impl AsFd,
+        ids: &IdMaps,
+        owner: Option<Owner>,
+        budget: &'a mut Budget,
+        job: &'a Job,
+    ) -> Result<Self> {
+        let root = open_directory(root, OsStr::new(".")).cannot("open", "/")?;
+        ids.assume().cannot("take on the ids of", "/")?;
+        let mut tree = Self::new(root, Lower::default(), budget, job);
+        (tree.owner, tree.ids) = (owner, ids.clone());
+        Ok(tree)
+    }
+
+    /// Puts the entries below `directory`, which is made if it is missing. Links still start at
+    /// the root.
+    pub fn inside(mut self, directory: &Path) -> Result<Self> {
+        self.prefix = self.resolve(directory)?.path.clone();
+        Ok(self)
+    }
+
+    /// For an archive of the one file or directory `from`, which is to be called `to`.
+    pub fn renaming(mut self, from: PathBuf, to: PathBuf) -> Self {
+        self.renamed = Some((contained(&from).unwrap_or(from), to));
+        self
     }
 
     pub fn add(&mut self, entry: Entry, content: &mut impl Read) -> Result<()> {
@@ -113,7 +163,7 @@ impl<'a> Tree<'a> {
         let Some((parent, name)) = self.locate(path)? else {
             return Ok(());
         };
-        if self.owner.is_none() && self.record_deletion(&parent, &name, &entry.kind)? {
+        if self.is_layer && self.record_deletion(&parent, &name, &entry.kind)? {
             return Ok(());
         }
         let attributes = self.allowed(entry.attributes);
@@ -138,7 +188,10 @@ impl<'a> Tree<'a> {
             Kind::Fifo => {
                 let mode = Mode::from_raw_mode(attributes.mode & 0o777);
                 self.replace(&parent, &name, || fs::mkfifoat(&parent.fd, &name, mode))?;
-                (fs::chmodat(&parent.fd, &name, mode, AtFlags::empty()))
+                // A link may have taken its place, which `chmodat` would follow.
+                let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+                (fs::openat(&parent.fd, &name, flags, Mode::empty()))
+                    .and_then(|fifo| fs::chmod(by_descriptor(&fifo), mode))
                     .and(attributes.apply_at(&parent.fd, &name))
             }
             Kind::Device => Ok(()),
@@ -153,16 +206,27 @@ impl<'a> Tree<'a> {
         mode: u32,
         fill: impl FnOnce(&mut Self, &File) -> Result<()>,
     ) -> Result<()> {
+        self.add_with(path, Attributes::with_mode(mode), fill)
+    }
+
+    fn add_with(
+        &mut self,
+        path: &Path,
+        attributes: Attributes,
+        fill: impl FnOnce(&mut Self, &File) -> Result<()>,
+    ) -> Result<()> {
+        self.job.check()?;
         let unnamed = || failure(format!("{path:?} names no file"));
         let (parent, name) = self.locate(path)?.ok_or_else(unnamed)?;
         let file = self.create(&parent, &name)?;
         fill(self, &file)?;
-        let attributes = self.allowed(Attributes::with_mode(mode));
+        let attributes = self.allowed(attributes);
         (attributes.apply(&file, 0o400)).cannot("set the attributes of", path)
     }
 
     /// Writes all of `content`, and tells how much that was.
     pub fn write(&mut self, mut file: &File, mut content: impl Read, path: &Path) -> Result<u64> {
+        self.buffer.resize(128 << 10, 0);
         let mut written = 0;
         loop {
             let read = content.read(&mut self.buffer).map_err(damaged)?;
@@ -237,7 +301,7 @@ impl<'a> Tree<'a> {
     }
 
     fn allowed(&self, attributes: Attributes) -> Attributes {
-        match self.owner {
+        self.ids.to_host(match self.owner {
             None => attributes,
             Some(owner) => Attributes {
                 owner,
@@ -245,7 +309,7 @@ impl<'a> Tree<'a> {
                 modified: attributes.modified,
                 xattrs: Vec::new(),
             },
-        }
+        })
     }
 
     /// Whether the entry only deletes. A device does: it is left out, but covers what is below.
@@ -321,8 +385,8 @@ impl<'a> Tree<'a> {
             made => return made.cannot("create", &path),
         }
         let old = fs::statat(&parent.fd, name, AtFlags::SYMLINK_NOFOLLOW).cannot("see", &path)?;
-        let removed = match FileType::from_raw_mode(old.st_mode) {
-            FileType::Directory => std::fs::remove_dir_all(self.path.join(&path)),
+        let removed = match (FileType::from_raw_mode(old.st_mode), &self.path) {
+            (FileType::Directory, Some(root)) => std::fs::remove_dir_all(root.join(&path)),
             _ => fs::unlinkat(&parent.fd, name, AtFlags::empty()).map_err(Into::into),
         };
         removed.cannot("replace", &path)?;

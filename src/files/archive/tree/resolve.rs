@@ -20,10 +20,15 @@ const MAX_LINKS_FOLLOWED: u32 = 40;
 impl Tree<'_> {
     /// The directory and the name of an entry; none for the root itself.
     pub(super) fn locate(&mut self, path: &Path) -> Result<Option<(Rc<Directory>, OsString)>> {
-        let path = contained(path)?;
+        let mut path = contained(path)?;
+        if let Some((from, to)) = &self.renamed {
+            let stray = |_| failure(format!("{path:?} is not below {from:?}"));
+            path = contained(&to.join(path.strip_prefix(from).map_err(stray)?))?;
+        }
         let Some((parent, name)) = split(&path) else {
             return Ok(None);
         };
+        let parent = &*self.prefix.join(parent);
         let directory = match self.recent.take() {
             Some((recent, directory)) if recent == parent => directory,
             _ => self.resolve(parent)?,

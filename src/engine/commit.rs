@@ -1,0 +1,85 @@
+//! Makes an image of a running container, which is frozen only while its changes are copied.
+
+use std::fs::File;
+
+use super::{
+    Engine,
+    container::Container,
+    protocol::{Answer, Reason, Refusal, Reply},
+    update,
+};
+use crate::{
+    cgroup::Controller,
+    files::archive::IdMaps,
+    image::{Base, Changes, Reference},
+    spec::{Failure, Stage},
+};
+
+fn refusal(mut failure: Failure) -> Refusal {
+    let reason = match failure.errno {
+        Some(libc::ENOSPC | libc::EDQUOT) => Reason::StorageFull,
+        Some(_) => Reason::Failed,
+        None => Reason::WrongState,
+    };
+    failure.message.insert_str(0, "cannot commit: ");
+    reason.because(failure.message)
+}
+
+pub async fn commit(engine: &Engine, container: &Container, name: &str) -> Reply {
+    let name = name
+        .parse::<Reference>()
+        .map_err(|why| Reason::Invalid.because(why.to_string()))?;
+    let images = engine.launcher.images();
+    let snapshot = {
+        let _alone = container.alone().await;
+        container.require_running().await?;
+        // Or the next container could have the writable layer before the copy is known to be void.
+        container.resources().keep_from_recycling();
+        let changes = changes(engine, container).await?;
+        let can_freeze = engine.launcher.cgroups().has(Controller::Freezer);
+        let freezes = can_freeze && container.require_thawed(Reason::WrongState).is_ok();
+        if freezes {
+            update::pause(engine, container).await?;
+        }
+        let snapshot = images.snapshot(changes).await;
+        if freezes {
+            update::resume(engine, container).await?;
+        }
+        // Its end removes what was being copied.
+        container.require_running().await?;
+        snapshot.map_err(refusal)?
+    };
+    Ok(Answer::Image(
+        images
+            .commit(snapshot, &name)
+            .await
+            .map_err(refusal)?
+            .into(),
+    ))
+}
+
+async fn changes(engine: &Engine, container: &Container) -> Result<Changes, Refusal> {
+    let (spec, resources) = (container.spec(), container.resources());
+    let refuse =
+        |why| Reason::WrongState.because(format!("cannot commit {}: {why}", container.id()));
+    let base = match (&spec.image, &spec.rootfs) {
+        (Some(_), _) => Base::HeldBy(resources.folder().into()),
+        (None, Some(rootfs)) => Base::Directory(rootfs.clone()),
+        (None, None) => {
+            return Err(refuse(
+                "only a container of an image or a rootfs has a root of its own",
+            ));
+        }
+    };
+    let upper = engine.launcher.writable_layer(resources);
+    let upper = upper.ok_or_else(|| {
+        refuse("its writable layer is in memory (put --dir on ext4, XFS, Btrfs or tmpfs)")
+    })?;
+    let pid = container.machine().status().pid.unwrap_or_default();
+    let ids = async { IdMaps::of_process(File::open(format!("/proc/{pid}"))?).await };
+    let ids = ids
+        .await
+        .map_err(Stage::Running.cannot("read its ids"))
+        .map_err(refusal)?;
+    Ok(Changes { upper, base, ids })
+}

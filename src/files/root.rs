@@ -1,0 +1,132 @@
+//! The root of a container as its processes see it, and archives into and out of that.
+//!
+//! Every path is resolved as if it were the root of the host, so no link leads outside.
+
+use std::{
+    fs::{File, Metadata},
+    io::{self, BufWriter, Read, Write},
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use rustix::{
+    fs::{self, Mode, OFlags, ResolveFlags},
+    io::Errno,
+};
+
+use super::{
+    archive::{self, Budget, Ending, IdMaps, Packer, Tree, Walk},
+    error::{Context, Result, failure},
+    http::Bound,
+    job::{COPIES, Job},
+};
+use crate::spec::Size;
+
+/// A rename anywhere on the host makes the kernel give up on a path with `..` in it.
+const ATTEMPTS: usize = 100;
+
+/// Opens `path` as if `root` were the root of the host.
+pub fn open_in_root(root: &OwnedFd, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+    let how = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+    let open = || fs::openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), how);
+    let mut attempts = (0..ATTEMPTS).map(|_| open());
+    (attempts.find(|opened| !matches!(opened, Err(Errno::AGAIN)))).unwrap_or_else(open)
+}
+
+#[derive(Clone)]
+pub struct Root {
+    pub(super) fd: Arc<OwnedFd>,
+    pub(super) ids: IdMaps,
+}
+
+/// A file of a container, found and not yet read.
+pub struct Found {
+    file: File,
+    pub metadata: Metadata,
+    /// Where it leads, if it is a link.
+    pub link: Option<PathBuf>,
+    /// What it is called in an archive.
+    pub name: PathBuf,
+    ids: IdMaps,
+}
+
+impl Root {
+    /// The caller makes sure afterwards that `pid` was still the container's.
+    pub async fn of_process(pid: i32) -> io::Result<Self> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let process = fs::open(format!("/proc/{pid}"), flags, Mode::empty())?;
+        Ok(Self {
+            fd: fs::openat(&process, "root", flags, Mode::empty())?.into(),
+            ids: IdMaps::of_process(&process).await?,
+        })
+    }
+
+    /// As in Docker, a link at the end is followed only before a final `/` or `/.`, and the latter
+    /// stands for a directory's contents. A missing file fails with `ENOENT` or `ENOTDIR`.
+    pub async fn find(&self, path: &Path) -> Result<Found> {
+        let (Self { fd, ids }, path) = (self.clone(), path.to_owned());
+        let work = move |_: &Job| {
+            let file = open_in_root(&fd, &path, OFlags::PATH | OFlags::NOFOLLOW);
+            let file = File::from(file.cannot("open", &path)?);
+            let metadata = file.metadata().cannot("open", &path)?;
+            if !metadata.is_dir() && archive::is_kernel_file(&file).cannot("open", &path)? {
+                return Err(failure(format!(
+                    "{path:?} is the kernel's (read it with exec)"
+                )));
+            }
+            let link = fs::readlinkat(&file, "", []).ok();
+            Ok(Found {
+                link: link.map(|target| target.to_string_lossy().into_owned().into()),
+                name: name_in_archive(&path).into(),
+                file,
+                metadata,
+                ids,
+            })
+        };
+        COPIES.run(work, |_| {}).await
+    }
+
+    /// Unpacks a tar archive, plain or compressed, into the existing `directory`. Owners are those
+    /// of the archive, as the container counts them. Nothing takes the place of a directory.
+    pub async fn unpack(
+        &self,
+        directory: &Path,
+        input: impl Read + Send + 'static,
+        bound: Bound<Size>,
+    ) -> Result<()> {
+        let (root, directory) = (self.clone(), directory.to_owned());
+        let work = move |job: &Job| {
+            open_in_root(&root.fd, &directory, OFlags::PATH | OFlags::DIRECTORY)
+                .cannot("enter", &directory)?;
+            let (mut content, compressed) = archive::decompress(input)?;
+            let mut budget = Budget::new(bound);
+            let tree = Tree::live(&root.fd, &root.ids, None, &mut budget, job)?;
+            archive::unpack_tar(
+                &mut content,
+                Ending::of(compressed),
+                tree.inside(&directory)?,
+            )
+        };
+        COPIES.run(work, |_| {}).await
+    }
+}
+
+/// What the file at `path` is called in an archive of it.
+pub fn name_in_archive(path: &Path) -> &Path {
+    let is_contents = path.as_os_str().as_encoded_bytes().ends_with(b"/.");
+    let name = path.file_name().filter(|_| !is_contents);
+    name.map_or(Path::new("."), Path::new)
+}
+
+impl Found {
+    /// Writes it, and all below it, as a tar archive.
+    pub async fn pack(self, output: impl Write + Send + 'static) -> Result<()> {
+        let work = move |job: &Job| {
+            let mut packer = Packer::new(BufWriter::with_capacity(64 << 10, output));
+            Walk::new(&mut packer, &self.ids, job).tree(self.file, &self.name)?;
+            packer.finish().cannot("pack", &self.name).map(drop)
+        };
+        COPIES.run(work, |_| {}).await
+    }
+}

@@ -1,0 +1,114 @@
+//! Makes an image of a container's writable layer and what lies below that.
+
+use std::path::{Path, PathBuf};
+
+use super::{
+    Listing, Reference, Settings, install,
+    layout::{self, Addition, Layer, Layout, Record},
+    manifest::{Defaults, MAX_LAYERS},
+    usage,
+};
+use crate::files::{
+    archive::{Budget, IdMaps, Tree, Walk},
+    digest::Digest,
+    error::{Context, Result, failure},
+    job::Job,
+};
+
+/// What a container has written.
+pub struct Changes {
+    /// The upper directory of its overlay.
+    pub upper: PathBuf,
+    pub base: Base,
+    /// Its ids, which the files in `upper` have as the host sees them.
+    pub ids: IdMaps,
+}
+
+pub enum Base {
+    /// The image that the container with this directory holds.
+    HeldBy(PathBuf),
+    /// A plain root, which goes into the new image whole.
+    Directory(PathBuf),
+}
+
+/// A copy of the changes that is not yet in the store. The container may go on.
+pub struct Snapshot {
+    addition: Addition,
+    directory: PathBuf,
+    size_bytes: u64,
+    /// What the copy lies on.
+    below: Record,
+}
+
+fn held_by(container: &Path, layout: &Layout) -> Result<Record> {
+    let record = usage::held_by(container)?.map(|id| layout::read(&layout.record(id)));
+    let record = record.transpose()?.flatten().map(|(record, _)| record);
+    record.ok_or_else(|| failure("the container no longer holds its image"))
+}
+
+impl Snapshot {
+    pub(super) fn take(
+        changes: &Changes,
+        addition: Addition,
+        layout: &Layout,
+        settings: &Settings,
+        job: &Job,
+    ) -> Result<Self> {
+        let (mut below, lower) = match &changes.base {
+            Base::HeldBy(container) => {
+                let record = held_by(container, layout)?;
+                let lower = layout.lower(&record);
+                (record, lower)
+            }
+            Base::Directory(root) => {
+                let (layers, defaults) = (Vec::new(), Defaults::default());
+                (
+                    Record {
+                        layers,
+                        size_bytes: 0,
+                        defaults,
+                    },
+                    vec![root.clone()],
+                )
+            }
+        };
+        // An image that has no room for another layer starts again from one.
+        let flatten = !(1..MAX_LAYERS).contains(&below.layers.len());
+        if flatten {
+            (below.layers, below.size_bytes) = (Vec::new(), 0);
+        }
+        let mut budget = Budget::new(settings.size_bound());
+        budget.spend(below.size_bytes)?;
+        let directory = addition.scratch.directory()?;
+        let mut tree = Tree::layer(&directory, &layout.lower(&below), &mut budget, job)?;
+        Walk::new(&mut tree, &changes.ids, job).layer(&changes.upper, &lower, flatten)?;
+        tree.finish()?;
+        Ok(Self {
+            addition,
+            directory,
+            size_bytes: budget.spent_bytes - below.size_bytes,
+            below,
+        })
+    }
+
+    /// The layer never was an archive, so it has no digest. A random id stands in for one, which
+    /// saves reading it all again.
+    pub(super) fn publish(self, name: &Reference, layout: &Layout) -> Result<Listing> {
+        let (mut record, scratch) = (self.below, &self.addition.scratch);
+        let layer = Layer {
+            chain_id: install::chain(
+                record.layers.last().copied(),
+                Digest::random().cannot("name", &self.directory)?,
+            ),
+            size_bytes: self.size_bytes,
+        };
+        install::commit(&layer, &self.directory, layout, scratch)?;
+        record.layers.push(layer.chain_id);
+        record.size_bytes += layer.size_bytes;
+        let id = Digest::of(format!("commit {}", layer.chain_id));
+        scratch.publish(&layout.record(id), &record)?;
+        let (file, name) = (layout.name(name), layout::Name::new(name, id, id));
+        scratch.publish(&file, &name)?;
+        Ok(Listing::of(name, &record, 0))
+    }
+}

@@ -1,0 +1,176 @@
+//! Writes images as one archive, which is both an OCI layout and what `docker save` gives.
+//!
+//! The store has only the unpacked layers. They are packed anew, so their digests, and with them
+//! the image's id, differ from those that it was pulled with.
+
+use std::{
+    collections::{HashMap, HashSet},
+    io::{BufWriter, Read, Seek, Write},
+    path::Path,
+};
+
+use serde_json::{Value, json};
+
+use super::{
+    Reference,
+    layout::{Layout, Record, Scratch},
+    manifest::ARCHITECTURE,
+    reference::Version,
+};
+use crate::files::{
+    archive::{Attributes, Entry, IdMaps, Kind, Packer, Walk},
+    digest::{Digest, Hashing},
+    error::{Context, Result},
+    job::Job,
+    progress::Action,
+};
+
+const MEDIA: &str = "application/vnd.oci.image";
+
+#[derive(Clone, Copy)]
+struct Blob {
+    digest: Digest,
+    size: u64,
+}
+
+impl Blob {
+    fn path(self) -> String {
+        format!("blobs/sha256/{}", self.digest.hex())
+    }
+
+    fn descriptor(self, kind: &str) -> Value {
+        json!({"mediaType": format!("{MEDIA}.{kind}"), "digest": self.digest, "size": self.size})
+    }
+}
+
+struct Archive<'a, W: Write> {
+    packer: Packer<W>,
+    written: HashSet<Digest>,
+    /// By chain id.
+    layers: HashMap<Digest, Blob>,
+    layout: &'a Layout,
+    scratch: &'a Scratch,
+    job: &'a Job,
+}
+
+pub fn save(
+    images: &[(Reference, Record)],
+    output: impl Write,
+    layout: &Layout,
+    scratch: &Scratch,
+    job: &Job,
+) -> Result<()> {
+    let mut archive = Archive {
+        packer: Packer::new(BufWriter::with_capacity(128 << 10, output)),
+        written: HashSet::new(),
+        layers: HashMap::new(),
+        layout,
+        scratch,
+        job,
+    };
+    archive.document("oci-layout", &json!({"imageLayoutVersion": "1.0.0"}))?;
+    let entries = images
+        .iter()
+        .map(|(name, record)| archive.image(name, record));
+    let (index, list): (Vec<_>, Vec<_>) = entries.collect::<Result<_>>()?;
+    let kind = format!("{MEDIA}.index.v1+json");
+    archive.document(
+        "index.json",
+        &json!({"schemaVersion": 2, "mediaType": kind, "manifests": index}),
+    )?;
+    archive.document("manifest.json", &list.into())?;
+    archive
+        .packer
+        .finish()
+        .cannot("write", "the archive")
+        .map(drop)
+}
+
+impl<W: Write> Archive<'_, W> {
+    /// Gives its entries in OCI's index and in Docker's list.
+    fn image(&mut self, name: &Reference, record: &Record) -> Result<(Value, Value)> {
+        let layers = record.layers.iter().map(|id| self.layer(*id));
+        let layers = layers.collect::<Result<Vec<_>>>()?;
+        let mut defaults = json!(record.defaults);
+        if let Some(fields) = defaults.as_object_mut() {
+            fields.retain(|_, value| !value.is_null());
+        }
+        let diff_ids = Vec::from_iter(layers.iter().map(|layer| layer.digest));
+        let configuration = self.json(&json!({
+            "architecture": ARCHITECTURE, "os": "linux", "config": defaults,
+            "rootfs": {"type": "layers", "diff_ids": diff_ids},
+            "history": vec![json!({"created_by": "sortie image save"}); layers.len()],
+        }))?;
+        let manifest = self.json(&json!({
+            "schemaVersion": 2, "mediaType": format!("{MEDIA}.manifest.v1+json"),
+            "config": configuration.descriptor("config.v1+json"),
+            "layers": Vec::from_iter(layers.iter().map(|layer| layer.descriptor("layer.v1.tar"))),
+        }))?;
+        let tag = matches!(name.version, Version::Tag(_)).then(|| name.to_string());
+        let mut in_index = manifest.descriptor("manifest.v1+json");
+        if let Some(tag) = &tag {
+            in_index["annotations"] =
+                json!({"io.containerd.image.name": tag, "org.opencontainers.image.ref.name": tag});
+        }
+        let in_list = json!({
+            "Config": configuration.path(), "RepoTags": Vec::from_iter(tag),
+            "Layers": Vec::from_iter(layers.iter().map(|layer| layer.path())),
+        });
+        Ok((in_index, in_list))
+    }
+
+    /// A layer's name in the archive is its digest, so it goes through a file first.
+    fn layer(&mut self, chain_id: Digest) -> Result<Blob> {
+        if let Some(known) = self.layers.get(&chain_id) {
+            return Ok(*known);
+        }
+        let (meter, place) = (
+            self.job.meter(format!("layer {}", chain_id.short())),
+            &self.scratch.path,
+        );
+        let mut file = tempfile::tempfile_in(place).cannot("write in", place)?;
+        let mut packer = Packer::new(BufWriter::with_capacity(128 << 10, Hashing::new(&file)));
+        let ids = IdMaps::own_as_root();
+        Walk::new(&mut packer, &ids, self.job).layer(&self.layout.layer(chain_id), &[], false)?;
+        let digest = packer
+            .finish()
+            .cannot("write in", place)?
+            .into_parts()
+            .0
+            .digest();
+        let size = file.stream_position().cannot("read in", place)?;
+        file.rewind().cannot("read in", place)?;
+        meter.begin(Action::Copying, Some(size));
+        let blob = self.blob(Blob { digest, size }, meter.reader(file))?;
+        meter.begin(Action::Done, None);
+        self.layers.insert(chain_id, blob);
+        Ok(blob)
+    }
+
+    fn json(&mut self, value: &Value) -> Result<Blob> {
+        let text = value.to_string();
+        let (digest, size) = (Digest::of(&text), text.len() as u64);
+        self.blob(Blob { digest, size }, text.as_bytes())
+    }
+
+    fn blob(&mut self, blob: Blob, content: impl Read) -> Result<Blob> {
+        if self.written.insert(blob.digest) {
+            self.file(&blob.path(), blob.size, content)?;
+        }
+        Ok(blob)
+    }
+
+    fn document(&mut self, name: &str, value: &Value) -> Result<()> {
+        let text = value.to_string();
+        self.file(name, text.len() as u64, text.as_bytes())
+    }
+
+    fn file(&mut self, name: &str, size: u64, content: impl Read) -> Result<()> {
+        let entry = Entry {
+            path: Path::new(name).into(),
+            kind: Kind::File { size },
+            attributes: Attributes::with_mode(0o644),
+        };
+        self.packer.add(&entry, content)
+    }
+}
