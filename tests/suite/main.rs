@@ -47,5 +47,6 @@ mod secrets;
 mod server;
 mod signals;
 mod snapshots;
+mod sweeps;
 mod systemd;
 mod userns;

@@ -9,15 +9,14 @@ use std::{
 };
 
 use indicatif::ProgressBar;
-use serde::de::DeserializeOwned;
-use serde_json::Value;
 use tokio::sync::mpsc;
 
+use super::template::Template;
 use crate::{
-    cli::{Error, Result, flags::here},
+    cli::{Error, Result},
     ring::Fd,
     spec::{
-        Id, Spec, SpecError, from_json,
+        Id, Spec, SpecError,
         text::{Line, Splitter},
     },
 };
@@ -58,10 +57,11 @@ pub struct Input {
     file: File,
     /// None for a pipe.
     size: Option<u64>,
+    template: Template,
 }
 
 impl Input {
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path, template: Template) -> Result<Self> {
         let open = || {
             let file = match path == Path::new("-") {
                 true => io::stdin().as_fd().try_clone_to_owned()?.into(),
@@ -72,7 +72,12 @@ impl Input {
                 return Err(io::Error::from_raw_os_error(libc::EISDIR));
             }
             let (path, size) = (path.into(), about.is_file().then_some(about.len()));
-            Ok(Self { path, file, size })
+            Ok(Self {
+                path,
+                file,
+                size,
+                template,
+            })
         };
         open().map_err(|error| cannot_read(path, error))
     }
@@ -85,8 +90,11 @@ impl Input {
     }
 
     async fn read(self, jobs: mpsc::Sender<Result<Job>>, bar: ProgressBar) -> Option<()> {
-        let (file, base) = (Fd::from(std::os::fd::OwnedFd::from(self.file)), here());
+        let file = Fd::from(std::os::fd::OwnedFd::from(self.file));
         let mut splitter = Splitter::new(Spec::MAX_BYTES);
+        if self.template.is_sweep() {
+            splitter.keep_spaces();
+        }
         let (mut bytes, mut newlines, mut count) = (0, 0, 0);
         loop {
             let piece = match file.read(READ_BYTES).await {
@@ -104,7 +112,7 @@ impl Input {
             }
             while let Some(line) = splitter.next_line() {
                 count += 1;
-                jobs.send(Ok(job(line, &base))).await.ok()?;
+                jobs.send(Ok(job(line, &self.template))).await.ok()?;
             }
             if piece.is_empty() {
                 bar.set_length(count);
@@ -118,21 +126,15 @@ fn cannot_read(path: &Path, error: io::Error) -> Error {
     Error::io(format_args!("cannot read {path:?}"), error)
 }
 
-fn job(Line { number, text }: Line, base: &Path) -> Job {
+fn job(Line { number, text }: Line, template: &Template) -> Job {
     let bytes = text.as_ref().map_or(0, String::len);
-    let spec = text.clone().and_then(|text| parse(&text, base));
+    let spec = text.clone().and_then(|text| template.spec(&text, number));
     let (id, spec) = match spec {
-        Ok(spec) => (spec.id.clone(), Ok(spec)),
+        Ok(spec) => (spec.id.clone(), Ok(spec.into())),
         Err(reason) => {
-            // What can be read of it still says which result is its own, and who waits for it.
-            let fields = text.and_then(|text| from_json(text.as_bytes()));
-            let fields: Value = fields.unwrap_or_default();
-            let family = Spec {
-                parent: field(&fields, "parent"),
-                essential: field(&fields, "essential").unwrap_or(false),
-                ..Spec::default()
-            };
-            (field(&fields, "id"), Err(Invalid { reason, family }.into()))
+            let text = text.ok().filter(|_| !template.is_sweep());
+            let mut family = Spec::outline(&text.unwrap_or_default());
+            (family.id.take(), Err(Invalid { reason, family }.into()))
         }
     };
     Job {
@@ -141,20 +143,4 @@ fn job(Line { number, text }: Line, base: &Path) -> Job {
         spec,
         bytes,
     }
-}
-
-fn field<T: DeserializeOwned>(fields: &Value, name: &str) -> Option<T> {
-    T::deserialize(&fields[name]).ok()
-}
-
-fn parse(text: &str, base: &Path) -> std::result::Result<Arc<Spec>, SpecError> {
-    if text.starts_with('[') || text == "{" {
-        let reason =
-            "a batch has one whole JSON object on each line; jq -c '.[]' makes that of a list";
-        return Err(SpecError(reason.into()));
-    }
-    let mut spec: Spec = from_json(text.as_bytes())?;
-    spec.make_absolute(base);
-    spec.validate()?;
-    Ok(spec.into())
 }

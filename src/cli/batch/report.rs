@@ -1,7 +1,8 @@
 //! Prints statuses and progress, and keeps the score.
 
 use std::{
-    io::{self, IsTerminal, Write},
+    io::{self, IsTerminal},
+    path::Path,
     process::ExitCode,
     sync::mpsc,
     thread,
@@ -9,9 +10,9 @@ use std::{
 };
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
-use serde::Serialize;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
+use super::writer::{Format, Message, Writer};
 use crate::{
     cli::{Error, Result, error::warn, outcome},
     spec::{Outcome, Status, Stopper},
@@ -24,16 +25,10 @@ const MOST_WARNINGS: u64 = 10;
 /// holds the batch back instead of filling its memory.
 pub type Slot = OwnedSemaphorePermit;
 
-#[derive(Serialize)]
-struct Numbered<'a> {
-    #[serde(flatten)]
-    status: &'a Status,
-    line: u64,
-}
-
 pub struct Report {
     pub bar: ProgressBar,
-    lines: mpsc::Sender<(Vec<u8>, Option<Slot>)>,
+    lines: mpsc::Sender<Message>,
+    keeps_order: bool,
     failed: u64,
     invalid: u64,
     warnings: u64,
@@ -42,29 +37,42 @@ pub struct Report {
 impl Report {
     /// The writer ends after the report is dropped, or at its first error. It has a thread, so
     /// that a reader who has stopped reading cannot keep a signal from being handled.
-    pub fn start(quiet: bool) -> Result<(Self, oneshot::Receiver<Result>)> {
+    pub fn start(
+        quiet: bool,
+        format: Format,
+        directory: &Path,
+    ) -> Result<(Self, oneshot::Receiver<Result>)> {
         let bar = progress_bar(quiet);
         let (lines, queue) = mpsc::channel();
-        let shown = bar.clone();
+        let writer = Writer::new(format, bar.clone(), directory);
         let report = Self {
             bar,
             lines,
+            keeps_order: format.keep_order,
             failed: 0,
             invalid: 0,
             warnings: 0,
         };
         let (done, written) = oneshot::channel();
-        let write = move || done.send(write_lines(&queue, &shown).map_err(Error::output));
+        let write = move || done.send(writer.run(&queue).map_err(Error::output));
         thread::Builder::new().spawn(write).map_err(Error::thread)?;
         Ok((report, written))
     }
 
-    pub fn status(&mut self, line: u64, status: &Status, slot: Option<Slot>) {
-        self.failed += u64::from(!succeeded(status));
-        let status = &*status.redacted();
-        let mut bytes = serde_json::to_vec(&Numbered { status, line }).unwrap_or_default();
-        bytes.push(b'\n');
-        let _ = self.lines.send((bytes, slot));
+    /// For each line as it is read.
+    pub fn expect(&self, line: u64) {
+        if self.keeps_order {
+            let _ = self.lines.send(Message::Expected(line));
+        }
+    }
+
+    pub fn failures(&self) -> u64 {
+        self.failed
+    }
+
+    pub fn status(&mut self, line: u64, status: Box<Status>, slot: Option<Slot>) {
+        self.failed += u64::from(!succeeded(&status));
+        let _ = self.lines.send(Message::Result(line, status, slot));
         self.bar.inc(1);
         if self.failed > 0 && !self.bar.is_hidden() {
             self.bar.set_message(format!(", {} failed", self.failed));
@@ -121,20 +129,4 @@ fn progress_bar(quiet: bool) -> ProgressBar {
         }
     });
     bar.with_style(style).with_finish(ProgressFinish::Abandon)
-}
-
-fn write_lines(
-    queue: &mpsc::Receiver<(Vec<u8>, Option<Slot>)>,
-    bar: &ProgressBar,
-) -> io::Result<()> {
-    let shares_the_screen = io::stdout().is_terminal();
-    while let Ok(first) = queue.recv() {
-        let waiting: (Vec<_>, Vec<_>) = [first].into_iter().chain(queue.try_iter()).unzip();
-        let write = || io::stdout().write_all(&waiting.0.concat());
-        match shares_the_screen {
-            true => bar.suspend(write)?,
-            false => write()?,
-        }
-    }
-    Ok(())
 }

@@ -8,9 +8,10 @@ use super::{
     input::Job,
     pins::Pins,
     report::{Report, Slot},
+    unnamed::Unnamed,
 };
 use crate::{
-    cli::{Result, sweep},
+    cli::{Error, Result, sweep},
     engine::protocol::{Command, Reason, Refusal},
     journal::Lookup,
     spec::{Failure, Id, Outcome, Spec, Stage, Status, Timestamp},
@@ -49,7 +50,8 @@ pub struct Running {
     closed: bool,
     /// Nor is anything sent to another engine.
     stopping: bool,
-    warned_of_no_id: bool,
+    /// Read for the first line that is resumed without an id.
+    unnamed: Option<Unnamed>,
 }
 
 impl Running {
@@ -63,7 +65,7 @@ impl Running {
             live: HashMap::new(),
             closed: false,
             stopping: false,
-            warned_of_no_id: false,
+            unnamed: None,
         }
     }
 
@@ -115,11 +117,10 @@ impl Running {
                 return Ok(());
             }
         };
-        if self.policy.resume && spec.id.is_none() && !self.warned_of_no_id {
-            self.warned_of_no_id = true;
-            let message = format!("line {line}: --resume runs every line that has no id again");
-            self.report.warn(&message);
-        }
+        let id = match self.policy.resume && spec.id.is_none() {
+            true => self.earlier_id(&spec).await?.unwrap_or(id),
+            false => id,
+        };
         let directory = &self.engines.setup.directory;
         let parent = spec.parent.as_ref().and_then(|id| self.live.get(id));
         let case = Case {
@@ -138,10 +139,22 @@ impl Running {
             Verdict::Refuse(reason) => self.invalid(line, id, spec, &reason, slot),
             Verdict::Print(status) => {
                 self.end_parent_if_essential(&spec);
-                self.report.status(line, &status, slot);
+                self.report.status(line, status, slot);
             }
         }
         Ok(())
+    }
+
+    async fn earlier_id(&mut self, spec: &Spec) -> Result<Option<Id>> {
+        if self.unnamed.is_none() {
+            let (directory, began) = (self.engines.setup.directory.clone(), self.began);
+            let is_pinned = self.pins.is_some();
+            let read =
+                tokio::task::spawn_blocking(move || Unnamed::read(&directory, began, is_pinned));
+            let read = read.await.map_err(Into::into).flatten();
+            self.unnamed = Some(read.map_err(|error| Error::io("cannot read the results", error))?);
+        }
+        Ok(self.unnamed.as_mut().and_then(|unnamed| unnamed.take(spec)))
     }
 
     /// For a line that does not run. Its siblings would wait for ever.
@@ -208,14 +221,14 @@ impl Running {
         }
         self.report.count_invalid(&failure.message);
         self.report
-            .status(line, &Status::refused(id, spec, failure), slot);
+            .status(line, Status::refused(id, spec, failure).into(), slot);
     }
 
     pub async fn handle(&mut self, event: Event) -> Result {
         match event {
             Event::Settled(status) => {
                 if let Some(job) = self.take(&status.id) {
-                    self.report.status(job.line, &status, job.slot);
+                    self.report.status(job.line, status, job.slot);
                 }
             }
             Event::Refused(id, refusal) => return self.refused(id, refusal).await,
@@ -246,7 +259,7 @@ impl Running {
                 self.end_parent_if_essential(&spec);
                 let failure = Failure::new(Stage::Queued, refusal.message);
                 self.report
-                    .status(line, &Status::refused(id, spec, failure), slot);
+                    .status(line, Status::refused(id, spec, failure).into(), slot);
             }
         }
         Ok(())
@@ -277,7 +290,7 @@ impl Running {
                     }
                 }
             };
-            self.report.status(job.line, &status, job.slot);
+            self.report.status(job.line, status.into(), job.slot);
         }
         self.engines.remove(engine);
     }
@@ -295,6 +308,15 @@ impl Running {
             self.stop_if_spent(id);
         }
         Some(job)
+    }
+
+    /// Stops the parents whose essential child will not come any more.
+    pub fn abandon_teams(&self) {
+        let waiting = self
+            .live
+            .iter()
+            .filter(|(_, job)| job.team == Team::Forming);
+        waiting.for_each(|(id, _)| self.stop_one(id));
     }
 
     /// The input has ended.

@@ -1,0 +1,50 @@
+//! For `--resume`: finds the record of a line that has no id, by its spec.
+
+use std::collections::HashMap;
+
+use crate::{
+    files::digest::Digest,
+    journal::{Directory, Lookup},
+    spec::{Id, Spec, Timestamp},
+};
+
+/// The results of earlier lines without an id. Each stands for one line only, so that a line that
+/// is given ten times has run ten times in the end.
+pub struct Unnamed {
+    /// The latest last.
+    by_spec: HashMap<Digest, Vec<(Timestamp, Id)>>,
+    is_pinned: bool,
+}
+
+impl Unnamed {
+    /// Reads every result in the directory. Blocks.
+    pub fn read(directory: &Directory, began: Timestamp, is_pinned: bool) -> std::io::Result<Self> {
+        let mut all = Self {
+            by_spec: HashMap::new(),
+            is_pinned,
+        };
+        for id in directory.ids()? {
+            if let Lookup::Finished(record) = directory.lookup(&id)?
+                && record.first_spec().id.is_none()
+                && !record.status.is_queued_since(began)
+                && let Some(queued) = record.status.times.values().next()
+            {
+                let key = all.key(record.first_spec());
+                all.by_spec.entry(key).or_default().push((*queued, id));
+            }
+        }
+        all.by_spec.values_mut().for_each(|records| records.sort());
+        Ok(all)
+    }
+
+    pub fn take(&mut self, spec: &Spec) -> Option<Id> {
+        let key = self.key(spec);
+        Some(self.by_spec.get_mut(&key)?.pop()?.1)
+    }
+
+    fn key(&self, spec: &Spec) -> Digest {
+        let mut spec = spec.clone();
+        (spec.limits.cpuset_cpus).take_if(|cpus| self.is_pinned && cpus.parse::<usize>().is_ok());
+        Digest::of(serde_json::to_vec(&spec).unwrap_or_default())
+    }
+}
