@@ -60,6 +60,12 @@ pub enum Invocation {
     Compare(Launches),
     /// Many containers that are all due at the same moment
     Burst(Launches),
+    /// Jobs that print an inline file, each in one POST /v1/run
+    Call(Common),
+    /// The time to start a job with blobs of several sizes
+    Blob(Common),
+    /// From a commit of 100 MiB to the first start from it, against cp -a
+    Commit(Common),
     /// What thousands of live containers cost, and how fast they are recovered and killed
     Density(Common),
     /// How long it takes to kill many live containers and to clean up after them

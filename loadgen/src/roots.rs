@@ -102,7 +102,7 @@ impl Roots {
 
     /// The task as a line for `sortie batch` or a body for the API.
     pub fn spec(&self, task: &Task) -> Result<Vec<u8>> {
-        let mut spec = task.fields.clone();
+        let mut spec = serde_json::Map::new();
         let mut set = |field: &str, value: Value| drop(spec.insert(field.into(), value));
         set("id", json!(task.id));
         if let Some((field, root)) = self.root(task)? {
@@ -119,6 +119,7 @@ impl Roots {
                 set("seccomp", json!("unconfined"));
             }
         }
+        spec.extend(task.fields.clone());
         Ok(serde_json::to_vec(&spec)?)
     }
 
@@ -181,7 +182,7 @@ fn install_busybox(rootfs: &Path) -> Result<()> {
         fs::create_dir_all(rootfs.join(dir))?;
     }
     fs::copy(BUSYBOX, rootfs.join("bin/busybox"))?;
-    for applet in ["dd", "sh", "sleep", "true", "yes"] {
+    for applet in ["cat", "cp", "dd", "sh", "sleep", "tail", "true", "yes"] {
         symlink("busybox", rootfs.join("bin").join(applet))?;
     }
     Ok(())

@@ -39,6 +39,9 @@ impl Settings {
             Invocation::Churn(it) => Self::with_defaults(Scenario::Churn, it.common, it.work)?,
             Invocation::Compare(it) => Self::with_defaults(Scenario::Compare, it.common, it.work)?,
             Invocation::Burst(it) => Self::with_defaults(Scenario::Burst, it.common, it.work)?,
+            Invocation::Call(common) => plain(Scenario::Call, common)?,
+            Invocation::Blob(common) => plain(Scenario::Blob, common)?,
+            Invocation::Commit(common) => plain(Scenario::Commit, common)?,
             Invocation::Density(common) => plain(Scenario::Density, common)?,
             Invocation::Kill(common) => plain(Scenario::Kill, common)?,
             Invocation::Oom(common) => plain(Scenario::Oom, common)?,
@@ -61,7 +64,10 @@ impl Settings {
         let (count, time) = match (common.count, common.time, scenario) {
             (count, Some(_), Scenario::Density) => (count.unwrap_or(5000), common.time),
             (count, _, Scenario::Kill) => (count.unwrap_or(2000), None),
-            (None, None, Scenario::Churn) => (MAX_COUNT, Some(Duration::from_secs(10))),
+            (None, None, Scenario::Blob) => (200, None),
+            (None, None, Scenario::Churn | Scenario::Call) => {
+                (MAX_COUNT, Some(Duration::from_secs(10)))
+            }
             (None, None, Scenario::Compare) => (MAX_COUNT, Some(Duration::from_secs(3))),
             (None, None, Scenario::Burst | Scenario::Oom | Scenario::Output) => (1000, None),
             (None, None, _) => (5000, None),
@@ -110,7 +116,7 @@ impl Settings {
     fn sweep(&self) -> Vec<Case> {
         let usual_concurrency = match self.scenario {
             Scenario::Burst => 1000,
-            Scenario::Output => 1,
+            Scenario::Output | Scenario::Blob | Scenario::Commit => 1,
             _ => 16,
         };
         let rates: Vec<_> = self.common.rate.iter().copied().map(Some).collect();
@@ -169,7 +175,7 @@ impl Settings {
         let usual: &[Root] = match self.scenario {
             Scenario::Churn | Scenario::Compare | Scenario::Burst => &[Root::Bundle],
             Scenario::Soak => &[Root::Host, Root::Rootfs, Root::Image],
-            Scenario::Kill => &[Root::Image],
+            Scenario::Kill | Scenario::Call | Scenario::Blob | Scenario::Commit => &[Root::Image],
             _ => &[Root::Rootfs],
         };
         let usual: Vec<_> = usual.iter().copied().map(Job::usual).collect();
@@ -189,6 +195,9 @@ impl Settings {
             Via::Batch if open_to_all || self.scenario == Scenario::Oom => {}
             Via::Run if open_to_all => {}
             Via::Floor if self.scenario == Scenario::Kill => {}
+            Via::Runtime(program) if self.scenario == Scenario::Call => {
+                return self.find_runtime(program).map(drop);
+            }
             via if !open_to_all => bail!("{name} cannot run via {via}: use --via server"),
             Via::Runtime(program) => drop(self.find_runtime(program)?),
             _ => ensure!(

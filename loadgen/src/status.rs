@@ -22,9 +22,16 @@ pub struct Status {
     pub oom: Option<Oom>,
     pub stdout_path: Option<PathBuf>,
     pub stderr_path: Option<PathBuf>,
+    /// In the answer to a call.
+    pub stdout: Option<Text>,
     pub output_complete: bool,
     pub addresses: Vec<String>,
     pub times: Times,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Text {
+    pub text: String,
 }
 
 #[derive(Debug, Default, Deserialize)]

@@ -251,9 +251,7 @@ impl Bench<'_> {
             self.problem(format!("stopping the launcher: {error:#}"));
         }
         if own {
-            let faults = self.settings.scenario.injects_faults();
-            let remains =
-                async || [before.added_since(), leaks::undeleted(sortie_dir, faults)].concat();
+            let remains = async || [before.added_since(), leaks::undeleted(sortie_dir)].concat();
             left.extend(host::until_none(linger, remains).await);
             left.extend(self.fixtures.leaks().await);
             kill_leftovers();

@@ -102,6 +102,21 @@ fn assert_positive(trial: &Value, figures: &[&str]) {
 }
 
 #[test]
+fn calls_blobs_and_commits_are_checked_and_measured() {
+    for (arguments, figure) in [
+        ("call -n 20", "launches_per_second"),
+        ("blob -n 2", "ms_to_running_64_to_2_mib"),
+        ("commit --rounds 1", "commit_to_cp"),
+    ] {
+        let trials = Run::new(arguments).exits(0).trials();
+        assert!(
+            trials[0]["figures"][figure].as_f64() > Some(0.0),
+            "{arguments}"
+        );
+    }
+}
+
+#[test]
 fn churn_gets_every_kind_of_job_its_own_code_and_output() {
     let jobs = "bundle,bundle:seccomp,host,rootfs:unconfined,image,images";
     let run = Run::new(&format!(

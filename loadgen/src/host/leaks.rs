@@ -61,19 +61,15 @@ pub fn container_descriptors(launcher: &[Process], dir: &Path) -> Vec<String> {
     launcher.iter().flat_map(of).collect()
 }
 
-/// What a sortie that has ended should have deleted from its directory. A removal that a fault
-/// has broken off is finished by the next server, so after `faults` the trash does not count.
-pub fn undeleted(dir: &Path, faults: bool) -> Vec<String> {
+/// What a sortie that has ended should have deleted from its directory.
+pub fn undeleted(dir: &Path) -> Vec<String> {
     let entries = |folder| {
         fs::read_dir(dir.join(folder))
             .into_iter()
             .flatten()
             .flatten()
     };
-    let left = ["engines"]
-        .into_iter()
-        .chain((!faults).then_some("trash"))
-        .flat_map(entries);
+    let left = ["engines", "trash"].into_iter().flat_map(entries);
     left.map(|entry| format!("folder {}", entry.path().display()))
         .collect()
 }

@@ -174,6 +174,17 @@ impl Server {
         self.launch(id, spec, "?wait=finished").await?.status()
     }
 
+    /// Runs a container that leaves no record.
+    pub async fn call(&self, spec: Bytes) -> Result<Status> {
+        parse(&self.send(Method::POST, "/v1/run", spec).await?)
+    }
+
+    /// Gives the blob's digest.
+    pub async fn upload(&self, content: Bytes) -> Result<Value> {
+        let answer: Value = parse(&self.send(Method::POST, "/v1/blobs", content).await?)?;
+        Ok(answer["blob"].clone())
+    }
+
     /// Goes on waiting past an overdue cleanup.
     pub async fn finished(&self, id: &str) -> Result<Status> {
         loop {

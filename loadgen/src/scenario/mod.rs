@@ -1,5 +1,7 @@
 //! The loads.
 
+mod calls;
+mod commit;
 mod density;
 mod episodes;
 mod faults;
@@ -28,6 +30,9 @@ pub enum Scenario {
     Churn,
     Compare,
     Burst,
+    Call,
+    Blob,
+    Commit,
     Density,
     Kill,
     Output,
@@ -53,7 +58,10 @@ impl Scenario {
 
     /// Whether it is one unbroken stream of launches, so that a rate means something.
     pub fn is_sustained(self) -> bool {
-        !matches!(self, Self::Density | Self::Kill | Self::Output)
+        !matches!(
+            self,
+            Self::Density | Self::Kill | Self::Output | Self::Blob | Self::Commit
+        )
     }
 
     /// Density measures an idle server, which must not be kept busy with questions.
@@ -75,6 +83,9 @@ impl Scenario {
                 let hungry = |_| Task::hungry(bench.new_id(), bench.job());
                 stream(bench, &pace, hungry, &bench.recorder).await
             }
+            Self::Call => calls::inline(bench).await,
+            Self::Blob => calls::blobs(bench).await,
+            Self::Commit => commit::run(bench).await,
             Self::Density => density::run(bench).await,
             Self::Kill => kill::run(bench).await,
             Self::Output => output::run(bench).await,
