@@ -15,6 +15,7 @@ mod calls;
 mod cgroups;
 mod destroy;
 mod doctor;
+mod examples;
 mod exec;
 mod files;
 mod hung_paths;

@@ -11,11 +11,16 @@ const MARK: &str = "\u{1e}";
 fn pages() -> Vec<(PathBuf, String)> {
     let docs = fs::read_dir(format!("{REPOSITORY}/docs")).unwrap();
     let paths = docs.map(|entry| entry.unwrap().path());
-    let paths = paths.chain([format!("{REPOSITORY}/README.md").into()]);
+    let others = ["README.md", "CHANGELOG.md", "examples/README.md"];
+    let paths = paths.chain(others.map(|name| format!("{REPOSITORY}/{name}").into()));
     let pages = paths.filter(|path| path.extension().is_some_and(|it| it == "md"));
     pages
         .map(|path| (path.clone(), fs::read_to_string(path).unwrap()))
         .collect()
+}
+
+fn is_unfinished(command: &str) -> bool {
+    command.ends_with(['\\', '|']) || shlex::split(command).is_none()
 }
 
 /// Each command of the `console` blocks, with the output that is shown for it.
@@ -25,7 +30,7 @@ fn examples(page: &str) -> Vec<(String, String)> {
     let mut found: Vec<(String, String)> = Vec::new();
     for line in lines {
         match (line.strip_prefix("$ "), found.last_mut()) {
-            (None, Some((command, _))) if command.ends_with(['\\', '|']) => {
+            (None, Some((command, _))) if is_unfinished(command) => {
                 *command += &format!("\n{line}")
             }
             (None, Some((_, shown))) => *shown += &format!("{line}\n"),

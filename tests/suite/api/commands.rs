@@ -179,9 +179,8 @@ fn the_example_scheduler_runs_each_job_once_whatever_is_killed() {
         spec
     };
     let jobs = rig.batch_file(&(0..20).map(job).collect::<Vec<_>>());
-    let mut command = rig.command("python3");
-    let program = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/scheduler.py");
-    command.args([program, &server.socket, "4", &jobs]);
+    let mut command = crate::examples::example(&rig, "scheduler.py");
+    command.args([&server.socket, "4", &jobs]);
     let first = command.start();
     wait_until("four waiting jobs", || {
         shared.read("starts") == Some("\n".repeat(12))

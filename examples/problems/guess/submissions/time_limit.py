@@ -1,0 +1,2 @@
+# Both wait for the other.
+input()

@@ -1,0 +1,3 @@
+n = int(input())
+table = b"x" * (1000 * n)
+print(n * (n + 1) // 2)

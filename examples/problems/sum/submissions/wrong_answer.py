@@ -1,0 +1,2 @@
+n = int(input())
+print(n * (n + 1) // 2 % 2**32)
