@@ -15,12 +15,14 @@ import ray
 
 import judge
 
+TRANSIENT = (httpx.TransportError, judge.ServerError)
 
-@ray.remote(max_retries=100, retry_exceptions=[httpx.TransportError], scheduling_strategy="SPREAD")
+
+@ray.remote
 def judge_here(problem: judge.Json, suffix: str, source: str) -> tuple[str, judge.Result]:
     try:
         result = judge.judge(judge.Sortie(), problem, suffix, source)
-    except httpx.TransportError:
+    except TRANSIENT:
         # A server that restarts must not use up all the attempts meanwhile.
         time.sleep(1)
         raise
@@ -32,7 +34,8 @@ def main(folder: Path, submissions: list[Path]) -> None:
     # The tasks bring the judge's code along, so the nodes need only Ray and httpx.
     ray.cloudpickle.register_pickle_by_value(judge)
     problem = ray.put(judge.load(folder))
-    pending = {judge_here.remote(problem, file.suffix, judge.read(file)): file for file in submissions}
+    task = judge_here.options(max_retries=30, retry_exceptions=TRANSIENT, scheduling_strategy="SPREAD")
+    pending = {task.remote(problem, file.suffix, judge.read(file)): file for file in submissions}
     while pending:
         [done], _ = ray.wait(list(pending))
         node, result = ray.get(done)

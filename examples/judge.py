@@ -40,6 +40,7 @@ VERDICTS = {
     "cpu_time_exceeded": "time_limit",
     "out_of_memory": "memory_limit",
     "output_exceeded": "output_limit",
+    "disk_exceeded": "output_limit",
 }
 
 
@@ -54,6 +55,10 @@ class BlobMissingError(Exception):
     """The store has dropped a blob to make room."""
 
 
+class ServerError(Exception):
+    """The server has lost the job or its output, which says nothing about the submission."""
+
+
 class Sortie:
     def __init__(self) -> None:
         socket = Path(os.environ.get("SORTIE_DIR", "/var/lib/sortie"), "sortie.sock")
@@ -66,8 +71,10 @@ class Sortie:
         answer: Json = response.json()
         if response.is_success:
             return answer
-        error = BlobMissingError if answer["error"]["code"] == "blob_missing" else RuntimeError
-        raise error(answer["error"]["message"])
+        error = answer["error"]
+        if error["code"] == "blob_missing":
+            raise BlobMissingError(error["message"])
+        raise (ServerError if response.is_server_error else ValueError)(error["message"])
 
     def run(self, request: Json) -> Json:
         return self.post("/v1/run", json.dumps(request).encode())
@@ -90,8 +97,8 @@ def job(command: str, files: list[Json], seconds: float, memory: str) -> Json:
 
 
 def failure(status: Json) -> str | None:
-    if status["outcome"] in ("start_failed", "lost", "stopped"):
-        raise RuntimeError(f"sortie could not run it: {status['error']}")
+    if status["outcome"] in ("start_failed", "lost", "stopped") or (status["error"] or {}).get("stage") == "output":
+        raise ServerError(f"sortie could not run it: {status['outcome']}, {status['error']}")
     return VERDICTS.get(status["outcome"], None if status["exit_code"] == 0 else "runtime_error")
 
 
@@ -113,9 +120,9 @@ def run_interactive(sortie: Sortie, solution: Json, test: Json, interactor: str)
         "pipes": [{"from": "solution", "to": "checker"}, {"from": "checker", "to": "solution"}],
     })  # fmt: skip
     status = answer["containers"]["solution"]
-    rejected = failure(answer["containers"]["checker"]) and "wrong_answer"
+    own, rejected = failure(status), failure(answer["containers"]["checker"]) and "wrong_answer"
     # Whoever ends second may only be failing of the other's end.
-    return result(rejected or failure(status) if answer["ended"][0] == "checker" else failure(status) or rejected, status)
+    return result(own or rejected if answer["ended"][0] == "solution" else rejected or own, status)
 
 
 def judge(sortie: Sortie, problem: Json, suffix: str, source: str) -> Result:

@@ -1,6 +1,8 @@
 //! The programs in `examples/`, with real compilers and a real Ray.
 
-use std::{collections::BTreeSet, fs, os::unix::process::CommandExt, process::Command};
+use std::{
+    collections::BTreeSet, fs, os::unix::process::CommandExt, process::Command, sync::LazyLock,
+};
 
 use rustix::process::{Pid, Signal, kill_process_group};
 
@@ -8,12 +10,14 @@ use crate::harness::*;
 
 const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples");
 /// `scripts/test` installs it.
-const PYTHON: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/python/bin");
+pub const PYTHON: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/python/bin");
 
 fn python(rig: &Rig, program: &str) -> Command {
     let mut command = rig.command(format!("{PYTHON}/{program}"));
     command.env("PYTHONPYCACHEPREFIX", format!("{PYTHON}/../cache"));
+    static TOKEN: LazyLock<String> = LazyLock::new(|| format!("{:032x}", fastrand::u128(..)));
     command
+        .env("RAY_AUTH_TOKEN", &*TOKEN)
         .env("RAY_USAGE_STATS_ENABLED", "0")
         .env("NO_PROXY", "*");
     command

@@ -169,6 +169,7 @@ fn waits_logs_and_events_outlast_a_restart_of_the_front() {
 
 #[test]
 fn the_example_scheduler_runs_each_job_once_whatever_is_killed() {
+    needs!(&format!("{}/python", crate::examples::PYTHON));
     needs!("python3");
     let rig = Rig::new();
     let (mut server, shared) = (rig.serve(&[]), Shared::new(&rig));
