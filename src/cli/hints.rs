@@ -42,7 +42,7 @@ const FROM_DOCKER: [(&[&str], &str); 22] = [
     (&["--privileged"], "use --cap-add, --device and --seccomp"),
     (&["--security-opt"], "use --seccomp"),
     (&["--shm-size"], "use --tmpfs /dev/shm:size=SIZE"),
-    (&["--ip", "--ipc", "--pid", "--uts"], NO_EQUIVALENT),
+    (&["--ipc", "--pid", "--uts"], NO_EQUIVALENT),
 ];
 
 /// Clap suggests any name that is somewhat alike, which is passed on only for a slip.

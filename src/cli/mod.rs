@@ -10,6 +10,7 @@ mod flags;
 mod hints;
 mod image;
 mod manual;
+mod network;
 mod outcome;
 mod print;
 mod records;
@@ -68,6 +69,9 @@ enum Command {
     /// Pull, import, save, tag, list and remove images
     #[command(subcommand)]
     Image(image::Image),
+    /// Create, list and remove bridge networks
+    #[command(subcommand)]
+    Network(network::Network),
     /// Run a further command in a running container
     Exec(exec::Exec),
     /// Copy files into or out of a running container
@@ -195,6 +199,7 @@ fn dispatch(command: Command, global: &Global) -> Result<ExitCode> {
         Command::Serve(serve) => serve.run(global),
         Command::Client(command) => command.run(global),
         Command::Image(command) => command.run(global),
+        Command::Network(command) => command.run(global),
         Command::Doctor(command) => command.run(global),
         Command::Completions(command) => command.run(),
         Command::Exec(command) => command.run(global),

@@ -347,6 +347,7 @@ impl Observer for Owner<'_> {
             Acquired::Sandbox(path) => Fact::Sandbox(Some(path)),
             Acquired::Recycled(what) => Fact::Recycled(what),
             Acquired::Addresses(addresses) => Fact::Addresses(addresses),
+            Acquired::Published(ports) => Fact::Published(ports),
         };
         self.1.observe(self.0, fact);
     }

@@ -11,7 +11,7 @@ use crate::{
     journal::Record,
     launch::{Inventory, bundle::Extras},
     lifecycle::{self, Machine},
-    network::Attachment,
+    network::{Attachment, Bridged},
     spawn::Identity,
     spec::{Id, Limit, Signal, Spec, Status, blueprint},
 };
@@ -90,7 +90,14 @@ macro_rules! stored_as_it_is {
 stored_as_it_is!(
     bool, i32, u16, u32, u64, String, PathBuf, Duration, Limit, Signal
 );
-stored_as_it_is!(Lease, Handle, Identity, Box<Attachment>, Arc<Extras>);
+stored_as_it_is!(
+    Lease,
+    Handle,
+    Identity,
+    Box<Attachment>,
+    Box<Bridged>,
+    Arc<Extras>
+);
 
 impl<T: Convert<U>, U> Convert<Option<U>> for Option<T> {
     fn convert(self) -> Option<U> {
@@ -145,6 +152,8 @@ stored! {
         stop_signal: Option<Signal>,
         #[serde(skip_serializing_if = "Option::is_none")]
         cgroup_at: Option<Handle>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        bridged: Option<Box<Bridged>>,
         #[serde(skip_serializing_if = "Option::is_none")]
         scratch: Option<u64>,
         #[serde(skip_serializing_if = "std::ops::Not::not")]

@@ -85,7 +85,7 @@ pub async fn recover(engine: &Engine, recovered: Recovered) -> Result<(), Failur
     let found = found.into_iter().collect::<io::Result<Vec<_>>>();
     let found = found.map_err(Stage::Recovering.cannot("adopt a process"))?;
     for (container, found) in containers.iter().zip(found) {
-        take_over(engine, container, &found);
+        take_over(engine, container, &found).await;
         container.resume(engine, found);
         if trust == Trust::Rebooted {
             let _ = container.save_anyhow(engine);
@@ -249,7 +249,7 @@ async fn adopt(container: &Container) -> io::Result<Option<Child>> {
 }
 
 /// Opens again what a started container held.
-fn take_over(engine: &Engine, container: &Container, found: &Found) {
+async fn take_over(engine: &Engine, container: &Container, found: &Found) {
     let (spec, step) = (container.spec(), container.step());
     let had_logs = container.machine().status().stdout_path.is_some();
     let restarts = step < Step::Spawn && matches!(found, Found::Nothing);
@@ -260,10 +260,12 @@ fn take_over(engine: &Engine, container: &Container, found: &Found) {
             container.observe(engine, Fact::OutputLost);
         }
     }
-    if container.resources().running().is_some()
-        && let Err(failure) = engine
-            .launcher
-            .watch_ports(container.resources(), spec.ports.as_deref())
+    let (launcher, resources) = (&engine.launcher, container.resources());
+    if resources.running().is_some()
+        && let Err(failure) = launcher
+            .resume_network(resources)
+            .await
+            .and(launcher.watch_ports(resources, spec.ports.as_deref()))
     {
         let warning = format!("{}: {}", container.id(), failure.message);
         engine.warnings.borrow_mut().push(warning);

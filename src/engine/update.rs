@@ -1,11 +1,11 @@
-//! Changes to a running container: its limits, its ports, and whether it is paused.
+//! Changes to a running container: its limits, its ports, its networks, and whether it is paused.
 
 use std::{sync::Arc, time::Duration};
 
 use super::{
     Engine,
     commands::failed,
-    container::Container,
+    container::{Container, Owner},
     format::Entry,
     launch::unwritable,
     protocol::{Reason, Refusal},
@@ -47,6 +47,7 @@ pub async fn update(
     let after = Arc::new(Spec {
         limits: before.limits.merged(&update.limits),
         ports: update.ports.clone().or(before.ports.clone()),
+        endpoints: update.endpoints.clone().or(before.endpoints.clone()),
         ..Spec::clone(&before)
     });
     if update.ports.is_some() && !resources.uses_host_network() {
@@ -58,6 +59,23 @@ pub async fn update(
         .map_err(invalid)?;
     apply(container, &update.limits).await.map_err(invalid)?;
     container.require_running().await?;
+    let reconnect = async |spec| match update.endpoints {
+        Some(_) => {
+            engine
+                .launcher
+                .reconnect(resources, spec, &Owner(engine, container))
+                .await
+        }
+        None => Ok(()),
+    };
+    let undo = async || {
+        let _ = apply(container, &before.limits).await;
+        let _ = reconnect(&before).await;
+    };
+    if let Err(failure) = reconnect(&after).await {
+        undo().await;
+        return Err(invalid(failure));
+    }
     let submitted = container
         .machine()
         .submitted()
@@ -69,7 +87,7 @@ pub async fn update(
         submitted,
     };
     if let Err(error) = engine.journal.append([entry]) {
-        let _ = apply(container, &before.limits).await;
+        undo().await;
         return Err(unwritable(engine, &error));
     }
     container.send(engine, Event::Updated(after.clone()));

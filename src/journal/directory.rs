@@ -31,8 +31,8 @@ const TRASH: &str = "trash";
 /// Its name carries the version of the layout, so that it can be made on a full disk.
 const MARKER: &str = "sortie-directory-v1";
 /// All the folders in which sortie deletes what it does not know.
-const FOLDERS: [&str; 9] = [
-    CONTAINERS, ENGINES, TRASH, "blobs", "cache", "etc", "events", "images", "leases",
+const FOLDERS: [&str; 10] = [
+    CONTAINERS, ENGINES, TRASH, "blobs", "cache", "etc", "events", "images", "leases", "networks",
 ];
 
 #[derive(Clone, Debug)]

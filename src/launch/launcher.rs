@@ -11,9 +11,9 @@ use crate::{
     cgroup::{Parent, Tree},
     files::{self, Files},
     image::{self, Image},
-    network::{self, Cni, DeferredTeardown, Ports},
+    network::{self, Bridges, Cni, DeferredTeardown, Ports},
     rootfs::{self, ImageRoot, Roots},
-    spec::{Failure, Recycled},
+    spec::{Failure, Publish, Recycled},
 };
 
 /// Two FIFOs, two logs, the pidfd, the OOM alarm, the network namespace, and one to spare.
@@ -33,6 +33,7 @@ pub enum Acquired {
     Sandbox(PathBuf),
     Recycled(Recycled),
     Addresses(Vec<String>),
+    Published(Vec<Publish>),
 }
 
 /// Where a launcher keeps things.
@@ -58,6 +59,7 @@ pub struct Launcher {
     /// Those of bundles stay apart, because the host's root can change their files in `/proc/net`.
     pub(super) namespaces: [network::Pool; 2],
     pub(super) deferred: DeferredTeardown,
+    pub(super) bridges: Bridges,
     pub(super) cni: Cni,
     pub(super) ports: Ports,
     capacity: usize,
@@ -82,6 +84,7 @@ impl Launcher {
             files: Files::new(places.directory, files),
             namespaces: Default::default(),
             deferred: DeferredTeardown::default(),
+            bridges: Bridges::new(&network, places.directory),
             cni: Cni::new(&network, places.directory),
             ports: Ports::new(&network),
             capacity: capacity(descriptors - bases * rootfs::Pool::DESCRIPTORS_EACH),
@@ -116,7 +119,7 @@ impl Launcher {
 fn capacity(descriptors: u64) -> usize {
     let free = descriptors - (descriptors / 3).min(500);
     let beside_full_pools =
-        free.saturating_sub(2 * network::Pool::DESCRIPTORS as u64) / DESCRIPTORS_EACH;
+        free.saturating_sub(3 * network::Pool::DESCRIPTORS as u64) / DESCRIPTORS_EACH;
     // A pool grows only with the containers, so a small engine never has a full one.
     let all_pooled = free / (DESCRIPTORS_EACH + network::Pool::DESCRIPTORS_EACH as u64);
     beside_full_pools.max(all_pooled).max(1) as usize

@@ -10,6 +10,7 @@
 //! an exit, a failed start, a stop half way and a recovery. Nothing here knows a journal, a socket or
 //! a command line.
 
+mod bridge;
 pub mod bundle;
 mod cgroups;
 mod descendants;

@@ -68,6 +68,14 @@ impl Launcher {
         &self.namespaces[usize::from(it.spec.bundle.is_some())]
     }
 
+    /// Whether the next container may get its network namespace, if it leaves nothing there.
+    pub(super) fn may_pass_on_namespace(&self, resolved: &Resolved, it: &Resources) -> bool {
+        let blueprint = &resolved.layout.blueprint;
+        let owns_proc =
+            it.spec.bundle.is_none() && blueprint.can_be_hosts_root() && blueprint.process.uid == 0;
+        self.recycles && !it.is_unrecyclable.get() && !owns_proc && Pool::may_reuse_after(blueprint)
+    }
+
     /// Where the pool has no part in it, the clone makes the namespace.
     async fn take_namespace(
         &self,
@@ -76,13 +84,10 @@ impl Launcher {
         observer: &impl Observer,
     ) -> Result<(), Failure> {
         let (blueprint, pool) = (&resolved.layout.blueprint, self.namespaces_of(it));
-        let owns_proc =
-            it.spec.bundle.is_none() && blueprint.can_be_hosts_root() && blueprint.process.uid == 0;
-        let pooled = self.recycles
-            && !it.is_unrecyclable.get()
-            && !owns_proc
-            && Pool::may_reuse_after(blueprint);
-        if !pooled || !blueprint.makes(Namespace::Network) || has_user_namespace(blueprint) {
+        if !self.may_pass_on_namespace(resolved, it)
+            || !blueprint.makes(Namespace::Network)
+            || has_user_namespace(blueprint)
+        {
             return Ok(());
         }
         let netns = match pool.take() {
@@ -108,20 +113,32 @@ impl Launcher {
         let blueprint = &resolved.layout.blueprint;
         if !blueprint.makes(Namespace::Network) {
             return Err(refusal(
-                "a CNI network needs a new network namespace in the bundle",
+                "a bridge or CNI network needs a new network namespace in the bundle",
             ));
         }
         if !rustix::process::geteuid().is_root() {
             return Err(refusal(
-                "CNI networks need root (use --network none or host)",
+                "bridge and CNI networks need root (use --network none or host)",
             ));
         }
-        it.inventory.borrow_mut().attachment =
-            Some(self.cni.resolve(&it.id, network, &it.spec)?.into());
+        let is_bridged = self.is_bridged(network, &it.spec);
+        if !is_bridged {
+            it.inventory.borrow_mut().attachment =
+                Some(self.cni.resolve(&it.id, network, &it.spec)?.into());
+        } else if it.spec.network_args.is_empty() {
+            it.inventory.borrow_mut().bridged = Some(Box::default());
+        } else {
+            return Err(refusal(
+                "`network_args` are for CNI plugins, and a bridge network has none",
+            ));
+        }
         if has_user_namespace(blueprint) {
-            // ADD has to wait for the child.
+            // The network has to wait for the child.
             resolved.options.gates.push(Gate::Namespaces);
             return Ok(());
+        }
+        if is_bridged {
+            return self.bridge(resolved, it, observer).await;
         }
         let netns = Netns::create().await?;
         (resolved.options.joins).insert(Namespace::Network, netns.fd().clone());
@@ -135,7 +152,7 @@ impl Launcher {
         observer: &impl Observer,
     ) -> Result<(), Failure> {
         let Some(attachment) = it.inventory().attachment.clone() else {
-            return Ok(());
+            return self.plug(netns, it, observer).await;
         };
         it.netns.replace(Some((netns.clone(), false)));
         let mut lent = Lent(it, attachment);
@@ -148,6 +165,7 @@ impl Launcher {
             .add(&mut lent.1, &netns, &placement, &explain)
             .await;
         observer.acquired(Acquired::Addresses(lent.1.addresses()));
+        observer.acquired(Acquired::Published(it.spec.publish.clone()));
         added
     }
 
@@ -232,16 +250,19 @@ pub(super) async fn end_plugins(it: &Resources) -> Result<(), Failure> {
 /// Writes the `/etc/hosts` and the like that its blueprint mounts.
 pub(super) fn write_name_files(it: &Resources, hostname: &Option<String>) -> Result<(), Failure> {
     let inventory = it.top().inventory();
-    let reach = match &inventory.attachment {
+    let reach = match (&inventory.attachment, &inventory.bridged) {
         // A bundle gets none of the defaults.
         _ if it.spec.bundle.is_some() => return Ok(()),
-        Some(attachment) => Reach::Cni(attachment),
-        None if it.uses_host_network() => Reach::Host,
-        None => return Ok(()),
+        (Some(attachment), _) => Reach::Cni(attachment),
+        (_, Some(bridged)) => Reach::Bridged(bridged),
+        _ if it.uses_host_network() => Reach::Host,
+        _ if it.spec.sets_names() => Reach::Loopback,
+        _ => return Ok(()),
     };
     write_names(
         &it.folder,
         hostname.as_deref().unwrap_or("localhost"),
         reach,
+        &it.spec,
     )
 }

@@ -115,6 +115,7 @@ impl Launcher {
             // It unmounts the container's volumes, and frees its memory in a tmpfs.
             let _ = spawn::off_thread(move || drop(view)).await;
         }
+        self.unplug(it).await?;
         let attachment = it.inventory().attachment.clone();
         if let Some(attachment) = attachment {
             let placement = self.plugin_placement(it).await?;

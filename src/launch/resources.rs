@@ -13,7 +13,7 @@ use super::{Attached, Gathered, Launcher, Running, bundle::Extras, transfer::Vie
 use crate::{
     cgroup::{Cgroup, Handle, Lease},
     files::{Owner, Remainder},
-    network::{Attachment, Netns, Watch},
+    network::{Attachment, Bridged, Netns, Tenant, Watch},
     output::Capture,
     rootfs,
     spawn::{self, Child, Identity},
@@ -30,6 +30,7 @@ pub struct Inventory {
     /// In place of that, where a bundle's `cgroupsPath` has put it.
     pub cgroup_at: Option<Handle>,
     pub attachment: Option<Box<Attachment>>,
+    pub bridged: Option<Box<Bridged>>,
     pub process: Option<Identity>,
     /// The image's.
     pub stop_signal: Option<Signal>,
@@ -38,6 +39,13 @@ pub struct Inventory {
     /// See [`rootfs::Layout::is_shifted`].
     pub is_shifted: bool,
     pub extras: Option<Arc<Extras>>,
+}
+
+impl Inventory {
+    /// Whether it is on a bridge or CNI network, or about to be.
+    pub(super) fn is_networked(&self) -> bool {
+        self.attachment.is_some() || self.bridged.is_some()
+    }
 }
 
 /// A resource that async steps borrow.
@@ -78,6 +86,7 @@ pub struct Resources {
     pub(super) plugin_cgroup: Held<Cgroup>,
     /// With whether it is from the pool.
     pub(super) netns: RefCell<Option<(Netns, bool)>>,
+    pub(super) tenant: Tenant,
     pub(super) ports: Held<Watch>,
     pub(super) process: Held<Process>,
     pub(super) running: Held<Running>,
@@ -111,6 +120,7 @@ impl Resources {
             cgroup: Held::default(),
             plugin_cgroup: Held::default(),
             netns: RefCell::default(),
+            tenant: Tenant::default(),
             ports: Held::default(),
             process: Held::default(),
             running: Held::default(),
@@ -241,6 +251,8 @@ impl Launcher {
         }
         if let Some(attachment) = &it.inventory().attachment {
             self.cni.adopt(attachment);
+        }
+        if it.inventory().is_networked() {
             let netns = Netns::of_process(child.pid())
                 .ok()
                 .filter(|_| !child.has_ended());

@@ -214,7 +214,7 @@ impl Launcher {
             }
             if gate != Some(Gate::Namespaces)
                 || it.netns.borrow().is_some()
-                || it.inventory().attachment.is_none()
+                || !it.inventory().is_networked()
             {
                 return Ok(());
             }

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::Step;
 use crate::spec::{
-    Content, Exit, Failure, Limit, Oom, PortViolation, Recycled, Signal, Spec, Timestamp,
+    Content, Exit, Failure, Limit, Oom, PortViolation, Publish, Recycled, Signal, Spec, Timestamp,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -56,6 +56,7 @@ pub enum Fact {
     Sandbox(Option<PathBuf>),
     Recycled(Recycled),
     Addresses(Vec<String>),
+    Published(Vec<Publish>),
     OomKill(Oom),
     Listened(PortViolation),
     /// Found out after its end.

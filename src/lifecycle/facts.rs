@@ -17,6 +17,7 @@ impl Machine {
             Fact::Recycled(what) if status.recycled.contains(&what) => {}
             Fact::Recycled(what) => status.recycled.push(what),
             Fact::Addresses(addresses) => status.addresses = addresses,
+            Fact::Published(ports) => status.published = ports,
             Fact::Error(failure) => drop(status.error.get_or_insert(failure)),
             Fact::Collected(files) => status.collected = files,
             Fact::OutputLost => status.output_complete = false,

@@ -1,21 +1,28 @@
-//! Network namespaces, CNI networks and the ports isolator.
+//! Network namespaces, the built-in bridges, CNI networks and the ports isolator.
 
+mod bridge;
 mod cni;
 mod deferred;
 mod names;
+mod netlink;
 mod netns;
 mod pool;
 mod ports;
+mod reservation;
 mod settings;
+mod subnet;
 #[cfg(test)]
 mod tests;
 
+pub use bridge::{Bridged, Bridges, Definition, Networks, Options, Tenant, probe_bridges};
 #[cfg(any(test, feature = "internals"))]
 pub use cni::fuzz::fuzz;
 pub use cni::{Attachment, Cni, bridge_leases};
 pub use deferred::DeferredTeardown;
 pub use names::{Reach, write_names};
+pub use netlink::Route;
 pub use netns::Netns;
 pub use pool::Pool;
 pub use ports::{Ports, Watch};
 pub use settings::Settings;
+pub use subnet::Subnet;

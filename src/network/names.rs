@@ -8,10 +8,10 @@ use std::{
     path::Path,
 };
 
-use super::{Attachment, cni::Dns};
+use super::{Attachment, Bridged, cni};
 use crate::{
     ring::shortage,
-    spec::{Failure, Stage},
+    spec::{Dns, Failure, Spec, Stage},
 };
 
 const LOCALHOST: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n";
@@ -21,32 +21,90 @@ const HOST_RESOLVERS: [&str; 2] = ["/etc/resolv.conf", "/run/systemd/resolve/res
 /// The network that a container's names are for.
 #[derive(Clone, Copy)]
 pub enum Reach<'a> {
+    Loopback,
     Host,
+    Bridged(&'a Bridged),
     Cni(&'a Attachment),
 }
 
-/// Writes the three files into `folder`. They are written in place, so a second call, after ADD,
-/// changes what a waiting child has already mounted.
-pub fn write_names(folder: &Path, hostname: &str, reach: Reach) -> Result<(), Failure> {
-    let (hosts, resolver) = match reach {
+/// Writes the three files into `folder`. They are written in place, so a second call changes what
+/// the container has already mounted.
+pub fn write_names(
+    folder: &Path,
+    hostname: &str,
+    reach: Reach,
+    spec: &Spec,
+) -> Result<(), Failure> {
+    let mut dns = spec.dns.clone();
+    let (mut hosts, resolver) = match reach {
+        Reach::Loopback => (hosts(hostname, &[]), String::new()),
         Reach::Host => {
             let hosts = read("/etc/hosts")?.unwrap_or_else(|| LOCALHOST.into());
             let hosts = format!("{}\n127.0.1.1\t{hostname}\n", hosts.trim_end());
             (hosts, read(HOST_RESOLVERS[0])?.unwrap_or_default())
+        }
+        Reach::Bridged(bridged) => {
+            // That server asks those of the spec.
+            if let Some(own) = bridged.name_server() {
+                dns.servers = vec![own.into()];
+                dns.options
+                    .extend(dns.options.is_empty().then(|| "ndots:0".into()));
+            }
+            (
+                hosts(hostname, &bridged.addresses()),
+                resolver(&cni::Dns::default())?,
+            )
         }
         Reach::Cni(attachment) => (
             hosts(hostname, &attachment.addresses()),
             resolver(&attachment.dns())?,
         ),
     };
+    for entry in &spec.extra_hosts {
+        let _ = writeln!(hosts, "{}\t{}", entry.address, entry.name);
+    }
     let files = [
         ("hosts", hosts),
         ("hostname", format!("{hostname}\n")),
-        ("resolv.conf", resolver),
+        ("resolv.conf", overridden(resolver, &dns)),
     ];
     files
         .iter()
         .try_for_each(|(name, text)| write(folder, name, text))
+}
+
+fn overridden(mut resolver: String, dns: &Dns) -> String {
+    let mut replace = |keys: &[&str], lines: Vec<String>| {
+        if !lines.is_empty() {
+            let stays = |line: &&str| {
+                !line
+                    .split_whitespace()
+                    .next()
+                    .is_some_and(|key| keys.contains(&key))
+            };
+            let lines = lines.iter().map(|values| format!("{} {values}\n", keys[0]));
+            resolver = resolver
+                .lines()
+                .filter(stays)
+                .map(|line| format!("{line}\n"))
+                .chain(lines)
+                .collect();
+        }
+    };
+    let one_line = |words: &[String]| Vec::from_iter((!words.is_empty()).then(|| words.join(" ")));
+    replace(
+        &["nameserver"],
+        dns.servers.iter().map(IpAddr::to_string).collect(),
+    );
+    replace(&["search", "domain"], one_line(&dns.search));
+    replace(&["options"], one_line(&dns.options));
+    resolver
+}
+
+/// Those that the host itself asks. It blocks.
+pub(super) fn host_servers() -> Vec<IpAddr> {
+    let resolver = fs::read_to_string(HOST_RESOLVERS[0]).unwrap_or_default();
+    resolver.lines().filter_map(server).collect()
 }
 
 /// `None` if the host has no such file to offer.
@@ -78,7 +136,7 @@ fn hosts(hostname: &str, addresses: &[String]) -> String {
 }
 
 /// The network's own servers if it names any, and else the host's.
-fn resolver(dns: &Dns) -> Result<String, Failure> {
+fn resolver(dns: &cni::Dns) -> Result<String, Failure> {
     if dns.nameservers.is_empty() {
         let [own, behind_stub] = HOST_RESOLVERS.map(read);
         let files = own?.into_iter().chain(behind_stub?);
@@ -129,10 +187,10 @@ mod tests {
 
     #[test]
     fn a_plugins_text_cannot_add_lines() {
-        let dns = Dns {
+        let dns = cni::Dns {
             nameservers: vec!["192.0.2.1".into(), "192.0.2.2".into()],
             search: vec!["a.test\nnameserver".into()],
-            ..Dns::default()
+            ..cni::Dns::default()
         };
         assert_eq!(
             resolver(&dns).unwrap(),

@@ -4,14 +4,15 @@
 use std::{
     fs::File,
     io,
-    os::fd::{AsRawFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, OwnedFd},
     path::PathBuf,
     sync::{Arc, Weak},
 };
 
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tokio::sync::{Semaphore, oneshot};
 
-use super::pool::Kit;
+use super::{bridge::Link, pool::Kit};
 use crate::{
     spec::{Failure, Stage},
     sys::net,
@@ -19,12 +20,17 @@ use crate::{
 
 /// The kernel sets namespaces up largely one at a time, so more threads would only wait.
 static MAKERS: Semaphore = Semaphore::const_new(4);
+const STACK_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Debug)]
 pub struct Netns {
     pub(super) fd: Arc<OwnedFd>,
     /// Owned by the pool, which bounds how many there are.
     pub(super) kit: Weak<Kit>,
+    /// Of one that was put on the default network ahead of its container.
+    pub(super) link: Option<Arc<Link>>,
+    /// Whether a container has had such a one.
+    pub(super) is_used: bool,
 }
 
 impl From<OwnedFd> for Netns {
@@ -32,6 +38,8 @@ impl From<OwnedFd> for Netns {
         Self {
             fd: fd.into(),
             kit: Weak::new(),
+            link: None,
+            is_used: false,
         }
     }
 }
@@ -52,10 +60,9 @@ impl Netns {
         let make = move || {
             net::enter_new_namespace()?;
             net::raise_loopback()?;
-            let file = File::open("/proc/thread-self/ns/net")?;
-            io::Result::Ok((Self::from(OwnedFd::from(file)), inside()))
+            io::Result::Ok((Self::current()?, inside()))
         };
-        let thread = std::thread::Builder::new().stack_size(128 << 10);
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
         let started = thread.spawn(move || {
             let _ = sender.send(make());
             drop(turn);
@@ -67,11 +74,32 @@ impl Netns {
         made.map_err(cannot_create)
     }
 
+    /// That of the calling thread.
+    pub(super) fn current() -> io::Result<Self> {
+        Ok(OwnedFd::from(File::open("/proc/thread-self/ns/net")?).into())
+    }
+
     /// The namespace that a process is in. The caller checks afterwards that its pidfd is still
     /// of a live process: only then was the number not another's.
     pub fn of_process(pid: i32) -> io::Result<Self> {
         let file = File::open(format!("/proc/{pid}/ns/net"))?;
         Ok(OwnedFd::from(file).into())
+    }
+
+    /// Runs `work` on a thread that is in the namespace, and blocks until it is done.
+    pub fn enter<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+        let inside = || {
+            move_into_link_name_space(self.fd.as_fd(), Some(LinkNameSpaceType::Network))?;
+            work()
+        };
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new()
+                .stack_size(STACK_BYTES)
+                .spawn_scoped(scope, inside)?;
+            thread
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
     }
 
     /// For `setns`.

@@ -1,4 +1,4 @@
-//! Used network namespaces, kept for the next container with `network: none`.
+//! Used network namespaces, kept for the next container.
 //!
 //! A process without the spoiling capabilities can leave three things in a namespace: sockets,
 //! what the kernel learns from traffic (TIME_WAIT, TCP metrics, route exceptions), and IPv6 flow
@@ -104,6 +104,10 @@ impl Pool {
         Some(netns)
     }
 
+    pub(super) fn idle(&self) -> usize {
+        self.idle.borrow().len()
+    }
+
     /// A new namespace that can be given back.
     pub async fn make(&self) -> Result<Netns, Failure> {
         let open = || (mount_sysfs().ok(), open_gauges().ok());
@@ -192,16 +196,18 @@ impl Gauges {
         let (sockets, devices, flow_labels) = try_join3(sockets, devices, flow_labels).await?;
         // The count covers every family, and also sockets that are orphaned or in flight.
         Ok(sockets.starts_with("sockets: used 0\n")
-            && carried_nothing(&devices)
+            && sent_nothing(&devices)
             && flow_labels.lines().count() <= 1)
     }
 }
 
-/// `/proc/net/dev` has two lines of headings, then `name: counters` for each device.
-fn carried_nothing(devices: &str) -> bool {
+/// `/proc/net/dev` has two lines of headings, then `name: counters` for each device: eight of what it has
+/// received, and eight of what it has sent. The kernel learns nothing from a broadcast that it does
+/// not answer.
+fn sent_nothing(devices: &str) -> bool {
     let idle = |line: &str| {
         let counters = line.split_once(':').map(|(_, counters)| counters);
-        counters.is_some_and(|it| it.bytes().all(|byte| matches!(byte, b' ' | b'0')))
+        counters.is_some_and(|it| it.split_whitespace().skip(8).all(|counter| counter == "0"))
     };
     devices.contains("lo:") && devices.lines().skip(2).all(idle)
 }

@@ -1,9 +1,10 @@
 //! What an operator can set about networks and ports, by flag or in the server's file.
 
-use std::{fmt, net::Ipv4Addr, path::PathBuf, str::FromStr, time::Duration};
+use std::{net::Ipv4Addr, path::PathBuf, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use super::Subnet;
 use crate::spec::{PortRange, Span};
 
 const CONF_DIRS: [&str; 1] = ["/etc/cni/net.d"];
@@ -100,51 +101,4 @@ fn given_or(given: &[PathBuf], usual: &[&str]) -> Vec<PathBuf> {
     }
     let absolute = |path: &PathBuf| std::path::absolute(path).unwrap_or_else(|_| path.clone());
     given.iter().map(absolute).collect()
-}
-
-/// An IPv4 network with room for a gateway and a container.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub struct Subnet {
-    pub(super) address: Ipv4Addr,
-    pub(super) prefix: u8,
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("{0:?} is not an IPv4 subnet from /8 to /30, such as 10.87.0.0/16")]
-pub struct BadSubnet(String);
-
-impl FromStr for Subnet {
-    type Err = BadSubnet;
-
-    fn from_str(text: &str) -> Result<Self, BadSubnet> {
-        let parse = || {
-            let (address, prefix) = text.trim().split_once('/')?;
-            let prefix = prefix.parse().ok().filter(|bits| (8..=30).contains(bits))?;
-            let bits = address.parse::<Ipv4Addr>().ok()?.to_bits();
-            let address = Ipv4Addr::from_bits(bits & (u32::MAX << (32 - prefix)));
-            Some(Self { address, prefix })
-        };
-        parse().ok_or_else(|| BadSubnet(text.into()))
-    }
-}
-
-impl TryFrom<String> for Subnet {
-    type Error = BadSubnet;
-
-    fn try_from(text: String) -> Result<Self, BadSubnet> {
-        text.parse()
-    }
-}
-
-impl From<Subnet> for String {
-    fn from(subnet: Subnet) -> Self {
-        subnet.to_string()
-    }
-}
-
-impl fmt::Display for Subnet {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}/{}", self.address, self.prefix)
-    }
 }

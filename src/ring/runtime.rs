@@ -48,6 +48,8 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> Result<T, Unavailable> {
         .build()?;
 
     let tasks = tokio::task::LocalSet::new();
+    // So that a task of `tokio::spawn`, which runs on this thread too, can start a local one.
+    let entered = tasks.enter();
     let output = tasks.block_on(&runtime, async {
         let number = driver.borrow().raw_fd();
         // SAFETY: the ring stays open for as long as it is registered, because `_current` holds
@@ -57,6 +59,7 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> Result<T, Unavailable> {
         tokio::task::spawn_local(drive(driver, ring));
         Ok(future.await)
     });
+    drop(entered);
     drop(tasks);
 
     output

@@ -144,7 +144,7 @@ impl Roots {
             blueprint.mounts.push(sandbox);
         }
         // Before the job's own mounts below `/etc`, which may cover them.
-        if spec.bundle.is_none() && request.network != Network::None {
+        if spec.bundle.is_none() && (request.network != Network::None || spec.sets_names()) {
             let bind = |name| {
                 mounts::bind(
                     request.folder.join(name),
@@ -200,7 +200,7 @@ impl Roots {
         standard::isolate(blueprint, request, self.launcher, self.cgroup2)?;
         let mut etc = Vec::from(etc::names(hostname));
         // What the network's own file is mounted on. An image may have a dangling link there.
-        if request.network != Network::None || spec.parent.is_some() {
+        if request.network != Network::None || spec.parent.is_some() || spec.sets_names() {
             etc.push(("resolv.conf", String::new()));
         }
         let mut shown = None;
@@ -416,7 +416,6 @@ fn keeps_to_itself(blueprint: &Blueprint, request: &Request) -> bool {
         && [Namespace::Pid, Namespace::Network]
             .into_iter()
             .all(|kind| blueprint.makes(kind))
-        && request.network == Network::None
         && !(spec.pod || spec.parent.is_some() || process.terminal.is_some())
         && blueprint.mounts.iter().all(is_closed)
 }

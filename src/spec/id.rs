@@ -15,6 +15,16 @@ impl Id {
         Self(format!("{:016x}", rand_bits()).into())
     }
 
+    /// 256 bits in hexadecimal, as Docker's ids are.
+    pub fn generate_long() -> Self {
+        Self(
+            [(); 4]
+                .map(|()| format!("{:016x}", rand_bits()))
+                .concat()
+                .into(),
+        )
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

@@ -6,6 +6,7 @@ pub mod capability;
 mod content;
 mod diagnose;
 mod digest;
+mod endpoint;
 mod id;
 mod limits;
 mod network;
@@ -30,6 +31,7 @@ mod value_error;
 
 pub use content::{Collect, CollectInto, Content, File, Form, SANDBOX, in_sandbox};
 pub use digest::Digest;
+pub use endpoint::{Dns, Endpoint, HostEntry, Mac};
 pub use id::Id;
 pub use limits::Limits;
 pub use network::{Network, PortRange, Protocol, Publish};

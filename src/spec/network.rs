@@ -12,8 +12,13 @@ pub enum Network {
     #[default]
     None,
     Host,
-    /// A CNI network, by name.
+    /// A bridge network or a CNI network.
     Cni(String),
+}
+
+impl Network {
+    /// The name of the default bridge network.
+    pub const BRIDGE: &str = "bridge";
 }
 
 impl FromStr for Network {
@@ -92,7 +97,7 @@ impl fmt::Display for Protocol {
     }
 }
 
-/// `[HOST_IP:]HOST_PORT:CONTAINER_PORT[/PROTOCOL]`.
+/// `[[HOST_IP:]HOST_PORT:]CONTAINER_PORT[/PROTOCOL]`. A host port that is 0 or left out is chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Publish {
     pub host_ip: Option<IpAddr>,
@@ -113,7 +118,10 @@ impl Publish {
         let mut parts = ports.trim().rsplitn(3, ':');
         Some(Self {
             container_port: port(parts.next()?)?,
-            host_port: port(parts.next()?)?,
+            host_port: match parts.next().map(str::trim) {
+                None | Some("") => 0,
+                Some(number) => number.parse().ok()?,
+            },
             host_ip: match parts.next() {
                 Some(address) => Some(address.trim_matches(['[', ']']).parse().ok()?),
                 None => None,

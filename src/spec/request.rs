@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
-    Collect, Content, File, Id, Limits, Network, PortRange, Publish, Signal, Size, Span, Timestamp,
-    Ulimits,
+    Collect, Content, Dns, Endpoint, File, HostEntry, Id, Limits, Network, PortRange, Publish,
+    Signal, Size, Span, Timestamp, Ulimits,
     blueprint::{IdMap, TerminalSize},
 };
 
@@ -67,6 +67,10 @@ sparse! {
         ulimits: Ulimits,
         log_rotate: Option<LogRotate>,
         network: Network,
+        /// All the bridge networks that it is on, in place of the one that `network` names.
+        endpoints: Option<Vec<Endpoint>>,
+        extra_hosts: Vec<HostEntry>,
+        dns: Dns,
         publish: Vec<Publish>,
         /// CNI capability arguments, by capability.
         network_args: BTreeMap<String, serde_json::Value>,
@@ -135,6 +139,7 @@ sparse! {
     /// A change to a live container.
     Update {
         limits: Limits,
+        endpoints: Option<Vec<Endpoint>>,
         ports: Option<Vec<PortRange>>,
     }
 }

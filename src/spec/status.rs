@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, io, path::PathBuf, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Content, Id, Protocol, Spec, Timestamp};
+use super::{Content, Id, Protocol, Publish, Spec, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Status {
@@ -30,9 +30,12 @@ pub struct Status {
     pub stopped_by: Option<String>,
     #[serde(default)]
     pub paused: bool,
-    /// Addresses from the CNI network, with their prefix lengths.
+    /// Its addresses on bridge or CNI networks, with their prefix lengths.
     #[serde(default)]
     pub addresses: Vec<String>,
+    /// The spec's `publish`, with the ports of the host that were chosen.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub published: Vec<Publish>,
     /// Ports that were listened on outside `ports`.
     #[serde(default)]
     pub port_violations: Vec<PortViolation>,
@@ -67,6 +70,7 @@ impl Status {
             stopped_by: None,
             paused: false,
             addresses: Vec::new(),
+            published: Vec::new(),
             port_violations: Vec::new(),
             recycled: Vec::new(),
             collected: BTreeMap::new(),

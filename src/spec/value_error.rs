@@ -8,8 +8,12 @@ pub enum ValueError {
     Network(String),
     #[error("{0:?} is not a port from 1 to 65535 or a rising range such as 31000-31005")]
     PortRange(String),
-    #[error("{0:?} is not [HOST_IP:]HOST_PORT:CONTAINER_PORT[/tcp|udp|sctp]")]
+    #[error("{0:?} is not [[HOST_IP:]HOST_PORT:]CONTAINER_PORT[/tcp|udp|sctp]")]
     Publish(String),
+    #[error("{0:?} is not an Ethernet address such as 02:42:0a:57:00:02")]
+    Mac(String),
+    #[error("{0:?} is not NAME:ADDRESS, such as db:10.0.0.5")]
+    HostEntry(String),
     #[error("{0:?} is not a signal: write a name such as TERM, or 1 to 64")]
     Signal(String),
     #[error("{0:?} is not a size: write bytes, or 512k, 64m, 1.5g")]

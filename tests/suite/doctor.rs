@@ -26,18 +26,17 @@ fn leaked(findings: &Value) -> Vec<&str> {
 fn a_sound_host_passes_and_a_missing_part_comes_with_its_remedy() {
     let rig = Rig::new();
     let findings = doctor(&rig, &["--cni-bin-dir", "nowhere"], 0);
-    for name in ["kernel", "io_uring", "directory", "cgroups", "launch"] {
+    for name in [
+        "kernel",
+        "io_uring",
+        "directory",
+        "cgroups",
+        "bridge networks",
+        "launch",
+    ] {
         assert_eq!(check(&findings, name)["level"], "ok", "{findings:#}");
     }
-    let plugins = check(&findings, "CNI plugins");
-    assert_eq!(plugins["level"], "warning");
-    assert!(
-        plugins["message"]
-            .as_str()
-            .unwrap()
-            .contains("--cni-bin-dir"),
-        "{plugins}"
-    );
+    assert_eq!(rig.shell("ip -o link | wc -l").ok(), "1\n");
     let findings = doctor(&rig, &["--dir", "/dev/null/x"], 1);
     assert_eq!(check(&findings, "directory")["level"], "failed");
 }

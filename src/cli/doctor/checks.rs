@@ -10,7 +10,7 @@ use crate::{
     cli::{Result, print, run},
     engine::{self, Setup},
     journal::{Directory, EngineName, Lookup, Role},
-    network::Cni,
+    network,
     ring::Unavailable,
     spec::{Failure, Id, Limits, Span, Spec, Stdin},
 };
@@ -144,21 +144,16 @@ pub fn user_namespaces() -> Check {
     }
 }
 
-pub fn cni(settings: &engine::Settings, directory: &Directory) -> Check {
-    let spec = Spec {
-        publish: Vec::from_iter("80:80".parse()),
-        ..Spec::default()
-    };
-    let networks = Cni::new(&settings.network, directory.path());
-    match networks.resolve(&Id::generate(), "bridge", &spec) {
-        _ if !is_root() => {
-            Level::Warning.of("CNI plugins", "they need root: use --network none or host")
-        }
-        Ok(_) => Level::Ok.of(
-            "CNI plugins",
-            "found for the bridge network and published ports",
+pub fn bridge() -> Check {
+    const NAME: &str = "bridge networks";
+    match network::probe_bridges() {
+        _ if !is_root() => Level::Warning.of(NAME, "they need root: use --network none or host"),
+        Ok(()) => Level::Ok.of(NAME, "the kernel has bridges, veth and nftables"),
+        Err(failure) => Level::Warning.of(
+            NAME,
+            failure.message
+                + ": load the modules bridge, veth and nf_tables, or use --network none or host",
         ),
-        Err(failure) => Level::Warning.of("CNI plugins", failure.message),
     }
 }
 

@@ -65,9 +65,7 @@ impl Doctor {
         findings.ceilings = room::ceilings(cgroups.as_ref().ok()).await;
         let Ok(cgroups) = cgroups else { return };
         if let Ok(directory) = directory {
-            findings
-                .checks
-                .push(checks::cni(&self.settings, &directory));
+            findings.checks.push(checks::bridge());
             findings.checks.extend(checks::records(&directory));
             findings.leaks = leaks::find(&directory, &cgroups);
             if self.repair {

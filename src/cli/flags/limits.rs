@@ -96,7 +96,11 @@ impl LimitFlags {
         };
         limits.make_absolute(&here());
         let ports = (!self.ports.is_empty()).then(|| self.ports.concat());
-        let update = Update { limits, ports };
+        let update = Update {
+            limits,
+            ports,
+            endpoints: None,
+        };
         update.validate()?;
         Ok(update)
     }

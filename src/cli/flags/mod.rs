@@ -6,7 +6,10 @@ mod limits;
 mod tests;
 mod values;
 
-use std::path::PathBuf;
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    path::PathBuf,
+};
 
 use clap::{ArgAction, Args, ValueHint};
 
@@ -15,8 +18,8 @@ pub use limits::LimitFlags;
 
 use super::Result;
 use crate::spec::{
-    Collect, Device, Fetch, Id, LogRotate, Mount, Network, Publish, Signal, Size, Span, Spec,
-    Stdin, Timestamp, Tmpfs, Ulimit, Update, Userns, blueprint::IdMap,
+    Collect, Device, Dns, Endpoint, Fetch, HostEntry, Id, LogRotate, Mount, Network, Publish,
+    Signal, Size, Span, Spec, Stdin, Timestamp, Tmpfs, Ulimit, Update, Userns, blueprint::IdMap,
 };
 
 /// What relative paths start from. If it has been removed they stay relative, and are refused.
@@ -139,10 +142,29 @@ struct FileFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Network and pod")]
 struct NetworkFlags {
-    /// none, host, bridge or the name of a CNI network
+    /// none, host, bridge, one from `sortie network create`, or the name of a CNI network
     #[arg(long, alias = "net", value_name = "NAME", default_value_t)]
     network: Network,
-    /// Forward host ports, such as 8080:80, 127.0.0.1:53:53/udp or 7000-7009:6000-6009; repeatable
+    /// A name beside its id by which others on a created network find it; repeatable
+    #[arg(long, value_name = "NAME")]
+    network_alias: Vec<String>,
+    /// Its address on a created network
+    #[arg(long, value_name = "ADDRESS")]
+    ip: Option<Ipv4Addr>,
+    /// Add a line to /etc/hosts; repeatable
+    #[arg(long, value_name = "NAME:ADDRESS")]
+    add_host: Vec<HostEntry>,
+    /// A name server in place of the host's; repeatable
+    #[arg(long, value_name = "ADDRESS")]
+    dns: Vec<IpAddr>,
+    /// A search domain in place of the host's; repeatable
+    #[arg(long, value_name = "DOMAIN")]
+    dns_search: Vec<String>,
+    /// An option of the resolver in place of the host's; repeatable
+    #[arg(long, value_name = "OPTION")]
+    dns_option: Vec<String>,
+    /// Forward host ports, such as 8080:80, 127.0.0.1:53:53/udp or 7000-7009:6000-6009; a port alone
+    /// gets a free one; repeatable
     #[arg(short, long, value_name = "MAPPING", value_parser = values::publish)]
     publish: Vec<Box<[Publish]>>,
     /// Pass a capability argument to the CNI plugins; repeatable
@@ -205,7 +227,19 @@ impl SpecFlags {
     pub fn assemble(self) -> Result<Spec> {
         let (process, files) = (self.process, self.files);
         let (network, privileges) = (self.network, self.privileges);
-        let Update { limits, ports } = self.limits.into_update()?;
+        let Update { limits, ports, .. } = self.limits.into_update()?;
+        let plain = Endpoint::on(
+            network
+                .network
+                .to_string()
+                .parse()
+                .map_err(|error| format!("{error}"))?,
+        );
+        let endpoint = Endpoint {
+            aliases: network.network_alias,
+            address: network.ip,
+            ..plain.clone()
+        };
         let one_word = |word: String| Vec::from_iter((!word.is_empty()).then_some(word));
         Ok(Spec {
             id: self.id,
@@ -234,6 +268,13 @@ impl SpecFlags {
                 files: files.log_files.unwrap_or_else(LogRotate::default_files),
             }),
             network: network.network,
+            endpoints: (endpoint != plain).then(|| vec![endpoint]),
+            extra_hosts: network.add_host,
+            dns: Dns {
+                servers: network.dns,
+                search: network.dns_search,
+                options: network.dns_option,
+            },
             publish: network.publish.concat(),
             network_args: network.network_arg.into_iter().collect(),
             ports,

@@ -23,7 +23,10 @@ fn unknown(id: &Id) -> Error {
 }
 
 /// Goes on past an id that fails, and then fails as a whole.
-fn for_each(ids: impl IntoIterator<Item = Id>, act: impl Fn(&Id) -> Result) -> Result<ExitCode> {
+pub(super) fn for_each(
+    ids: impl IntoIterator<Item = Id>,
+    act: impl Fn(&Id) -> Result,
+) -> Result<ExitCode> {
     let mut code = ExitCode::SUCCESS;
     for id in ids {
         match act(&id) {

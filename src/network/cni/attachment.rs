@@ -36,6 +36,7 @@ pub struct Attachment {
     pub(super) search: Vec<PathBuf>,
     pub(super) plugins: Vec<Plugin>,
     pub(super) publish: Vec<Publish>,
+    /// Only in a record of release 0.1, whose default network was made of plugins.
     pub(super) built_in: bool,
     pub(super) collects_garbage: bool,
     /// How many plugins were asked to ADD. Unknown, and so all, in a record made before ADD.

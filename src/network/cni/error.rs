@@ -2,11 +2,8 @@
 
 use std::{io, path::PathBuf};
 
-use super::{config::MAX_PLUGINS, invoke::Fault, roll::HOST_STATE};
-use crate::{
-    network::settings::Subnet,
-    spec::{SpecError, cause},
-};
+use super::config::MAX_PLUGINS;
+use crate::spec::{SpecError, cause};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -32,12 +29,8 @@ pub enum Error {
          (install it, as with the package containernetworking-plugins, or set --cni-bin-dir)"
     )]
     NotInstalled { kind: String, search: Vec<PathBuf> },
-    #[error("cannot use {HOST_STATE}: {}", cause(.0))]
-    HostState(io::Error),
-    #[error("other sortie directories use all of {0} (set --bridge-subnet)")]
-    SubnetTaken(Subnet),
-    #[error("iptables -A {rule}: {}", fault.message)]
-    Firewall { rule: String, fault: Fault },
+    #[error("only a bridge network chooses a port of the host (give one in place of 0)")]
+    AnyPort,
 }
 
 /// Where to look for a network that was not found.

@@ -1,7 +1,6 @@
 //! CNI networks: resolves a name to an attachment, and runs its plugins for ADD, DEL and GC.
 
 mod attachment;
-mod bridge;
 mod config;
 mod error;
 #[cfg(any(test, feature = "internals"))]
@@ -29,17 +28,20 @@ use tokio::{
 
 pub use self::{
     attachment::{Attachment, Dns},
-    bridge::leases as bridge_leases,
+    host_local::bridge_leases,
 };
 use self::{
     attachment::{Object, Plugin, Version},
-    bridge::Bridge,
-    config::Config,
     error::Error,
     invoke::{Fault, Runner, Verb},
     roll::Roll,
 };
-use super::{Netns, Settings};
+pub(super) use self::{
+    host_local::has_bridge_lease,
+    invoke::on_path,
+    roll::{HOST_STATE, open_folder},
+};
+use super::{Netns, Settings, reservation::reserve};
 use crate::{
     spawn::Placement,
     spec::{Failure, Id, Spec, Stage},
@@ -59,7 +61,6 @@ pub struct Cni {
     concurrency: usize,
     /// Tells this directory's containers from those of the same id in another.
     suffix: u32,
-    bridge: Bridge,
     lanes: RefCell<HashMap<String, Weak<Lanes>>>,
     /// By `CNI_CONTAINERID`.
     host_ports: RefCell<HashMap<String, Vec<OwnedFd>>>,
@@ -80,7 +81,6 @@ impl Cni {
             timeout: settings.plugin_timeout(),
             concurrency: settings.concurrency(),
             suffix: crc32fast::hash(directory.as_os_str().as_bytes()),
-            bridge: Bridge::new(settings.subnet(), directory),
             lanes: RefCell::default(),
             host_ports: RefCell::default(),
         }
@@ -93,20 +93,19 @@ impl Cni {
         attachment.map_err(|error| Failure::new(Stage::Isolating, error.to_string()))
     }
 
-    /// A file of the same name replaces the built-in network.
-    fn config(&self, network: &str) -> Result<(Config, bool), Error> {
-        match config::find(&self.conf_dirs, network) {
-            Ok(config) => Ok((config, false)),
-            Err(Error::Unknown { .. }) if network == bridge::NAME => {
-                config::program(host_local::NAME, &self.bin_dirs)?;
-                Ok((self.bridge.config(), true))
-            }
-            Err(error) => Err(error),
-        }
+    /// False only if no file describes the network.
+    pub fn may_define(&self, network: &str) -> bool {
+        !matches!(
+            config::find(&self.conf_dirs, network),
+            Err(Error::Unknown { .. })
+        )
     }
 
     fn attachment(&self, id: &Id, network: &str, spec: &Spec) -> Result<Attachment, Error> {
-        let (mut config, built_in) = self.config(network)?;
+        let mut config = config::find(&self.conf_dirs, network)?;
+        if spec.publish.iter().any(|it| it.host_port == 0) {
+            return Err(Error::AnyPort);
+        }
         let mut arguments = spec.network_args.clone();
         if !spec.publish.is_empty() {
             let mappings = spec.publish.iter().map(publish::mapping).collect();
@@ -132,7 +131,7 @@ impl Cni {
             search: self.bin_dirs.clone(),
             plugins: (config.plugins.into_iter().map(bind)).collect::<Result<_, _>>()?,
             publish: spec.publish.clone(),
-            built_in,
+            built_in: false,
             collects_garbage: config.version >= Version::V1_1 && !config.disable_gc,
             reached: None,
             refusal: None,
@@ -156,12 +155,6 @@ impl Cni {
         let runner = self.runner(placement);
         let no_roll = |error| roll_failure(Stage::Isolating, error);
         let roll = Roll::share(&attachment.network).await.map_err(no_roll)?;
-        if attachment.built_in {
-            progress("the firewall rules of the bridge network");
-            let config = self.bridge.prepare(runner).await;
-            attachment.plugins[0].config =
-                config.map_err(|it| Failure::new(Stage::Isolating, it.to_string()))?;
-        }
         roll.enter(&attachment.container).map_err(no_roll)?;
         for index in 0..attachment.plugins.len() {
             attachment.reached = Some(index + 1);
@@ -266,7 +259,10 @@ impl Cni {
     }
 
     fn reserve_ports(&self, attachment: &Attachment) -> Result<(), Failure> {
-        let sockets = attachment.publish.iter().map(publish::reserve);
+        let sockets = attachment
+            .publish
+            .iter()
+            .map(|it| reserve(it).map(|(socket, _)| socket));
         let sockets = sockets.filter_map(Result::transpose);
         let sockets: Vec<_> = sockets.collect::<Result<_, _>>()?;
         if !sockets.is_empty() {

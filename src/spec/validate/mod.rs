@@ -1,5 +1,6 @@
 //! The checks that a request passes before anything is recorded. None of them looks at the host.
 
+mod names;
 mod run;
 mod transfers;
 mod values;
@@ -137,7 +138,9 @@ impl Spec {
 
     fn check_network(&self) -> Checked {
         let cni = matches!(self.network, Network::Cni(_));
-        let reason = "it needs a CNI network, such as bridge";
+        let reason = "it needs a CNI network or a bridge: set network to bridge";
+        require(cni || self.endpoints.is_none(), "endpoints", reason)?;
+        self.check_names()?;
         require(cni || self.publish.is_empty(), "publish", reason)?;
         require(cni || self.network_args.is_empty(), "network_args", reason)?;
         each("publish", &self.publish, |_| Ok(()))?;
@@ -204,6 +207,7 @@ impl ExecSpec {
 
 impl Update {
     pub fn validate(&self) -> Checked {
+        names::check_endpoints(&self.endpoints)?;
         each("ports", self.ports.as_deref().unwrap_or_default(), |_| {
             Ok(())
         })?;

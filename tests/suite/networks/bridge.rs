@@ -1,6 +1,6 @@
-//! The built-in network, with the real plugins.
+//! The default bridge network, which needs no plugin.
 
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream, UdpSocket};
 
 use super::{Cni, has_plugins, released};
 use crate::{harness::*, ports::payload_mounts};
@@ -27,9 +27,6 @@ pub fn assert_answers(rig: &Rig, address: &str) {
 
 #[test]
 fn the_bridge_connects_containers_and_publishes_ports_with_no_configuration() {
-    if !has_plugins() {
-        return;
-    }
     let rig = Rig::new();
     let cni = Cni::new(&rig);
     let server = rig.serve(&["--engines", "1"]);
@@ -59,9 +56,6 @@ fn the_bridge_connects_containers_and_publishes_ports_with_no_configuration() {
 
 #[test]
 fn the_bridge_reaches_a_network_that_has_no_route_back() {
-    if !has_plugins() {
-        return;
-    }
     let rig = Rig::new();
     let cni = Cni::new(&rig);
     let far = [
@@ -100,14 +94,167 @@ fn the_bridge_reaches_a_network_that_has_no_route_back() {
 
 #[test]
 fn two_directories_give_out_different_addresses() {
-    if !has_plugins() {
-        return;
-    }
     let rig = Rig::new();
     let _cni = Cni::new(&rig);
     let other = rig.sibling();
     let launch =
         |rig: &Rig| address(&rig.launch(json!({"command": ["true"], "network": "bridge"})));
     assert_eq!([launch(&rig), launch(&other)], ["10.87.0.2", "10.87.4.2"]);
-    assert_eq!(rig.shell("iptables-save | grep -c MASQUERADE").ok(), "1\n");
+    assert_eq!(
+        rig.shell("iptables -S FORWARD | grep -c sortie").ok(),
+        "2\n"
+    );
+}
+
+#[test]
+fn a_free_port_is_chosen_and_a_launch_runs_no_program() {
+    let rig = Rig::new();
+    let cni = Cni::new(&rig);
+    rig.script("bin/iptables", "#!/bin/sh\necho >> \"${0%/*}/calls\"");
+    let mut serve = rig.sortie(&["serve", "--engines", "1", "--cni-bin-dir", "nowhere"]);
+    serve.env("PATH", rig.path("bin"));
+    let server = rig.serve_with(serve);
+    server.launch("first", web(&[]));
+    rig.shell("rm bin/calls").ok();
+
+    let status = server.launch("web", web(&["80", "127.0.0.2:8080:80"]));
+    server.wait_for_log("web", "ready");
+    let (chosen, _) = status["published"][0]
+        .as_str()
+        .unwrap()
+        .split_once(':')
+        .unwrap();
+    assert_answers(&rig, &format!("127.0.0.1:{chosen}"));
+    assert_answers(&rig, "127.0.0.2:8080");
+    assert!(TcpStream::connect("127.0.0.1:8080").is_err());
+    let through_the_host = format!("10.87.0.1:{chosen}");
+    let neighbour = [
+        "--network",
+        "bridge",
+        "-v",
+        &rig.payload_volume(),
+        "/payload",
+        "connect",
+        &through_the_host,
+    ];
+    assert_eq!(rig.run(&neighbour).ok(), "hello\n");
+    assert!(!std::fs::exists(rig.path("bin/calls")).unwrap());
+    drop(server);
+    cni.assert_released();
+}
+
+#[test]
+fn a_container_cannot_reach_the_loopback_of_the_host() {
+    let rig = Rig::new();
+    let _cni = Cni::new(&rig);
+    let service = UdpSocket::bind("0.0.0.0:9000").unwrap();
+    let script = "set -e; ip link set lo down; ip address flush dev lo; echo 1 > /proc/sys/net/ipv4/conf/eth0/route_localnet
+        echo hidden > /dev/udp/127.0.0.1/9000; echo open > /dev/udp/10.87.0.1/9000";
+    let server = rig.serve(&["--engines", "1"]);
+    let pid = server.launch("job", web(&[]))["pid"].to_string();
+    rig.command("nsenter")
+        .args(["-n", "-t", &pid, "bash", "-c", script])
+        .finish()
+        .ok();
+    let mut first = [0; 4];
+    service.recv(&mut first).unwrap();
+    assert_eq!(&first, b"open");
+}
+
+#[test]
+fn a_link_is_passed_on_only_if_it_has_sent_nothing() {
+    let rig = Rig::new();
+    let cni = Cni::new(&rig);
+    let server = rig.serve(&["--engines", "1"]);
+    let run = |script: &str| {
+        let spec = json!({"command": ["bash", "-c", script], "network": "bridge"});
+        let status = server
+            .call("POST", "/v1/containers?wait=finished", spec)
+            .is(201);
+        assert_eq!(status["exit_code"], 0, "{status}");
+        status
+    };
+    let is_used = |status: &Value| {
+        status["recycled"]
+            .as_array()
+            .unwrap()
+            .contains(&json!("network_namespace"))
+    };
+    wait_until("a used namespace", || is_used(&run("true")));
+    for _ in 0..rounds(10, 2) {
+        run("test $(wc -l < /proc/net/arp) = 1 && echo > /dev/udp/10.87.0.1/9");
+    }
+    cni.assert_released();
+}
+
+#[test]
+fn names_and_resolvers_follow_the_flags_on_every_kind_of_network() {
+    let rig = Rig::new();
+    let _cni = Cni::new(&rig);
+    for network in ["none", "host", "bridge"] {
+        let flags =
+            "--add-host db:192.0.2.5 --dns 192.0.2.53 --dns-search a.test --dns-option ndots:2";
+        let text = rig
+            .shell(&format!(
+                "sortie run --network {network} {flags} cat /etc/hosts /etc/resolv.conf"
+            ))
+            .ok();
+        assert!(text.contains("192.0.2.5\tdb\n"), "{text}");
+        assert!(
+            text.ends_with("nameserver 192.0.2.53\nsearch a.test\noptions ndots:2\n"),
+            "{text}"
+        );
+        assert_eq!(
+            text.lines()
+                .filter(|it| it.starts_with("nameserver"))
+                .count(),
+            1,
+            "{text}"
+        );
+    }
+    rig.run(&["--dns-search", "a\nnameserver", "true"])
+        .fails(125, "is not one word");
+}
+
+#[test]
+fn a_container_with_a_user_namespace_of_its_own_gets_its_link_too() {
+    let rig = Rig::new();
+    let cni = Cni::new(&rig);
+    let flags = "--network bridge --userns 0:100000:65536 --cap-add NET_ADMIN";
+    assert!(
+        rig.shell(&format!("sortie run {flags} cat /etc/hosts"))
+            .ok()
+            .contains("10.87.0.2\t")
+    );
+    cni.assert_released();
+}
+
+/// Release 0.1 ran the `bridge` plugin with this configuration.
+#[test]
+fn an_address_that_the_plugins_have_leased_is_kept_for_its_container() {
+    if !has_plugins() {
+        return;
+    }
+    let rig = Rig::new();
+    let cni = Cni::new(&rig);
+    let ipam = json!({"type": "host-local", "ranges": [[{"subnet": "10.87.0.0/22"}]], "routes": [{"dst": "0.0.0.0/0"}], "dataDir": rig.path("dir/leases")});
+    let plugin = json!({"type": "bridge", "bridge": "sortie0a570000", "isGateway": true, "hairpinMode": true, "ipam": ipam});
+    let file = cni.configure(json!({"cniVersion": "0.4.0", "name": "bridge", "plugins": [plugin]}));
+    let mut server = rig.serve(&cni.flags(&["--engines", "1"]));
+    let old = address(&server.launch("old", web(&["8080:80"])));
+    server.wait_for_log("old", "ready");
+    rig.shell(&format!("rm {file}; mkdir /run/sortie-cni/bridges; ln -s $SORTIE_DIR /run/sortie-cni/bridges/sortie0a570000")).ok();
+    server.kill_all();
+    server.start();
+
+    let spec = json!({"command": ["/payload", "connect", format!("{old}:80")], "mounts": payload_mounts(), "network": "bridge"});
+    assert_eq!(
+        [old, address(&server.launch("new", spec))],
+        ["10.87.0.2", "10.87.0.3"]
+    );
+    assert_eq!(log(&server.wait("new"), "stdout"), "hello\n");
+    assert_answers(&rig, "127.0.0.1:8080");
+    server.on("POST", "old/stop", Value::Null);
+    released(&server, "old");
+    cni.assert_released();
 }

@@ -1,6 +1,7 @@
-//! CNI networks: the protocol against scripted plugins, and the bridge against the real ones.
+//! The built-in bridge networks, and CNI's protocol against scripted plugins.
 
 mod bridge;
+mod created;
 mod faults;
 mod protocol;
 mod recovery;
@@ -85,7 +86,8 @@ impl<'a> Cni<'a> {
     #[track_caller]
     pub fn assert_released(&self) {
         let leftovers = "ip -o link show type veth; iptables-save | grep -e CNI-DN- -e 'id: '; \
-             find /run/sortie-cni/networks -type f ! -name '.*'; find dir/leases -name '10.*'";
+             nft list ruleset | grep ' comment .* : '; find dir/networks -name '10.*'; \
+            find /run/sortie-cni/networks -type f ! -name '.*'; find dir/leases -name '10.*'";
         // The kernel removes the interfaces of a dead namespace a little later.
         wait_until("the interfaces to go", || {
             let left = self.rig.shell(leftovers).stdout;

@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 
-use super::{Cni, bridge, has_plugins, released};
+use super::{Cni, bridge, released};
 use crate::{harness::*, server::kill_and_wait};
 
 fn sleeper() -> Value {
@@ -78,9 +78,6 @@ fn an_add_that_outlives_its_engine_is_killed_before_del() {
 
 #[test]
 fn a_published_port_survives_recovery_and_goes_with_a_lost_container() {
-    if !has_plugins() {
-        return;
-    }
     let rig = Rig::new();
     let cni = Cni::new(&rig);
     let mut server = rig.serve(&["--engines", "1"]);

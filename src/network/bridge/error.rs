@@ -1,0 +1,52 @@
+//! What can go wrong with a bridge network.
+
+use std::{io, net::Ipv4Addr};
+
+use crate::{
+    network::Subnet,
+    spec::{Failure, Id, Publish, Stage, cause},
+};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("network {0} not found")]
+    Unknown(Id),
+    #[error("network with name {0} already exists")]
+    Exists(Id),
+    #[error("network {0} has active endpoints (disconnect or stop its containers first)")]
+    InUse(Id),
+    #[error("{0} overlaps with another network of this host (choose another subnet)")]
+    Overlap(Subnet),
+    #[error("{0} is not an address for a host of {1}")]
+    Outside(Ipv4Addr, Subnet),
+    #[error("the address {0} is already in use")]
+    AddressTaken(Ipv4Addr),
+    #[error("a fixed address needs a created network (see sortie network create)")]
+    FixedOnDefault,
+    #[error("no address is free in {0} (use a larger subnet)")]
+    Full(Subnet),
+    #[error("no subnet is free in {0} (remove a network, or give a subnet)")]
+    NoSubnet(Subnet),
+    #[error("cannot publish {0}: port is already allocated (choose another port of the host)")]
+    PortTaken(Publish),
+    #[error("cannot publish {0}: bridge networks have no IPv6 (give an IPv4 address of the host)")]
+    Ipv6(Publish),
+    #[error("cannot {}: {}", .0, cause(.1))]
+    Io(&'static str, io::Error),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// For `map_err`. `what` completes "cannot ...".
+pub fn cannot<E: Into<io::Error>>(what: &'static str) -> impl Fn(E) -> Error + Copy {
+    move |error| Error::Io(what, error.into())
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Io(what, error) => Stage::Isolating.cannot(what)(error),
+            other => Self::new(Stage::Isolating, other.to_string()),
+        }
+    }
+}

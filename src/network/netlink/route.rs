@@ -1,0 +1,211 @@
+//! The links, addresses and routes of one network namespace.
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr},
+    os::fd::{AsFd, AsRawFd},
+};
+
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REPLACE};
+use netlink_packet_route::{
+    AddressFamily, RouteNetlinkMessage as Message,
+    address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
+    link::{
+        InfoBridgePort, InfoData, InfoKind, InfoPortData, InfoPortKind, InfoVeth, LinkAttribute,
+        LinkFlags, LinkInfo, LinkMessage,
+    },
+    route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteType},
+};
+use rustix::{io::Errno, net::netdevice};
+
+use super::{Socket, unless};
+
+pub struct Route(Socket);
+
+fn link(index: u32, attributes: Vec<LinkAttribute>) -> LinkMessage {
+    let mut link = LinkMessage::default();
+    (link.header.index, link.attributes) = (index, attributes);
+    link
+}
+
+impl Route {
+    /// For the namespace of the calling thread.
+    pub fn open() -> io::Result<Self> {
+        Socket::open(None).map(Self)
+    }
+
+    fn change(&self, message: Message, flags: u16) -> io::Result<()> {
+        self.0.request(message, flags).map(drop)
+    }
+
+    pub fn index(&self, name: &str) -> io::Result<u32> {
+        Ok(netdevice::name_to_index(&self.0.0, name)?)
+    }
+
+    pub fn find(&self, name: &str) -> io::Result<Option<u32>> {
+        unless(Errno::NODEV, self.index(name))
+    }
+
+    /// Without an address of its own, a bridge changes its address as ports come and go.
+    pub fn add_bridge(&self, name: &str, mac: [u8; 6]) -> io::Result<()> {
+        let kind = LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Bridge)]);
+        let attributes = vec![
+            LinkAttribute::IfName(name.into()),
+            LinkAttribute::Address(mac.into()),
+            kind,
+        ];
+        self.change(
+            Message::NewLink(link(0, attributes)),
+            NLM_F_CREATE | NLM_F_EXCL,
+        )
+    }
+
+    /// A port `name` of `bridge`, whose other end is `peer` in `namespace`. Both are down.
+    pub fn add_veth(
+        &self,
+        name: &str,
+        bridge: u32,
+        peer: &str,
+        mac: [u8; 6],
+        namespace: impl AsFd,
+    ) -> io::Result<()> {
+        // The default is a pair of queues for each core, all with entries in sysfs.
+        let end = |name: &str, more: [LinkAttribute; 2]| {
+            let own = [
+                LinkAttribute::IfName(name.into()),
+                LinkAttribute::NumTxQueues(1),
+                LinkAttribute::NumRxQueues(1),
+            ];
+            link(0, own.into_iter().chain(more).collect())
+        };
+        let peer = end(
+            peer,
+            [
+                LinkAttribute::Address(mac.into()),
+                LinkAttribute::NetNsFd(namespace.as_fd().as_raw_fd()),
+            ],
+        );
+        let info = vec![
+            LinkInfo::Kind(InfoKind::Veth),
+            LinkInfo::Data(InfoData::Veth(InfoVeth::Peer(peer))),
+        ];
+        let port = end(
+            name,
+            [
+                LinkAttribute::Controller(bridge),
+                LinkAttribute::LinkInfo(info),
+            ],
+        );
+        self.change(Message::NewLink(port), NLM_F_CREATE | NLM_F_EXCL)
+    }
+
+    /// Lets a bridge send a frame back through the port that it came from.
+    pub fn allow_hairpin(&self, port: u32) -> io::Result<()> {
+        let data = InfoPortData::BridgePort(vec![InfoBridgePort::HairpinMode(true)]);
+        let info = vec![
+            LinkInfo::PortKind(InfoPortKind::Bridge),
+            LinkInfo::PortData(data),
+        ];
+        self.change(
+            Message::NewLink(link(port, vec![LinkAttribute::LinkInfo(info)])),
+            0,
+        )
+    }
+
+    pub fn raise(&self, index: u32) -> io::Result<()> {
+        let mut link = link(index, Vec::new());
+        (link.header.flags, link.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
+        self.change(Message::SetLink(link), 0)
+    }
+
+    /// Gone means done.
+    pub fn remove_link(&self, name: &str) -> io::Result<()> {
+        let named = link(0, vec![LinkAttribute::IfName(name.into())]);
+        unless(Errno::NODEV, self.change(Message::DelLink(named), 0)).map(drop)
+    }
+
+    pub fn add_address(&self, index: u32, address: Ipv4Addr, prefix: u8) -> io::Result<()> {
+        let mut message = AddressMessage::default();
+        (message.header.family, message.header.prefix_len) = (AddressFamily::Inet, prefix);
+        let broadcast =
+            Ipv4Addr::from_bits(address.to_bits() | u32::MAX.unbounded_shr(prefix.into()));
+        message.attributes = vec![
+            AddressAttribute::Local(address.into()),
+            AddressAttribute::Broadcast(broadcast),
+        ];
+        self.put_address(index, message)
+    }
+
+    fn put_address(&self, index: u32, mut address: AddressMessage) -> io::Result<()> {
+        address.header.index = index;
+        self.change(Message::NewAddress(address), NLM_F_CREATE | NLM_F_REPLACE)
+    }
+
+    fn addresses(&self) -> io::Result<impl Iterator<Item = AddressMessage>> {
+        let answers = self
+            .0
+            .request(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP)?;
+        Ok(answers.into_iter().filter_map(|answer| match answer {
+            Message::NewAddress(address) => Some(address),
+            _ => None,
+        }))
+    }
+
+    /// Every IPv4 address, with its prefix length.
+    pub fn subnets(&self) -> io::Result<Vec<(Ipv4Addr, u8)>> {
+        let subnet = |address: AddressMessage| {
+            address.attributes.iter().find_map(|it| match it {
+                AddressAttribute::Address(IpAddr::V4(own)) => {
+                    Some((*own, address.header.prefix_len))
+                }
+                _ => None,
+            })
+        };
+        Ok(self.addresses()?.filter_map(subnet).collect())
+    }
+
+    pub fn set_gateway(&self, gateway: Ipv4Addr) -> io::Result<()> {
+        let mut route = RouteMessage::default();
+        route.header.address_family = AddressFamily::Inet;
+        route.header.table = RouteHeader::RT_TABLE_MAIN;
+        (route.header.protocol, route.header.kind) = (RouteProtocol::Boot, RouteType::Unicast);
+        route.attributes = vec![RouteAttribute::Gateway(RouteAddress::Inet(gateway))];
+        self.change(Message::NewRoute(route), NLM_F_CREATE | NLM_F_REPLACE)
+    }
+
+    /// Moves a link with its lasting addresses into `namespace`, which `there` is open in, and
+    /// raises it as `new_name`.
+    pub fn move_link(
+        &self,
+        name: &str,
+        namespace: impl AsFd,
+        there: &Self,
+        new_name: &str,
+    ) -> io::Result<()> {
+        let index = self.index(name)?;
+        let lasting = self.addresses()?.filter(|it| {
+            let header = &it.header;
+            header.index == index
+                && header.scope == AddressScope::Universe
+                && header.flags.contains(AddressHeaderFlags::Permanent)
+        });
+        let mut moved = link(
+            index,
+            vec![
+                LinkAttribute::NetNsFd(namespace.as_fd().as_raw_fd()),
+                LinkAttribute::IfName(new_name.into()),
+            ],
+        );
+        moved.header.change_mask = LinkFlags::Up;
+        self.change(Message::SetLink(moved), 0)?;
+        let index = there.index(new_name)?;
+        for mut address in lasting {
+            use AddressAttribute::{Address, Broadcast, Local};
+            address
+                .attributes
+                .retain(|it| matches!(it, Address(_) | Local(_) | Broadcast(_)));
+            there.put_address(index, address)?;
+        }
+        there.raise(index)
+    }
+}

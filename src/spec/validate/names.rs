@@ -1,0 +1,68 @@
+//! Checks of the networks that a container is on, and of the names that it has and resolves.
+
+use std::collections::BTreeSet;
+
+use super::values::{Checked, count, each, name, require};
+use crate::spec::{Endpoint, Spec};
+
+const MAX_ENDPOINTS: usize = 64;
+/// As in DNS.
+const MAX_NAME_BYTES: usize = 253;
+
+/// It becomes one word of a line in a file.
+fn word(field: &str, word: &str) -> Checked {
+    name(field, word, MAX_NAME_BYTES)?;
+    let is_one = !word.contains(|c: char| c.is_whitespace() || c.is_control());
+    require(is_one, field, format_args!("{word:?} is not one word"))
+}
+
+pub fn check_endpoints(endpoints: &Option<Vec<Endpoint>>) -> Checked {
+    let (endpoints, mut seen) = (endpoints.as_deref().unwrap_or_default(), BTreeSet::new());
+    count("endpoints", endpoints.len(), MAX_ENDPOINTS)?;
+    endpoints.iter().try_for_each(
+        |Endpoint {
+             network,
+             aliases,
+             links,
+             ..
+         }| {
+            require(
+                seen.insert(network),
+                "endpoints",
+                format_args!("{network} is given twice"),
+            )?;
+            let is_default = network.as_str() == crate::spec::Network::BRIDGE;
+            let reason = "only a created network has names (see sortie network create)";
+            require(
+                !is_default || aliases.is_empty() && links.is_empty(),
+                "endpoints",
+                reason,
+            )?;
+            each("endpoints.aliases", aliases, |it| {
+                word("endpoints.aliases", it)
+            })?;
+            each("endpoints.links", links, |(alias, other)| {
+                word("endpoints.links", alias).and(word("endpoints.links", other))
+            })
+        },
+    )
+}
+
+impl Spec {
+    pub(super) fn check_names(&self) -> Checked {
+        check_endpoints(&self.endpoints)?;
+        require(
+            self.bundle.is_none() || !self.sets_names(),
+            "bundle",
+            "it has its own files in /etc: leave out extra_hosts and dns",
+        )?;
+        each("extra_hosts", &self.extra_hosts, |it| {
+            name("extra_hosts", &it.name, MAX_NAME_BYTES)
+        })?;
+        each("dns.servers", &self.dns.servers, |_| Ok(()))?;
+        each("dns.search", &self.dns.search, |it| word("dns.search", it))?;
+        each("dns.options", &self.dns.options, |it| {
+            word("dns.options", it)
+        })
+    }
+}
