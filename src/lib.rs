@@ -3,6 +3,7 @@
 
 mod cgroup;
 mod cli;
+mod docker;
 mod engine;
 mod files;
 #[cfg(any(test, feature = "internals"))]

@@ -13,23 +13,15 @@ use crate::{
     spec::spelling,
 };
 
-const NO_EQUIVALENT: &str = "sortie has no equivalent";
-
 /// Docker's commands and flags that sortie has under another name, or that resemble one of sortie's
 /// with another meaning.
-const FROM_DOCKER: [(&[&str], &str); 22] = [
-    (&["attach"], "use sortie logs --follow, or sortie exec"),
+const FROM_DOCKER: [(&[&str], &str); 15] = [
     (
         &["save", "tag"],
         "use sortie image save, or sortie image tag",
     ),
-    (&["create", "start", "-d", "--detach"], "use sortie launch"),
-    (&["images"], "use sortie image ls"),
     (&["import", "load"], "use sortie image import"),
     (&["info"], "use sortie doctor"),
-    (&["ps"], "use sortie ls"),
-    (&["pull"], "use sortie image pull"),
-    (&["rmi"], "use sortie image rm"),
     (&["top"], "use sortie stats, or sortie exec ID ps"),
     (&["version"], "use sortie --version"),
     (&["--cpu-period", "--cpu-quota"], "use --cpus"),
@@ -37,12 +29,14 @@ const FROM_DOCKER: [(&[&str], &str); 22] = [
     (&["--format"], "use --json"),
     (&["--gpus"], "pass each device with --device"),
     (&["--log-driver", "--log-opt"], "use --log-size"),
-    (&["--memory-swap"], "--memory covers memory and swap"),
+    (
+        &["--memory-swap"],
+        "--memory covers memory and swap, and --swap adds swap",
+    ),
     (&["--mount"], "use -v or --tmpfs"),
     (&["--privileged"], "use --cap-add, --device and --seccomp"),
     (&["--security-opt"], "use --seccomp"),
-    (&["--shm-size"], "use --tmpfs /dev/shm:size=SIZE"),
-    (&["--ipc", "--pid", "--uts"], NO_EQUIVALENT),
+    (&["-P", "--publish-all"], "give -p PORT for each"),
 ];
 
 /// Clap suggests any name that is somewhat alike, which is passed on only for a slip.
@@ -75,7 +69,7 @@ pub fn for_mistake(error: &clap::Error) -> Option<String> {
 
 /// The first word of a `run` or `launch` on the host's root. Docker has the image there.
 pub fn program_on_the_host(matches: &ArgMatches) -> Option<String> {
-    let ("run" | "launch", flags) = matches.subcommand()? else {
+    let ("run" | "launch" | "create", flags) = matches.subcommand()? else {
         return None;
     };
     let has_root = ["image", "rootfs", "bundle"].map(|flag| flags.contains_id(flag));

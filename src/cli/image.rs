@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use clap::Subcommand;
+use clap::{Args, Subcommand};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
@@ -28,12 +28,7 @@ const CLEANUP: Duration = Duration::from_secs(5);
 pub enum Image {
     /// Download images, or update them to what their tags mean now
     #[command(after_help = "Examples:\n  sortie image pull debian:12 ghcr.io/team/app:1.4")]
-    Pull {
-        #[arg(required = true, value_name = "IMAGE")]
-        images: Vec<String>,
-        #[command(flatten)]
-        settings: Settings,
-    },
+    Pull(Pull),
     /// Add an OCI layout, a `docker save` archive or a tarball of a root
     #[command(after_help = "Examples:\n  sortie image import app.tar.gz app:1.4")]
     Import {
@@ -69,21 +64,32 @@ pub enum Image {
     Ls,
     /// Remove images; the files of one in use stay until a later prune, pull or import
     #[command(after_help = "Examples:\n  sortie image rm debian:12")]
-    Rm {
-        /// A name, or an id from `image ls` or its start, which stands for all its names
-        #[arg(required = true, value_name = "IMAGE")]
-        images: Vec<String>,
-    },
+    Rm(Rm),
     /// Free the space of images that have neither a name nor a container
     #[command(after_help = "Examples:\n  sortie image prune")]
     Prune,
+}
+
+#[derive(Args)]
+pub struct Pull {
+    #[arg(required = true, value_name = "IMAGE")]
+    images: Vec<String>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+#[derive(Args)]
+pub struct Rm {
+    /// A name, or an id from `image ls` or its start, which stands for all its names
+    #[arg(required = true, value_name = "IMAGE")]
+    images: Vec<String>,
 }
 
 impl Image {
     pub fn run(self, global: &Global) -> Result<ExitCode> {
         let open = |settings| Ok::<_, Error>(Store::new(global.directory()?.path(), settings));
         match self {
-            Self::Pull { images, settings } => {
+            Self::Pull(Pull { images, settings }) => {
                 let images = images.iter().map(|image| parse(image));
                 let (images, store) = (images.collect::<Result<Vec<_>>>()?, open(settings)?);
                 interruptible(async {
@@ -119,7 +125,7 @@ impl Image {
                 })
             }
             Self::Ls => list(&Store::new(&global.path()?, Settings::default()), global),
-            Self::Rm { images } => remove(&open(Settings::default())?, &images, global),
+            Self::Rm(Rm { images }) => remove(&open(Settings::default())?, &images, global),
             Self::Prune => prune(&open(Settings::default())?, global),
         }
     }

@@ -1,5 +1,6 @@
 //! A way in: the command line.
 
+mod attach;
 mod batch;
 mod client;
 mod copy;
@@ -9,6 +10,7 @@ mod exec;
 mod flags;
 mod hints;
 mod image;
+mod layer;
 mod manual;
 mod network;
 mod outcome;
@@ -56,6 +58,7 @@ enum Command {
     /// Run a container for each line of its input, many at a time
     Batch(Box<batch::Batch>),
     /// List containers, live and finished
+    #[command(visible_alias = "ps")]
     Ls(records::Ls),
     /// Print the status of containers
     Inspect(records::Inspect),
@@ -69,6 +72,20 @@ enum Command {
     /// Pull, import, save, tag, list and remove images
     #[command(subcommand)]
     Image(image::Image),
+    /// List the images, as `image ls` does
+    #[command(after_help = "Examples:\n  sortie images")]
+    Images,
+    /// Download images, as `image pull` does
+    #[command(after_help = "Examples:\n  sortie pull debian:12")]
+    Pull(image::Pull),
+    /// Remove images, as `image rm` does
+    #[command(after_help = "Examples:\n  sortie rmi debian:12")]
+    Rmi(image::Rm),
+    /// List and remove the writable layers that --layer has kept
+    #[command(subcommand)]
+    Layer(layer::Layer),
+    /// Pass stdin to a container that was launched with -i, print its logs, and exit as it does
+    Attach(attach::Attach),
     /// Create, list and remove bridge networks
     #[command(subcommand)]
     Network(network::Network),
@@ -199,6 +216,11 @@ fn dispatch(command: Command, global: &Global) -> Result<ExitCode> {
         Command::Serve(serve) => serve.run(global),
         Command::Client(command) => command.run(global),
         Command::Image(command) => command.run(global),
+        Command::Images => image::Image::Ls.run(global),
+        Command::Pull(pull) => image::Image::Pull(pull).run(global),
+        Command::Rmi(remove) => image::Image::Rm(remove).run(global),
+        Command::Layer(command) => command.run(global),
+        Command::Attach(command) => command.run(global),
         Command::Network(command) => command.run(global),
         Command::Doctor(command) => command.run(global),
         Command::Completions(command) => command.run(),

@@ -51,9 +51,9 @@ pub struct Run {
     /// Write the final status here, as JSON
     #[arg(long, value_name = "FILE")]
     status_file: Option<PathBuf>,
-    /// Accepted for Docker's sake: stdin is always passed on
-    #[arg(short, long)]
-    interactive: bool,
+    /// Hand it to the server and print its id, as `sortie launch` does
+    #[arg(short, long, conflicts_with_all = ["status_file", "engine_settings"])]
+    detach: bool,
     /// Accepted for Docker's sake: nothing is kept without --keep
     #[arg(long, conflicts_with = "keep")]
     rm: bool,
@@ -65,6 +65,9 @@ pub struct Run {
 
 impl Run {
     pub fn run(self, global: &Global) -> Result<ExitCode> {
+        if self.detach {
+            return super::client::Command::Launch(self.spec.into()).run(global);
+        }
         let cannot_write = |error| {
             let path = self.status_file.clone().unwrap_or_default();
             Error::io(format_args!("cannot write {path:?}"), error)
@@ -117,7 +120,11 @@ fn status_of(flags: SpecFlags, settings: engine::Settings, global: &Global) -> S
 fn check_alone(spec: Spec) -> Result<Spec> {
     match spec.parent {
         Some(_) => Err("parent: run has only one container; use launch or batch".into()),
-        None => Ok(spec),
+        // It gets this process's own stdin.
+        None => Ok(Spec {
+            open_stdin: None,
+            ..spec
+        }),
     }
 }
 

@@ -28,7 +28,7 @@ Examples:
   sortie serve --socket-group jobs --retain-age 1d
   sortie serve --config /etc/sortie/server.toml";
 
-/// Serve the API on DIR/sortie.sock; SIGTERM ends it and leaves the containers running
+/// Serve the API on DIR/sortie.sock and Docker's on DIR/docker.sock; SIGTERM ends it and leaves the containers running
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Serve {
@@ -69,7 +69,7 @@ impl Serve {
                 cgroups: cgroup::Parent::discover(engine.cgroup_parent.as_deref()).await?,
                 settings: engine,
             };
-            server::serve(server, setup).await
+            server::serve(server, setup, crate::docker::open).await
         })??;
         Ok(ExitCode::SUCCESS)
     }

@@ -8,7 +8,7 @@ use super::{
     Engine,
     commit::commit,
     container::{Container, now},
-    driver, exec,
+    driver, exec, input,
     launch::unwritable,
     protocol::{Answer, Command, Reason, Refusal, Reply},
     steps, update,
@@ -94,6 +94,17 @@ impl Engine {
             Command::Commit { id, name } => {
                 let (engine, container) = (self.clone(), self.find(&id)?);
                 return Ok(async move { commit(&engine, &container, &name).await }.boxed_local());
+            }
+            Command::Input { id, bytes } => {
+                return Ok(input::write(self.find(&id)?, bytes).boxed_local());
+            }
+            Command::Resize { id, size } => {
+                return Ok(input::resize(self.find(&id)?, size).boxed_local());
+            }
+            Command::Layer { id } => {
+                let resources = self.find(&id)?.resources().clone();
+                resources.keep_from_recycling();
+                Answer::Path(self.launcher.writable_layer(&resources))
             }
             Command::Retire => self.retire(),
             Command::Shutdown { grace } => {

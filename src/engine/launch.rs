@@ -82,6 +82,7 @@ impl Engine {
         // What these acquire can be found again only through the journal.
         let needs_journal = matches!(spec.network, Network::Cni(_))
             || spec.bundle.is_some()
+            || spec.layer.is_some()
             || spec.limits.disk.is_some();
         let (id, now) = (Id::generate(), now());
         let mut machine = Machine::new(Status::queued(id.clone(), spec, now.wall), now);

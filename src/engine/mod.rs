@@ -9,6 +9,7 @@ mod disk_guard;
 mod driver;
 pub mod exec;
 mod format;
+mod input;
 mod journal;
 mod launch;
 mod pods;

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     image::Listing,
     journal::{EngineName, Record},
-    spec::{ExecSpec, Id, Signal, Span, Spec, Stats, Update},
+    spec::{Base64, ExecSpec, Id, Signal, Span, Spec, Stats, Update, blueprint::TerminalSize},
 };
 
 pub const VERSION: u32 = 1;
@@ -93,6 +93,19 @@ pub enum Command {
         id: Id,
         name: String,
     },
+    /// Answered once the container's stdin has taken them. None end it.
+    Input {
+        id: Id,
+        bytes: Base64,
+    },
+    Resize {
+        id: Id,
+        size: TerminalSize,
+    },
+    /// Answered with [`Answer::Path`]: its writable layer, if the host can reach that.
+    Layer {
+        id: Id,
+    },
     /// Take no more launches, and exit after the last container.
     Retire,
     /// Retire and stop every container, with its own grace unless one is given. The engine exits
@@ -144,6 +157,7 @@ pub enum Answer {
     Record(Box<Record>),
     Stats(Stats),
     Image(Box<Listing>),
+    Path(Option<std::path::PathBuf>),
 }
 
 /// A refused command changed nothing, except with [`Reason::Disconnected`].

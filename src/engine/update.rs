@@ -57,7 +57,17 @@ pub async fn update(
         .launcher
         .check_watched_limits(&after)
         .map_err(invalid)?;
-    apply(container, &update.limits).await.map_err(invalid)?;
+    let mut limits = update.limits.clone();
+    // One file of the kernel has their sum.
+    if limits.memory.is_some() || limits.swap.is_some() {
+        (limits.memory, limits.swap) = (after.limits.memory, after.limits.swap);
+    }
+    if limits.memory.is_none() && limits.swap.is_some() {
+        return Err(
+            Reason::Invalid.because("limits.swap: it adds to limits.memory, so set that too")
+        );
+    }
+    apply(container, &limits).await.map_err(invalid)?;
     container.require_running().await?;
     let reconnect = async |spec| match update.endpoints {
         Some(_) => {

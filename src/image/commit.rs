@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::{
     Listing, Reference, Settings, install,
     layout::{self, Addition, Layer, Layout, Record},
-    manifest::{Defaults, MAX_LAYERS},
+    manifest::MAX_LAYERS,
     usage,
 };
 use crate::files::{
@@ -60,17 +60,7 @@ impl Snapshot {
                 let lower = layout.lower(&record);
                 (record, lower)
             }
-            Base::Directory(root) => {
-                let (layers, defaults) = (Vec::new(), Defaults::default());
-                (
-                    Record {
-                        layers,
-                        size_bytes: 0,
-                        defaults,
-                    },
-                    vec![root.clone()],
-                )
-            }
+            Base::Directory(root) => (Record::default(), vec![root.clone()]),
         };
         // An image that has no room for another layer starts again from one.
         let flatten = !(1..MAX_LAYERS).contains(&below.layers.len());
@@ -105,6 +95,7 @@ impl Snapshot {
         install::commit(&layer, &self.directory, layout, scratch)?;
         record.layers.push(layer.chain_id);
         record.size_bytes += layer.size_bytes;
+        (record.created, record.parent) = (Some(crate::spec::Timestamp::now()), None);
         let id = Digest::of(format!("commit {}", layer.chain_id));
         scratch.publish(&layout.record(id), &record)?;
         let (file, name) = (layout.name(name), layout::Name::new(name, id, id));

@@ -40,7 +40,7 @@ struct DockerConfig {
     cred_helpers: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct Login {
     #[serde(deserialize_with = "nullable")]
@@ -53,6 +53,12 @@ pub struct Login {
     identitytoken: String,
     #[serde(deserialize_with = "nullable", alias = "registryToken")]
     registrytoken: String,
+}
+
+impl std::fmt::Debug for Login {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Login").finish_non_exhaustive()
+    }
 }
 
 /// To Docker, null is the same as nothing.
@@ -154,7 +160,7 @@ impl Login {
         Some(&*self.registrytoken).filter(|token| !token.is_empty())
     }
 
-    fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         [
             &self.auth,
             &self.username,

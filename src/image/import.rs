@@ -77,10 +77,33 @@ impl Import {
                 ));
             }
         };
-        let count = found.layers.len();
-        let installer = Installer::new(&found.configuration, count, layout, scratch, job)?;
-        let open = |index: usize| folder.open(&found.layers[index]);
-        installer.install(reference, found.digest, settings, open)
+        found.install(&folder, reference, (layout, scratch), settings, job)
+    }
+
+    /// Takes every image of an archive, and gives their names.
+    pub(super) fn load(
+        &self,
+        unnamed: fn() -> Reference,
+        layout: &Layout,
+        settings: &Settings,
+        job: &Job,
+    ) -> Result<Vec<Reference>> {
+        let addition = layout.begin(job)?;
+        let directory = addition.scratch.directory()?;
+        self.unpack(&directory, settings, job)?;
+        let (folder, mut loaded) = (
+            Folder(File::open(&directory).cannot("open", &directory)?.into()),
+            Vec::new(),
+        );
+        for (names, found) in folder.images()? {
+            let mut names = Vec::from_iter(names.iter().filter_map(|name| name.parse().ok()));
+            names.extend(names.is_empty().then(unnamed));
+            for name in names {
+                found.install(&folder, &name, (layout, &addition.scratch), settings, job)?;
+                loaded.push(name);
+            }
+        }
+        Ok(loaded)
     }
 
     /// Gives the digest and the size of the content.
@@ -104,20 +127,10 @@ impl Import {
 
     /// Docker's own list comes first: the index beside it can name platforms that were not saved.
     fn find(&self, folder: &Folder, reference: &Reference) -> Result<Option<Found>> {
-        let list = folder.read(Path::new("manifest.json")).ok();
-        if let Some(list) = list.and_then(|json| serde_json::from_slice::<Vec<Saved>>(&json).ok()) {
+        if let Some(list) = folder.saved() {
             let names = |saved: &Saved| saved.repo_tags.clone().unwrap_or_default();
             let saved = self.choose(list, names, reference)?.swap_remove(0);
-            let configuration = folder.read(&saved.config)?;
-            let stem = saved.config.file_stem().and_then(|stem| stem.to_str());
-            if let Some(stated) = stem.and_then(|stem| stem.parse().ok()) {
-                verify(stated, Digest::of(&configuration))?;
-            }
-            return Ok(Some(Found {
-                digest: None,
-                configuration,
-                layers: saved.layers,
-            }));
+            return saved.open(folder).map(Some);
         }
         match folder.open(Path::new("oci-layout")) {
             Ok(_) => self.find_in_layout(folder, reference).map(Some),
@@ -126,25 +139,12 @@ impl Import {
     }
 
     fn find_in_layout(&self, folder: &Folder, reference: &Reference) -> Result<Found> {
-        let mut index: Document = manifest::parse("index", &folder.read(Path::new("index.json"))?)?;
-        let names = |entry: &manifest::Choice| {
-            let annotations = entry.annotations.clone().unwrap_or_default();
-            let names = NAME_ANNOTATIONS
-                .iter()
-                .filter_map(|key| annotations.get(*key));
-            names.cloned().collect()
-        };
-        let chosen = self.choose(index.manifests.unwrap_or_default(), names, reference)?;
-        let digest = (chosen.len() == 1)
-            .then(|| chosen[0].digest())
-            .transpose()?;
-        index.manifests = Some(chosen);
-        let manifest = index.resolve(|digest| folder.read_blob(digest))?;
-        Ok(Found {
-            digest,
-            configuration: folder.read_blob(manifest.config.digest)?,
-            layers: manifest.layers.iter().map(|l| blob(l.digest)).collect(),
-        })
+        let chosen = self.choose(
+            folder.index()?.manifests.unwrap_or_default(),
+            names_of,
+            reference,
+        )?;
+        folder.resolve(chosen)
     }
 
     /// The entries of one image, of which there are several if each is for another platform.
@@ -172,6 +172,31 @@ impl Import {
         }
         Ok(entries)
     }
+}
+
+impl Found {
+    fn install(
+        &self,
+        folder: &Folder,
+        name: &Reference,
+        (layout, scratch): (&Layout, &Scratch),
+        settings: &Settings,
+        job: &Job,
+    ) -> Result<()> {
+        let installer =
+            Installer::new(&self.configuration, self.layers.len(), layout, scratch, job)?;
+        installer.install(name, self.digest, settings, |index| {
+            folder.open(&self.layers[index])
+        })
+    }
+}
+
+fn names_of(entry: &manifest::Choice) -> Vec<String> {
+    let annotations = entry.annotations.iter();
+    annotations
+        .flat_map(|all| NAME_ANNOTATIONS.iter().filter_map(|key| all.get(*key)))
+        .cloned()
+        .collect()
 }
 
 /// Makes an image of an unpacked root.
@@ -206,6 +231,21 @@ struct Saved {
     layers: Vec<PathBuf>,
 }
 
+impl Saved {
+    fn open(self, folder: &Folder) -> Result<Found> {
+        let configuration = folder.read(&self.config)?;
+        let stem = self.config.file_stem().and_then(|stem| stem.to_str());
+        if let Some(stated) = stem.and_then(|stem| stem.parse().ok()) {
+            verify(stated, Digest::of(&configuration))?;
+        }
+        Ok(Found {
+            digest: None,
+            configuration,
+            layers: self.layers,
+        })
+    }
+}
+
 fn blob(digest: Digest) -> PathBuf {
     Path::new("blobs/sha256").join(digest.hex())
 }
@@ -214,6 +254,53 @@ fn blob(digest: Digest) -> PathBuf {
 struct Folder(OwnedFd);
 
 impl Folder {
+    fn saved(&self) -> Option<Vec<Saved>> {
+        serde_json::from_slice(&self.read(Path::new("manifest.json")).ok()?).ok()
+    }
+
+    fn index(&self) -> Result<Document> {
+        manifest::parse("index", &self.read(Path::new("index.json"))?)
+    }
+
+    /// `entries` are those of one image in the index.
+    fn resolve(&self, entries: Vec<manifest::Choice>) -> Result<Found> {
+        let digest = (entries.len() == 1)
+            .then(|| entries[0].digest())
+            .transpose()?;
+        let manifest = Document::index(entries).resolve(|digest| self.read_blob(digest))?;
+        Ok(Found {
+            digest,
+            configuration: self.read_blob(manifest.config.digest)?,
+            layers: manifest.layers.iter().map(|l| blob(l.digest)).collect(),
+        })
+    }
+
+    /// Each with its names. A bare tag in an OCI layout is none.
+    fn images(&self) -> Result<Vec<(Vec<String>, Found)>> {
+        if let Some(list) = self.saved() {
+            return list
+                .into_iter()
+                .map(|it| Ok((it.repo_tags.clone().unwrap_or_default(), it.open(self)?)))
+                .collect();
+        }
+        if self.open(Path::new("oci-layout")).is_err() {
+            return Err(failure(
+                "the archive holds no image (import a plain root instead)",
+            ));
+        }
+        let mut by_names = std::collections::BTreeMap::<_, Vec<_>>::new();
+        for entry in self.index()?.manifests.unwrap_or_default() {
+            by_names.entry(names_of(&entry)).or_default().push(entry);
+        }
+        let whole = |names: Vec<String>| {
+            Vec::from_iter(names.into_iter().rfind(|name| name.contains([':', '/'])))
+        };
+        by_names
+            .into_iter()
+            .map(|(names, entries)| Ok((whole(names), self.resolve(entries)?)))
+            .collect()
+    }
+
     fn open(&self, path: &Path) -> Result<File> {
         let opened = open_in_root(&self.0, path, OFlags::RDONLY | OFlags::NONBLOCK);
         let file = File::from(opened.cannot("open its", path)?);

@@ -34,6 +34,7 @@ pub struct Installer<'a> {
     pub steps: Vec<Step>,
     id: Digest,
     defaults: Defaults,
+    created: Option<crate::spec::Timestamp>,
     layout: &'a Layout,
     scratch: &'a Scratch,
 }
@@ -47,7 +48,12 @@ impl<'a> Installer<'a> {
         scratch: &'a Scratch,
         job: &Job,
     ) -> Result<Self> {
-        let Configuration { config, rootfs, .. } = Configuration::parse(configuration)?;
+        let Configuration {
+            config,
+            rootfs,
+            created,
+            ..
+        } = Configuration::parse(configuration)?;
         let diff_ids = rootfs.diff_ids.unwrap_or_default();
         if diff_ids.len() != layers {
             return Err(failure(
@@ -73,6 +79,7 @@ impl<'a> Installer<'a> {
             steps,
             id: Digest::of(configuration),
             defaults: config.unwrap_or_default(),
+            created: created.and_then(|text| text.parse().ok()),
             layout,
             scratch,
         })
@@ -102,6 +109,8 @@ impl<'a> Installer<'a> {
             layers: self.steps.iter().map(|step| step.chain_id).collect(),
             size_bytes: budget.spent_bytes,
             defaults: self.defaults.clone(),
+            created: self.created,
+            parent: None,
         };
         let name = Name::new(reference, self.id, digest.unwrap_or(self.id));
         self.scratch

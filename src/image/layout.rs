@@ -54,12 +54,15 @@ impl Name {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Record {
     /// Chain ids, lowest first.
     pub layers: Vec<Digest>,
     pub size_bytes: u64,
     pub defaults: Defaults,
+    pub created: Option<Timestamp>,
+    /// The image of the container that it was committed from.
+    pub parent: Option<Digest>,
 }
 
 #[derive(Serialize, Deserialize)]

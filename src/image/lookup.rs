@@ -51,9 +51,9 @@ pub fn find(layout: &Layout, image: &str) -> Result<Found> {
     let mut names = layout::names(layout)?;
     names.retain(|name| has_id(name.id, image));
     match &names[..] {
-        [] if is_whole_id(image) || digits != image.trim() => Err(failure(format!(
-            "there is no image with the id {digits} (sortie image ls lists them)"
-        ))),
+        [] if is_whole_id(image) || digits != image.trim() => {
+            Err(super::store::no_image(format_args!("with the id {digits}")))
+        }
         [] => Ok(Found::Missing(reference)),
         [first, others @ ..] if others.iter().any(|other| other.id != first.id) => Err(failure(
             format!("the ids of several images start with {digits} (give more digits)"),

@@ -89,6 +89,14 @@ pub struct Manifest {
 }
 
 impl Document {
+    pub fn index(entries: Vec<Choice>) -> Self {
+        Self {
+            manifests: Some(entries),
+            config: None,
+            layers: None,
+        }
+    }
+
     /// Follows indexes down to this platform's manifest. `load` gives a verified document.
     pub fn resolve(mut self, load: impl Fn(Digest) -> Result<Vec<u8>>) -> Result<Manifest> {
         for _ in 0..=MAX_INDEX_DEPTH {
@@ -130,6 +138,8 @@ pub struct Configuration {
     #[serde(flatten)]
     platform: Platform,
     pub config: Option<Defaults>,
+    /// As text, since a time that cannot be read is no reason to refuse the image.
+    pub created: Option<String>,
     pub rootfs: RootFs,
 }
 
@@ -165,4 +175,7 @@ pub struct Defaults {
     pub user: Option<String>,
     pub working_dir: Option<String>,
     pub stop_signal: Option<String>,
+    /// Such as its labels, volumes, ports and health check.
+    #[serde(flatten)]
+    pub others: serde_json::Map<String, serde_json::Value>,
 }

@@ -4,6 +4,7 @@ mod challenge;
 mod commit;
 mod credential_helper;
 mod credentials;
+mod describe;
 mod import;
 mod install;
 mod layout;
@@ -23,6 +24,8 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 pub use self::{
     commit::{Base, Changes},
+    credentials::Login,
+    describe::Description,
     import::Import,
     reference::Reference,
     settings::Settings,

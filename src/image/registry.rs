@@ -194,16 +194,27 @@ impl<'a> Registry<'a> {
                 ),
             });
         }
+        if let Some(login) = self
+            .settings
+            .login
+            .clone()
+            .filter(|_| host == self.reference.registry)
+        {
+            return Ok(Credentials {
+                login,
+                remedy: "check the name, and the login that came with the request".into(),
+            });
+        }
         let (file, job) = (self.settings.registry_auth.as_deref(), &self.client.job);
         Credentials::load(file, &host, &self.reference.repository, job)
     }
 
     /// `about_login` is the remedy for a refusal of access.
     fn refusal(&self, response: Response, about_login: &str) -> Fault {
-        let remedy = match response.status().as_u16() {
-            401 | 403 => format!(" ({about_login})"),
-            404 => " (check the name and the tag)".into(),
-            _ => String::new(),
+        let (remedy, errno) = match response.status().as_u16() {
+            401 | 403 => (format!(" ({about_login})"), Some(libc::EKEYREJECTED)),
+            404 => (" (check the name and the tag)".into(), Some(libc::ENOENT)),
+            _ => (String::new(), None),
         };
         let (head, body) = response.into_parts();
         let body = self.client.read(Response::new(body), MAX_REPLY);
@@ -213,11 +224,14 @@ impl<'a> Registry<'a> {
         let reply: serde_json::Value = reply.unwrap_or_default();
         let words = reply["errors"][0]["message"].as_str();
         let words = words.map(|words| format!(": {}", printable(words)));
-        Fault::of_status(
+        match Fault::of_status(
             head.status,
             &head.headers,
             &(words.unwrap_or_default() + &remedy),
-        )
+        ) {
+            Fault::Final(failure) => Fault::Final(crate::spec::Failure { errno, ..failure }),
+            passing => passing,
+        }
     }
 }
 

@@ -36,6 +36,10 @@ pub struct Settings {
     #[arg(long, env = "SORTIE_MAX_IMAGE_SIZE", value_name = "SIZE")]
     #[arg(default_value_t = Self::default().max_image_size)]
     pub max_image_size: Size,
+    /// The caller's own for one pull, in place of those in the file.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub login: Option<super::Login>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
@@ -53,12 +57,13 @@ impl Default for Settings {
             registry_auth: None,
             pull_stall: Span(Duration::from_secs(60)),
             max_image_size: Size(64 << 30),
+            login: None,
         }
     }
 }
 
 impl Settings {
-    pub(super) fn size_bound(&self) -> Bound<Size> {
+    pub fn size_bound(&self) -> Bound<Size> {
         Bound {
             value: self.max_image_size,
             flag: "--max-image-size",

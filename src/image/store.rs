@@ -9,8 +9,9 @@ use std::{
 };
 
 use super::{
-    Changes, Image, Import, Listing, Reference, Settings,
+    Changes, Description, Image, Import, Listing, Reference, Settings,
     commit::Snapshot,
+    describe,
     layout::{self, Layout, Name, Record, Stamp},
     lookup::{self, Found},
     pull::pull,
@@ -23,7 +24,7 @@ use crate::files::{
     error::{Context, Result, failure, within},
     job::{COPIES, Job, PULLS, SharedJobs, locked},
 };
-use crate::spec::Failure;
+use crate::spec::{Digest, Failure};
 
 const MAX_REMEMBERED: usize = 256;
 /// A name can be removed or moved between being read and being held.
@@ -178,6 +179,34 @@ impl Store {
         PULLS.run(work, report).await
     }
 
+    /// Adds all the images of an archive under the names that they have in it, and gives those.
+    pub async fn load(&self, path: PathBuf, unnamed: fn() -> Reference) -> Result<Vec<Reference>> {
+        let work = self.adding(move |layout, settings, job| {
+            Import { path, select: None }.load(unnamed, layout, settings, job)
+        });
+        PULLS.run(work, |_| {}).await
+    }
+
+    /// By a name or an id. A missing one fails with `ENOENT`. It reads two small files.
+    pub fn describe(&self, image: &str) -> Result<Description> {
+        describe::describe(&self.layout, image)
+    }
+
+    /// Makes an image of the files of `image` with another configuration, and gives its id.
+    pub async fn reconfigure(
+        &self,
+        image: &Reference,
+        config: serde_json::Map<String, serde_json::Value>,
+        parent: Option<Digest>,
+        name: impl FnOnce(Digest) -> Reference + Send + 'static,
+    ) -> Result<Digest> {
+        let image = image.clone();
+        let work = self.adding(move |layout, _, job| {
+            describe::reconfigure(&image, config, parent, name, layout, job)
+        });
+        COPIES.run(work, |_| {}).await
+    }
+
     /// Gives `image`, a name or an id, the further name `name`. A missing one fails with `ENOENT`.
     pub async fn tag(&self, image: &str, name: &Reference) -> Result<()> {
         let (image, name) = (image.to_owned(), name.as_new_name()?.clone());
@@ -260,7 +289,7 @@ impl Store {
     }
 }
 
-fn no_image(name: &Reference) -> Failure {
+pub(super) fn no_image(name: impl std::fmt::Display) -> Failure {
     let mut error = failure(format!(
         "there is no image {name} (sortie image ls lists them)"
     ));
@@ -269,7 +298,7 @@ fn no_image(name: &Reference) -> Failure {
 }
 
 /// What the store has under a name or an id.
-fn stored(layout: &Layout, image: &str) -> Result<(Reference, Name, Record)> {
+pub(super) fn stored(layout: &Layout, image: &str) -> Result<(Reference, Name, Record)> {
     let reference = match lookup::find(layout, image)? {
         Found::Name(name) | Found::Missing(name) => name,
         Found::Id(mut names) => names.swap_remove(0),

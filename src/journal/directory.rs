@@ -31,8 +31,9 @@ const TRASH: &str = "trash";
 /// Its name carries the version of the layout, so that it can be made on a full disk.
 const MARKER: &str = "sortie-directory-v1";
 /// All the folders in which sortie deletes what it does not know.
-const FOLDERS: [&str; 10] = [
+const FOLDERS: [&str; 13] = [
     CONTAINERS, ENGINES, TRASH, "blobs", "cache", "etc", "events", "images", "leases", "networks",
+    "docker", "layers", "volumes",
 ];
 
 #[derive(Clone, Debug)]
@@ -157,9 +158,19 @@ impl Directory {
 
     /// Frees an id in one step, and returns where its files now wait to be removed.
     pub fn discard(&self, id: &Id) -> io::Result<PathBuf> {
-        let discarded = self.path.join(TRASH).join(Id::generate().as_str());
-        fs::rename(self.container(id), &discarded)?;
+        self.throw_away(&self.container(id))
+    }
+
+    /// The same for any folder of the directory.
+    pub fn throw_away(&self, folder: &Path) -> io::Result<PathBuf> {
+        let discarded = self.trash().join(Id::generate().as_str());
+        fs::rename(folder, &discarded)?;
         Ok(discarded)
+    }
+
+    /// What is left in it is removed by the next server.
+    pub fn trash(&self) -> PathBuf {
+        self.path.join(TRASH)
     }
 
     /// What was discarded and is not yet removed.

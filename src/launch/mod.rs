@@ -15,6 +15,7 @@ pub mod bundle;
 mod cgroups;
 mod descendants;
 mod exit_file;
+mod input;
 mod launcher;
 mod network;
 mod provision;

@@ -233,12 +233,19 @@ impl Launcher {
         let project =
             (spec.limits.disk).and_then(|limit| rootfs::quota::limit(&it.folder, Some(limit.0)));
         let recyclable = self.recycles && !it.is_unrecyclable.get() && project.is_none();
-        let prepared = recyclable
+        let layer = self.roots.layer(spec).filter(|it| it.find().is_some());
+        let prepared = layer.is_none()
+            && recyclable
             && layout.may_share_base()
             && Plan::can_take_base(&layout.blueprint, options);
         let lease = self.bases.reserve(layout, prepared);
         it.inventory.borrow_mut().scratch = Some(lease.number);
         self.bases.fill(&lease, layout)?;
+        if let Some(layer) = layer {
+            // A recovery removes a scratch folder that no record names.
+            observer.record().await?;
+            layer.lend(&self.bases.path(lease.number), layout.is_shifted)?;
+        }
         if lease.recycled {
             observer.acquired(Acquired::Recycled(Recycled::Root));
         }
@@ -273,6 +280,12 @@ impl Launcher {
                         .connect_gathered(gathered, stdin)?
                         .map(|fd| fd.map(Arc::new))
                 }
+                None if spec.open_stdin.is_some() && process.terminal.is_none() => {
+                    let opened = it
+                        .open_input()
+                        .map_err(Stage::Provisioning.cannot("set up the input"))?;
+                    it.give_to_root([&*options.stdio[0].insert(opened.into())].into_iter());
+                }
                 None => options.stdio[0] = stdin.map(Arc::new),
             },
         }
@@ -300,8 +313,15 @@ impl Resources {
     fn capture_logs(&self) -> Result<[OwnedFd; 2], Failure> {
         let to = self.destination(true);
         let (capture, ends) = Capture::create(&self.folder, to.limit, to.rotate)?;
-        self.capture.set(capture);
+        self.note_times(&self.capture.set(capture), false);
         Ok(ends)
+    }
+
+    /// For a capture that has just been made, or `reopened`.
+    pub(super) fn note_times(&self, capture: &Capture, reopened: bool) {
+        if self.spec.log_times {
+            capture.note_times(&self.folder, self.spec.log_rotate, reopened);
+        }
     }
 
     /// `uid` is the job's, as it shows on the files that it makes.

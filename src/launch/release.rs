@@ -78,6 +78,7 @@ impl Resources {
     /// Once its first process has ended: kills what is left, and delivers the output.
     pub async fn drain(&self) -> Option<Report> {
         self.attached.take();
+        self.close_input();
         self.unplaced.take();
         self.gathered.get().map(|it| it.pipes.take());
         self.ports.take();
@@ -153,7 +154,10 @@ impl Launcher {
         }
         let (scratch, extras) = (it.inventory().scratch, it.inventory().extras.clone());
         match scratch {
-            Some(number) => self.bases.release(number, it.leaves_reusable()).await?,
+            Some(number) => {
+                self.release_scratch(it, number, it.leaves_reusable())
+                    .await?
+            }
             None => {
                 let folder = it.folder.clone();
                 off_thread(move || rootfs::clear(&folder)).await?
@@ -165,6 +169,19 @@ impl Launcher {
             }
         }
         Ok(())
+    }
+
+    async fn release_scratch(
+        &self,
+        it: &Resources,
+        number: u64,
+        reusable: bool,
+    ) -> Result<(), Failure> {
+        let take_back = |layer: rootfs::KeptLayer| {
+            layer.take_back(&self.bases.path(number), it.inventory().is_shifted)
+        };
+        let is_taken = self.roots.layer(&it.spec).map_or(Ok(false), take_back)?;
+        self.bases.release(number, reusable && !is_taken).await
     }
 
     /// Only once no record names them may its cgroup and its base go to another container.
@@ -188,7 +205,7 @@ impl Launcher {
         it.cgroup.take();
         let scratch = it.inventory().scratch;
         if let Some(number) = scratch {
-            self.bases.release(number, false).await?;
+            self.release_scratch(it, number, false).await?;
         }
         it.inventory.take();
         off_thread(move || own.iter().try_for_each(|path| rootfs::remove(path))).await

@@ -82,6 +82,10 @@ pub struct Resources {
     /// The caller's streams, until they are connected.
     pub(super) attached: RefCell<Option<Box<Attached>>>,
     pub(super) capture: Held<Capture>,
+    /// The engine's end of its stdin, or the master side of its terminal.
+    pub(super) input: Held<crate::ring::Fd>,
+    /// Keeps the writes to that in order.
+    pub(super) typing: tokio::sync::Mutex<()>,
     pub(super) cgroup: Held<Cgroup>,
     pub(super) plugin_cgroup: Held<Cgroup>,
     /// With whether it is from the pool.
@@ -117,6 +121,8 @@ impl Resources {
             inventory: RefCell::default(),
             attached: attached.map(Box::new).into(),
             capture: Held::default(),
+            input: Held::default(),
+            typing: Default::default(),
             cgroup: Held::default(),
             plugin_cgroup: Held::default(),
             netns: RefCell::default(),
@@ -268,8 +274,11 @@ impl Launcher {
     /// Goes on with the logs that a dead engine was writing.
     pub fn reopen_logs(&self, it: &Resources) {
         let limit = it.spec.limits.output.map(|size| size.0);
-        it.capture
-            .set(Capture::reopen(&it.folder, limit, it.spec.log_rotate));
+        it.note_times(
+            &it.capture
+                .set(Capture::reopen(&it.folder, limit, it.spec.log_rotate)),
+            true,
+        );
     }
 
     /// Removes the cgroups and scratch folders that none of `all` has. Among those are the cgroups

@@ -262,12 +262,12 @@ impl Resources {
                     .send(master.try_clone().map_err(unavailable)?);
             }
         }
-        self.capture.set(Capture::terminal(
-            master,
-            input,
-            outlet,
-            self.destination(keeps_logs),
-        )?);
+        if outlet.is_none() {
+            self.input
+                .set(master.try_clone().map_err(unavailable)?.into());
+        }
+        let capture = Capture::terminal(master, input, outlet, self.destination(keeps_logs))?;
+        self.note_times(&self.capture.set(capture), false);
         Ok(())
     }
 }

@@ -14,7 +14,9 @@ mod subnet;
 #[cfg(test)]
 mod tests;
 
-pub use bridge::{Bridged, Bridges, Definition, Networks, Options, Tenant, probe_bridges};
+pub use bridge::{
+    Bridged, Bridges, Definition, Error as BridgeError, Networks, Options, Tenant, probe_bridges,
+};
 #[cfg(any(test, feature = "internals"))]
 pub use cni::fuzz::fuzz;
 pub use cni::{Attachment, Cni, bridge_leases};

@@ -11,6 +11,7 @@ use super::{
     log::Log,
     meter::Meter,
     relay::{self, Outlet, Relay},
+    transcript::Times,
 };
 use crate::spec::{Failure, LogRotate, Stage};
 
@@ -176,6 +177,15 @@ impl Capture {
         let (theirs, copier) = fed.map_err(cannot_prepare)?;
         self.start(copier);
         Ok(theirs)
+    }
+
+    /// Keeps the order and the times of what goes into the logs in `dir`, for a
+    /// [`Transcript`](super::Transcript). Call it before anything is awaited.
+    pub fn note_times(&self, dir: &Path, rotate: Option<LogRotate>, reopened: bool) {
+        // Without them the logs are still whole.
+        if let Ok(times) = Times::open(dir, rotate, reopened) {
+            let _ = self.meter.times.set(Box::new(times.into()));
+        }
     }
 
     /// Returns once the container has written more than its limit.

@@ -108,6 +108,7 @@ impl Fifo {
         match moved {
             Ok(moved) => {
                 meter.count(moved as u64);
+                meter.note(&self.log).await;
                 return Some(moved);
             }
             Err(error)

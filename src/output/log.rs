@@ -40,7 +40,8 @@ pub struct Log {
 }
 
 impl Log {
-    fn new(path: PathBuf, rotate: Option<LogRotate>) -> Self {
+    /// Its file is made at the first byte.
+    pub fn new(path: PathBuf, rotate: Option<LogRotate>) -> Self {
         Self {
             path,
             rotate,

@@ -9,6 +9,7 @@ use std::{
 use rustix::event::{PollFd, PollFlags, Timespec};
 use tokio::sync::{Mutex, Notify};
 
+use super::{log::Log, transcript::Times};
 use crate::{
     ring::Fd,
     spec::{Failure, Stage},
@@ -38,9 +39,17 @@ pub struct Meter {
     changed: Notify,
     /// Held during a splice, so that two streams cannot both spend the last of the limit.
     pub turn: Mutex<()>,
+    pub times: OnceCell<Box<Mutex<Times>>>,
 }
 
 impl Meter {
+    /// `log` has just grown.
+    pub async fn note(&self, log: &Log) {
+        if let Some(times) = self.times.get() {
+            times.lock().await.note(log).await;
+        }
+    }
+
     pub fn bytes(&self) -> u64 {
         self.bytes.get()
     }

@@ -11,6 +11,7 @@ mod spool;
 mod tail;
 #[cfg(test)]
 mod tests;
+mod transcript;
 
 use std::{
     path::{Path, PathBuf},
@@ -22,6 +23,7 @@ pub use meter::Report;
 pub use relay::Outlet;
 pub use spool::Spool;
 pub use tail::Tail;
+pub use transcript::{Chunk, Transcript};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Stream {

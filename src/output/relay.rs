@@ -118,10 +118,11 @@ impl Relay {
 
     /// False means that the caller's reader has gone.
     async fn deliver(&mut self, bytes: Bytes, meter: &Meter) -> bool {
-        if let Some(log) = self.log.as_mut().filter(|log| !log.is_abandoned())
-            && let Err(error) = log.write(bytes.clone()).await
-        {
-            log.abandon(error, meter);
+        if let Some(log) = self.log.as_mut().filter(|log| !log.is_abandoned()) {
+            match log.write(bytes.clone()).await {
+                Ok(()) => meter.note(log).await,
+                Err(error) => log.abandon(error, meter),
+            }
         }
         let Some(outlet) = &mut self.outlet else {
             return true;

@@ -29,6 +29,11 @@ pub fn ends(log: &Path) -> io::Result<Vec<u64>> {
     Ok(ends)
 }
 
+/// How many bytes were ever written to `log`.
+pub fn length(log: &Path) -> io::Result<u64> {
+    Ok(ends(log)?.pop().unwrap_or(0) + log.metadata().map_or(0, |file| file.len()))
+}
+
 /// Closes the current file at offset `end`, and leaves at most `kept` rotated files with content.
 pub fn rotate(log: &Path, end: u64, kept: usize) -> io::Result<()> {
     fs::rename(log, path(log, end))?;

@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File},
     io::{self, ErrorKind},
-    os::unix::fs::MetadataExt,
+    os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -39,7 +39,35 @@ impl Tail {
         offset: u64,
         follow: Option<IsLive>,
     ) -> io::Result<Self> {
+        Self::of(stream.path(dir), offset, follow)
+    }
+
+    /// The offset at which the last so many lines of a stream begin. It blocks.
+    pub fn last_lines(dir: &Path, stream: Stream, mut lines: u64) -> io::Result<u64> {
         let log = stream.path(dir);
+        let end = segments::length(&log)?;
+        let mut offset = end;
+        while offset > 0 && lines > 0 {
+            let Some(Piece { file, start }) =
+                Piece::find(&log, offset - 1)?.filter(|it| it.start < offset)
+            else {
+                break;
+            };
+            let from = start.max(offset.saturating_sub(CHUNK_BYTES));
+            let mut bytes = vec![0; (offset - from) as usize];
+            file.read_exact_at(&mut bytes, from - start)?;
+            for byte in bytes.into_iter().rev() {
+                lines -= u64::from(byte == b'\n' && offset < end);
+                if lines == 0 {
+                    break;
+                }
+                offset -= 1;
+            }
+        }
+        Ok(offset)
+    }
+
+    pub(super) fn of(log: PathBuf, offset: u64, follow: Option<IsLive>) -> io::Result<Self> {
         let piece = Piece::find(&log, offset)?;
         let start = piece
             .as_ref()
@@ -56,6 +84,11 @@ impl Tail {
     /// The offset of the first byte: later than was asked for if rotation has removed that.
     pub fn start(&self) -> u64 {
         self.start
+    }
+
+    /// That of the next byte.
+    pub(super) fn offset(&self) -> u64 {
+        self.offset
     }
 
     /// Dropping the future loses nothing. A container that was removed has no more to say.

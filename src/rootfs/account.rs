@@ -92,7 +92,7 @@ impl Accounts {
         })
     }
 
-    fn gid(&self, name: &str) -> Result<u32, Failure> {
+    pub fn gid(&self, name: &str) -> Result<u32, Failure> {
         id(name)
             .or_else(|| rows(&self.group).find(|row| row.0 == name).map(|row| row.1))
             .or((name == "root").then_some(0))

@@ -74,7 +74,7 @@ pub fn add(
     let mut asked = asked.collect::<Result<Vec<_>, _>>()?;
     asked.sort_by_key(|mount| mount.target.components().count());
     blueprint.mounts.extend(asked);
-    let mut rules = Vec::new();
+    let mut rules = Vec::from_iter(spec.device_rules.iter().map(|it| it.0));
     for asked in &spec.devices {
         let (node, rule) = device(asked)?;
         blueprint.base.nodes.retain(|other| other.path != node.path);

@@ -44,7 +44,10 @@ pub fn standard(
     set_default(
         &mut process.env,
         "HOME",
-        account.home.as_deref().unwrap_or(SANDBOX),
+        account
+            .home
+            .as_deref()
+            .unwrap_or(if spec.has_sandbox() { SANDBOX } else { "/" }),
     );
     overlay(&mut process, spec)?;
     Ok(process)
@@ -189,6 +192,7 @@ fn become_user(process: &mut Process, account: &Account) {
 
 fn overlay(process: &mut Process, spec: &Spec) -> Result<(), Failure> {
     set_surroundings(process, &spec.env, spec.cwd.as_deref(), spec.tty);
+    process.oom_score_adj = spec.oom_score_adj.or(process.oom_score_adj);
     for (name, limit) in &spec.ulimits {
         let resource = Ulimit::NAMES
             .iter()

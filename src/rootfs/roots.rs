@@ -15,7 +15,7 @@ use std::{
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::{
-    ImageRoot, Layout,
+    ImageRoot, KeptLayer, Layout,
     account::Accounts,
     bundles::Bundles,
     etc, failure,
@@ -31,7 +31,7 @@ use super::{
 use crate::{
     spawn::{self, Shared, seccomp},
     spec::{
-        Failure, Id, MountFrom, Network, Spec,
+        Failure, HostNamespace, Id, MountFrom, Network, Spec,
         blueprint::{Blueprint, Filter, Mount, Namespace, Overlay, Root, Source, TerminalSize},
         capability,
     },
@@ -123,14 +123,17 @@ impl Roots {
             blueprint.process.seccomp = filter(spec)?;
         }
         if let Some(size) = &mut blueprint.process.terminal {
-            *size = request.terminal_size.unwrap_or(*size);
+            *size = request
+                .terminal_size
+                .or(spec.terminal_size)
+                .unwrap_or(*size);
         }
         blueprint.root_read_only |= spec.read_only;
         ids::keep_mapped_groups(blueprint, self.launcher);
         let (uid, gid) = (blueprint.process.uid, blueprint.process.gid);
         let user = ids::owner(blueprint, uid, gid)?;
         let idmap = if layout.is_shifted { IDMAP } else { 0 };
-        if spec.bundle.is_none() || spec.moves_files() {
+        if spec.has_sandbox() {
             layout.sandbox = Some(if layout.is_shifted {
                 Owner { uid, gid }
             } else {
@@ -178,11 +181,29 @@ impl Roots {
             .user
             .as_deref()
             .or(image.as_ref().and_then(|it| it.user.as_deref()));
+        let find = |accounts: &Accounts| {
+            let mut account = accounts.find(user.unwrap_or(""))?;
+            for name in &spec.groups {
+                account.groups.push(accounts.gid(name)?);
+            }
+            Ok::<_, Failure>(account)
+        };
         let account = match survey {
-            Some(survey) => survey.accounts.find(user.unwrap_or("")),
-            None => HostRoot::accounts().find(user.unwrap_or("")),
+            Some(survey) => find(&survey.accounts),
+            None => find(&HostRoot::accounts()),
         }?;
-        let id = request.id.as_str();
+        if spec.layer.is_some() && !self.upper_on_disk {
+            return Err(refusal(
+                "this file system cannot keep a writable layer (put --dir on ext4, XFS, Btrfs or tmpfs)",
+            ));
+        }
+        let of_host = spec.host_namespaces.contains(&HostNamespace::Uts).then(|| {
+            rustix::system::uname()
+                .nodename()
+                .to_string_lossy()
+                .into_owned()
+        });
+        let id = of_host.as_deref().unwrap_or(request.id.as_str());
         let hostname = (spec.hostname.as_deref()).unwrap_or(&id[..id.len().min(MAX_HOSTNAME)]);
         let mut layout = Layout {
             device_rules: standard::device_rules(),
@@ -248,12 +269,13 @@ impl Roots {
                     NOSUID | NODEV,
                 ));
             }
-            let (uid, gid) = blueprint.owner();
+            let ((uid, gid), mut top) = (blueprint.owner(), survey.top.clone());
+            top.retain(|(name, _)| *name != SANDBOX || spec.has_sandbox());
             layout.scratch = Some(Scratch::layer(
                 ids::owner(blueprint, uid, gid)?,
                 has_top,
                 survey.root_mode,
-                &survey.top,
+                &top,
                 etc,
             ));
             // The files of a `rootfs` may change between two launches, under a mounted overlay.
@@ -267,6 +289,12 @@ impl Roots {
         let shown = shown.filter(|path| !path.as_os_str().is_empty());
         (blueprint.masked_paths).extend(shown.map(|path| Path::new("/").join(path)));
         Ok(layout)
+    }
+
+    pub fn layer(&self, spec: &Spec) -> Option<KeptLayer> {
+        spec.layer
+            .as_ref()
+            .map(|name| KeptLayer::new(&self.directory, name))
     }
 
     fn shifted(&self) -> Option<&Shared> {
@@ -314,7 +342,9 @@ impl Roots {
                 // Only the host's root may listen on the host's low ports, or go past `nproc`.
                 && request.network != Network::Host
                 && !spec.ulimits.keys().any(|name| name.eq_ignore_ascii_case("nproc"))
-                && parent.is_none_or(|it| it.is_shifted)
+                && spec.host_namespaces.is_empty()
+&& !self.layer(spec).is_some_and(|it| it.forbids_shift())
+&& parent.is_none_or(|it| it.is_shifted)
                 && ![process.uid, process.gid].contains(&ids::SHIFTED_ROOT)
                 && host.is_none_or(HostRoot::can_idmap)
                 // A socket's server may ask the kernel who its peer is.

@@ -66,6 +66,13 @@ pub fn isolate(
     let network = (!host_network).then_some(Namespace::Network);
     let own = [Pid, Mount, Uts, Ipc, Cgroup].into_iter().chain(network);
     (blueprint.namespaces).extend(own.map(|kind| (kind, Membership::New)));
+    for &shared in &request.spec.host_namespaces {
+        blueprint.namespaces.remove(&shared.into());
+    }
+    blueprint
+        .hostname
+        .take_if(|_| !blueprint.namespaces.contains_key(&Uts));
+    blueprint.sysctls = request.spec.sysctls.clone();
     blueprint.open_network = !host_network;
     blueprint.masked_paths = MASKED.map(PathBuf::from).into();
     let owns_namespaces = blueprint.namespaces.contains_key(&User);

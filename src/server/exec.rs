@@ -107,7 +107,7 @@ fn broken(error: io::Error) -> ApiError {
     ))
 }
 
-async fn open(front: &Front, id: Id, spec: ExecSpec) -> Result<UnixStream, ApiError> {
+pub(super) async fn open(front: &Front, id: Id, spec: ExecSpec) -> Result<UnixStream, ApiError> {
     let engine = front.engine_of(&id).await?;
     if spec.detach || spec.timeout.is_some() {
         // An engine of an earlier release would only hang up.

@@ -42,7 +42,16 @@ enum Sent {
 }
 
 impl Front {
-    pub(super) async fn launch(self: &Arc<Self>, mut spec: Spec) -> Result<Launched, ApiError> {
+    pub(super) async fn launch(self: &Arc<Self>, spec: Spec) -> Result<Launched, ApiError> {
+        self.create(spec, true).await
+    }
+
+    /// Unless it `starts`, the container stops in the state `created`.
+    pub(super) async fn create(
+        self: &Arc<Self>,
+        mut spec: Spec,
+        starts: bool,
+    ) -> Result<Launched, ApiError> {
         spec.validate()?;
         let id = spec.id.get_or_insert_with(Id::generate).clone();
         let spec = Arc::new(spec);
@@ -52,7 +61,7 @@ impl Front {
             let is_known = self.index.lock().contains(&id);
             let sent = match is_known {
                 true => Ok(Sent::Again),
-                false => self.send(&id, &spec).await,
+                false => self.send(&id, &spec, starts).await,
             };
             let refusal = match sent {
                 Ok(Sent::Recorded(found)) => {
@@ -75,7 +84,12 @@ impl Front {
         Err(self.fleet.none_serving())
     }
 
-    async fn send(self: &Arc<Self>, id: &Id, spec: &Arc<Spec>) -> Result<Sent, ApiError> {
+    async fn send(
+        self: &Arc<Self>,
+        id: &Id,
+        spec: &Arc<Spec>,
+        starts: bool,
+    ) -> Result<Sent, ApiError> {
         self.fleet.check_open()?;
         self.check_blobs(spec.blobs())?;
         let slot = self.admission.enter().await?;
@@ -96,7 +110,7 @@ impl Front {
             _slot: slot,
         };
         // A task of its own, because the client may go away and the engine still has the launch.
-        tokio::spawn(flight.begin(&client, spec, answer));
+        tokio::spawn(flight.begin(&client, spec, starts, answer));
         let answered = timeout(ANSWER_DEADLINE, answered).await;
         let reply = answered.map_err(|_| engine.silent())?;
         let refusal = reply.ok().and_then(Result::err);
@@ -172,13 +186,18 @@ impl Flight {
         mut self,
         client: &Client,
         spec: &Arc<Spec>,
+        starts: bool,
         answer: oneshot::Sender<Reply>,
     ) -> impl Future<Output = ()> + use<> {
         let hold = if may_hang(spec) { SHORT_HOLD } else { HOLD };
         self.engine.starting.fetch_add(1, Relaxed);
         self.front.fleet.container_sent(&self.engine);
         let (id, spec) = (self.id.clone(), spec.clone());
-        let reply = client.call(Command::Launch { id, spec });
+        let reply = client.call(if starts {
+            Command::Launch { id, spec }
+        } else {
+            Command::Create { id, spec }
+        });
         async move {
             let reply = reply.await;
             let refused = reply.as_ref().err().map(|refusal| refusal.reason);
@@ -202,7 +221,7 @@ fn may_hang(spec: &Spec) -> bool {
 
 fn is_off_the_engine(view: &Option<Arc<View>>) -> bool {
     let status = view.as_ref().map(|view| view.status());
-    status.is_some_and(|status| status.state >= State::Running || status.blocked_on.is_some())
+    status.is_some_and(|status| status.state >= State::Created || status.blocked_on.is_some())
 }
 
 fn check_same(known: &View, spec: &Spec) -> Result<(), ApiError> {

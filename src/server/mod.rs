@@ -11,6 +11,7 @@ mod events;
 mod exec;
 mod find;
 mod fleet;
+mod handle;
 mod history;
 mod index;
 mod launch;
@@ -43,12 +44,14 @@ use self::{
     metrics::Metrics,
     reaper::Reaper,
     retention::Retention,
-    shared::Shared,
     socket::Socket,
 };
 pub use self::{
+    api::reply,
     config::Config,
     error::{ApiError, Code, ErrorBody},
+    handle::{Followed, Handle},
+    shared::Shared,
     snapshot::PathStat,
     socket::SOCKET,
     transfer::{BodyReader, written_by},
@@ -164,8 +167,12 @@ impl Front {
 }
 
 /// Serves the directory of `setup` until a signal ends the front, or a shutdown ends everything.
-/// It runs inside `ring::block_on`.
-pub async fn serve(config: Config, setup: Setup) -> Result<(), Failure> {
+/// It runs inside `ring::block_on`. `docker` gives what serves the second socket.
+pub async fn serve(
+    config: Config,
+    setup: Setup,
+    docker: fn(Handle) -> Result<axum::Router, Failure>,
+) -> Result<(), Failure> {
     let mut terminate =
         signal(SignalKind::terminate()).map_err(Stage::Recovering.cannot("catch signals"))?;
     let mut interrupt =
@@ -199,9 +206,10 @@ pub async fn serve(config: Config, setup: Setup) -> Result<(), Failure> {
         let front = front.clone();
         async move { front.events.keep_flushed().await }
     });
+    let routers = [api::router(front.clone()), docker(Handle(front.clone()))?];
     let ended = tokio::select! {
         ended = supervise::run(&front) => ended,
-        never = socket.accept(&front, descriptors) => match never {},
+        never = socket.accept(&front, routers, descriptors) => match never {},
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     };

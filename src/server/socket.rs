@@ -1,4 +1,4 @@
-//! The one server of a directory, its socket, and the connections on it.
+//! The one server of a directory, its sockets, and the connections on them.
 
 use std::{
     convert::Infallible,
@@ -29,7 +29,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Code, Config, Front, api};
+use super::{Code, Config, Front};
 use crate::{
     journal::Directory,
     spec::{Failure, Stage},
@@ -37,6 +37,8 @@ use crate::{
 
 /// In the directory.
 pub const SOCKET: &str = "sortie.sock";
+/// That of sortie's own API, and that of Docker's.
+const SOCKETS: [&str; 2] = [SOCKET, "docker.sock"];
 const LOCK: &str = "sortie.lock";
 /// A front that was just killed holds its lock until the kernel has torn it down.
 const LOCK_WAIT: Duration = Duration::from_secs(1);
@@ -50,8 +52,8 @@ const IDLE: Duration = Duration::from_secs(600);
 const FAREWELL: Duration = Duration::from_secs(1);
 
 pub struct Socket {
-    listener: UnixListener,
-    path: PathBuf,
+    listeners: [UnixListener; 2],
+    directory: PathBuf,
     /// Each connection holds a receiver.
     closing: watch::Sender<()>,
     _lock: File,
@@ -61,23 +63,33 @@ impl Socket {
     pub async fn bind(directory: &Directory, config: &Config) -> Result<Self, Failure> {
         let group = config.socket_group.as_deref().map(group_id).transpose()?;
         let _lock = lock(directory.path()).await?;
-        let path = directory.path().join(SOCKET);
-        let listener = listen(directory.path(), group);
+        let [own, docker] = SOCKETS.map(|name| {
+            let what = format!("listen on {:?}", directory.path().join(name));
+            listen(directory.path(), name, group).map_err(Stage::Recovering.cannot(&what))
+        });
         Ok(Self {
-            listener: listener.map_err(Stage::Recovering.cannot(&format!("listen on {path:?}")))?,
-            path,
+            listeners: [own?, docker?],
+            directory: directory.path().into(),
             closing: watch::Sender::new(()),
             _lock,
         })
     }
 
     /// Serves connections, as many at once as leave the front descriptors for its own work.
-    pub async fn accept(&self, front: &Arc<Front>, descriptors: usize) -> Infallible {
-        let router = api::router(front.clone());
+    pub async fn accept(
+        &self,
+        front: &Arc<Front>,
+        routers: [Router; 2],
+        descriptors: usize,
+    ) -> Infallible {
         let room = Arc::new(Semaphore::new(descriptors - (descriptors / 8).min(1024)));
         loop {
             let place = room.clone().acquire_owned().await;
-            match self.listener.accept().await {
+            let (accepted, router) = tokio::select! {
+                accepted = self.listeners[0].accept() => (accepted, &routers[0]),
+                accepted = self.listeners[1].accept() => (accepted, &routers[1]),
+            };
+            match accepted {
                 Ok((stream, _)) => {
                     let closing = self.closing.subscribe();
                     let talk = converse(front.clone(), router.clone(), stream, closing);
@@ -91,9 +103,11 @@ impl Socket {
         }
     }
 
-    /// Removes the socket. After a shutdown, those who waited for it still get their answers.
+    /// Removes the sockets. After a shutdown, those who waited for it still get their answers.
     pub async fn close(self, after_shutdown: bool) {
-        let _ = fs::remove_file(&self.path);
+        for name in SOCKETS {
+            let _ = fs::remove_file(self.directory.join(name));
+        }
         if after_shutdown {
             self.closing.send_replace(());
             let _ = timeout(FAREWELL, self.closing.closed()).await;
@@ -160,10 +174,10 @@ async fn lock(directory: &Path) -> Result<File, Failure> {
     }
 }
 
-fn listen(directory: &Path, group: Option<u32>) -> io::Result<UnixListener> {
+fn listen(directory: &Path, name: &str, group: Option<u32>) -> io::Result<UnixListener> {
     let folder = File::open(directory)?;
     // Fits a socket address, however deep the directory is.
-    let path = format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd());
+    let path = format!("/proc/self/fd/{}/{name}", folder.as_raw_fd());
     match fs::remove_file(&path) {
         Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
         _ => {}

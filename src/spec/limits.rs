@@ -27,6 +27,10 @@ macro_rules! limits {
 limits! {
     /// Memory and swap together.
     memory: Size,
+    /// Swap that it may use beyond that.
+    swap: Size,
+    /// From 0 to 100, on cgroup v1.
+    swappiness: u64,
     /// What the container keeps when the host is short of memory.
     memory_reservation: Size,
     /// Both streams together.

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
-    Collect, Content, Dns, Endpoint, File, HostEntry, Id, Limits, Network, PortRange, Publish,
-    Signal, Size, Span, Timestamp, Ulimits,
+    Collect, Content, DeviceAccess, Dns, Endpoint, File, HostEntry, HostNamespace, Id, Limits,
+    Network, PortRange, Publish, Signal, Size, Span, Timestamp, Ulimits,
     blueprint::{IdMap, TerminalSize},
 };
 
@@ -50,13 +50,23 @@ sparse! {
         cwd: Option<PathBuf>,
         /// `USER[:GROUP]`, each a number or a name from the root's own files.
         user: Option<String>,
+        /// Further groups of that user.
+        groups: Vec<String>,
         hostname: Option<String>,
         stdin: Option<Stdin>,
+        /// In place of that, its stdin takes what is written to it while it runs.
+        open_stdin: Option<OpenStdin>,
         /// Give the command a terminal. Both streams then go to stdout.
         tty: bool,
+        /// The first size of that.
+        terminal_size: Option<TerminalSize>,
         mounts: Vec<Mount>,
         tmpfs: Vec<Tmpfs>,
         devices: Vec<Device>,
+        /// Further ones that its cgroup allows.
+        device_rules: Vec<DeviceAccess>,
+        /// The name under which what it writes over its image is kept for the next container.
+        layer: Option<Id>,
         /// Make an image or `rootfs` read-only.
         read_only: bool,
         files: Vec<File>,
@@ -66,6 +76,8 @@ sparse! {
         /// By name without `RLIMIT_`, such as `nofile`.
         ulimits: Ulimits,
         log_rotate: Option<LogRotate>,
+        /// Note the order and the times of its output.
+        log_times: bool,
         network: Network,
         /// All the bridge networks that it is on, in place of the one that `network` names.
         endpoints: Option<Vec<Endpoint>>,
@@ -84,6 +96,9 @@ sparse! {
         /// `unconfined`, or the host path of a profile.
         seccomp: Option<PathBuf>,
         userns: Option<Userns>,
+        host_namespaces: Vec<HostNamespace>,
+        sysctls: BTreeMap<String, String>,
+        oom_score_adj: Option<i32>,
         stop_signal: Option<Signal>,
         stop_grace: Option<Span>,
         keep: bool,
@@ -112,8 +127,22 @@ impl Spec {
 
     /// A bundle is followed exactly, so it gets an init only when asked.
     pub fn has_init(&self) -> bool {
-        self.init.unwrap_or(self.bundle.is_none())
+        self.init
+            .unwrap_or(self.bundle.is_none() && !self.host_namespaces.contains(&HostNamespace::Pid))
     }
+
+    /// With a `layer` its files are kept there, wherever they are.
+    pub fn has_sandbox(&self) -> bool {
+        (self.bundle.is_none() && self.layer.is_none()) || self.moves_files()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OpenStdin {
+    /// Until a client ends it, or its engine dies.
+    Once,
+    Always,
 }
 
 sparse! {
@@ -188,6 +217,15 @@ pub struct Tmpfs {
     /// Mount options such as `size=64m` or `exec`, on top of `nosuid,nodev,noexec`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub options: Vec<String>,
+}
+
+impl Tmpfs {
+    pub fn shared_memory(size: Size) -> Self {
+        Self {
+            target: "/dev/shm".into(),
+            options: vec![format!("size={}", size.0)],
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

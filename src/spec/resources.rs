@@ -66,7 +66,9 @@ impl Resources {
     pub fn overlaid(mut self, limits: &Limits) -> Result<Self, Failure> {
         let bytes = |size: Option<Size>| size.map(|size| Bound::At(size.0));
         self.memory = bytes(limits.memory).or(self.memory);
-        self.memory_and_swap = bytes(limits.memory).or(self.memory_and_swap);
+        let with_swap = |Size(memory)| Size(memory + limits.swap.map_or(0, |swap| swap.0));
+        self.memory_and_swap = bytes(limits.memory.map(with_swap)).or(self.memory_and_swap);
+        self.swappiness = limits.swappiness.or(self.swappiness);
         self.memory_reservation = bytes(limits.memory_reservation).or(self.memory_reservation);
         if let Some(cpus) = limits.cpus {
             self.cpu_quota_us = Some(Bound::At(cpus.quota_us));

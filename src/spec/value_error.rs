@@ -14,6 +14,8 @@ pub enum ValueError {
     Mac(String),
     #[error("{0:?} is not NAME:ADDRESS, such as db:10.0.0.5")]
     HostEntry(String),
+    #[error("{0:?} is not a device cgroup rule such as \"c 7:* rwm\"")]
+    DeviceAccess(String),
     #[error("{0:?} is not a signal: write a name such as TERM, or 1 to 64")]
     Signal(String),
     #[error("{0:?} is not a size: write bytes, or 512k, 64m, 1.5g")]

@@ -1,4 +1,4 @@
-//! The raw calls behind a new network namespace.
+//! The raw calls behind a new network namespace, and on sockets.
 #![allow(unsafe_code)]
 
 use std::{io, os::fd::AsRawFd};
@@ -12,6 +12,14 @@ use rustix::{
 pub fn enter_new_namespace() -> io::Result<()> {
     // SAFETY: only unsharing the descriptor table can invalidate what other threads hold.
     Ok(unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?)
+}
+
+/// Whether the peer of a Unix stream socket has yet to read some of what was sent to it.
+pub fn has_unsent(socket: &impl AsRawFd) -> bool {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: TIOCOUTQ writes one int, which outlives the call.
+    let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+    result == 0 && bytes > 0
 }
 
 /// Brings `lo` up in the calling thread's namespace.

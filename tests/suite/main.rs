@@ -14,6 +14,8 @@ mod bundle;
 mod calls;
 mod cgroups;
 mod destroy;
+mod docker;
+mod docker_words;
 mod doctor;
 mod examples;
 mod exec;

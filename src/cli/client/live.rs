@@ -78,17 +78,22 @@ pub fn logs(
     global: &Global,
     id: &Id,
     stream: Stream,
-    mut offset: u64,
+    (mut offset, mut tail): (u64, Option<u64>),
     follow: bool,
     output: &mut dyn Write,
 ) -> Result<Option<()>> {
     let path = format!("/v1/containers/{id}/logs?stream={}", stream.name());
     with_server(global, async |server| {
         let mut retry = Retry::default();
-        let on_gap = |start| warn_of_rotation(id, stream, start);
         loop {
-            let path = format!("{path}&follow={follow}&offset={offset}");
-            match copy_log(server, &path, &mut offset, on_gap, output).await {
+            let lines = tail.map(|it| it.to_string()).unwrap_or_default();
+            let path = format!("{path}&follow={follow}&offset={offset}&tail={lines}");
+            let on_start = |asked, start| {
+                if tail.take().is_none() && asked < start {
+                    warn_of_rotation(id, stream, start);
+                }
+            };
+            match copy_log(server, &path, &mut offset, on_start, output).await {
                 Ok(written) => return written.map_err(Error::output),
                 Err(trouble) => retry.after(server, trouble).await?,
             }
@@ -100,15 +105,13 @@ async fn copy_log(
     server: &Server,
     path: &str,
     offset: &mut u64,
-    on_gap: impl Fn(u64),
+    on_start: impl FnOnce(u64, u64),
     output: &mut dyn Write,
 ) -> std::result::Result<std::io::Result<()>, Trouble> {
     let response = server.open(Method::GET, path, Bytes::new()).await?;
     let start = response.headers().get("sortie-offset");
     let start = (start.and_then(|it| it.to_str().ok()?.parse().ok())).unwrap_or(*offset);
-    if std::mem::replace(offset, start) < start {
-        on_gap(start);
-    }
+    on_start(std::mem::replace(offset, start), start);
     let mut body = response.into_body();
     while let Some(piece) = next_piece(&mut body).await? {
         if let Err(error) = output.write_all(&piece).and_then(|()| output.flush()) {

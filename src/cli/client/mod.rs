@@ -1,5 +1,6 @@
 //! The commands that talk to the server.
 
+pub mod attach;
 mod events;
 pub mod http;
 pub mod live;
@@ -31,6 +32,15 @@ pub enum Command {
     #[command(after_help = "Examples:\n  sortie launch -m 64m sleep 60\n  \
         sortie launch --id job-7 --image alpine sh -c 'echo hello'")]
     Launch(Box<SpecFlags>),
+    /// As launch, but the container waits with all but its process until `sortie start`
+    #[command(after_help = "Examples:\n  sortie create --id job-7 --image alpine echo hello")]
+    Create(Box<SpecFlags>),
+    /// Start created containers
+    #[command(after_help = "Examples:\n  sortie start job-7")]
+    Start {
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<Id>,
+    },
 
     /// Wait for a container to finish, and exit as it did; a pod, as its essential child did
     #[command(after_help = "Examples:\n  sortie wait job-7\n  sortie wait --json job-7")]
@@ -134,7 +144,9 @@ impl Client {
             self.act(ids, Method::POST, route, body).await
         };
         match command {
-            Command::Launch(flags) => self.launch(*flags).await,
+            Command::Launch(flags) => self.launch(*flags, State::Running).await,
+            Command::Create(flags) => self.launch(*flags, State::Created).await,
+            Command::Start { ids } => self.start(&ids).await,
             Command::Wait { id } => self.wait(&id).await,
             Command::Stop { signal, grace, ids } => {
                 let body = json!({"signal": signal, "grace": grace});
@@ -164,11 +176,37 @@ impl Client {
         }
     }
 
-    async fn launch(&self, flags: SpecFlags) -> Result<ExitCode> {
+    async fn start(&self, ids: &[Id]) -> Result<ExitCode> {
+        let start = async |id: &Id| {
+            self.server
+                .insist(
+                    Method::POST,
+                    &format!("/v1/containers/{id}/start?wait=running"),
+                    &(),
+                )
+                .await
+        };
+        let mut failure = None;
+        let code = each(ids, start, |_, status: Status| {
+            let code = self.report_launch(&status, State::Running)?;
+            failure = failure.or((code != ExitCode::SUCCESS).then_some(code));
+            Ok(())
+        });
+        let code = code.await?;
+        Ok(failure.unwrap_or(code))
+    }
+
+    /// `goal` is `running` or `created`.
+    async fn launch(&self, flags: SpecFlags, goal: State) -> Result<ExitCode> {
         let mut spec = flags.into_spec()?;
         // With the id chosen here, a repeat cannot start a second container.
         let id = spec.id.get_or_insert_with(Id::generate);
-        let path = format!("/v1/containers/{id}?wait=running");
+        let hold = if goal == State::Created {
+            "&start=false"
+        } else {
+            ""
+        };
+        let path = format!("/v1/containers/{id}?wait={goal}{hold}");
         let (began, mut retry, mut is_repeat) = (Timestamp::now(), Retry::default(), false);
         let (code, status): (_, Status) = loop {
             match self.server.exchange(Method::PUT, &path, &spec).await {
@@ -185,13 +223,17 @@ impl Client {
             )
             .into());
         }
+        self.report_launch(&status, goal)
+    }
+
+    fn report_launch(&self, status: &Status, goal: State) -> Result<ExitCode> {
         let failed = status.outcome == Some(Outcome::StartFailed);
         if self.json || !failed {
-            self.show(&status)?;
+            self.show(status)?;
         }
         match status.outcome {
-            Some(Outcome::StartFailed) => Ok(conclude(&status)),
-            Some(outcome) if !status.times.contains_key(&State::Running) => {
+            Some(Outcome::StartFailed) => Ok(conclude(status)),
+            Some(outcome) if !status.times.contains_key(&goal) => {
                 Err(format!("{}: {outcome} before it had started", status.id).into())
             }
             _ => Ok(ExitCode::SUCCESS),

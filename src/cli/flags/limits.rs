@@ -16,6 +16,12 @@ pub struct LimitFlags {
     /// Memory and swap together, such as 64m or 1.5g
     #[arg(short, long, value_name = "SIZE")]
     memory: Option<Size>,
+    /// Swap that it may use beyond --memory
+    #[arg(long, value_name = "SIZE")]
+    swap: Option<Size>,
+    /// How readily its memory is swapped, from 0 to 100; only on cgroup v1
+    #[arg(long, value_name = "N")]
+    memory_swappiness: Option<u64>,
     /// Memory that it keeps when the host is short
     #[arg(long, value_name = "SIZE")]
     memory_reservation: Option<Size>,
@@ -77,6 +83,8 @@ impl LimitFlags {
     pub fn into_update(self) -> Result<Update> {
         let mut limits = Limits {
             memory: self.memory,
+            swap: self.swap,
+            swappiness: self.memory_swappiness,
             memory_reservation: self.memory_reservation,
             output: self.max_output,
             disk: self.max_disk,

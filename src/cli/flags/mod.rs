@@ -18,8 +18,9 @@ pub use limits::LimitFlags;
 
 use super::Result;
 use crate::spec::{
-    Collect, Device, Dns, Endpoint, Fetch, HostEntry, Id, LogRotate, Mount, Network, Publish,
-    Signal, Size, Span, Spec, Stdin, Timestamp, Tmpfs, Ulimit, Update, Userns, blueprint::IdMap,
+    Collect, Device, DeviceAccess, Dns, Endpoint, Fetch, HostEntry, HostNamespace, Id, LogRotate,
+    Mount, Network, OpenStdin, Publish, Signal, Size, Span, Spec, Stdin, Timestamp, Tmpfs, Ulimit,
+    Update, Userns, blueprint::IdMap,
 };
 
 /// What relative paths start from. If it has been removed they stay relative, and are refused.
@@ -75,6 +76,15 @@ struct ProcessFlags {
     /// By number, or by a name in the container's root [default: the image's, else root]
     #[arg(short, long, value_name = "USER[:GROUP]")]
     user: Option<String>,
+    /// A further group of that user; repeatable
+    #[arg(long, value_name = "GROUP")]
+    group_add: Vec<String>,
+    /// In the server, keep stdin open for `sortie attach`; `run` always passes its own on
+    #[arg(short, long)]
+    interactive: bool,
+    /// Make the kernel more or less ready to kill it for memory, from -1000 to 1000
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    oom_score_adj: Option<i32>,
     /// Its host name [default: the id]
     #[arg(short, long, value_name = "NAME")]
     hostname: Option<String>,
@@ -113,6 +123,12 @@ struct FileFlags {
     /// Run an OCI bundle exactly as its config.json says
     #[arg(long, value_name = "DIR")]
     bundle: Option<PathBuf>,
+    /// Keep what it writes over its image under this name, and begin with what is kept there
+    #[arg(long, value_name = "NAME")]
+    layer: Option<Id>,
+    /// The size of /dev/shm [default: 64m]
+    #[arg(long, value_name = "SIZE")]
+    shm_size: Option<Size>,
     /// Make an image or rootfs read-only
     #[arg(long)]
     read_only: bool,
@@ -196,6 +212,21 @@ struct PrivilegeFlags {
     /// Pass in a host device; repeatable
     #[arg(long, value_name = "SOURCE[:TARGET][:rwm]", value_parser = values::device)]
     device: Vec<Device>,
+    /// Let its cgroup allow devices, such as 'c 7:* rwm'; repeatable
+    #[arg(long, value_name = "RULE")]
+    device_cgroup_rule: Vec<DeviceAccess>,
+    /// Set a kernel parameter of its own namespaces; repeatable
+    #[arg(long, value_name = "NAME=VALUE", value_parser = values::label)]
+    sysctl: Vec<(String, String)>,
+    /// Share the host's PID namespace, and so have no init
+    #[arg(long, value_parser = ["host"])]
+    pid: Option<String>,
+    /// Share the host's IPC namespace
+    #[arg(long, value_parser = ["host"])]
+    ipc: Option<String>,
+    /// Share the host's name
+    #[arg(long, value_parser = ["host"])]
+    uts: Option<String>,
     /// Run in a user namespace with this range of ids, such as 0:100000:65536; repeatable
     #[arg(long, alias = "uidmap", value_name = "CONTAINER:HOST:COUNT")]
     #[arg(value_delimiter = ',', value_parser = values::id_map)]
@@ -241,6 +272,11 @@ impl SpecFlags {
             ..plain.clone()
         };
         let one_word = |word: String| Vec::from_iter((!word.is_empty()).then_some(word));
+        let shared = [
+            (privileges.pid, HostNamespace::Pid),
+            (privileges.ipc, HostNamespace::Ipc),
+            (privileges.uts, HostNamespace::Uts),
+        ];
         Ok(Spec {
             id: self.id,
             command: self.command,
@@ -252,10 +288,19 @@ impl SpecFlags {
             cwd: process.workdir,
             user: process.user,
             hostname: process.hostname,
+            groups: process.group_add,
+            open_stdin: (process.interactive && process.stdin.is_none()).then_some(OpenStdin::Once),
             stdin: process.stdin.map(Stdin::Path),
+            terminal_size: None,
             tty: process.tty,
             mounts: files.volume,
-            tmpfs: files.tmpfs,
+            tmpfs: files
+                .tmpfs
+                .into_iter()
+                .chain(files.shm_size.map(Tmpfs::shared_memory))
+                .collect(),
+            layer: files.layer,
+            device_rules: privileges.device_cgroup_rule,
             devices: privileges.device,
             read_only: files.read_only,
             files: Vec::new(),
@@ -267,6 +312,7 @@ impl SpecFlags {
                 size,
                 files: files.log_files.unwrap_or_else(LogRotate::default_files),
             }),
+            log_times: false,
             network: network.network,
             endpoints: (endpoint != plain).then(|| vec![endpoint]),
             extra_hosts: network.add_host,
@@ -285,6 +331,12 @@ impl SpecFlags {
             cap_add: privileges.cap_add,
             cap_drop: privileges.cap_drop,
             seccomp: privileges.seccomp,
+            host_namespaces: shared
+                .into_iter()
+                .filter_map(|(flag, kind)| flag.and(Some(kind)))
+                .collect(),
+            sysctls: privileges.sysctl.into_iter().collect(),
+            oom_score_adj: process.oom_score_adj,
             userns: (!privileges.userns.is_empty()).then_some(Userns {
                 uid_map: privileges.userns,
                 gid_map: privileges.gidmap,

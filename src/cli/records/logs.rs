@@ -41,9 +41,22 @@ pub struct Logs {
         hide_default_value = true
     )]
     offset: u64,
+    /// Begin with the last so many lines of each stream
+    #[arg(short = 'n', long, value_name = "N", conflicts_with = "offset")]
+    tail: Option<u64>,
 }
 
 impl Logs {
+    pub fn following(id: Id) -> Self {
+        Self {
+            id,
+            follow: true,
+            stream: None,
+            offset: 0,
+            tail: None,
+        }
+    }
+
     pub fn run(self, global: &Global) -> Result<ExitCode> {
         if global.json {
             return Err("logs are raw bytes, and have no --json".into());
@@ -71,7 +84,7 @@ impl Logs {
         let Self {
             id, follow, offset, ..
         } = self;
-        if live::logs(global, id, stream, *offset, *follow, output)?.is_some() {
+        if live::logs(global, id, stream, (*offset, self.tail), *follow, output)?.is_some() {
             return Ok(());
         }
         let directory = directory_of(global, id)?;
@@ -86,9 +99,15 @@ impl Logs {
                 error,
             )
         };
+        let offset = self
+            .tail
+            .map_or(Ok(*offset), |lines| {
+                Tail::last_lines(&folder, stream, lines)
+            })
+            .map_err(cannot_read)?;
         let mut tail =
-            Tail::open(&folder, stream, *offset, follow.then_some(is_live)).map_err(cannot_read)?;
-        if tail.start() > *offset {
+            Tail::open(&folder, stream, offset, follow.then_some(is_live)).map_err(cannot_read)?;
+        if tail.start() > offset {
             live::warn_of_rotation(id, stream, tail.start());
         }
         while let Some(bytes) = tail.blocking_next() {

@@ -4,6 +4,7 @@ mod attributes;
 mod compression;
 mod ids;
 mod lower;
+mod merged;
 mod pack;
 mod sparse;
 mod tar;
@@ -22,6 +23,7 @@ pub use self::{
     attributes::{Attributes, Owner},
     compression::decompress,
     ids::IdMaps,
+    merged::{copy_merged, differences},
     pack::Packer,
     tar::{Ending, is_tar, unpack_tar},
     tree::{MAX_DEPTH, Tree, open_directory},

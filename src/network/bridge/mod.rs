@@ -28,6 +28,7 @@ use self::{
     spares::Spares,
 };
 pub use self::{
+    error::Error,
     networks::{Definition, Networks, Options},
     probe::probe_bridges,
     segment::Link,

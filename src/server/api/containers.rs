@@ -34,6 +34,7 @@ const INSPECT_DEADLINE: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Until {
+    Created,
     Running,
     Outcome,
     Finished,
@@ -44,6 +45,7 @@ impl Until {
         match self {
             // One that failed to start is followed on, so that the answer says why.
             Self::Running => status.times.contains_key(&spec::State::Running),
+            Self::Created => status.state == spec::State::Created || Self::Running.holds(status),
             Self::Outcome => status.outcome.is_some(),
             Self::Finished => false,
         }
@@ -71,9 +73,19 @@ pub struct Later {
     timeout: Option<Span>,
 }
 
-pub async fn post(front: App, later: Params<Later>, body: Json<Spec>) -> Answered {
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Launch {
+    wait: Option<Until>,
+    timeout: Option<Span>,
+    start: Option<Flag>,
+}
+
+pub async fn post(front: App, later: Params<Launch>, body: Json<Spec>) -> Answered {
     let (Params(later), Json(spec, memory)) = (later, body);
-    let launched = front.launch(spec).await?;
+    let launched = front
+        .create(spec, later.start.is_none_or(|flag| flag.0))
+        .await?;
     drop(memory);
     let location = format!("/v1/containers/{}", launched.found.view.status().id);
     let mut response = match later.wait {
@@ -90,7 +102,7 @@ pub async fn post(front: App, later: Params<Later>, body: Json<Spec>) -> Answere
 pub async fn put(
     front: App,
     id: Container,
-    later: Params<Later>,
+    later: Params<Launch>,
     mut body: Json<Spec>,
 ) -> Answered {
     let (Container(id), spec) = (id, &mut body.0);
@@ -126,14 +138,13 @@ fn result(ordered: Ordered) -> Response {
         Ordered::Answered(Answer::Record(record), _) => reply::value(&record.status),
         Ordered::Answered(Answer::Stats(stats), _) => reply::value(&stats),
         Ordered::Answered(Answer::Image(image), _) => reply::value(&image),
-        Ordered::Answered(Answer::Done, Found { view, .. }) | Ordered::TooLate(view) => {
-            status(&view)
-        }
+        Ordered::Answered(Answer::Done | Answer::Path(_), Found { view, .. })
+        | Ordered::TooLate(view) => status(&view),
     }
 }
 
 /// For a command that makes no sense once the container has finished.
-async fn order_live(front: &Front, id: &Id, command: Command) -> Answered {
+pub async fn order_live(front: &Front, id: &Id, command: Command) -> Answered {
     match front.order(id, command).await? {
         Ordered::TooLate(_) => Err(finished(id)),
         answered => Ok(result(answered)),
@@ -160,6 +171,19 @@ pub struct Wait {
 pub async fn wait(front: App, Container(id): Container, Params(wait): Params<Wait>) -> Answered {
     let until = wait.until.unwrap_or(Until::Finished);
     answer(&front, front.find(&id).await?, until, wait.timeout).await
+}
+
+pub async fn start(front: App, Container(id): Container, Params(later): Params<Later>) -> Answered {
+    match (
+        front.order(&id, Command::Start { id: id.clone() }).await?,
+        later.wait,
+    ) {
+        (Ordered::TooLate(_), _) => Err(finished(&id)),
+        (Ordered::Answered(_, found), Some(until)) => {
+            answer(&front, found, until, later.timeout).await
+        }
+        (answered, None) => Ok(result(answered)),
+    }
 }
 
 pub async fn stats(front: App, Container(id): Container) -> Answered {
@@ -224,11 +248,17 @@ pub async fn delete(
     Container(id): Container,
     Params(delete): Params<Delete>,
 ) -> Result<StatusCode, ApiError> {
+    remove(&front, &id, delete.force.0)
+        .await
+        .map(|()| StatusCode::NO_CONTENT)
+}
+
+pub async fn remove(front: &Arc<Front>, id: &Id, force: bool) -> Result<(), ApiError> {
     let deadline = tokio::time::Instant::now() + RECOVERY_TIMEOUT;
     loop {
-        match front.find(&id).await {
+        match front.find(id).await {
             Ok(found) if matches!(found.place, Place::Finished) => {}
-            Ok(_) if delete.force.0 => destroy(&front, &id).await?,
+            Ok(_) if force => destroy(front, id).await?,
             Ok(found) => {
                 let state = found.view.status().state;
                 let message = format!("{id} is {state}; stop it first, or force the removal");
@@ -237,21 +267,21 @@ pub async fn delete(
             // A result that cannot be read can still be removed.
             Err(error) if error.code == Code::Internal => {}
             // So can an id that is taken and that no engine is going to account for.
-            Err(error) if error.code == Code::Recovering && delete.force.0 => {
+            Err(error) if error.code == Code::Recovering && force => {
                 front.fleet.recovered().await?;
             }
             Err(error) => return Err(error),
         }
-        if front.remove(&id).await? {
-            return Ok(StatusCode::NO_CONTENT);
+        if front.remove(id).await? {
+            return Ok(());
         }
         if tokio::time::Instant::now() > deadline {
-            return Err(front.unsettled(&id, None));
+            return Err(front.unsettled(id, None));
         }
     }
 }
 
-async fn destroy(front: &Front, id: &Id) -> Result<(), ApiError> {
+pub async fn destroy(front: &Front, id: &Id) -> Result<(), ApiError> {
     let command = Command::Stop {
         id: id.clone(),
         signal: None,

@@ -91,8 +91,7 @@ impl<T: DeserializeOwned + Default> FromRequest<Arc<Front>> for Json<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, front: &Arc<Front>) -> Result<Self, ApiError> {
-        let reserve = |bytes| std::future::ready(front.admission.reserve_body(bytes));
-        let (bytes, memory) = read(request.into_body(), Spec::MAX_BYTES, reserve).await?;
+        let (bytes, memory) = read_whole(request.into_body(), front).await?;
         let value = match bytes.trim_ascii() {
             [] => T::default(),
             _ => spec::from_json(&bytes)?,
@@ -106,6 +105,13 @@ pub async fn next_piece(body: &mut Body) -> Result<Option<Bytes>, ApiError> {
     let broken = |error| Code::InvalidRequest.because(format!("cannot read the body: {error}"));
     let frame = body.frame().await.transpose().map_err(broken)?;
     Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
+}
+
+pub async fn read_whole(body: Body, front: &Front) -> Result<(Vec<u8>, Option<Permit>), ApiError> {
+    read(body, Spec::MAX_BYTES, |bytes| {
+        std::future::ready(front.admission.reserve_body(bytes))
+    })
+    .await
 }
 
 /// The body of a run, which waits until there is memory for it.

@@ -2,10 +2,11 @@
 
 mod batch;
 mod blobs;
-mod containers;
+pub(super) mod containers;
 pub(super) mod extract;
 mod host;
-pub(super) mod reply;
+mod input;
+pub mod reply;
 mod snapshots;
 mod streams;
 #[cfg(test)]
@@ -57,6 +58,9 @@ fn routes() -> Vec<Route> {
         route(Method::GET, "/v1/containers/{id}/wait", one::wait),
         route(Method::GET, "/v1/containers/{id}/stats", one::stats),
         route(Method::GET, "/v1/containers/{id}/logs", streams::logs),
+        route(Method::POST, "/v1/containers/{id}/start", one::start),
+        route(Method::POST, "/v1/containers/{id}/stdin", input::stdin),
+        route(Method::POST, "/v1/containers/{id}/resize", input::resize),
         route(Method::POST, "/v1/containers/{id}/stop", one::stop),
         route(Method::POST, "/v1/containers/{id}/kill", one::kill),
         route(Method::POST, "/v1/containers/{id}/pause", one::pause),

@@ -28,6 +28,7 @@ const CURSOR: &str = "sortie-cursor";
 pub struct Logs {
     stream: Option<String>,
     offset: u64,
+    tail: Option<u64>,
     follow: Flag,
 }
 
@@ -52,7 +53,12 @@ pub async fn logs(
         _ => None,
     };
     let folder = front.directory().container(&id);
-    let opened = front.on_disk(move |_| Tail::open(&folder, stream, logs.offset, is_live));
+    let opened = front.on_disk(move |_| {
+        let earliest = logs
+            .tail
+            .map_or(Ok(0), |lines| Tail::last_lines(&folder, stream, lines))?;
+        Tail::open(&folder, stream, logs.offset.max(earliest), is_live)
+    });
     let tail = opened.await.map_err(|error| {
         Code::Internal.because(format!("{id}: cannot read its log: {}", cause(&error)))
     })?;

@@ -65,6 +65,8 @@ fn the_document_has_exactly_the_fields_and_variants_of_the_types() {
     assert_names::<spec::Limits>("Limits");
     assert_names::<spec::Mount>("Mount");
     assert_names::<spec::Tmpfs>("Tmpfs");
+    assert_names::<spec::Endpoint>("Endpoint");
+    assert_names::<spec::Dns>("Dns");
     assert_names::<spec::Device>("Device");
     assert_names::<spec::Fetch>("Fetch");
     assert_names::<spec::Collect>("Collect");

@@ -124,7 +124,7 @@ fn dotted(name: &str) -> String {
 }
 
 /// The namespace that keeps a sysctl from reaching the host.
-fn namespace_of(sysctl: &str) -> Result<Namespace, SpecError> {
+pub fn namespace_of(sysctl: &str) -> Result<Namespace, SpecError> {
     let climbs = sysctl
         .split('.')
         .any(|part| ["", "/", "//"].contains(&part));

@@ -2,6 +2,7 @@
 
 mod names;
 mod run;
+mod sharing;
 mod transfers;
 mod values;
 
@@ -47,6 +48,13 @@ impl Spec {
         self.check_network()?;
         self.check_pod()?;
         self.check_privileges()?;
+        self.check_sharing()?;
+        let has_memory = self.limits.memory.is_some() || self.limits.swap.is_none();
+        require(
+            has_memory,
+            "limits.swap",
+            "it adds to limits.memory, so set that too",
+        )?;
         self.limits.validate()?;
         count("labels", self.labels.len(), MAX_LABELS)?;
         self.labels.iter().try_for_each(|(name, value)| {
@@ -63,6 +71,11 @@ impl Spec {
         ];
         let reason = "give only one of rootfs, image and bundle";
         require(given.iter().filter(|it| **it).count() <= 1, "", reason)?;
+        require(
+            self.layer.is_none() || self.image.is_some(),
+            "layer",
+            "it needs an image",
+        )?;
         each("rootfs", &self.rootfs, |path| absolute("rootfs", path))?;
         each("bundle", &self.bundle, |path| absolute("bundle", path))?;
         each("image", &self.image, |it| name("image", it, 1024))
@@ -129,6 +142,11 @@ impl Spec {
         if let Some(Stdin::Path(path)) = &self.stdin {
             absolute("stdin.path", path)?;
         }
+        require(
+            self.stdin.is_none() || self.open_stdin.is_none(),
+            "open_stdin",
+            "leave out either it or stdin",
+        )?;
         if let Some(rotate) = self.log_rotate {
             above_zero("log_rotate.size", Some(rotate.size.0))?;
             within("log_rotate.files", Some(rotate.files), 1..=1000)?;
@@ -233,6 +251,7 @@ impl Limits {
         )?;
         within("limits.pids", pids, 1..=Pids::UNLIMITED.0)?;
         within("limits.cpu_shares", self.cpu_shares, 2..=262_144)?;
+        within("limits.swappiness", self.swappiness, 0..=100)?;
         within("limits.blkio_weight", self.blkio_weight, 10..=1000)?;
         if let (Some(kept), Some(most)) = (self.memory_reservation, self.memory) {
             let reason = format_args!("{kept} is above the memory limit of {most}");

@@ -6,7 +6,7 @@ mod logins;
 pub mod mock;
 mod proxies;
 mod pulls;
-mod registry;
+pub mod registry;
 
 use crate::harness::*;
 

@@ -32,7 +32,7 @@ fn assert_runs(rig: &Rig, name: &str) {
 }
 
 /// `more` is added to the configuration, and continues its `http` section.
-fn serve(rig: &Rig, address: &str, more: &str) -> Process {
+pub fn serve(rig: &Rig, address: &str, more: &str) -> Process {
     let storage = format!(
         "{{filesystem: {{rootdirectory: {}}}}}",
         rig.path("registry")

@@ -1,0 +1,205 @@
+//! From a request's version, method and path to what answers it.
+
+use axum::{
+    extract::{Request, State},
+    response::{IntoResponse, Response},
+};
+use hyper::{Method, StatusCode, header::HeaderValue};
+use percent_encoding::percent_decode_str;
+
+use super::{
+    App, Error, Result, containers as one, exec, http::Call, images, networks, system, volumes,
+};
+
+/// The minor numbers of the versions that are spoken.
+pub const OLDEST: u8 = 41;
+pub const NEWEST: u8 = 47;
+const HEADERS: [(&str, &str); 4] = [
+    ("api-version", "1.47"),
+    ("ostype", "linux"),
+    ("docker-experimental", "false"),
+    ("server", concat!("sortie/", env!("CARGO_PKG_VERSION"))),
+];
+
+pub async fn serve(State(docker): State<App>, request: Request) -> Response {
+    let changes_nothing = request.method().is_safe();
+    let answer = answer(docker, request);
+    let answer = match changes_nothing {
+        true => answer.await,
+        // A change is carried through also if its client goes away.
+        false => tokio::spawn(answer)
+            .await
+            .unwrap_or_else(|error| Err(Error::internal(error))),
+    };
+    let mut response = answer.into_response();
+    for (name, value) in HEADERS {
+        response
+            .headers_mut()
+            .insert(name, HeaderValue::from_static(value));
+    }
+    response
+}
+
+fn split_version(path: &str) -> Result<(u8, &str)> {
+    let split = path
+        .strip_prefix("/v")
+        .and_then(|rest| rest.split_once('/'));
+    let Some((text, rest)) =
+        split.filter(|(text, _)| text.starts_with(|c: char| c.is_ascii_digit()))
+    else {
+        return Ok((NEWEST, path.trim_start_matches('/')));
+    };
+    let numbers = text
+        .split_once('.')
+        .and_then(|(major, minor)| major.parse::<u8>().ok().zip(minor.parse().ok()));
+    match numbers {
+        Some((1, minor @ OLDEST..=NEWEST)) => Ok((minor, rest)),
+        // A client asks this to learn which versions there are.
+        _ if rest == "version" || rest == "_ping" => Ok((NEWEST, rest)),
+        Some(old) if old < (1, OLDEST) => Err(Error::invalid(format_args!(
+            "client version {text} is too old. Minimum supported API version is 1.{OLDEST}, please upgrade your client to a newer version"
+        ))),
+        _ => Err(Error::invalid(format_args!(
+            "client version {text} is too new. Maximum supported API version is 1.{NEWEST}"
+        ))),
+    }
+}
+
+async fn answer(docker: App, request: Request) -> Result {
+    let (method, path) = (
+        request.method().clone(),
+        percent_decode_str(request.uri().path())
+            .decode_utf8_lossy()
+            .into_owned(),
+    );
+    let (version, path) = split_version(&path)?;
+    if !*docker.recovered.borrow() {
+        let _ = docker.recovered.subscribe().wait_for(|done| *done).await;
+    }
+    let call = Call::new(docker, version, request);
+    let parts: Vec<_> = path.split('/').filter(|part| !part.is_empty()).collect();
+    match (method.as_str(), &parts[..]) {
+        ("GET" | "HEAD", ["_ping"]) => Ok(system::ping()),
+        ("GET", ["version"]) => Ok(system::version()),
+        ("GET", ["info"]) => system::info(call).await,
+        ("GET", ["events"]) => super::events::follow(call),
+        ("GET", ["system", "df"]) => system::disk_usage(call).await,
+        ("GET", ["containers", "json"]) => one::list(call).await,
+        ("POST", ["containers", "create"]) => one::create(call).await,
+        ("POST", ["containers", "prune"]) => one::prune(call).await,
+        ("POST", ["commit"]) => one::commit(call).await,
+        (_, ["containers", name, rest @ ..]) => on_container(call, &method, name, rest).await,
+        ("POST", ["exec", id, "start"]) => exec::start(call, id).await,
+        ("POST", ["exec", id, "resize"]) => exec::resize(call, id),
+        ("GET", ["exec", id, "json"]) => exec::inspect(call, id),
+        (_, ["images", rest @ ..]) => on_images(call, &method, rest).await,
+        ("GET", ["volumes"]) => volumes::list(call).await,
+        ("POST", ["volumes", "create"]) => volumes::create(call).await,
+        ("POST", ["volumes", "prune"]) => volumes::prune(call).await,
+        ("GET", ["volumes", name]) => volumes::inspect(call, name),
+        ("DELETE", ["volumes", name]) => volumes::remove(call, name).await,
+        ("GET", ["networks"]) => networks::list(call).await,
+        ("POST", ["networks", "create"]) => networks::create(call).await,
+        ("POST", ["networks", "prune"]) => networks::prune(call).await,
+        ("GET", ["networks", name]) => networks::inspect(call, name).await,
+        ("DELETE", ["networks", name]) => networks::remove(call, name).await,
+        ("POST", ["networks", name, "connect"]) => networks::connect(call, name).await,
+        ("POST", ["networks", name, "disconnect"]) => networks::disconnect(call, name).await,
+        (_, ["build" | "session" | "grpc", ..]) => Err(Error::unimplemented(
+            "build",
+            "build with buildah or BuildKit, then pull or load the image",
+        )),
+        // Clients that tidy up take this answer for success.
+        ("POST", ["swarm", "leave"]) => Err(Error::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "This node is not part of a swarm",
+        )),
+        (
+            _,
+            [
+                "swarm" | "nodes" | "services" | "tasks" | "secrets" | "configs",
+                ..,
+            ],
+        ) => Err(Error::unimplemented(
+            "Swarm",
+            "use a scheduler such as Nomad, with a sortie on each host",
+        )),
+        (_, ["plugins", ..]) => Err(Error::unimplemented(
+            "plugins",
+            "bind what the host has mounted, or use a CNI network through sortie's own API",
+        )),
+        (_, ["auth" | "distribution", ..]) => Err(Error::unimplemented(
+            "requests to a registry other than pulls",
+            "use skopeo, whose login writes the file that clients read",
+        )),
+        _ => Err(no_route()),
+    }
+}
+
+fn no_route() -> Error {
+    Error::new(StatusCode::NOT_FOUND, "page not found")
+}
+
+async fn on_container(call: Call, method: &Method, name: &str, rest: &[&str]) -> Result {
+    let it = call.docker.registry.lock().find(name)?;
+    match (method.as_str(), rest) {
+        ("DELETE", []) => one::remove(call, it).await,
+        ("GET", ["json"]) => one::inspect(call, it).await,
+        ("GET", ["logs"]) => one::logs(call, it),
+        ("GET", ["stats"]) => one::stats(call, it).await,
+        ("GET", ["top"]) => one::top(call, it).await,
+        ("GET", ["changes"]) => one::changes(call, it).await,
+        ("GET", ["export"]) => one::export(call, it).await,
+        ("GET" | "HEAD", ["archive"]) => one::get_archive(call, it, method == Method::GET).await,
+        ("PUT", ["archive"]) => one::put_archive(call, it).await,
+        ("POST", ["start"]) => one::start(call, it).await,
+        ("POST", ["stop"]) => one::stop(call, it).await,
+        ("POST", ["restart"]) => one::restart(call, it).await,
+        ("POST", ["kill"]) => one::kill(call, it).await,
+        ("POST", ["pause"]) => one::pause(call, it, true).await,
+        ("POST", ["unpause"]) => one::pause(call, it, false).await,
+        ("POST", ["rename"]) => one::rename(call, it).await,
+        ("POST", ["resize"]) => one::resize(call, it).await,
+        ("POST", ["update"]) => one::update(call, it).await,
+        ("POST", ["wait"]) => one::wait(call, it),
+        ("POST", ["attach"]) => one::attach(call, it),
+        ("POST", ["exec"]) => exec::create(call, it).await,
+        ("GET", ["attach", "ws"]) => Err(Error::unimplemented(
+            "WebSockets",
+            "attach with POST /containers/ID/attach",
+        )),
+        (_, ["checkpoints", ..]) => Err(Error::unimplemented(
+            "checkpoints",
+            "commit keeps a container's files",
+        )),
+        _ => Err(no_route()),
+    }
+}
+
+/// The name of an image may have slashes.
+async fn on_images(call: Call, method: &Method, rest: &[&str]) -> Result {
+    match (method.as_str(), rest) {
+        ("GET", ["json"]) => images::list(call).await,
+        ("POST", ["create"]) => images::create(call).await,
+        ("POST", ["load"]) => images::load(call).await,
+        ("POST", ["prune"]) => images::prune(call).await,
+        ("GET", ["get"]) => images::save(&call.docker, call.all("names")).await,
+        ("GET", ["search"]) => Err(Error::unimplemented(
+            "search",
+            "use the registry's own pages",
+        )),
+        ("GET", [name @ .., "json"]) => images::inspect(call, &name.join("/")).await,
+        ("GET", [name @ .., "get"]) => images::save(&call.docker, vec![&name.join("/")]).await,
+        ("GET", [.., "history"]) => Err(Error::unimplemented(
+            "the history of an image",
+            "use skopeo inspect --config",
+        )),
+        ("POST", [name @ .., "tag"]) => images::tag(call, &name.join("/")).await,
+        ("POST", [.., "push"]) => Err(Error::unimplemented(
+            "push",
+            "save the image, and copy the archive with skopeo",
+        )),
+        ("DELETE", name @ [_, ..]) => images::remove(call, &name.join("/")).await,
+        _ => Err(no_route()),
+    }
+}

@@ -1,0 +1,120 @@
+//! What the server says about itself and its host.
+
+use std::{ffi::CStr, num::NonZeroUsize};
+
+use axum::response::{IntoResponse, Response};
+use serde_json::json;
+
+use super::{
+    Result, containers,
+    http::{self, Call},
+    records::Phase,
+    routes::{NEWEST, OLDEST},
+};
+use crate::{cgroup::Mode, files::digest::Digest, spec::Timestamp};
+
+/// The release of Docker that brought the newest API that is spoken. Clients compare it to learn
+/// what they may ask for.
+const DOCKER_VERSION: &str = "27.3.0";
+
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZeroUsize::get)
+}
+
+pub fn memory_bytes() -> u64 {
+    let host = rustix::system::sysinfo();
+    host.totalram * u64::from(host.mem_unit)
+}
+
+fn text(name: &CStr) -> String {
+    name.to_string_lossy().into()
+}
+
+pub fn ping() -> Response {
+    (
+        [
+            ("cache-control", "no-cache, no-store, must-revalidate"),
+            ("swarm", "inactive"),
+        ],
+        "OK",
+    )
+        .into_response()
+}
+
+pub fn version() -> Response {
+    let mut version = json!({
+        "ApiVersion": format!("1.{NEWEST}"), "MinAPIVersion": format!("1.{OLDEST}"), "Os": "linux", "Arch": "amd64",
+        "KernelVersion": text(rustix::system::uname().release()), "GitCommit": "", "GoVersion": "",
+    });
+    version["Components"] = json!([{"Name": "Engine", "Version": DOCKER_VERSION, "Details": version}, {"Name": "sortie", "Version": env!("CARGO_PKG_VERSION")}]);
+    (version["Version"], version["Platform"]) = (DOCKER_VERSION.into(), json!({"Name": "sortie"}));
+    http::json(&version)
+}
+
+pub async fn info(call: Call) -> Result {
+    let (docker, host) = (&call.docker, rustix::system::uname());
+    let (all, directory) = (docker.registry.lock().all(), docker.core.directory().path());
+    let live = all
+        .iter()
+        .filter(|it| it.progress().phase == Phase::Running)
+        .count();
+    let paused = all
+        .iter()
+        .filter(|it| docker.status(it).is_some_and(|status| status.paused))
+        .count();
+    let (is_v2, has_cgroups) = (
+        docker.core.cgroup_mode() == Mode::V2,
+        docker.core.cgroup_mode() != Mode::None,
+    );
+    let mut security = vec![
+        "name=seccomp,profile=builtin",
+        "name=cgroupns",
+        "name=no-new-privileges",
+    ];
+    security.extend((!rustix::process::geteuid().is_root()).then_some("name=rootless"));
+    let mut info = json!({
+        "ID": Digest::of(directory.as_os_str().as_encoded_bytes()).short(), "Name": text(host.nodename()), "ServerVersion": DOCKER_VERSION,
+        "Containers": all.len(), "ContainersRunning": live - paused, "ContainersPaused": paused, "ContainersStopped": all.len() - live,
+        "Images": docker.images.all().await?.len(), "Driver": "overlay2", "DriverStatus": [], "DockerRootDir": directory,
+        "Plugins": {"Volume": ["local"], "Network": ["bridge", "host", "null"], "Log": ["json-file", "local"]}, "LoggingDriver": "json-file",
+        "CgroupDriver": if has_cgroups { "cgroupfs" } else { "none" }, "CgroupVersion": if is_v2 { "2" } else { "1" },
+        "KernelVersion": text(host.release()), "OperatingSystem": "Linux", "OSType": "linux", "Architecture": text(host.machine()),
+        "NCPU": cores(), "MemTotal": memory_bytes(), "SystemTime": http::time(Some(Timestamp::now())),
+        "IndexServerAddress": "https://index.docker.io/v1/", "RegistryConfig": {"InsecureRegistryCIDRs": ["127.0.0.0/8"], "IndexConfigs": {}},
+        "Runtimes": {"runc": {}, "sortie": {}}, "DefaultRuntime": "sortie", "Swarm": {"LocalNodeState": "inactive"},
+        "LiveRestoreEnabled": true, "ExperimentalBuild": false, "Debug": false, "Labels": [], "SecurityOptions": security, "IPv4Forwarding": true,
+    });
+    for limit in [
+        "MemoryLimit",
+        "SwapLimit",
+        "CpuCfsPeriod",
+        "CpuCfsQuota",
+        "CPUShares",
+        "CPUSet",
+        "PidsLimit",
+    ] {
+        info[limit] = has_cgroups.into();
+    }
+    Ok(http::json(&info))
+}
+
+pub async fn disk_usage(call: Call) -> Result {
+    let (docker, kinds, mut usage) = (&call.docker, call.all("type"), json!({"BuildCache": []}));
+    let wants = move |kind| kinds.is_empty() || kinds.contains(&kind);
+    if wants("image") {
+        let images = docker.images.all().await?;
+        usage["LayersSize"] = images
+            .iter()
+            .map(|it| it.description.size_bytes)
+            .sum::<u64>()
+            .into();
+        usage["Images"] = images.iter().map(|it| it.summary(docker)).collect();
+    }
+    if wants("container") {
+        usage["Containers"] = containers::summaries(docker).await?.into();
+    }
+    if wants("volume") {
+        usage["Volumes"] = docker.volume_usage().await?.into();
+    }
+    Ok(http::json(&usage))
+}

@@ -1,0 +1,100 @@
+//! Writable layers that outlive their containers, by the spec's `layer`.
+//!
+//! One is a folder in `DIR/layers` between two containers. It moves into a container's scratch
+//! folder, and back at the end. A layer that nothing has written to has no folder.
+
+use std::{
+    fs::{self, DirBuilder},
+    io::ErrorKind,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+
+use super::{failure, refusal};
+use crate::spec::{Failure, Id, blueprint::UPPER};
+
+#[derive(Clone)]
+pub struct KeptLayer {
+    /// For a container that is not [shifted](super::Layout::is_shifted), and for one that is. The
+    /// files of one kind would have the wrong owners in the other.
+    paths: [PathBuf; 2],
+}
+
+impl KeptLayer {
+    /// `directory` is sortie's.
+    pub fn new(directory: &Path, name: &Id) -> Self {
+        Self {
+            paths: ["", "+shifted"].map(|kind| directory.join(format!("layers/{name}{kind}"))),
+        }
+    }
+
+    /// Those that are neither empty nor in use, by name, each with its folder.
+    pub fn list(directory: &Path) -> std::io::Result<std::collections::BTreeMap<Id, PathBuf>> {
+        let entries = match fs::read_dir(directory.join("layers")) {
+            Err(error) if error.kind() == ErrorKind::NotFound => None,
+            entries => Some(entries?),
+        };
+        let named = |entry: fs::DirEntry| {
+            Some((
+                entry
+                    .file_name()
+                    .to_str()?
+                    .split('+')
+                    .next()?
+                    .parse()
+                    .ok()?,
+                entry.path(),
+            ))
+        };
+        Ok(entries
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(named)
+            .collect())
+    }
+
+    /// Its folder, unless it is empty or in use.
+    pub fn find(&self) -> Option<PathBuf> {
+        self.paths.iter().find(|path| path.exists()).cloned()
+    }
+
+    pub(super) fn forbids_shift(&self) -> bool {
+        self.paths[0].exists()
+    }
+
+    /// Puts it in place of the empty layer in `scratch`.
+    pub fn lend(&self, scratch: &Path, is_shifted: bool) -> Result<(), Failure> {
+        let path = &self.paths[usize::from(is_shifted)];
+        match fs::rename(path, scratch.join(UPPER)) {
+            Err(_) if self.paths[usize::from(!is_shifted)].exists() => Err(refusal(
+                "its layer was written by a root that is not the host's, and this spec needs the host's (see docs/security.md)",
+            )),
+            moved => {
+                moved.map_err(|error| failure(format!("cannot use the layer {path:?}"), error))
+            }
+        }
+    }
+
+    /// For a container whose processes have all ended. Says whether it had written anything, and may
+    /// be repeated. Of two containers that have used one name at once, the first to end keeps its files.
+    pub fn take_back(&self, scratch: &Path, is_shifted: bool) -> Result<bool, Failure> {
+        let (path, upper) = (&self.paths[usize::from(is_shifted)], scratch.join(UPPER));
+        let take = || {
+            if fs::read_dir(&upper)?.next().is_none() {
+                return Ok(false);
+            }
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(path.parent().unwrap_or(path))?;
+            Ok(renameat_with(CWD, &upper, CWD, path, RenameFlags::NOREPLACE).map(|()| true)?)
+        };
+        take().or_else(|error: std::io::Error| match error.kind() {
+            ErrorKind::NotFound | ErrorKind::AlreadyExists => Ok(true),
+            _ => Err(failure(format!("cannot keep the layer {path:?}"), error)),
+        })
+    }
+}

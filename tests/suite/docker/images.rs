@@ -1,0 +1,52 @@
+//! Images, through the `docker` command.
+
+use super::*;
+
+#[test]
+fn images_are_named_saved_loaded_and_kept_for_their_containers() {
+    needs_client!("docker/bin/docker");
+    let rig = Rig::new();
+    let host = Host::new(&rig);
+    assert!(
+        host.sh("docker pull $BOX; docker pull $BOX")
+            .contains("Image is up to date")
+    );
+    let script = "id=$(docker images -q $BOX); docker tag ${id:0:8} app:1; docker rmi $BOX >/dev/null
+        docker images --format '{{.Repository}}:{{.Tag}}'; docker save app:1 > app.tar; docker rmi app:1 | cut -d: -f1
+        docker images -q; docker load < app.tar; docker create --name user app:1 cat /data/seed >/dev/null";
+    assert_eq!(
+        host.sh(script),
+        "app:1\nUntagged\nDeleted\nLoaded image: app:1\n"
+    );
+    host.refuses("docker rmi app:1", 1, "must be forced");
+    let script = "docker rmi -f app:1; docker start -a user; docker rm user; docker image prune -f | grep -ci '^deleted:'; sortie images --json";
+    assert_eq!(
+        host.sh(script),
+        "Untagged: app:1\nfrom the image\nuser\n1\n"
+    );
+    host.refuses("docker image inspect app:1", 1, "No such image: app:1");
+    host.refuses("docker load < box.tar", 1, "holds no image");
+}
+
+#[test]
+fn a_pull_uses_the_login_of_its_client() {
+    needs_client!("docker/bin/docker");
+    needs!("perl");
+    let rig = Rig::new();
+    let host = Host::new(&rig);
+    host.sh(r#"perl -e 'print "u:", crypt("p", q($2a$04$) . "." x 22)' >passwords"#);
+    let _private = registry::serve(
+        &rig,
+        "127.0.0.1:5001",
+        "auth: {htpasswd: {realm: r, path: passwords}}",
+    );
+    host.refuses("docker pull 127.0.0.1:5001/box", 1, "pull access denied");
+    rig.write(
+        "client/config.json",
+        json!({"auths": {"127.0.0.1:5001": {"auth": "dTpw"}}}).to_string(),
+    );
+    assert!(
+        host.sh("docker pull 127.0.0.1:5001/box")
+            .contains("Downloaded newer image")
+    );
+}

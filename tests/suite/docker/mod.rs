@@ -1,0 +1,115 @@
+//! Docker's API: with its real clients against a registry on loopback, and by hand.
+
+mod api;
+mod command;
+mod compose;
+mod images;
+mod python;
+
+use std::process::Command;
+
+use crate::{
+    harness::*,
+    images::registry,
+    server::{Api, Server},
+};
+
+const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
+const IMAGE: &str = "127.0.0.1:5000/box";
+
+/// Skips the test unless `scripts/test` has installed this program below `target`.
+macro_rules! needs_client {
+    ($path:literal) => {
+        needs!(
+            "docker-registry",
+            "skopeo",
+            concat!(env!("CARGO_MANIFEST_DIR"), "/target/", $path)
+        )
+    };
+}
+use needs_client;
+
+/// A server, and a registry that has [`IMAGE`].
+struct Host<'a> {
+    rig: &'a Rig,
+    server: Server<'a>,
+    /// On the second socket.
+    api: Api,
+    _registry: Process,
+}
+
+impl<'a> Host<'a> {
+    fn new(rig: &'a Rig) -> Self {
+        rig.tmpfs("/run/sortie-cni", "");
+        // Where skopeo keeps its cache.
+        rig.tmpfs("/var/lib", "");
+        let host = Self {
+            rig,
+            _registry: registry::serve(rig, "127.0.0.1:5000", ""),
+            server: rig.serve(&["--engines", "2"]),
+            api: Api {
+                socket: format!("{}/docker.sock", rig.dir),
+            },
+        };
+        rig.write(
+            "rootfs.in/etc/passwd",
+            "root:x:0:0::/root:/bin/sh\nme:x:1000:1000::/home:/bin/sh\n",
+        );
+        rig.write("rootfs.in/data/seed", "from the image\n");
+        rig.rootfs();
+        host.sh(&format!(
+            "cp -r rootfs.in/. rootfs; tar -C rootfs -cf box.tar .
+            skopeo copy -q --dest-tls-verify=false tarball:box.tar docker://{IMAGE}"
+        ));
+        host
+    }
+
+    /// With the clients on its `PATH`, and the image's name in `$BOX`.
+    fn command(&self, program: &str) -> Command {
+        let (mut command, path) = (self.rig.command(program), std::env::var("PATH").unwrap());
+        let (own, _) = SORTIE.rsplit_once('/').unwrap();
+        command.env(
+            "PATH",
+            format!("{REPOSITORY}/target/docker/bin:{REPOSITORY}/target/python/bin:{own}:{path}"),
+        );
+        command.env("DOCKER_HOST", format!("unix://{}", self.api.socket));
+        command
+            .env("DOCKER_CONFIG", self.rig.path("client"))
+            .env("NO_PROXY", "*")
+            .env("BOX", IMAGE);
+        command
+    }
+
+    fn script(&self, script: &str) -> Command {
+        let mut shell = self.command("bash");
+        shell.args(["-euo", "pipefail", "-c", script]);
+        shell
+    }
+
+    /// What a script prints, which must succeed.
+    #[track_caller]
+    fn sh(&self, script: &str) -> String {
+        self.script(script).finish().ok()
+    }
+
+    #[track_caller]
+    fn refuses(&self, script: &str, code: i32, words: &str) {
+        let output = self.script(script).finish();
+        assert!(
+            output.exits(code).stderr.contains(words),
+            "no {words:?} in {output:?}"
+        );
+    }
+
+    /// With every container removed, nothing of one is left in the directory.
+    #[track_caller]
+    fn assert_empty(&self) {
+        wait_until("the containers to go", || {
+            self.api.get("/containers/json?all=1").is(200) == json!([])
+        });
+        assert_eq!(
+            self.sh("find dir/containers dir/layers -mindepth 1 2>/dev/null || true"),
+            ""
+        );
+    }
+}
