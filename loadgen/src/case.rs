@@ -46,6 +46,10 @@ impl fmt::Display for Case {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Via {
     Server,
+    /// The server, through Docker's API.
+    Docker,
+    /// Podman's service on crun, through the same.
+    Podman,
     Batch,
     /// `sortie run`, a process for each container.
     Run,
@@ -56,7 +60,7 @@ pub enum Via {
 
 impl Via {
     pub fn is_sortie(&self) -> bool {
-        matches!(self, Self::Server | Self::Batch | Self::Run)
+        matches!(self, Self::Server | Self::Docker | Self::Batch | Self::Run)
     }
 }
 
@@ -65,8 +69,10 @@ impl FromStr for Via {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         Ok(match text.trim() {
-            "" => return Err("give server, batch, run, floor or an OCI runtime"),
+            "" => return Err("give server, docker, podman, batch, run, floor or an OCI runtime"),
             "server" => Self::Server,
+            "docker" => Self::Docker,
+            "podman" => Self::Podman,
             "batch" => Self::Batch,
             "run" => Self::Run,
             "floor" => Self::Floor,
@@ -79,6 +85,8 @@ impl fmt::Display for Via {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Server => f.write_str("server"),
+            Self::Docker => f.write_str("docker"),
+            Self::Podman => f.write_str("podman"),
             Self::Batch => f.write_str("batch"),
             Self::Run => f.write_str("run"),
             Self::Floor => f.write_str("floor"),
@@ -93,6 +101,8 @@ pub enum Root {
     Host,
     Rootfs,
     Image,
+    /// The image, on the default bridge network.
+    Bridged,
     /// Many images in turn, with another command, environment and memory limit in each launch.
     Images,
 }
@@ -102,7 +112,7 @@ impl Root {
     pub fn images(self) -> u64 {
         match self {
             Self::Bundle | Self::Host | Self::Rootfs => 0,
-            Self::Image => 1,
+            Self::Image | Self::Bridged => 1,
             Self::Images => 20,
         }
     }
@@ -127,7 +137,7 @@ impl FromStr for Job {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const HINT: &str = "give bundle, host, rootfs, image or images, optionally followed by :seccomp or :unconfined";
+        const HINT: &str = "give bundle, host, rootfs, image, bridged or images, optionally followed by :seccomp or :unconfined";
         let (root, profile) = text.trim().split_once(':').unwrap_or((text.trim(), ""));
         let usual = Self::usual(Root::from_str(root, true).map_err(|_| HINT)?);
         let seccomp = match profile {

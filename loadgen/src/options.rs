@@ -66,6 +66,8 @@ pub enum Invocation {
     Blob(Common),
     /// From a commit of 100 MiB to the first start from it, against cp -a
     Commit(Common),
+    /// Commands in running containers through Docker's API: create, start and inspect
+    Exec(Common),
     /// What thousands of live containers cost, and how fast they are recovered and killed
     Density(Common),
     /// How long it takes to kill many live containers and to clean up after them
@@ -116,10 +118,10 @@ pub struct Faulty {
 /// What every scenario takes. The defaults depend on the scenario.
 #[derive(Args)]
 pub struct Common {
-    /// Who launches: server, batch, run, floor, or the name or path of an OCI runtime
+    /// Who launches: server, docker, podman, batch, run, floor, or the name or path of an OCI runtime
     #[arg(long, value_delimiter = ',', value_name = "LIST")]
     pub via: Vec<Via>,
-    /// What is launched: bundle, host, rootfs, image or images, each optionally :seccomp or :unconfined
+    /// What is launched: bundle, host, rootfs, image, bridged or images, each optionally :seccomp or :unconfined
     #[arg(long, value_delimiter = ',', value_name = "LIST")]
     pub job: Vec<Job>,
     /// Only these combinations, each as VIA=JOB

@@ -80,8 +80,8 @@ impl Roots {
         &self.rootfs
     }
 
-    /// Puts the root, marked with `number`, into the image store of a sortie directory.
-    pub async fn import_image(&self, number: u64, sortie: &Path, dir: &Path) -> Result<()> {
+    /// The root, marked with `number`, as a tar archive.
+    pub async fn archive(&self, number: u64) -> Result<PathBuf> {
         fs::write(self.rootfs.join(IMAGE_NUMBER), format!("{number}\n"))?;
         let archive = self.scratch().join("rootfs.tar");
         let mut tar = Command::new("tar");
@@ -90,7 +90,12 @@ impl Roots {
             .arg("-C")
             .arg(&self.rootfs)
             .arg(".");
-        output_of(tar).await?;
+        output_of(tar).await.map(|_| archive)
+    }
+
+    /// Puts that into the image store of a sortie directory.
+    pub async fn import_image(&self, number: u64, sortie: &Path, dir: &Path) -> Result<()> {
+        let archive = self.archive(number).await?;
         let mut import = Command::new(sortie);
         import.env("SORTIE_DIR", dir);
         import
@@ -105,6 +110,9 @@ impl Roots {
         let mut spec = serde_json::Map::new();
         let mut set = |field: &str, value: Value| drop(spec.insert(field.into(), value));
         set("id", json!(task.id));
+        if task.job.root == Root::Bridged {
+            set("network", json!("bridge"));
+        }
         if let Some((field, root)) = self.root(task)? {
             set(field, serde_json::to_value(root)?);
         }
@@ -125,7 +133,9 @@ impl Roots {
 
     /// The task as the arguments of `sortie run`.
     pub fn arguments(&self, task: &Task) -> Result<Vec<OsString>> {
-        let mut words: Vec<OsString> = Vec::new();
+        let mut words = Vec::from_iter(
+            (task.job.root == Root::Bridged).then(|| OsString::from("--network=bridge")),
+        );
         if let Some((flag, root)) = self.root(task)? {
             words.extend([format!("--{flag}").into(), root.into()]);
         }
@@ -148,7 +158,7 @@ impl Roots {
             Root::Bundle => Some(("bundle", self.bundle(task)?)),
             Root::Host => None,
             Root::Rootfs => Some(("rootfs", self.rootfs.clone())),
-            Root::Image | Root::Images => Some(("image", image_name(image).into())),
+            Root::Image | Root::Bridged | Root::Images => Some(("image", image_name(image).into())),
         })
     }
 
@@ -188,7 +198,7 @@ fn install_busybox(rootfs: &Path) -> Result<()> {
     Ok(())
 }
 
-fn image_name(number: u64) -> String {
+pub fn image_name(number: u64) -> String {
     format!("loadgen-busybox:{number}")
 }
 

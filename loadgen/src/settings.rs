@@ -42,6 +42,7 @@ impl Settings {
             Invocation::Call(common) => plain(Scenario::Call, common)?,
             Invocation::Blob(common) => plain(Scenario::Blob, common)?,
             Invocation::Commit(common) => plain(Scenario::Commit, common)?,
+            Invocation::Exec(common) => plain(Scenario::Exec, common)?,
             Invocation::Density(common) => plain(Scenario::Density, common)?,
             Invocation::Kill(common) => plain(Scenario::Kill, common)?,
             Invocation::Oom(common) => plain(Scenario::Oom, common)?,
@@ -65,7 +66,7 @@ impl Settings {
             (count, Some(_), Scenario::Density) => (count.unwrap_or(5000), common.time),
             (count, _, Scenario::Kill) => (count.unwrap_or(2000), None),
             (None, None, Scenario::Blob) => (200, None),
-            (None, None, Scenario::Churn | Scenario::Call) => {
+            (None, None, Scenario::Churn | Scenario::Call | Scenario::Exec) => {
                 (MAX_COUNT, Some(Duration::from_secs(10)))
             }
             (None, None, Scenario::Compare) => (MAX_COUNT, Some(Duration::from_secs(3))),
@@ -124,7 +125,7 @@ impl Settings {
         for concurrency in or(&self.common.concurrency, &[usual_concurrency]) {
             for rate in or(&rates, &[None]) {
                 for (via, jobs) in &pairs {
-                    let recycles = !matches!(via, Via::Runtime(_));
+                    let recycles = !matches!(via, Via::Runtime(_) | Via::Podman);
                     let case = Case {
                         via: via.clone(),
                         jobs: jobs.iter().map(|job| nearest(*job, via)).collect(),
@@ -155,7 +156,11 @@ impl Settings {
     }
 
     fn usual_launchers(&self) -> Vec<Via> {
-        let mut vias = vec![Via::Server];
+        let mut vias = vec![if self.scenario == Scenario::Exec {
+            Via::Docker
+        } else {
+            Via::Server
+        }];
         if self.scenario == Scenario::Compare {
             vias.push(Via::Batch);
             for peer in PEERS {
@@ -175,7 +180,11 @@ impl Settings {
         let usual: &[Root] = match self.scenario {
             Scenario::Churn | Scenario::Compare | Scenario::Burst => &[Root::Bundle],
             Scenario::Soak => &[Root::Host, Root::Rootfs, Root::Image],
-            Scenario::Kill | Scenario::Call | Scenario::Blob | Scenario::Commit => &[Root::Image],
+            Scenario::Kill
+            | Scenario::Call
+            | Scenario::Blob
+            | Scenario::Commit
+            | Scenario::Exec => &[Root::Image],
             _ => &[Root::Rootfs],
         };
         let usual: Vec<_> = usual.iter().copied().map(Job::usual).collect();
@@ -191,6 +200,16 @@ impl Settings {
         let open_to_all = self.scenario.is_churn();
         let bundled = case.jobs.iter().any(|job| job.root == Root::Bundle);
         match &case.via {
+            Via::Docker | Via::Podman if open_to_all || self.scenario == Scenario::Exec => {
+                ensure!(
+                    self.work == Work::True,
+                    "{} runs only --work true",
+                    case.via
+                );
+            }
+            via if self.scenario == Scenario::Exec => {
+                bail!("{name} cannot run via {via}: use --via docker or podman")
+            }
             Via::Server => {}
             Via::Batch if open_to_all || self.scenario == Scenario::Oom => {}
             Via::Run if open_to_all => {}
@@ -248,7 +267,7 @@ impl Settings {
         found.with_context(|| {
             let program = program.display();
             format!(
-                "cannot find {program}: --via takes server, batch, run, floor or an OCI runtime"
+                "cannot find {program}: --via takes server, docker, podman, batch, run, floor or an OCI runtime"
             )
         })
     }
@@ -259,10 +278,12 @@ fn or<T: Clone>(given: &[T], usual: &[T]) -> Vec<T> {
 }
 
 /// The peers know only bundles, and stand beside any other job with the plain one. The floor knows
-/// the plain bundle and the default container.
+/// the plain bundle and the default container, and Docker's API only an image.
 fn nearest(job: Job, via: &Via) -> Job {
     match via {
         Via::Server | Via::Batch | Via::Run => job,
+        Via::Docker | Via::Podman if matches!(job.root, Root::Image | Root::Bridged) => job,
+        Via::Docker | Via::Podman => Job::usual(Root::Image),
         Via::Floor if job.root != Root::Bundle => Job::usual(Root::Image),
         Via::Runtime(_) if job.root == Root::Bundle => job,
         _ => Job::usual(Root::Bundle),

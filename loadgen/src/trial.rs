@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    case::{Case, Job, Work},
+    case::{Case, Job, Via, Work},
     host::{
         self, Spent, cgroups,
         leaks::{self, Inventory},
@@ -67,6 +67,8 @@ pub async fn run(
     );
     let mut before = Inventory::take();
     before.allow_interface(scenario::BRIDGE);
+    // The bridges of sortie's default network stay until the host restarts.
+    (0..64).for_each(|block| before.allow_interface(&format!("sortie0a57{:02x}00", 4 * block)));
     let launcher = Launcher::start(settings, roots, case, sortie, dir.path()).await;
     let bench = Bench {
         settings,
@@ -235,7 +237,8 @@ impl Bench<'_> {
     /// `idle` says that all containers are known to have finished.
     async fn clean_up(&self, before: &Inventory, sortie_dir: &Path, idle: bool) {
         // Somebody else's server keeps its pools, and may have other work.
-        let own = self.settings.common.server.is_none() || self.launcher.server().is_err();
+        let own = self.settings.common.server.is_none()
+            || !matches!(self.case.via, Via::Server | Via::Docker);
         let deadline = self.settings.common.deadline;
         let linger = LINGER.min(deadline);
         let mut left = Vec::new();
@@ -250,7 +253,10 @@ impl Bench<'_> {
         if let Err(error) = stopped.context("it did not end").flatten() {
             self.problem(format!("stopping the launcher: {error:#}"));
         }
-        if own {
+        if self.case.via == Via::Podman {
+            // It keeps a bridge and cgroups, and is not what is being tested.
+            kill_leftovers();
+        } else if own {
             let remains = async || [before.added_since(), leaks::undeleted(sortie_dir)].concat();
             left.extend(host::until_none(linger, remains).await);
             left.extend(self.fixtures.leaks().await);

@@ -365,3 +365,19 @@ fn a_request_that_makes_no_sense_is_refused_before_anything_runs() {
         Run::new(arguments).exits(2).says(words);
     }
 }
+
+#[test]
+fn dockers_api_launches_on_both_networks_and_runs_execs() {
+    let trials = Run::new("churn -n 30 -c 4 --via docker --job image,bridged")
+        .exits(0)
+        .trials();
+    assert_eq!(
+        Vec::from_iter(trials.iter().map(|it| it["launches"].as_u64())),
+        [Some(30); 2]
+    );
+    let trial = Run::new("exec -n 30 -c 4").clean();
+    assert!(
+        trial["figures"]["execs_per_second"].as_f64() > Some(0.0),
+        "{trial}"
+    );
+}

@@ -11,7 +11,7 @@ use hyper::{
     header,
 };
 use hyper_util::rt::TokioIo;
-use tokio::net::UnixStream;
+use tokio::{io::AsyncReadExt, net::UnixStream};
 
 pub struct Client {
     socket: PathBuf,
@@ -21,6 +21,14 @@ pub struct Client {
 pub struct Reply {
     pub code: StatusCode,
     pub body: Bytes,
+}
+
+fn request(method: &Method, path: &str) -> hyper::http::request::Builder {
+    Request::builder()
+        .method(method)
+        .uri(path)
+        .header(header::HOST, "sortie")
+        .header(header::CONTENT_TYPE, "application/json")
 }
 
 impl Client {
@@ -51,7 +59,7 @@ impl Client {
             }
         }
         let (sender, connection) = handshake(TokioIo::new(self.connect().await?)).await?;
-        tokio::spawn(connection);
+        tokio::spawn(connection.with_upgrades());
         Ok(sender)
     }
 
@@ -63,13 +71,26 @@ impl Client {
         self.idle.borrow_mut().clear();
     }
 
+    /// All that comes after an upgrade of the connection, as Docker's clients ask for it.
+    pub async fn hijack(&self, path: &str, body: Bytes) -> Result<Vec<u8>> {
+        let request = request(&Method::POST, path)
+            .header(header::CONNECTION, "Upgrade")
+            .header(header::UPGRADE, "tcp");
+        let response = self
+            .connection()
+            .await?
+            .send_request(request.body(Full::new(body))?)
+            .await?;
+        let (code, mut bytes) = (response.status(), Vec::new());
+        let upgraded = hyper::upgrade::on(response)
+            .await
+            .with_context(|| format!("POST {path} was answered {code}"))?;
+        TokioIo::new(upgraded).read_to_end(&mut bytes).await?;
+        Ok(bytes)
+    }
+
     pub async fn send(&self, method: &Method, path: &str, body: Bytes) -> Result<Reply> {
-        let request = Request::builder()
-            .method(method)
-            .uri(path)
-            .header(header::HOST, "sortie")
-            .header(header::CONTENT_TYPE, "application/json")
-            .body(Full::new(body))?;
+        let request = request(method, path).body(Full::new(body))?;
         let mut connection = self.connection().await?;
         let response = connection.send_request(request).await?;
         let code = response.status();

@@ -1,6 +1,7 @@
 //! The things that can launch a container, behind one call.
 
 mod batch;
+mod docker;
 mod floor;
 mod foreground;
 mod http;
@@ -29,6 +30,7 @@ use crate::{
 
 pub enum Launcher {
     Server(Box<Server>),
+    Docker(docker::Docker),
     Batch(batch::Batch),
     Foreground(Foreground),
     Floor(Floor),
@@ -51,7 +53,7 @@ impl Sortie {
         let mut flags = settings.common.sortie_args.clone();
         flags.extend(case.no_recycle.then(|| "--no-recycle".into()));
         let dir = match &settings.common.server {
-            Some(dir) if case.via == Via::Server => std::path::absolute(dir)?,
+            Some(dir) if matches!(case.via, Via::Server | Via::Docker) => std::path::absolute(dir)?,
             _ => trial_dir.join("sortie"),
         };
         Ok(Self {
@@ -124,6 +126,10 @@ impl Launcher {
         let foreground = |program| Foreground::new(program, trial_dir).map(Self::Foreground);
         Ok(match &case.via {
             Via::Server => Self::Server(Box::new(Server::start(settings, sortie).await?)),
+            Via::Docker => Self::Docker(docker::Docker::of_sortie(settings, sortie).await?),
+            Via::Podman => {
+                Self::Docker(docker::Docker::of_podman(settings, roots, trial_dir).await?)
+            }
             Via::Batch => Self::Batch(batch::Batch::start(sortie, case.concurrency)?),
             Via::Run => foreground(Program::Sortie(sortie))?,
             Via::Floor => Self::Floor(Floor::new(roots.rootfs(), case, trial_dir)?),
@@ -135,6 +141,7 @@ impl Launcher {
     pub async fn run(&self, roots: &Roots, task: &Task) -> Result<Status> {
         match self {
             Self::Server(server) => server.run(&task.id, roots.spec(task)?.into()).await,
+            Self::Docker(docker) => docker.run(task).await,
             Self::Batch(batch) => batch.run(&task.id, roots.spec(task)?).await,
             Self::Foreground(foreground) => foreground.run(roots, task).await,
             Self::Floor(floor) => floor.run(&task.id).await,
@@ -152,6 +159,7 @@ impl Launcher {
     pub async fn processes(&self) -> Vec<Process> {
         match self {
             Self::Server(server) => server.processes().await.unwrap_or_default(),
+            Self::Docker(docker) => docker.processes().await,
             Self::Batch(batch) => batch.processes(),
             Self::Foreground(_) | Self::Floor(_) => Vec::new(),
         }
@@ -161,6 +169,7 @@ impl Launcher {
     pub async fn stop(&self) -> Result<()> {
         match self {
             Self::Server(server) => server.stop().await,
+            Self::Docker(docker) => docker.stop().await,
             Self::Batch(batch) => batch.stop().await,
             Self::Foreground(foreground) => foreground.stop(),
             Self::Floor(floor) => {

@@ -130,6 +130,10 @@ impl Results {
         for case in &settings.cases {
             let (name, program) = match &case.via {
                 Via::Floor => continue,
+                Via::Podman => (
+                    case.via.to_string(),
+                    settings.find_runtime("podman".as_ref()).ok(),
+                ),
                 Via::Runtime(name) => (case.via.to_string(), settings.find_runtime(name).ok()),
                 _ => ("sortie".into(), Some(settings.sortie.clone())),
             };

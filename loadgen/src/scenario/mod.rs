@@ -4,6 +4,7 @@ mod calls;
 mod commit;
 mod density;
 mod episodes;
+mod exec;
 mod faults;
 mod fixtures;
 mod kill;
@@ -33,6 +34,7 @@ pub enum Scenario {
     Call,
     Blob,
     Commit,
+    Exec,
     Density,
     Kill,
     Output,
@@ -60,7 +62,7 @@ impl Scenario {
     pub fn is_sustained(self) -> bool {
         !matches!(
             self,
-            Self::Density | Self::Kill | Self::Output | Self::Blob | Self::Commit
+            Self::Density | Self::Kill | Self::Output | Self::Blob | Self::Commit | Self::Exec
         )
     }
 
@@ -86,6 +88,7 @@ impl Scenario {
             Self::Call => calls::inline(bench).await,
             Self::Blob => calls::blobs(bench).await,
             Self::Commit => commit::run(bench).await,
+            Self::Exec => exec::run(bench).await,
             Self::Density => density::run(bench).await,
             Self::Kill => kill::run(bench).await,
             Self::Output => output::run(bench).await,
