@@ -41,6 +41,8 @@ struct Base {
     /// That of the launch which it was made after.
     template: Rc<Layout>,
     kernel: (Shared, Witness),
+    /// What the files of its scratch folder hold now.
+    files: Vec<(PathBuf, String)>,
     since: Instant,
     is_used: bool,
     /// Its container has left it clean, and has yet to be finished.
@@ -54,6 +56,23 @@ pub struct Lease {
     pub base: Option<Shared>,
     /// An earlier container has had it.
     pub recycled: bool,
+    /// Its files are already those of this container.
+    is_filled: bool,
+}
+
+impl Lease {
+    fn without_base(number: u64) -> Self {
+        Self {
+            number,
+            base: None,
+            recycled: false,
+            is_filled: false,
+        }
+    }
+}
+
+fn scratch_files(layout: &Layout) -> Vec<(PathBuf, String)> {
+    (layout.scratch.as_ref()).map_or_else(Vec::new, |scratch| scratch.files.clone())
 }
 
 #[derive(Clone)]
@@ -116,20 +135,19 @@ impl Pool {
             spawn_local(self.clone().prepare(layout.clone().into()));
         }
         let Some(base) = base else {
-            return Lease {
-                number: self.fresh(),
-                base: None,
-                recycled: false,
-            };
+            return Lease::without_base(self.fresh());
         };
+        let files = scratch_files(layout);
         let lease = Lease {
             number: base.number,
             base: Some(base.kernel.0.clone()),
             recycled: base.is_used,
+            is_filled: base.files == files,
         };
         let base = Base {
             since: Instant::now(),
             is_used: true,
+            files,
             ..base
         };
         self.0.lent.borrow_mut().insert(base.number, base);
@@ -140,6 +158,7 @@ impl Pool {
     pub fn fill(&self, lease: &Lease, layout: &Layout) -> Result<(), Failure> {
         match (&layout.scratch, &lease.base) {
             (None, _) => Ok(()),
+            _ if lease.is_filled => Ok(()),
             (Some(scratch), Some(_)) => scratch.refill(&self.path(lease.number)),
             (Some(scratch), None) => {
                 use std::os::unix::fs::DirBuilderExt;
@@ -161,6 +180,7 @@ impl Pool {
                 let since = Instant::now();
                 let base = Base {
                     number,
+                    files: scratch_files(&template),
                     template,
                     kernel,
                     since,
@@ -178,12 +198,8 @@ impl Pool {
     }
 
     async fn build(&self, number: u64, template: &Layout) -> io::Result<(Shared, Witness)> {
-        let lease = Lease {
-            number,
-            base: None,
-            recycled: false,
-        };
-        self.fill(&lease, template).map_err(io::Error::other)?;
+        self.fill(&Lease::without_base(number), template)
+            .map_err(io::Error::other)?;
         let (ours, theirs) = UnixStream::pair()?;
         let root = &template.blueprint.base.root;
         // The root of a bundle is the host's own directory, which is meant to be shared.

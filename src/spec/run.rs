@@ -1,17 +1,48 @@
 //! A run: containers that are launched together, answered for in one call, and never recorded.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt};
 
-use serde::{Deserialize, Serialize, de::IgnoredAny};
+use serde::{
+    Deserialize, Deserializer, Serialize,
+    de::{Error as _, IgnoredAny, MapAccess, Visitor},
+};
 
 use super::{Size, Spec, SpecError, parse::from_json_within};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Run {
+    #[serde(deserialize_with = "distinct")]
     pub containers: BTreeMap<String, Spec>,
     #[serde(default, deserialize_with = "super::request::null_as_unset")]
     pub pipes: Vec<Pipe>,
+}
+
+/// A plain map would keep the last of two with one name, and never run the first.
+fn distinct<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, Spec>, D::Error> {
+    struct Containers;
+
+    impl<'de> Visitor<'de> for Containers {
+        type Value = BTreeMap<String, Spec>;
+
+        fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+            f.write_str("a map")
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Self::Value, A::Error> {
+            let mut all = BTreeMap::new();
+            while let Some((name, spec)) = entries.next_entry::<String, _>()? {
+                if all.contains_key(&name) {
+                    return Err(A::Error::custom(format!(
+                        "containers: {name:.128?} is given twice"
+                    )));
+                }
+                all.insert(name, spec);
+            }
+            Ok(all)
+        }
+    }
+    input.deserialize_map(Containers)
 }
 
 /// Joins one container's stdout to another's stdin.
@@ -66,5 +97,51 @@ impl Run {
 
     pub fn is_lone(&self) -> bool {
         self.containers.contains_key(Self::LONE)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn pipes_are_accepted_exactly_if_each_joins_two_free_ends() {
+        let (mut random, mut accepted) = (fastrand::Rng::with_seed(1), 0);
+        let spec = json!({"command": ["true"]});
+        for _ in 0..1000 {
+            let count = random.usize(..4);
+            let mut name = || random.choice(["a", "b", "c", "nowhere"]).unwrap();
+            let pipes = Vec::from_iter((0..count).map(|_| (name(), name())));
+            let is_sound = pipes.iter().enumerate().all(|(index, &(from, to))| {
+                let is_free = pipes[..index].iter().all(|it| it.0 != from && it.1 != to);
+                is_free && from != to && ![from, to].contains(&"nowhere")
+            });
+            let pipes = Vec::from_iter(
+                pipes
+                    .iter()
+                    .map(|(from, to)| json!({"from": from, "to": to})),
+            );
+            let request = json!({"containers": {"a": spec, "b": spec, "c": spec}, "pipes": pipes});
+            match Run::from_json(request.to_string().as_bytes()) {
+                Ok(run) => {
+                    assert!(is_sound && json!(run) == request, "{request}");
+                    accepted += 1;
+                }
+                Err(error) => assert!(!is_sound && error.0.starts_with("pipes."), "{error}"),
+            }
+        }
+        assert!(accepted > 100);
+    }
+
+    #[test]
+    fn a_name_that_is_given_twice_is_refused() {
+        let twice = br#"{"containers": {"a": {"command": ["x"]}, "a": {"command": ["y"]}}}"#;
+        let error = Run::from_json(twice).unwrap_err();
+        assert!(
+            error.0.contains(r#"containers: "a" is given twice"#),
+            "{error}"
+        );
     }
 }

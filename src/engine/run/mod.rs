@@ -32,6 +32,8 @@ use crate::{
     spec::{Outcome, Run, Spec, State, Timestamp},
 };
 
+/// Of a run that gives none. With the same for all, a reused root's `/etc` needs no writing.
+const HOSTNAME: &str = "sortie";
 /// A run that is answered sooner says nothing of its start.
 const QUIET: Duration = Duration::from_millis(10);
 /// Between two looks at a start that may be waiting for something outside sortie.
@@ -166,6 +168,9 @@ impl<'a> Group<'a> {
         let held = run.containers.len() > 1;
         for ((name, mut spec), pipes) in run.containers.into_iter().zip(ends) {
             spec.limits.output.get_or_insert(Run::MAX_OUTPUT);
+            if spec.id.is_none() && spec.bundle.is_none() {
+                spec.hostname.get_or_insert_with(|| HOSTNAME.into());
+            }
             let gathered = Rc::new(Gathered {
                 pipes: pipes.into(),
                 streams: [(); 2].map(|()| RefCell::new(engine.spool()).into()),

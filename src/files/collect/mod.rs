@@ -64,24 +64,18 @@ impl Files {
         origin: Origin,
         bytes: W,
     ) -> Result<Collection<W>> {
-        let (collects, blobs, default) = (
-            collects.to_vec(),
-            self.blobs.clone(),
-            self.settings.max_collect_size,
-        );
+        let (collects, blobs) = (collects.to_vec(), self.blobs.clone());
+        let default = self.settings.max_collect_size;
         let work = move |job: &Job| {
-            let (blobs, done) = (
-                &blobs,
-                Collection {
-                    blobs: BTreeMap::new(),
-                    inline: BTreeMap::new(),
-                    bytes,
-                    failure: None,
-                },
-            );
+            let done = Collection {
+                blobs: BTreeMap::new(),
+                inline: BTreeMap::new(),
+                bytes,
+                failure: None,
+            };
             let mut collector = Collector {
                 origin,
-                blobs,
+                blobs: &blobs,
                 default,
                 job,
                 done,
@@ -241,7 +235,12 @@ impl<W: Write> Collector<'_, W> {
                 )));
             }
             let name = directory.join(entry.path.strip_prefix(".").unwrap_or(&entry.path));
-            let (name, size) = (name.to_string_lossy().into_owned(), entry.metadata.len());
+            let name = name.into_os_string().into_string().map_err(|name| {
+                failure(format!(
+                    "a status cannot name {name:?}, which is not UTF-8 (pack it in the job)"
+                ))
+            })?;
+            let size = entry.metadata.len();
             let mut content = listing.open(entry)?.take(size);
             if !is_inline {
                 self.blobs.check_size(size)?;

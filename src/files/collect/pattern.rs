@@ -84,7 +84,7 @@ impl Search<'_> {
             let leads_on = self.levels.as_ref().is_none_or(|levels| {
                 levels
                     .get(depth)
-                    .is_some_and(|level| level.matches_path_with(name.as_ref(), OPTIONS))
+                    .is_some_and(|level| level.matches_with(&name.to_string_lossy(), OPTIONS))
             });
             if name == "." || name == ".." || !leads_on {
                 continue;
@@ -94,7 +94,7 @@ impl Search<'_> {
                 fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW).cannot("see", &path)?;
             match FileType::from_raw_mode(found.st_mode) {
                 FileType::RegularFile | FileType::Directory
-                    if self.pattern.matches_path_with(&path, OPTIONS) =>
+                    if self.pattern.matches_with(&path.to_string_lossy(), OPTIONS) =>
                 {
                     self.matches.push(path)
                 }

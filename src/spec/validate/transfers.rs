@@ -23,6 +23,7 @@ impl Spec {
             "mounts",
             reason,
         )?;
+        let mut named = BTreeSet::new();
         each("collect", &self.collect, |collect| {
             in_container("collect.path", &collect.path)?;
             require(
@@ -32,7 +33,11 @@ impl Spec {
             )?;
             match &collect.into {
                 CollectInto::Host(path) => absolute("collect.to", path),
-                CollectInto::Status(_) => Ok(()),
+                CollectInto::Status(_) => require(
+                    named.insert(&collect.path),
+                    "collect.path",
+                    format_args!("{:?} is given twice with `as`", collect.path),
+                ),
             }
         })
     }

@@ -95,6 +95,16 @@ fn patterns_absolute_paths_and_optional_files_are_collected() {
         &status,
         json!({"exit_code": 0, "error": {"stage": "collecting"}, "collected": {"x": {"text": "\n"}}}),
     );
+    let collect = json!([{"path": "*", "to": rig.path("odd")}, {"path": "*", "as": "inline"}]);
+    let status = server.run(job(
+        r"echo 7 >$(printf 'a\377')",
+        json!({"collect": collect}),
+    ));
+    assert!(
+        status["error"]["message"].to_string().contains("not UTF-8"),
+        "{status}"
+    );
+    assert_eq!(rig.shell("cat odd/*").ok(), "7\n");
     let flags = [
         "--image",
         "base",

@@ -136,6 +136,24 @@ fn no_run_sees_anything_of_the_one_before() {
 }
 
 #[test]
+fn each_run_has_its_own_host_name_in_a_reused_root() {
+    let rig = Rig::new();
+    rig.import_base();
+    let (server, mut random) = (rig.serve(&["--engines", "1"]), fastrand::Rng::with_seed(1));
+    for _ in 0..rounds(40, 6) {
+        let id = random
+            .choice([None, Some("second"), Some("eighth")])
+            .unwrap();
+        let spec = job(
+            "hostname; cat /etc/hostname",
+            json!({"image": "base", "id": id}),
+        );
+        let name = id.unwrap_or("sortie");
+        assert_eq!(printed(&server.run(spec)), format!("{name}\n{name}\n"));
+    }
+}
+
+#[test]
 fn a_run_dies_with_its_connection_and_counts_in_admission() {
     let rig = Rig::new();
     let server = rig.serve(&["--max-containers", "1"]);
@@ -319,6 +337,10 @@ fn a_bad_request_is_refused_with_the_name_of_its_field() {
             "collect.path",
         ),
         (json!({"limits": {"output": "1g"}}), "limits.output"),
+        (
+            json!({"collect": [{"path": "a", "as": "blob"}, {"path": "a", "as": "inline"}]}),
+            "collect.path: \"a\" is given twice",
+        ),
         (json!({"keep": true}), "keep"),
         (json!({"file": []}), "did you mean files?"),
     ] {
