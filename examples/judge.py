@@ -127,13 +127,14 @@ def run_interactive(sortie: Sortie, solution: Json, test: Json, interactor: str)
 
 def judge(sortie: Sortie, problem: Json, suffix: str, source: str) -> Result:
     """The verdict of the first test that fails, with the most time and memory of any."""
-    language = LANGUAGES[suffix]
+    if not (language := LANGUAGES.get(suffix)):
+        raise ValueError(f"a submission's name ends in one of {', '.join(LANGUAGES)}")
     build = job(language.compile, [{"path": language.source, "text": source}], 30, "1g")
     built = sortie.run(build | {"collect": [{"path": language.program, "as": "blob", "optional": True}]})
     if failure(built):
         return Result("compile_error")
     files = [{"path": path, "executable": True} | blob for path, blob in built["collected"].items()]
-    solution = job(language.run, files, problem["seconds"], problem["memory"])
+    solution = job(language.run, files, float(problem["seconds"]), problem["memory"])
 
     def run(test: Json) -> Result:
         if "interactor" in problem:
@@ -150,7 +151,10 @@ def judge(sortie: Sortie, problem: Json, suffix: str, source: str) -> Result:
 
 
 def load(folder: Path) -> Json:
-    problem: Json = json.loads((folder / "problem.json").read_bytes())
+    try:
+        problem: Json = json.loads((folder / "problem.json").read_bytes())
+    except (OSError, ValueError) as error:
+        sys.exit(f"cannot read {folder}/problem.json: {error}")
     if (interactor := folder / "interactor.py").exists():
         problem["interactor"] = interactor.read_text("utf-8")
     return problem
@@ -169,4 +173,9 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     server, task = Sortie(), load(Path(sys.argv[1]))
     for file in map(Path, sys.argv[2:]):
-        print(describe(file, judge(server, task, file.suffix, read(file))), flush=True)
+        try:
+            print(describe(file, judge(server, task, file.suffix, read(file))), flush=True)
+        except httpx.TransportError as error:
+            sys.exit(f"cannot reach sortie serve: {error}")
+        except (OSError, ValueError, ServerError) as error:
+            sys.exit(f"{file}: {error}")

@@ -151,7 +151,8 @@ async fn save(store: &Store, images: Vec<String>, output: Option<PathBuf>) -> Re
             .await?);
     }
     let draft = tempfile::NamedTempFile::new_in(path.with_file_name("."));
-    let (file, draft) = draft.map_err(cannot)?.into_parts();
+    // Its own message would name the draft.
+    let (file, draft) = (draft.map_err(|error| cannot(error.kind().into()))?).into_parts();
     store.save(images, file, bars()).await?;
     draft.persist(&path).map_err(|failed| cannot(failed.error))
 }

@@ -62,6 +62,12 @@ impl Root {
         })
     }
 
+    /// For the open root `fd` of a process that cannot end meanwhile.
+    pub async fn at(fd: Arc<OwnedFd>, pid: i32) -> io::Result<Self> {
+        let ids = IdMaps::of_process(File::open(format!("/proc/{pid}"))?).await?;
+        Ok(Self { fd, ids })
+    }
+
     /// As in Docker, a link at the end is followed only before a final `/` or `/.`, and the latter
     /// stands for a directory's contents. A missing file fails with `ENOENT` or `ENOTDIR`.
     pub async fn find(&self, path: &Path) -> Result<Found> {

@@ -97,7 +97,7 @@ pub struct Resources {
     /// For `collect`.
     pub(super) view: RefCell<Option<View>>,
     /// The files that wait for its root, and whose they will be.
-    pub(super) unplaced: Cell<Option<Box<(Remainder, Owner)>>>,
+    pub(super) unplaced: RefCell<Option<Box<(Remainder, Owner)>>>,
     /// These two are set for a run.
     pub(super) gathered: OnceCell<Rc<Gathered>>,
     pub(super) exit_file: OnceCell<File>,
@@ -131,7 +131,7 @@ impl Resources {
             process: Held::default(),
             running: Held::default(),
             view: RefCell::default(),
-            unplaced: Cell::default(),
+            unplaced: RefCell::default(),
             gathered: OnceCell::new(),
             exit_file: OnceCell::new(),
             is_contained: Cell::new(false),

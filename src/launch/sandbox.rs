@@ -199,7 +199,7 @@ impl Launcher {
         let typed = options.stdio[0]
             .take_if(|_| terminal.is_some())
             .and_then(Arc::into_inner);
-        let (view, theirs) = View::is_needed(&it.spec)
+        let (view, theirs) = (View::is_needed(&it.spec) || it.unplaced.borrow().is_some())
             .then(socket_pair)
             .transpose()?
             .unzip();
@@ -209,8 +209,8 @@ impl Launcher {
             sandbox.blueprint.makes(Namespace::Pid),
         );
         let connect = async |gate, child: &Child| {
-            if gate == Some(Gate::Ready) {
-                return self.place_the_rest(it, child).await;
+            if let (Some(Gate::Ready), Some(socket)) = (gate, &view) {
+                return self.place_the_rest(it, child, socket).await;
             }
             if gate != Some(Gate::Namespaces)
                 || it.netns.borrow().is_some()
@@ -226,13 +226,8 @@ impl Launcher {
         let running = it.running.set(sandbox.run(abort, connect).await?);
         it.inventory.borrow_mut().process = Some(running.child().identity());
         it.is_contained.set(own_pids);
-        if let Some(socket) = view {
-            let receive = || spawn::receive_descriptor(&socket).ok();
-            it.view.replace(
-                receive()
-                    .zip(receive())
-                    .map(|(namespace, root)| View::new(namespace, root)),
-            );
+        if let Some(view) = view.and_then(|socket| View::receive(&socket).ok()) {
+            it.view.replace(Some(view));
         }
         Ok((
             running.child().pid(),

@@ -1,7 +1,13 @@
 //! The files that a spec puts into its container and takes out, and the streams of a run.
 
 use std::{
-    cell::RefCell, collections::BTreeMap, io, ops::Range, os::fd::OwnedFd, path::Path, rc::Rc,
+    cell::RefCell,
+    collections::BTreeMap,
+    io,
+    ops::Range,
+    os::{fd::OwnedFd, unix::net::UnixStream},
+    path::Path,
+    rc::Rc,
     sync::Arc,
 };
 
@@ -12,7 +18,7 @@ use crate::{
     files::{Origin, Owner, Progress, root::Root},
     output::{Capture, Spool},
     rootfs,
-    spawn::{Child, Gate, Options},
+    spawn::{Child, Gate, Options, receive_descriptor},
     spec::{Content, Failure, SANDBOX, Spec, Stage, capability, in_sandbox},
 };
 
@@ -50,7 +56,12 @@ impl View {
     }
 
     /// As a child [exposes](crate::spawn::Options::expose) it.
-    pub fn new(namespace: OwnedFd, root: OwnedFd) -> Self {
+    pub fn receive(socket: &UnixStream) -> io::Result<Self> {
+        let namespace = receive_descriptor(socket)?;
+        Ok(Self::new(namespace, receive_descriptor(socket)?))
+    }
+
+    fn new(namespace: OwnedFd, root: OwnedFd) -> Self {
         Self {
             _namespace: namespace,
             root: root.into(),
@@ -97,13 +108,11 @@ impl Launcher {
         };
         const REMOUNTING: u64 = capability::known(&["SYS_ADMIN", "DAC_READ_SEARCH"]);
         let may_mount = layout.blueprint.process.attainable_capabilities() & REMOUNTING == 0;
-        let (sandbox, owner) = (
-            it.folder.join(rootfs::SANDBOX),
-            Owner {
-                uid: owner.uid,
-                gid: owner.gid,
-            },
-        );
+        let sandbox = it.folder.join(rootfs::SANDBOX);
+        let owner = Owner {
+            uid: owner.uid,
+            gid: owner.gid,
+        };
         let explain = |progress: &Progress| observer.blocked_on(&progress.to_string());
         let mut rest = self
             .files
@@ -117,23 +126,29 @@ impl Launcher {
                 options.gates.push(Gate::Ready);
             }
             let (uid, gid) = (layout.blueprint.process.uid, layout.blueprint.process.gid);
-            it.unplaced.set(Some(Box::new((rest, Owner { uid, gid }))));
+            it.unplaced
+                .replace(Some(Box::new((rest, Owner { uid, gid }))));
         }
         Ok(())
     }
 
-    /// For a `child` that has only its exec left to do.
+    /// For a `child` that has only its exec left to do, and has sent its view through `socket`.
+    /// Only root could open that through `/proc`.
     pub(super) async fn place_the_rest(
         &self,
         it: &Resources,
         child: &Child,
+        socket: &UnixStream,
     ) -> Result<(), Failure> {
         let Some((rest, owner)) = it.unplaced.take().map(|it| *it) else {
             return Ok(());
         };
-        let root = Root::of_process(child.pid())
+        let unopened = || Stage::Provisioning.cannot("open the root");
+        let view = View::receive(socket).map_err(unopened())?;
+        let root = Root::at(view.root.clone(), child.pid())
             .await
-            .map_err(Stage::Provisioning.cannot("open the root"))?;
+            .map_err(unopened())?;
+        it.view.replace(View::is_needed(&it.spec).then_some(view));
         let sandbox = it.folder.join(rootfs::SANDBOX);
         self.files
             .fill_root(&it.spec, rest, root, owner, &sandbox)

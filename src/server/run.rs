@@ -18,7 +18,10 @@ use tokio::{
 use super::{
     ANSWER_DEADLINE, ApiError, Code, Front, Phase,
     admission::Permit,
-    api::{extract, reply},
+    api::{
+        extract::{self, Nothing, Params},
+        reply,
+    },
     fleet::{Engine, Tenancy},
 };
 use crate::{
@@ -179,7 +182,11 @@ impl Drop for Live<'_> {
     }
 }
 
-pub async fn run(State(front): State<Arc<Front>>, body: Body) -> Result<Response, ApiError> {
+pub async fn run(
+    State(front): State<Arc<Front>>,
+    _: Params<Nothing>,
+    body: Body,
+) -> Result<Response, ApiError> {
     let (body, memory) = extract::read_run(body, &front).await?;
     let blobs = front.blobs.clone();
     let mut prepared = match body.len() > INLINE_BYTES {

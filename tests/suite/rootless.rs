@@ -53,6 +53,19 @@ fn run_works_with_no_setup_as_any_user_inside() {
 }
 
 #[test]
+fn files_go_into_and_out_of_the_containers_own_tree() {
+    let rig = home();
+    needs_user_namespaces!(&rig);
+    let spec = json!({
+        "command": ["sh", "-c", "tr a b </tmp/d/in >/tmp/out"],
+        "files": [{"path": "/tmp/d/in", "text": "a"}],
+        "collect": [{"path": "/tmp/out", "to": "out"}],
+    });
+    rig.write("jobs", spec.to_string());
+    assert_eq!(shell(&rig, "sortie batch jobs >&2; cat out").ok(), "b");
+}
+
+#[test]
 fn batch_keeps_results_that_the_user_owns_and_can_remove() {
     let rig = home();
     needs_user_namespaces!(&rig);

@@ -58,6 +58,11 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequestParts<S> for Params<T> {
     }
 }
 
+/// The query of a route that takes none.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Nothing {}
+
 pub fn bad_query(reason: impl Display) -> ApiError {
     Code::InvalidRequest.because(format!("query: {:.400}", reason.to_string()))
 }

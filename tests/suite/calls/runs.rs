@@ -355,6 +355,9 @@ fn a_bad_request_is_refused_with_the_name_of_its_field() {
     server
         .call("POST", "/v1/run", NONE)
         .fails(400, "invalid_spec", "expected a JSON object");
+    server
+        .call("POST", "/v1/run?timeout=1s", sh("true"))
+        .fails(400, "invalid_request", "timeout");
     let huge = server.begin("POST", "/v1/run", 129 << 20).unwrap();
     Streamed::read_head(huge)
         .unwrap()
