@@ -1,5 +1,5 @@
-//! Emptied cgroups, kept for the next container that asks for the same resources. That launch
-//! makes no directory and writes no limit, and the last one removed none.
+//! Emptied cgroups, kept for the next container that asks for the same kinds of limit. That launch
+//! makes no directory and writes only the limits that differ, and the last one removed none.
 //!
 //! A cgroup is kept only if nothing happened to it that the next container could notice, and is
 //! handed out only if next to nothing is still charged to it.
@@ -27,12 +27,14 @@ use super::{
     file,
     group::{Joined, Purpose},
     held::{Held, HolderLimit},
+    settings,
     tree::Shared,
+    update::Age,
 };
 use crate::{
     ring::Fd,
     spec::{
-        Failure,
+        Failure, Stage,
         resources::{Bound, Resources},
     },
 };
@@ -51,6 +53,8 @@ const LIFETIME: Duration = Duration::from_secs(2);
 const MAX_LEFTOVER_BYTES: u64 = 1 << 20;
 /// And no more than this part of the memory limit.
 const LEFTOVER_PARTS: u64 = 16;
+/// So many spares are searched for the very same limits, before one with others will do.
+const SEARCHED_FOR_EQUAL: usize = 32;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum Fate {
@@ -67,6 +71,8 @@ enum Fate {
 pub(super) struct Reuse {
     fate: Cell<Fate>,
     is_recycled: Cell<bool>,
+    /// The limits of its last container, until its own are written.
+    earlier: RefCell<Option<Rc<Resources>>>,
     /// All its limits are written.
     pub is_complete: Cell<bool>,
     pub cpu_before_us: Cell<Option<u64>>,
@@ -116,11 +122,23 @@ impl Pool {
     pub fn take(tree: &Rc<Shared>, resources: &Resources) -> Option<Cgroup> {
         let mut spares = tree.pool.spares.borrow_mut();
         let now = Instant::now();
-        let mut rested = spares.iter().take_while(|spare| spare.since + REST <= now);
-        let index = rested.position(|spare| spare.resources.as_deref() == Some(resources))?;
+        let rested = || {
+            let rested = spares.iter().take_while(|spare| spare.since + REST <= now);
+            rested.map(|spare| spare.resources.as_deref())
+        };
+        let index = (rested().take(SEARCHED_FOR_EQUAL))
+            .position(|had| had == Some(resources))
+            .or_else(|| {
+                let wanted = without_amounts(resources);
+                rested().position(|had| had.is_some_and(|had| without_amounts(had) == wanted))
+            })?;
         let mut spare = spares.remove(index)?;
         spare.held = spare.held.or_else(|| tree.pool.holder_limit.grant());
-        let cgroup = spare.into_cgroup(tree);
+        let mut cgroup = spare.into_cgroup(tree);
+        if *cgroup.resources != *resources {
+            let earlier = std::mem::replace(&mut cgroup.resources, resources.clone().into());
+            cgroup.reuse.earlier.replace(Some(earlier));
+        }
         cgroup.reuse.is_recycled.set(true);
         Some(cgroup)
     }
@@ -152,6 +170,23 @@ impl Pool {
         self.spares.borrow_mut().push_back(spare);
         self.filled.notify_one();
     }
+}
+
+/// The same for two sets of limits of which one can be written over the other.
+fn without_amounts(resources: &Resources) -> Resources {
+    let mut kinds = resources.clone();
+    let bounds = [
+        &mut kinds.memory,
+        &mut kinds.memory_and_swap,
+        &mut kinds.cpu_quota_us,
+        &mut kinds.pids,
+    ];
+    for bound in bounds {
+        if let Some(Bound::At(amount)) = bound {
+            *amount = 0;
+        }
+    }
+    kinds
 }
 
 impl Spare {
@@ -259,7 +294,10 @@ impl Cgroup {
         if !self.recycled() {
             return Ok(false);
         }
-        if self.is_discharged().await && self.reset_counters().await.is_ok() {
+        if self.is_discharged().await
+            && self.rewrite_limits().await.is_ok()
+            && self.reset_counters().await.is_ok()
+        {
             self.reuse.is_complete.set(true);
             return Ok(true);
         }
@@ -270,6 +308,18 @@ impl Cgroup {
         self.reuse.fate.set(fate);
         self.joined.set(Some(Joined::default()));
         Ok(false)
+    }
+
+    async fn rewrite_limits(&self) -> Result<(), Failure> {
+        let Some(earlier) = self.reuse.earlier.take() else {
+            return Ok(());
+        };
+        let written = settings::of(&self.parent, &earlier)?;
+        let mut settings = settings::of(&self.parent, &self.resources)?;
+        settings.retain(|setting| !written.contains(setting));
+        // None is an initial value, and after a failure the cgroup is removed.
+        self.write_settings(&settings, Age::New, Stage::Isolating)
+            .await
     }
 
     /// Little is charged to it, and nothing of a kind that reclaim could not take back.

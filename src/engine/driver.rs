@@ -47,6 +47,7 @@ fn snapshot(engine: &Engine) -> Vec<Entry> {
 async fn drive(engine: &Engine, container: &Container) {
     let progress = Progress::default();
     let (mut work, mut watch): (Work, Work) = (None, None);
+    let mut _writer = None;
     loop {
         match container.take_step() {
             Some(Step::Finished) => return,
@@ -54,6 +55,7 @@ async fn drive(engine: &Engine, container: &Container) {
                 // Dropping a future cancels what it waits for.
                 drop((work.take(), watch.take()));
                 work = steps::work_on(step, engine, container, &progress);
+                _writer = work.is_some().then(|| engine.journal.writer());
             }
             None => {}
         }

@@ -5,6 +5,7 @@ use std::{
     collections::{HashMap, HashSet},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     io,
+    rc::Rc,
     sync::Arc,
     time::Duration,
 };
@@ -23,6 +24,10 @@ use crate::{
 
 /// A launch whose sync fails is ended, which a passing shortage is not worth.
 const SYNC_TIMEOUT: Duration = Duration::from_secs(60);
+/// A sync costs a tenth of a launch's processor time. While other containers keep the processors
+/// busy, syncs are spaced by this much for each of them, so that more share one.
+const SYNC_INTERVAL_EACH: Duration = Duration::from_micros(1500);
+const LONGEST_SYNC_INTERVAL: Duration = Duration::from_millis(10);
 const RESERVE_BYTES: u64 = 128 << 10;
 /// A stop, an outcome and a result take about six entries of a kibibyte.
 const RESERVE_BYTES_EACH: u64 = 6 << 10;
@@ -103,7 +108,11 @@ pub struct Journal {
     /// The keys of those in the journal.
     filters: RefCell<HashSet<u64>>,
     compacting: Cell<bool>,
+    writers: Rc<()>,
 }
+
+/// Held for a container that is starting or ending, and so will soon want a sync.
+pub struct Writer(#[expect(dead_code, reason = "only counted")] Rc<()>);
 
 impl Journal {
     pub async fn open(home: &EngineDirectory) -> Result<(Self, Recovered), Failure> {
@@ -118,6 +127,7 @@ impl Journal {
                 boot,
                 filters: RefCell::default(),
                 compacting: Cell::new(false),
+                writers: Rc::default(),
             },
             recovered,
         ))
@@ -167,8 +177,15 @@ impl Journal {
         let _ = self.append_from_reserve(Entry::Dropped { id });
     }
 
+    pub fn writer(&self) -> Writer {
+        Writer(self.writers.clone())
+    }
+
     pub async fn sync(&self) -> io::Result<()> {
-        shortage::retry(SYNC_TIMEOUT, || self.file.sync()).await
+        // Not counted are this share, the caller's, and one container that only overlaps with it.
+        let others = Rc::strong_count(&self.writers).saturating_sub(3) as u32;
+        let interval = LONGEST_SYNC_INTERVAL.min(SYNC_INTERVAL_EACH * others);
+        shortage::retry(SYNC_TIMEOUT, || self.file.sync(interval)).await
     }
 
     pub async fn make_results_durable(&self) -> io::Result<()> {

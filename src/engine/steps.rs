@@ -1,6 +1,6 @@
 //! The work of each step: a call into the pipeline, and what the machine is told of it.
 
-use std::{cell::Cell, fs, io, pin::pin, time::Duration};
+use std::{cell::Cell, io, pin::pin, time::Duration};
 
 use futures_util::future::{FutureExt, LocalBoxFuture};
 
@@ -255,7 +255,7 @@ async fn store(engine: &Engine, it: &Container) -> Result<(), Failure> {
         engine.journal.sync().await.map_err(unrecorded)?;
     }
     // Until now that file may have been all that told a recovery how it ended.
-    let _ = fs::remove_file(it.resources().folder().join(EXIT_FILE));
+    engine.home.reuse_for_result(it.id(), EXIT_FILE);
     engine
         .home
         .store(&record)

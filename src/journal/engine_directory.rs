@@ -167,15 +167,28 @@ impl EngineDirectory {
         self.ballast.grow_for(results);
     }
 
+    /// Has [`store`](Self::store) write over this file of the container, which spares an inode.
+    pub fn reuse_for_result(&self, id: &Id, name: &str) {
+        let (containers, spent) = (self.directory.containers(), format!("{id}/{name}"));
+        match rustix::fs::renameat(containers, &spent, containers, format!("{id}/{RESULT}")) {
+            Ok(()) | Err(Errno::NOENT) => {}
+            Err(_) => _ = rustix::fs::unlinkat(containers, spent, AtFlags::empty()),
+        }
+    }
+
     /// Stores a result and gives up the container, which anybody may then remove.
     pub fn store(&self, record: &Record) -> io::Result<()> {
         let (containers, id) = (self.directory.containers(), &record.status.id);
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::CLOEXEC;
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC;
         let mode = Mode::from_raw_mode(0o600);
         let bytes = record.to_stored()?;
         let write = || {
             let file = rustix::fs::openat(containers, format!("{id}/{RESULT}"), flags, mode)?;
-            File::from(file).write_all(&bytes)
+            rustix::fs::fchmod(&file, mode)?;
+            // Cut afterwards, since ext4 flushes a file that was first cut to nothing.
+            let mut file = File::from(file);
+            file.write_all(&bytes)
+                .and_then(|()| file.set_len(bytes.len() as u64))
         };
         write().or_else(|error| match error.kind() {
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded

@@ -13,6 +13,7 @@ use std::{
     os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
     rc::Rc,
+    time::{Duration, Instant},
 };
 
 use rustix::{fs::FallocateFlags, io::Errno};
@@ -55,6 +56,7 @@ pub struct Journal {
     appends: Cell<u64>,
     /// How many appends are on disk. Held during a sync.
     synced: tokio::sync::Mutex<u64>,
+    last_sync: Cell<Option<Instant>>,
     name_synced: Cell<bool>,
 }
 
@@ -138,6 +140,7 @@ impl Journal {
             compacted: Cell::new(0),
             appends: Cell::new(0),
             synced: tokio::sync::Mutex::new(0),
+            last_sync: Cell::new(None),
             name_synced: Cell::new(false),
         };
         Ok((journal, replay))
@@ -206,13 +209,19 @@ impl Journal {
     }
 
     /// Returns when all that was appended so far survives the death of the host. Callers that
-    /// arrive during a sync share the next one.
-    pub async fn sync(&self) -> io::Result<()> {
+    /// arrive during a sync share the next one, which begins no sooner than `interval` after it began.
+    pub async fn sync(&self, interval: Duration) -> io::Result<()> {
         let wanted = self.appends.get();
         let mut synced = self.synced.lock().await;
         if *synced >= wanted {
             return Ok(());
         }
+        if let Some(pause) =
+            (self.last_sync.get()).and_then(|at| interval.checked_sub(at.elapsed()))
+        {
+            tokio::time::sleep(pause).await;
+        }
+        self.last_sync.set(Some(Instant::now()));
         let (covered, file) = (self.appends.get(), self.file.borrow().clone());
         file.sync_data().await?;
         if !self.name_synced.replace(true) {

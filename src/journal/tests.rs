@@ -95,7 +95,7 @@ fn compaction_keeps_what_is_live_and_what_follows() {
         journal.append([1, 2, 3]).unwrap();
         journal.compact(vec![2]).await.unwrap();
         journal.append([4]).unwrap();
-        journal.sync().await.unwrap();
+        journal.sync(Default::default()).await.unwrap();
     })
     .unwrap();
     assert_eq!(reopen(&home).1.entries, [2, 4]);

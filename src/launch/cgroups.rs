@@ -8,7 +8,7 @@ use crate::{
     spec::{
         Failure, Recycled, Stage,
         blueprint::{Blueprint, Source},
-        bundle::CgroupView,
+        bundle::{CgroupView, mounts::CGROUP_HOME},
         capability, resources,
     },
 };
@@ -93,7 +93,7 @@ fn may_change_cgroup(blueprint: &Blueprint) -> bool {
         let is_view = match &mount.source {
             Source::Filesystem { kind, .. } => kind.starts_with("cgroup"),
             Source::Bind { path, .. } => {
-                let cgroupfs = Path::new("/sys/fs/cgroup");
+                let cgroupfs = Path::new(CGROUP_HOME);
                 path.starts_with(cgroupfs) || cgroupfs.starts_with(path)
             }
             _ => false,
@@ -109,6 +109,8 @@ pub(super) async fn view(cgroup: &Cgroup) -> CgroupView {
     let mut directories = cgroup.directories().into_iter();
     match cgroup.mode() {
         Mode::V1 | Mode::Hybrid => CgroupView::Hierarchies {
+            are_at_home: (directories.as_slice().iter())
+                .all(|(mount, _)| mount.parent() == Some(CGROUP_HOME.as_ref())),
             own: directories.map(|(mount, own)| (name(mount), own)).collect(),
             cpuset: cgroup.inherited_cpuset().await,
         },

@@ -1,6 +1,6 @@
 //! The first two steps: from a spec to a blueprint, and then the files and streams behind that.
 
-use std::{os::fd::OwnedFd, sync::Arc};
+use std::{os::fd::OwnedFd, path::Path, sync::Arc};
 
 use tokio::sync::oneshot;
 
@@ -59,27 +59,18 @@ impl Launcher {
         let spec = &it.spec;
         // The logs come first, so that they exist however the launch ends. Only a bundle's own file
         // says whether they come from a terminal.
-        let logs = |has_terminal: bool| {
-            (it.attached.borrow().is_none() && it.gathered.get().is_none() && !has_terminal)
-                .then(|| it.capture_logs())
-                .transpose()
+        let make_logs = |has_terminal: bool| match it.has_logs() && !has_terminal {
+            true => Capture::make_logs(&it.folder),
+            false => Ok(()),
         };
-        let early = if spec.bundle.is_none() {
-            logs(spec.tty)?
-        } else {
-            None
-        };
-        let mut resolved = self.resolve_spec(it, observer).await;
-        let has_terminal = resolved.as_ref().map_or(spec.tty, |it| {
-            it.layout.blueprint.process.terminal.is_some()
-        });
-        let logs = if spec.bundle.is_some() {
-            logs(has_terminal)?
-        } else {
-            early
-        };
-        if let (Ok(resolved), Some([stdout, stderr])) = (&mut resolved, logs) {
-            resolved.options.stdio = [None, Some(stdout.into()), Some(stderr.into())];
+        if spec.bundle.is_none() {
+            make_logs(spec.tty)?;
+        }
+        let resolved = self.resolve_spec(it, observer).await;
+        if spec.bundle.is_some() {
+            make_logs(resolved.as_ref().map_or(spec.tty, |it| {
+                it.layout.blueprint.process.terminal.is_some()
+            }))?;
         }
         resolved
     }
@@ -250,6 +241,12 @@ impl Launcher {
             observer.acquired(Acquired::Recycled(Recycled::Root));
         }
         (options.scratch, options.base) = (self.bases.path(lease.number), lease.base);
+        if it.has_logs() && layout.blueprint.process.terminal.is_none() {
+            // A base goes to the next container on the same terms as the FIFOs may.
+            let spares = options.base.as_ref().map(|_| &*options.scratch);
+            let [stdout, stderr] = it.capture_logs(spares)?;
+            options.stdio = [None, Some(stdout.into()), Some(stderr.into())];
+        }
         if let Some(project) = project {
             rootfs::quota::assign(&it.folder, &options.scratch, project);
         }
@@ -310,9 +307,14 @@ impl Resources {
         }
     }
 
-    fn capture_logs(&self) -> Result<[OwnedFd; 2], Failure> {
+    /// Whether its output goes to logs alone.
+    fn has_logs(&self) -> bool {
+        self.attached.borrow().is_none() && self.gathered.get().is_none()
+    }
+
+    fn capture_logs(&self, spares: Option<&Path>) -> Result<[OwnedFd; 2], Failure> {
         let to = self.destination(true);
-        let (capture, ends) = Capture::create(&self.folder, to.limit, to.rotate)?;
+        let (capture, ends) = Capture::create(&self.folder, spares, to.limit, to.rotate)?;
         self.note_times(&self.capture.set(capture), false);
         Ok(ends)
     }

@@ -71,17 +71,28 @@ impl Capture {
         self.copiers.borrow_mut().push(copier);
     }
 
+    /// Makes the empty logs in `dir`, ahead of [`create`](Self::create).
+    pub fn make_logs(dir: &Path) -> Result<(), Failure> {
+        let make = |stream: Stream| Log::create(stream.path(dir), None).map(drop);
+        Stream::BOTH
+            .into_iter()
+            .try_for_each(make)
+            .map_err(cannot_prepare)
+    }
+
     /// Into logs in `dir`, by a way that survives this process. Also returns the container's
-    /// stdout and stderr.
+    /// stdout and stderr. `spares` is a folder that passes from one container to the next, and only
+    /// if no process is left that could hold its streams.
     pub fn create(
         dir: &Path,
+        spares: Option<&Path>,
         limit: Option<u64>,
         rotate: Option<LogRotate>,
     ) -> Result<(Self, [OwnedFd; 2]), Failure> {
         let capture = Self::new(limit);
         let connect = |stream: Stream| {
-            let log = Log::create(stream.path(dir), rotate);
-            let (fifo, theirs) = log.and_then(Fifo::create).map_err(cannot_prepare)?;
+            let log = Log::new(stream.path(dir), rotate);
+            let (fifo, theirs) = Fifo::create(log, spares).map_err(cannot_prepare)?;
             capture.start(fifo.copy(capture.meter.clone()));
             Ok::<_, Failure>(theirs)
         };

@@ -7,12 +7,12 @@ use std::{
     fs,
     io::{self, ErrorKind},
     os::fd::{AsFd, OwnedFd},
-    path::PathBuf,
+    path::{Path, PathBuf},
     rc::Rc,
 };
 
 use rustix::{
-    fs::{CWD, FileType, Mode, OFlags},
+    fs::{CWD, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_NOW},
     io::Errno,
 };
 
@@ -39,11 +39,54 @@ fn open(log: &Log, access: OFlags) -> Result<OwnedFd, Errno> {
     rustix::fs::open(path(log), access | OFlags::CLOEXEC, Mode::empty())
 }
 
+/// Links the FIFO `spare` into place, and takes from it all that an earlier job could have left.
+fn reuse(log: &Log, spare: &Path) -> io::Result<OwnedFd> {
+    fs::hard_link(spare, path(log))?;
+    let reset = || {
+        let end = open(log, OFlags::RDWR)?;
+        if rustix::io::ioctl_fionread(&end)? > 0 {
+            return Err(Errno::NOTEMPTY);
+        }
+        rustix::fs::fchown(
+            &end,
+            Some(rustix::process::geteuid()),
+            Some(rustix::process::getegid()),
+        )?;
+        match rustix::fs::fremovexattr(&end, c"system.posix_acl_access") {
+            Ok(()) | Err(Errno::NODATA | Errno::OPNOTSUPP) => {}
+            Err(error) => return Err(error),
+        }
+        let now = Timespec {
+            tv_sec: 0,
+            tv_nsec: UTIME_NOW,
+        };
+        rustix::fs::futimens(
+            &end,
+            &Timestamps {
+                last_access: now,
+                last_modification: now,
+            },
+        )?;
+        Ok(end)
+    };
+    Ok(reset().inspect_err(|_| _ = [&path(log), spare].map(fs::remove_file))?)
+}
+
 impl Fifo {
-    /// Also returns the container's end.
-    pub fn create(log: Log) -> io::Result<(Self, OwnedFd)> {
-        rustix::fs::mknodat(CWD, path(&log), FileType::Fifo, REOPENABLE, 0)?;
-        let theirs = open(&log, OFlags::RDWR)?;
+    /// Also returns the container's end. In the folder `spares` the FIFO is kept for the next
+    /// container, since making and removing an inode costs far more than a link.
+    pub fn create(log: Log, spares: Option<&Path>) -> io::Result<(Self, OwnedFd)> {
+        let spare = spares
+            .zip(path(&log).file_name())
+            .map(|(spares, name)| spares.join(name));
+        let theirs = match spare.as_ref().and_then(|spare| reuse(&log, spare).ok()) {
+            Some(reused) => reused,
+            None => {
+                rustix::fs::mknodat(CWD, path(&log), FileType::Fifo, REOPENABLE, 0)?;
+                spare.inspect(|spare| _ = fs::hard_link(path(&log), spare));
+                open(&log, OFlags::RDWR)?
+            }
+        };
         rustix::fs::fchmod(&theirs, REOPENABLE)?;
         let pipe = theirs.try_clone()?.into();
         Ok((Self { pipe, log }, theirs))

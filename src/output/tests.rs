@@ -86,7 +86,7 @@ fn caller(stdout: impl Into<OwnedFd>, stderr: impl Into<OwnedFd>) -> Caller {
 #[test]
 fn both_streams_reach_their_logs_and_the_fifos_go() {
     run(async |dir| {
-        let (capture, [out, err]) = Capture::create(dir, None, None).unwrap();
+        let (capture, [out, err]) = create(dir, None, None).unwrap();
         let bytes = noise(3 << 20);
         // A holder that stays does not delay the end.
         let _held = write(out, &bytes).await.unwrap();
@@ -103,7 +103,7 @@ fn both_streams_reach_their_logs_and_the_fifos_go() {
 fn the_limit_counts_both_streams_and_allows_exactly_itself() {
     for (limit, exceeded) in [(2000, false), (1999, true)] {
         run(async |dir| {
-            let (capture, [out, err]) = Capture::create(dir, Some(limit), None).unwrap();
+            let (capture, [out, err]) = create(dir, Some(limit), None).unwrap();
             for stream in [out, err] {
                 File::from(stream).write_all(&noise(1000)).unwrap();
             }
@@ -121,7 +121,7 @@ fn the_limit_counts_both_streams_and_allows_exactly_itself() {
 #[test]
 fn lowering_the_limit_below_the_count_exceeds_it() {
     run(async |dir| {
-        let (capture, [out, _]) = Capture::create(dir, None, None).unwrap();
+        let (capture, [out, _]) = create(dir, None, None).unwrap();
         write(out, b"12345").await.unwrap();
         until(|| capture.bytes() == 5).await;
         capture.set_limit(Some(4));
@@ -134,8 +134,8 @@ fn lowering_the_limit_below_the_count_exceeds_it() {
 fn engines_that_come_and_go_lose_no_byte() {
     let dir = tempfile::tempdir().unwrap();
     let (dir, bytes, rotate) = (dir.path(), noise(4 << 20), None);
-    let create = async { Capture::create(dir, None, rotate).unwrap().1 };
-    let [out, _err] = crate::ring::block_on(create).unwrap();
+    let created = async { create(dir, None, rotate).unwrap().1 };
+    let [out, _err] = crate::ring::block_on(created).unwrap();
     let mut out = File::from(out);
     for chunk in bytes.chunks(60_000) {
         out.write_all(chunk).unwrap();
@@ -152,7 +152,7 @@ fn engines_that_come_and_go_lose_no_byte() {
 #[test]
 fn output_is_not_called_complete_if_its_last_holder_went_unseen() {
     let dir = tempfile::tempdir().unwrap();
-    run(async |_| drop(Capture::create(dir.path(), None, None).unwrap()));
+    run(async |_| drop(create(dir.path(), None, None).unwrap()));
     run(async |_| {
         assert!(
             !Capture::reopen(dir.path(), None, None)
@@ -172,7 +172,7 @@ fn offsets_stay_valid_across_rotation() {
     ];
     for (files, oldest, rotated) in kept {
         run(async |dir| {
-            let (capture, [out, _]) = Capture::create(dir, None, rotation(1000, files)).unwrap();
+            let (capture, [out, _]) = create(dir, None, rotation(1000, files)).unwrap();
             let bytes = noise(10_500);
             write(out, &bytes).await.unwrap();
             assert_eq!(capture.finish().await, WHOLE);
@@ -196,7 +196,7 @@ fn a_follower_gets_every_byte_through_many_rotations() {
         let follow = Box::new(move || flag.load(Ordering::SeqCst));
         let tail = Tail::open(dir, Stream::Stdout, 0, Some(follow)).unwrap();
         let follower = tokio::task::spawn_local(read_all(tail));
-        let (capture, [out, _]) = Capture::create(dir, None, rotation(7001, 1000)).unwrap();
+        let (capture, [out, _]) = create(dir, None, rotation(7001, 1000)).unwrap();
         let bytes = noise(1 << 20);
         write(out, &bytes).await.unwrap();
         capture.finish().await;
@@ -245,7 +245,7 @@ fn a_file_on_stdin_is_left_where_the_job_stopped_reading() {
         let bytes = noise(1 << 20);
         fs::write(dir.join("input"), &bytes).unwrap();
         let mut input = File::open(dir.join("input")).unwrap();
-        let (capture, _) = Capture::create(dir, None, None).unwrap();
+        let (capture, _) = create(dir, None, None).unwrap();
         let mut stdin = File::from(capture.feed(input.try_clone().unwrap().into()).unwrap());
         let read = spawn_blocking(move || {
             let mut read = vec![0; 100_001];
@@ -274,5 +274,32 @@ fn a_terminal_is_drained_after_its_last_writer_has_gone() {
             .unwrap();
         assert_eq!(capture.finish().await, WHOLE);
         assert!(fs::read_to_string(dir.join("stdout")).unwrap() == "line\r\n".repeat(50_000));
+    });
+}
+
+fn create(
+    dir: &Path,
+    limit: Option<u64>,
+    rotate: Option<LogRotate>,
+) -> Result<(Capture, [OwnedFd; 2]), crate::spec::Failure> {
+    Capture::make_logs(dir)?;
+    Capture::create(dir, None, limit, rotate)
+}
+
+#[test]
+fn a_spare_fifo_is_reused_unless_bytes_are_left_in_it() {
+    run(async |dir| {
+        let spares = tempfile::tempdir_in(dir).unwrap();
+        let connect = || Capture::create(dir, Some(spares.path()), Some(0), None).unwrap();
+        let inode = |end: &OwnedFd| rustix::fs::fstat(end).unwrap().st_ino;
+        let (capture, [out, _]) = connect();
+        let first = inode(&out);
+        capture.finish().await;
+        let (capture, [held, _]) = connect();
+        assert_eq!(inode(&held), first);
+        rustix::io::write(&held, b"past the limit").unwrap();
+        capture.finish().await;
+        let (_capture, [out, _]) = connect();
+        assert_ne!(inode(&out), first);
     });
 }

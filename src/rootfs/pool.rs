@@ -8,7 +8,10 @@ use std::{
     cell::{Cell, RefCell},
     collections::HashMap,
     fs, io,
-    os::{fd::OwnedFd, unix::net::UnixStream},
+    os::{
+        fd::OwnedFd,
+        unix::{fs::DirBuilderExt, net::UnixStream},
+    },
     path::PathBuf,
     rc::Rc,
     sync::Arc,
@@ -161,7 +164,6 @@ impl Pool {
             _ if lease.is_filled => Ok(()),
             (Some(scratch), Some(_)) => scratch.refill(&self.path(lease.number)),
             (Some(scratch), None) => {
-                use std::os::unix::fs::DirBuilderExt;
                 let made = fs::DirBuilder::new()
                     .recursive(true)
                     .mode(0o700)
@@ -200,6 +202,13 @@ impl Pool {
     async fn build(&self, number: u64, template: &Layout) -> io::Result<(Shared, Witness)> {
         self.fill(&Lease::without_base(number), template)
             .map_err(io::Error::other)?;
+        if template.scratch.is_none() {
+            // Its containers keep their FIFOs there.
+            fs::DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(self.path(number))?;
+        }
         let (ours, theirs) = UnixStream::pair()?;
         let root = &template.blueprint.base.root;
         // The root of a bundle is the host's own directory, which is meant to be shared.

@@ -54,6 +54,17 @@ fn host_wide_files() -> io::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
+/// Whether it has, or may have from its pod, a limit that a runtime looks for.
+fn is_limited(request: &Request) -> bool {
+    let limits = &request.spec.limits;
+    request.parent.is_some()
+        || limits.memory.is_some()
+        || limits.memory_reservation.is_some()
+        || limits.cpus.is_some()
+        || limits.cpu_shares.is_some()
+        || limits.cpuset_cpus.is_some()
+}
+
 /// Adds the namespaces, `/proc`, `/dev` and `/sys` to a blueprint that has its id maps.
 pub fn isolate(
     blueprint: &mut Blueprint,
@@ -104,8 +115,8 @@ pub fn isolate(
     // In a network namespace that is not its own it is lent the host's `/sys`, mounts and all.
     if owns_namespaces && (host_network || request.parent.is_some()) {
         blueprint.masked_paths.push(CGROUPS.into());
-    } else if cgroup2 || launcher.is_root() {
-        // Runtimes size their heaps and pools by it.
+    } else if cgroup2 || (launcher.is_root() && is_limited(request)) {
+        // Runtimes size their heaps and pools by it. On v1 it takes a mount for each hierarchy.
         let kind = if cgroup2 { "cgroup2" } else { "cgroup" };
         blueprint
             .mounts

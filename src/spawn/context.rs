@@ -69,6 +69,11 @@ impl Context<'_> {
         unsafe { BorrowedFd::borrow_raw(self.slots[slot.0]) }
     }
 
+    /// Whether a step has put a descriptor there.
+    pub fn has(&self, slot: Slot) -> bool {
+        self.slots[slot.0] >= 0
+    }
+
     /// The child's end of a pipe to or from its parent.
     pub(super) fn pipe(&self, end: Option<RawFd>) -> Result<BorrowedFd<'_>> {
         let number = end.filter(|_| [self.report, self.resume].contains(&end));

@@ -61,7 +61,8 @@ fn nothing_that_a_job_does_to_its_root_is_seen_by_the_next() {
     let rig = Rig::new();
     import_base(&rig);
     let server = rig.serve(&["--engines", "1"]);
-    let look = "for file in / /etc /tmp /dev /dev/shm /dev/pts /dev/pts/ptmx /dev/null /dev/tty; do
+    let look = "busybox stat -L -c '%a %u %g' /dev/stderr; test $(busybox stat -L -c %Y /dev/stderr) -gt 1000000
+        for file in / /etc /tmp /dev /dev/shm /dev/pts /dev/pts/ptmx /dev/null /dev/tty; do
             test ! -e $file || busybox stat -c '%n %a %u %g %h' $file
             test ! -e $file || test $(busybox stat -c %Y $file) -gt 1000000
         done
@@ -76,6 +77,7 @@ fn nothing_that_a_job_does_to_its_root_is_seen_by_the_next() {
         "busybox chown 7 /dev/tty || true",
         "busybox touch -d 1970-01-02 /dev/null",
         "busybox chmod 700 /dev/shm",
+        "busybox touch -d 1970-01-02 /dev/stderr; busybox chmod 600 /dev/stderr; busybox chown 7:7 /dev/stderr || true",
         "busybox chmod 600 /dev/pts/ptmx",
         "busybox ln /dev/null /dev/other; busybox rm /dev/other",
     ];

@@ -58,7 +58,7 @@ fn a_recycled_cgroup_reports_only_its_new_containers_usage() {
 }
 
 #[test]
-fn a_spare_goes_only_to_equal_resources_and_only_once_its_owner_lets_go() {
+fn a_spare_goes_only_to_the_same_kinds_of_limit_and_only_once_its_owner_lets_go() {
     with_recycling_tree(async |tree| {
         let reserve =
             |pids: u64, reusable| tree.reserve(resources(json!({"pids": pids})), reusable);
@@ -69,9 +69,43 @@ fn a_spare_goes_only_to_equal_resources_and_only_once_its_owner_lets_go() {
         let lease = first.lease();
         drop(first);
         sleep(REST).await;
-        assert!(!reserve(8, true).recycled());
+        assert!(
+            !tree
+                .reserve(resources(json!({"pids": 9, "cpus": 1})), true)
+                .recycled()
+        );
         assert!(!reserve(9, false).recycled());
         assert_eq!(reserve(9, true).lease().name, lease.name);
+    });
+}
+
+#[test]
+fn a_recycled_cgroup_gets_higher_and_lower_limits() {
+    with_recycling_tree(async |tree| {
+        let has_memory = tree.parent().has(Controller::Memory);
+        for (round, amount) in [20, 90, 10].into_iter().enumerate() {
+            let limits = json!({"pids": amount, "memory": has_memory.then_some(amount << 20)});
+            let cgroup = tree.reserve(resources(limits), true);
+            cgroup.create().await.unwrap();
+            assert_eq!(cgroup.recycled(), round > 0);
+            assert_eq!(
+                cgroup.number(Controller::Pids, "pids.max").await,
+                Some(amount)
+            );
+            let files: &[_] = match cgroup.is_v2(Controller::Memory) {
+                true => &["memory.max"],
+                false => &["memory.limit_in_bytes", "memory.memsw.limit_in_bytes"],
+            };
+            for file in files.iter().filter(|_| has_memory) {
+                assert_eq!(
+                    cgroup.number(Controller::Memory, file).await,
+                    Some(amount << 20)
+                );
+            }
+            cgroup.release().await.unwrap();
+            drop(cgroup);
+            sleep(REST).await;
+        }
     });
 }
 

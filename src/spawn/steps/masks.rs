@@ -33,6 +33,7 @@ pub fn add(plan: &mut Plan, blueprint: &Blueprint, root: Slot, on_template: bool
             raw::attach(tree, target, c"")
         });
     }
+    let null = plan.slot();
     for path in &blueprint.masked_paths {
         let name = text(path)?;
         plan.step(format!("mask {path:?}"), move |context| {
@@ -42,7 +43,10 @@ pub fn add(plan: &mut Plan, blueprint: &Blueprint, root: Slot, on_template: bool
             };
             match fchdir(&target) {
                 Err(Errno::NOTDIR) => {
-                    raw::attach(raw::copy_tree(null(root)?, c"", false)?, target, c"")
+                    if !context.has(null) {
+                        context.put(null, open_null(root)?)?;
+                    }
+                    raw::attach(raw::copy_tree(context.get(null), c"", false)?, target, c"")
                 }
                 Err(error) => Err(error),
                 // The child's root is still the template's.
@@ -58,7 +62,7 @@ pub fn add(plan: &mut Plan, blueprint: &Blueprint, root: Slot, on_template: bool
 
 /// The container's `/dev/null`, if that is what it seems: a root could put there a link to the
 /// very file that is to be hidden.
-fn null(root: impl AsFd) -> Result<OwnedFd> {
+fn open_null(root: impl AsFd) -> Result<OwnedFd> {
     let null = resolve::open_with(root, c"/dev/null", OFlags::PATH, ResolveFlags::empty())?;
     let stat = fstat(&null)?;
     let is_device = FileType::from_raw_mode(stat.st_mode) == FileType::CharacterDevice;

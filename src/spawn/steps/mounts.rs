@@ -142,9 +142,7 @@ impl<'a> Mounts<'a> {
                 Compiled::Ok(())
             };
             if is_cgroup(mount) {
-                let shown = options
-                    .cgroups
-                    .mounts(mount, blueprint.makes(Namespace::Cgroup));
+                let shown = options.cgroups.mounts(mount, blueprint);
                 shown.into_iter().map(Cow::Owned).try_for_each(add)?;
             } else {
                 add(Cow::Borrowed(mount))?;

@@ -92,8 +92,14 @@ impl Buffer {
 
 fn make(root: BorrowedFd, path: &[u8], kind: Kind, links: usize) -> Result<()> {
     let mut buffer = Buffer([0; PATH_BYTES]);
-    let (mut parent, mut end) = (None::<OwnedFd>, 0);
-    for name in path.split(|&byte| byte == b'/') {
+    // Mostly just the last part is missing.
+    let last = path
+        .iter()
+        .rposition(|&byte| byte == b'/')
+        .map_or(0, |slash| slash + 1);
+    let mut parent = open(root, buffer.hold(&[&path[..last]])?).ok();
+    let mut end = if parent.is_some() { last } else { 0 };
+    for name in path[end..].split(|&byte| byte == b'/') {
         let (start, stop) = (end, end + name.len());
         end = stop + 1;
         if name.is_empty() {

@@ -12,7 +12,7 @@ use super::{config::MountConfig, invalid, linux};
 use crate::spec::{
     SpecError,
     blueprint::{
-        Attributes, COPY_UP, Mapping, Mount, Propagation,
+        Attributes, Blueprint, COPY_UP, Mapping, Mount, Namespace, Propagation,
         PropagationKind::{self, Private, Shared, Slave, Unbindable},
         Source,
     },
@@ -248,6 +248,9 @@ fn check_target(target: &Path, source: &Source) -> Result<(), SpecError> {
     ))
 }
 
+/// Where cgroups are usually mounted.
+pub const CGROUP_HOME: &str = "/sys/fs/cgroup";
+
 /// The host directories of a container's cgroups.
 #[derive(Clone, Debug, Default)]
 pub enum CgroupView {
@@ -261,6 +264,8 @@ pub enum CgroupView {
         /// The launcher's, for a container that has none. Java heeds no limit unless a cpuset is
         /// mounted. It is covered, since it has the cgroups of others below it.
         cpuset: Option<PathBuf>,
+        /// All are mounted directly in [`CGROUP_HOME`].
+        are_at_home: bool,
     },
 }
 
@@ -271,7 +276,10 @@ pub fn is_cgroup(mount: &Mount) -> bool {
 
 impl CgroupView {
     /// The mounts that a mount of type `cgroup` stands for.
-    pub fn mounts(&self, mount: &Mount, own_namespace: bool) -> Vec<Mount> {
+    pub fn mounts(&self, mount: &Mount, blueprint: &Blueprint) -> Vec<Mount> {
+        let own_namespace = blueprint.makes(Namespace::Cgroup);
+        // There a mount cannot be parted from those on it.
+        let own_users = blueprint.namespaces.contains_key(&Namespace::User);
         let filesystem = |kind: &str, options: &[&str]| Source::Filesystem {
             kind: kind.into(),
             device: kind.into(),
@@ -294,17 +302,31 @@ impl CgroupView {
                     clear: 0,
                 },
                 attributes: Attributes::default(),
-                ..like(top, bind(Path::new("/sys/fs/cgroup")))
+                ..like(top, bind(Path::new(CGROUP_HOME)))
             }],
             Self::Unified(_) if own_namespace => vec![like(top, filesystem("cgroup2", &[]))],
             Self::Unified(path) => vec![like(top, bind(path))],
-            Self::Hierarchies { own, cpuset } => {
+            Self::Hierarchies {
+                own,
+                cpuset,
+                are_at_home,
+            } => {
+                let alone = |path: &Path| Source::Bind {
+                    path: path.into(),
+                    recursive: false,
+                };
                 let mut all =
-                    Vec::from_iter(cpuset.iter().map(|path| like(top.clone(), bind(path))));
-                // A tmpfs becomes read-only last, when its mount points are made.
-                all.push(like(top.clone(), filesystem("tmpfs", &["mode=755"])));
+                    Vec::from_iter(cpuset.iter().map(|path| like(top.clone(), alone(path))));
+                // The host's own folder has the mount points and their aliases already. A tmpfs
+                // becomes read-only last, when they are made in it.
+                let borrows =
+                    *are_at_home && !own_users && mount.attributes.set & MOUNT_ATTR_RDONLY != 0;
+                all.push(match borrows {
+                    true => like(top.clone(), alone(Path::new(CGROUP_HOME))),
+                    false => like(top.clone(), filesystem("tmpfs", &["mode=755"])),
+                });
                 for (name, path) in own {
-                    let aliases = name.split(',').filter(|alias| alias != name);
+                    let aliases = name.split(',').filter(|alias| alias != name && !borrows);
                     let names = aliases.chain([name.as_str()]);
                     all.extend(names.map(|name| like(top.join(name), bind(path))));
                 }

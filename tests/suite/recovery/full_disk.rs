@@ -104,7 +104,7 @@ fn why_a_container_was_ended_on_a_full_disk_survives_its_engine() {
 fn stop_and_rm_work_on_a_disk_that_something_else_has_filled() {
     let rig = on_a_small_disk();
     let server = rig.serve(&ONE_ENGINE);
-    let script = "head -c 20000 /dev/zero >file; echo ready; sleep 600";
+    let script = "head -c 90000 /dev/zero >file; echo ready; sleep 600";
     for id in ["stopped", "removed"] {
         server.launch_script(id, script, json!({}));
     }
