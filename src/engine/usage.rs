@@ -9,7 +9,7 @@ use std::time::Duration;
 use crate::{lifecycle::Measured, spawn::InitUsage};
 
 /// More than setting a container up and tearing it down take, beside what its init reports of itself.
-pub const OVERHEAD: Duration = Duration::from_millis(4);
+const OVERHEAD: Duration = Duration::from_millis(4);
 
 /// `measured` has the cgroup's figures.
 pub fn refine(measured: &mut Measured, init: InitUsage) {

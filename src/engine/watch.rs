@@ -16,6 +16,7 @@ use crate::{
     network::Watch,
     spawn::{self, InitStatus},
     spec::{Exit, Failure, Limit, Stage, Timestamp},
+    sys::clock::cpu_time_of,
 };
 
 const CPU_PAUSES: (Duration, Duration) = (Duration::from_millis(1), Duration::from_secs(1));
@@ -46,7 +47,7 @@ fn limits<'a>(engine: &'a Engine, it: &'a Container) -> Vec<LocalBoxFuture<'a, E
         watches.push(watch.map(exceeded(Limit::Output)).boxed_local());
     }
     if let Some((limit, cgroup)) = spec.limits.cpu_time.zip(it.resources().cgroup()) {
-        let watch = async move { cpu_time(&cgroup, limit.0 + super::usage::OVERHEAD / 2).await };
+        let watch = async move { cpu_time(it, &cgroup, limit.0).await };
         watches.push(watch.map(exceeded(Limit::CpuTime)).boxed_local());
     }
     if let Some(limit) = spec.limits.disk {
@@ -155,13 +156,17 @@ pub fn interpret(
     (end, None)
 }
 
-async fn cpu_time(cgroup: &Cgroup, limit: Duration) {
+/// The init's own time, which is that of the set-up, is not the job's.
+async fn cpu_time(container: &Container, cgroup: &Cgroup, limit: Duration) {
+    let init = (container.machine().status().pid).filter(|_| container.spec().has_init());
     static CORES: LazyLock<u32> = LazyLock::new(|| crate::sys::processors() as u32);
     let mut used = Duration::ZERO;
     while used <= limit {
         // It cannot get there sooner, even on every core.
         tokio::time::sleep(((limit - used) / *CORES).clamp(CPU_PAUSES.0, CPU_PAUSES.1)).await;
-        used = cgroup.cpu_time().await.unwrap_or(used);
+        if let Some(all) = cgroup.cpu_time().await {
+            used = all.saturating_sub(init.and_then(cpu_time_of).unwrap_or_default());
+        }
     }
 }
 

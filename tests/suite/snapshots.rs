@@ -50,7 +50,7 @@ fn a_commit_keeps_deletions_renames_owners_modes_and_links() {
     import(&rig);
     let server = rig.serve(&[]);
     let userns = json!({"uid_map": [{"container": 0, "host": 100_000, "size": 65_536}]});
-    for (id, spec) in [
+    let kinds = [
         ("default", json!({"image": "base"})),
         (
             "privileged",
@@ -58,8 +58,10 @@ fn a_commit_keeps_deletions_renames_owners_modes_and_links() {
         ),
         ("userns", json!({"image": "base", "userns": userns})),
         ("rootfs", json!({"rootfs": rig.rootfs()})),
-    ] {
+    ];
+    for (id, spec) in kinds.into_iter().take(rounds(4, 1)) {
         live(&server, id, spec);
+
         exec(&rig, id, CHANGES);
         let image = rig.sortie(&["commit", id, id, "--json"]).finish().json();
         assert_has(
@@ -81,7 +83,7 @@ fn a_commit_keeps_deletions_renames_owners_modes_and_links() {
     assert_eq!(server.status("second")["paused"], true);
     rig.shell("sortie resume second").ok();
     let expected = exec(&rig, "second", SURVEY);
-    rig.shell("sortie rm -f default privileged userns second && sortie image prune")
+    rig.shell("sortie rm -f $(sortie ls -q) && sortie image prune")
         .ok();
     assert_eq!(survey(&rig, "second"), expected);
 }

@@ -12,6 +12,8 @@ impl Spec {
         for (field, is_set) in [
             ("keep", self.keep),
             ("log_rotate", self.log_rotate.is_some()),
+            ("log_times", self.log_times),
+            ("open_stdin", self.open_stdin.is_some()),
             ("parent", self.parent.is_some()),
             ("pod", self.pod),
         ] {

@@ -70,7 +70,7 @@ fn a_job_that_is_killed_at_a_limit_still_has_its_figures() {
         json!({"outcome": "cpu_time_exceeded", "signal": 9}),
     );
     assert!(
-        figure(&status, "cpu_seconds") >= 0.29 && figure(&status, "cpu_user_seconds") > 0.0,
+        figure(&status, "cpu_seconds") >= 0.3 && figure(&status, "cpu_user_seconds") > 0.0,
         "{status}"
     );
     assert!(figure(&status, "peak_rss_bytes") > MIB, "{status}");

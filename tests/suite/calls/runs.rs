@@ -342,6 +342,7 @@ fn a_bad_request_is_refused_with_the_name_of_its_field() {
             "collect.path: \"a\" is given twice",
         ),
         (json!({"keep": true}), "keep"),
+        (json!({"open_stdin": "always"}), "open_stdin: a run is"),
         (json!({"file": []}), "did you mean files?"),
     ] {
         server

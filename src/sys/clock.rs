@@ -1,0 +1,16 @@
+//! The CPU clock of another process.
+#![allow(unsafe_code)]
+
+use std::{mem::MaybeUninit, time::Duration};
+
+/// What `pid` has used itself, without its children. `None` if there is no such process.
+pub fn cpu_time_of(pid: i32) -> Option<Duration> {
+    let (mut clock, mut time) = (0, MaybeUninit::<libc::timespec>::uninit());
+    // SAFETY: each call writes one value that outlives it, and `time` is read only after a success.
+    let time = unsafe {
+        let is_read = libc::clock_getcpuclockid(pid, &mut clock) == 0
+            && libc::clock_gettime(clock, time.as_mut_ptr()) == 0;
+        is_read.then(|| time.assume_init())?
+    };
+    Some(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+}
