@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{Error, Global, Result, print, records::for_each};
 use crate::{
-    network::{Definition, Networks, Options, Settings, Subnet},
+    network::{Definition, Ipv6, Networks, Options, Settings, Subnet, Subnet6},
     ring,
     spec::{Id, Timestamp},
 };
@@ -28,6 +28,9 @@ pub enum Network {
         /// The host's address on it [default: the first]
         #[arg(long, value_name = "ADDRESS")]
         gateway: Option<Ipv4Addr>,
+        /// Give it IPv6 too, with this subnet or a random local one
+        #[arg(long, value_name = "CIDR", require_equals = true)]
+        ipv6: Option<Option<Subnet6>>,
         /// Give it no way beyond the host
         #[arg(long)]
         internal: bool,
@@ -61,13 +64,20 @@ impl Network {
                 name,
                 subnet,
                 gateway,
+                ipv6,
                 internal,
             } => {
+                let ipv6 = ipv6.map(|subnet| Ipv6 {
+                    subnet: subnet.unwrap_or_else(Subnet6::unique_local),
+                    gateway: None,
+                    range: None,
+                });
                 let (networks, options) = (
                     open()?,
                     Options {
                         subnet,
                         gateway,
+                        ipv6,
                         internal,
                         ..Options::default()
                     },

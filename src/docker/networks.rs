@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{
     Docker, Error, Result, blocking,
-    containers::attachments,
+    containers::{address_in, attachments},
     http::{self, Call, Fields, Object},
     records::{Connection, Definition},
     registry::Held,
@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     files::digest::Digest,
-    network::{self, Options},
+    network::{self, Ipv6, Options, Subnet6},
     spec::{self, Endpoint, Id, Mac, Update},
 };
 
@@ -46,6 +46,10 @@ impl Network {
         }
     }
 
+    fn ipv6(&self) -> Option<Ipv6> {
+        self.created.as_ref()?.options.ipv6
+    }
+
     fn labels(&self) -> BTreeMap<String, String> {
         self.created
             .as_ref()
@@ -60,7 +64,7 @@ impl Network {
                 self.name
             )));
         }
-        if self.created.is_none() && endpoint.address.is_some() {
+        if self.created.is_none() && (endpoint.address.is_some() || endpoint.address6.is_some()) {
             return Err(Error::invalid(
                 "user specified IP address is supported on user defined networks only",
             ));
@@ -101,6 +105,13 @@ impl Network {
                 json!(format!("{address}/{prefix}")),
                 json!(own.endpoint.mac.unwrap_or(Mac::of(address))),
             );
+            if let Some(Ipv6 { subnet, .. }) = self.ipv6() {
+                shown["IPv6Address"] = json!(format!(
+                    "{}/{}",
+                    address_in(subnet, &status)?,
+                    subnet.prefix()
+                ));
+            }
             Some((it.id.to_string(), shown))
         };
         all.iter().filter_map(member).collect()
@@ -116,7 +127,12 @@ impl Network {
                 if !it.options.reserved.is_empty() {
                     pool["AuxiliaryAddresses"] = json!(it.options.reserved);
                 }
-                json!([pool])
+                let pool6 = it.options.ipv6.map(|ipv6| {
+                    let mut pool = json!({"Subnet": ipv6.subnet, "Gateway": ipv6.gateway()});
+                    ipv6.range.inspect(|range| pool["IPRange"] = json!(range));
+                    pool
+                });
+                [pool].into_iter().chain(pool6).collect()
             }
             (None, subnet) if self.driver == "bridge" => {
                 json!([{"Subnet": subnet, "Gateway": subnet.first_host()}])
@@ -125,7 +141,7 @@ impl Network {
         };
         json!({
             "Name": self.name, "Id": self.id, "Created": http::time(Some(self.created.as_ref().map_or(docker.started, |it| it.created))), "Scope": "local", "Driver": self.driver,
-            "EnableIPv4": true, "EnableIPv6": false, "IPAM": {"Driver": "default", "Options": null, "Config": pools},
+            "EnableIPv4": true, "EnableIPv6": self.ipv6().is_some(), "IPAM": {"Driver": "default", "Options": null, "Config": pools},
             "Internal": self.created.as_ref().is_some_and(|it| it.options.internal), "Attachable": false, "Ingress": false, "ConfigFrom": {"Network": ""}, "ConfigOnly": false,
             "Containers": members, "Options": {}, "Labels": self.labels(),
         })
@@ -247,10 +263,26 @@ fn options(mut fields: Fields) -> Result<Options> {
     if fields.take::<Option<bool>>("EnableIPv4")? == Some(false) {
         return Err(Error::unsupported("EnableIPv4 false"));
     }
-    let mut addresses = fields.nested("IPAM")?;
+    let (mut addresses, has_ipv6) = (fields.nested("IPAM")?, fields.take("EnableIPv6")?);
     fields.finish()?;
     addresses.allow("Driver", &["default"])?;
-    let mut pools = addresses.list("Config")?;
+    let is_ipv6 = |pool: &Fields| {
+        pool.clone()
+            .take("Subnet")
+            .is_ok_and(|it: String| it.contains(':'))
+    };
+    let (mut pools6, mut pools): (Vec<_>, Vec<_>) =
+        addresses.list("Config")?.into_iter().partition(is_ipv6);
+    if has_ipv6 {
+        let mut pool = pools6.pop().unwrap_or_default();
+        let subnet = pool.given("Subnet")?.unwrap_or_else(Subnet6::unique_local);
+        options.ipv6 = Some(Ipv6 {
+            subnet,
+            range: pool.given("IPRange")?,
+            gateway: pool.given("Gateway")?,
+        });
+        pool.finish()?;
+    }
     if let Some(mut pool) = pools.pop() {
         (
             options.subnet,
@@ -265,9 +297,11 @@ fn options(mut fields: Fields) -> Result<Options> {
         );
         pool.finish()?;
     }
-    match pools.is_empty() {
+    match pools.is_empty() && pools6.is_empty() {
         true => addresses.finish().map(|()| options),
-        false => Err(Error::unsupported("a second entry of IPAM.Config")),
+        false => Err(Error::unsupported(
+            "a second subnet of one kind in IPAM.Config, or one of IPv6 without EnableIPv6",
+        )),
     }
 }
 

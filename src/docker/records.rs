@@ -23,7 +23,7 @@ use crate::{
     journal,
     server::Shared,
     spawn,
-    spec::{Endpoint, Id, Spec, Timestamp, cause},
+    spec::{Endpoint, Id, Propagation, Spec, Timestamp, cause},
 };
 
 const VERSION: u32 = 1;
@@ -54,6 +54,9 @@ pub struct Definition {
     pub gateway_names: Vec<String>,
     pub restart: Restart,
     pub auto_remove: bool,
+    /// Its output is only for those who attach.
+    #[serde(default)]
+    pub hides_logs: bool,
     pub health: Option<HealthCheck>,
 }
 
@@ -66,6 +69,7 @@ pub struct MountPoint {
     pub read_only: bool,
     /// The options as they were written.
     pub mode: String,
+    pub propagation: Option<Propagation>,
     /// A folder of the volume.
     pub subpath: Option<PathBuf>,
     /// It is removed with the container, if that is asked for.

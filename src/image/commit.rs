@@ -95,7 +95,8 @@ impl Snapshot {
         install::commit(&layer, &self.directory, layout, scratch)?;
         record.layers.push(layer.chain_id);
         record.size_bytes += layer.size_bytes;
-        (record.created, record.parent) = (Some(crate::spec::Timestamp::now()), None);
+        (record.created, record.parent, record.saved_as) =
+            (Some(crate::spec::Timestamp::now()), None, None);
         let id = Digest::of(format!("commit {}", layer.chain_id));
         scratch.publish(&layout.record(id), &record)?;
         let (file, name) = (layout.name(name), layout::Name::new(name, id, id));

@@ -64,6 +64,7 @@ pub fn reconfigure(
         defaults: serde_json::from_value(config).map_err(failure_of)?,
         created: Some(now),
         parent,
+        saved_as: None,
         ..record
     };
     addition.scratch.publish(&layout.record(id), &record)?;

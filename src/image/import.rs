@@ -16,7 +16,7 @@ use serde::Deserialize;
 use super::{
     Settings,
     install::{self, Installer},
-    layout::{Layer, Layout, Scratch, entries},
+    layout::{Layer, Layout, Name, Record, Scratch, entries, read},
     manifest::{self, Configuration, Document, MAX_DOCUMENT},
     reference::Reference,
 };
@@ -98,8 +98,16 @@ impl Import {
         for (names, found) in folder.images()? {
             let mut names = Vec::from_iter(names.iter().filter_map(|name| name.parse().ok()));
             names.extend(names.is_empty().then(unnamed));
+            let known = saved_as(Digest::of(&found.configuration), layout)?;
             for name in names {
-                found.install(&folder, &name, (layout, &addition.scratch), settings, job)?;
+                match known {
+                    Some(id) => addition
+                        .scratch
+                        .publish(&layout.name(&name), &Name::new(&name, id, id))?,
+                    None => {
+                        found.install(&folder, &name, (layout, &addition.scratch), settings, job)?
+                    }
+                }
                 loaded.push(name);
             }
         }
@@ -189,6 +197,18 @@ impl Found {
             folder.open(&self.layers[index])
         })
     }
+}
+
+/// The image of the store that has the id `saved` in an archive.
+fn saved_as(saved: Digest, layout: &Layout) -> Result<Option<Digest>> {
+    for path in entries(&layout.records)? {
+        if read::<Record>(&path)?.is_some_and(|(record, _)| record.saved_as == Some(saved)) {
+            return Ok(path
+                .file_name()
+                .and_then(|name| name.to_str()?.parse().ok()));
+        }
+    }
+    Ok(None)
 }
 
 fn names_of(entry: &manifest::Choice) -> Vec<String> {

@@ -110,7 +110,7 @@ impl<'a> Installer<'a> {
             size_bytes: budget.spent_bytes,
             defaults: self.defaults.clone(),
             created: self.created,
-            parent: None,
+            ..Record::default()
         };
         let name = Name::new(reference, self.id, digest.unwrap_or(self.id));
         self.scratch

@@ -63,6 +63,8 @@ pub struct Record {
     pub created: Option<Timestamp>,
     /// The image of the container that it was committed from.
     pub parent: Option<Digest>,
+    /// The id that it has in the archive that it was last saved to.
+    pub saved_as: Option<Digest>,
 }
 
 #[derive(Serialize, Deserialize)]

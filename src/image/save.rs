@@ -54,7 +54,7 @@ struct Archive<'a, W: Write> {
 }
 
 pub fn save(
-    images: &[(Reference, Record)],
+    images: Vec<(Reference, Digest, Record)>,
     output: impl Write,
     layout: &Layout,
     scratch: &Scratch,
@@ -70,8 +70,8 @@ pub fn save(
     };
     archive.document("oci-layout", &json!({"imageLayoutVersion": "1.0.0"}))?;
     let entries = images
-        .iter()
-        .map(|(name, record)| archive.image(name, record));
+        .into_iter()
+        .map(|(name, id, record)| archive.image(&name, id, record));
     let (index, list): (Vec<_>, Vec<_>) = entries.collect::<Result<_>>()?;
     let kind = format!("{MEDIA}.index.v1+json");
     archive.document(
@@ -88,7 +88,7 @@ pub fn save(
 
 impl<W: Write> Archive<'_, W> {
     /// Gives its entries in OCI's index and in Docker's list.
-    fn image(&mut self, name: &Reference, record: &Record) -> Result<(Value, Value)> {
+    fn image(&mut self, name: &Reference, id: Digest, record: Record) -> Result<(Value, Value)> {
         let layers = record.layers.iter().map(|id| self.layer(*id));
         let layers = layers.collect::<Result<Vec<_>>>()?;
         let mut defaults = json!(record.defaults);
@@ -101,6 +101,12 @@ impl<W: Write> Archive<'_, W> {
             "rootfs": {"type": "layers", "diff_ids": diff_ids},
             "history": vec![json!({"created_by": "sortie image save"}); layers.len()],
         }))?;
+        // So that a load knows it again. Without that, it only becomes a second image.
+        let record = Record {
+            saved_as: Some(configuration.digest),
+            ..record
+        };
+        let _ = self.scratch.publish(&self.layout.record(id), &record);
         let manifest = self.json(&json!({
             "schemaVersion": 2, "mediaType": format!("{MEDIA}.manifest.v1+json"),
             "config": configuration.descriptor("config.v1+json"),

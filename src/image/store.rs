@@ -229,10 +229,11 @@ impl Store {
     ) -> Result<()> {
         let work = self.adding(move |layout, _, job| {
             let addition = layout.begin(job)?;
-            let find =
-                |image: &String| stored(layout, image).map(|(name, _, record)| (name, record));
+            let find = |image: &String| {
+                stored(layout, image).map(|(name, known, record)| (name, known.id, record))
+            };
             let images = images.iter().map(find).collect::<Result<Vec<_>>>()?;
-            save(&images, output, layout, &addition.scratch, job)
+            save(images, output, layout, &addition.scratch, job)
         });
         COPIES.run(work, report).await
     }

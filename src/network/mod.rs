@@ -15,7 +15,8 @@ mod subnet;
 mod tests;
 
 pub use bridge::{
-    Bridged, Bridges, Definition, Error as BridgeError, Networks, Options, Tenant, probe_bridges,
+    Bridged, Bridges, Definition, Error as BridgeError, Ipv6, Networks, Options, Subnet6, Tenant,
+    probe_bridges,
 };
 #[cfg(any(test, feature = "internals"))]
 pub use cni::fuzz::fuzz;

@@ -9,7 +9,7 @@ use std::{
 use super::{failure, refusal};
 use crate::spec::{
     self, Device, Failure, MountFrom, Spec, Tmpfs,
-    blueprint::{Attributes, Blueprint, Mount, Node, Source},
+    blueprint::{Attributes, Blueprint, Mount, Node, Propagation, PropagationKind, Source},
     resources::{DeviceKind, DeviceRule},
 };
 
@@ -73,6 +73,17 @@ pub fn add(
     let asked = volumes.chain(spec.tmpfs.iter().map(|asked| Ok(tmpfs(asked))));
     let mut asked = asked.collect::<Result<Vec<_>, _>>()?;
     asked.sort_by_key(|mount| mount.target.components().count());
+    // Otherwise the copies of the host's mounts would not be their peers.
+    if let Some(shared) = asked
+        .iter()
+        .filter_map(|it| it.propagation)
+        .find(|it| it.kind == PropagationKind::Shared)
+    {
+        blueprint.root_propagation = Some(Propagation {
+            recursive: false,
+            ..shared
+        });
+    }
     blueprint.mounts.extend(asked);
     let mut rules = Vec::from_iter(spec.device_rules.iter().map(|it| it.0));
     for asked in &spec.devices {
@@ -94,7 +105,10 @@ fn volume(
     if asked.from == MountFrom::Host {
         fs::metadata(&path)
             .map_err(|error| failure(format!("cannot mount {path:?} on {target:?}"), error))?;
-        return Ok(bind(path, target, attributes));
+        return Ok(Mount {
+            propagation: asked.propagation.map(Into::into),
+            ..bind(path, target, attributes)
+        });
     }
     let base = parent_sandbox.map(Path::to_owned).ok_or_else(|| {
         refusal(format!(

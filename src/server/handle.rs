@@ -135,8 +135,8 @@ impl Handle {
         self.0.find_file(id, path).await
     }
 
-    pub async fn pack(&self, found: root::Found) -> Body {
-        self.0.pack(found).await
+    pub async fn pack(&self, found: root::Found, held: impl Send + 'static) -> Body {
+        self.0.pack(found, held).await
     }
 
     pub async fn unpack(&self, id: &Id, directory: &Path, archive: Body) -> Result<()> {

@@ -101,10 +101,10 @@ impl Front {
         found.map_err(ApiError::of_transfer)
     }
 
-    /// As a tar archive.
-    pub(crate) async fn pack(&self, found: Found) -> Body {
+    /// As a tar archive. `held` is dropped when the files are no longer read, whatever the client does.
+    pub(crate) async fn pack(&self, found: Found, held: impl Send + 'static) -> Body {
         let turn = self.admission.transfer().await;
-        written_by(async move |to| (found.pack(to).await, turn).0)
+        written_by(async move |to| (found.pack(to).await, turn, held).0)
     }
 
     /// Unpacks a tar archive into an existing directory.

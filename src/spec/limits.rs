@@ -40,6 +40,9 @@ limits! {
     cpus: Cpus,
     /// Relative weight from 2 to 262144, where 1024 is the usual.
     cpu_shares: u64,
+    /// Microseconds of real-time scheduling in each period, on cgroup v1.
+    cpu_rt_runtime_us: u32,
+    cpu_rt_period_us: u32,
     /// The CPUs to run on, such as `0-3,7`.
     cpuset_cpus: String,
     /// The memory nodes to allocate from.

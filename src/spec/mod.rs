@@ -39,7 +39,7 @@ pub use network::{Network, PortRange, Protocol, Publish};
 pub use parse::{SpecError, from_json};
 pub use request::*;
 pub use run::{Pipe, Run};
-pub use sharing::{DeviceAccess, HostNamespace};
+pub use sharing::{DeviceAccess, HostNamespace, Propagation};
 pub use signal::Signal;
 pub use status::*;
 pub use time::Timestamp;

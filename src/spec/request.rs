@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
     Collect, Content, DeviceAccess, Dns, Endpoint, File, HostEntry, HostNamespace, Id, Limits,
-    Network, PortRange, Publish, Signal, Size, Span, Timestamp, Ulimits,
+    Network, PortRange, Propagation, Publish, Signal, Size, Span, Timestamp, Ulimits,
     blueprint::{IdMap, TerminalSize},
 };
 
@@ -198,6 +198,9 @@ pub struct Mount {
     pub read_only: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub from: MountFrom,
+    /// None unless given.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub propagation: Option<Propagation>,
 }
 
 /// Where a mount's source is looked up.

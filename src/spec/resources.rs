@@ -74,6 +74,14 @@ impl Resources {
             self.cpu_quota_us = Some(Bound::At(cpus.quota_us));
             self.cpu_period_us = Some(Cpus::PERIOD_US);
         }
+        self.realtime_runtime_us = limits
+            .cpu_rt_runtime_us
+            .map(Into::into)
+            .or(self.realtime_runtime_us);
+        self.realtime_period_us = limits
+            .cpu_rt_period_us
+            .map(Into::into)
+            .or(self.realtime_period_us);
         self.cpu_shares = limits.cpu_shares.or(self.cpu_shares);
         self.cpuset_cpus = limits.cpuset_cpus.clone().or(self.cpuset_cpus);
         self.cpuset_mems = limits.cpuset_mems.clone().or(self.cpuset_mems);

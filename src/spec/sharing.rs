@@ -1,4 +1,4 @@
-//! What a container may have of the host beyond the usual: namespaces and ranges of devices.
+//! What a container may have of the host beyond the usual: namespaces, later mounts, and ranges of devices.
 
 use std::{fmt, str::FromStr};
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     ValueError,
-    blueprint::Namespace,
+    blueprint::{self, Namespace, PropagationKind},
     resources::{DeviceKind, DeviceRule},
     text_form::serde_as_text,
 };
@@ -25,6 +25,35 @@ impl From<HostNamespace> for Namespace {
             HostNamespace::Pid => Self::Pid,
             HostNamespace::Ipc => Self::Ipc,
             HostNamespace::Uts => Self::Uts,
+        }
+    }
+}
+
+/// How later mounts below a volume pass between the host and the container, as in `mount(8)`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Propagation {
+    Slave,
+    Rslave,
+    Shared,
+    Rshared,
+}
+
+impl Propagation {
+    pub fn named(name: &str) -> Option<Self> {
+        serde_json::from_value(name.into()).ok()
+    }
+}
+
+impl From<Propagation> for blueprint::Propagation {
+    fn from(given: Propagation) -> Self {
+        let kind = match given {
+            Propagation::Slave | Propagation::Rslave => PropagationKind::Slave,
+            Propagation::Shared | Propagation::Rshared => PropagationKind::Shared,
+        };
+        Self {
+            kind,
+            recursive: matches!(given, Propagation::Rslave | Propagation::Rshared),
         }
     }
 }

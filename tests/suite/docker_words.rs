@@ -141,3 +141,20 @@ fn the_flags_of_dockers_run_have_their_effect() {
     run("--swap 1m", "true").fails(125, "limits.memory");
     run("-m 32m --swap 8m", "true").ok();
 }
+
+#[test]
+fn later_mounts_pass_through_a_volume_as_its_propagation_says() {
+    let rig = with_image();
+    rig.tmpfs(&rig.path("shared"), "");
+    let server = rig.serve(&["--engines", "1"]);
+    let script = "set -e; mount --make-shared shared; mkdir shared/in shared/out
+        for kind in rw rslave; do sortie launch --id $kind --image box -v shared:/v:$kind sleep 600 >/dev/null; done
+        mount -t tmpfs tmpfs shared/in; echo from the host > shared/in/file
+        sortie exec rw ls /v/in; sortie exec rslave cat /v/in/file
+        for kind in rslave rshared; do
+            sortie run --image box --cap-add SYS_ADMIN -v shared:/v:$kind sh -c \"mount -t tmpfs tmpfs /v/out && touch /v/out/$kind\"
+            ls shared/out
+        done";
+    assert_eq!(rig.shell(script).ok(), "from the host\nrshared\n");
+    drop(server);
+}

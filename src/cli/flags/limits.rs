@@ -43,6 +43,12 @@ pub struct LimitFlags {
     /// Its weight when processors are busy, from 2 to 262144; 1024 is usual
     #[arg(short, long, value_name = "N")]
     cpu_shares: Option<u64>,
+    /// Its time for real-time scheduling in each period; only on cgroup v1
+    #[arg(long, value_name = "MICROSECONDS")]
+    cpu_rt_runtime: Option<u32>,
+    /// The length of that period
+    #[arg(long, value_name = "MICROSECONDS")]
+    cpu_rt_period: Option<u32>,
     /// The processors to run on, such as 0-3,7
     #[arg(long, value_name = "LIST")]
     cpuset_cpus: Option<String>,
@@ -90,6 +96,8 @@ impl LimitFlags {
             disk: self.max_disk,
             cpus: self.cpus,
             cpu_shares: self.cpu_shares,
+            cpu_rt_runtime_us: self.cpu_rt_runtime,
+            cpu_rt_period_us: self.cpu_rt_period,
             cpuset_cpus: self.cpuset_cpus,
             cpuset_mems: self.cpuset_mems,
             pids: self.pids_limit,

@@ -7,7 +7,7 @@ mod tests;
 mod values;
 
 use std::{
-    net::{IpAddr, Ipv4Addr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
     path::PathBuf,
 };
 
@@ -132,8 +132,8 @@ struct FileFlags {
     /// Make an image or rootfs read-only
     #[arg(long)]
     read_only: bool,
-    /// Mount a host path; the options are ro, and parent for a path in the parent's sandbox;
-    /// repeatable
+    /// Mount a host path; the options are ro, a propagation such as rslave, and parent for a path in
+    /// the parent's sandbox; repeatable
     #[arg(short, long, value_name = "SOURCE:TARGET[:OPTIONS]", value_parser = values::volume)]
     volume: Vec<Mount>,
     /// Mount a tmpfs, such as /cache:size=64m; repeatable
@@ -167,6 +167,9 @@ struct NetworkFlags {
     /// Its address on a created network
     #[arg(long, value_name = "ADDRESS")]
     ip: Option<Ipv4Addr>,
+    /// The same for IPv6
+    #[arg(long, value_name = "ADDRESS")]
+    ip6: Option<Ipv6Addr>,
     /// Add a line to /etc/hosts; repeatable
     #[arg(long, value_name = "NAME:ADDRESS")]
     add_host: Vec<HostEntry>,
@@ -269,6 +272,7 @@ impl SpecFlags {
         let endpoint = Endpoint {
             aliases: network.network_alias,
             address: network.ip,
+            address6: network.ip6,
             ..plain.clone()
         };
         let one_word = |word: String| Vec::from_iter((!word.is_empty()).then_some(word));

@@ -3,8 +3,8 @@
 use std::{error::Error, str::FromStr};
 
 use crate::spec::{
-    Collect, CollectInto, Device, Fetch, Form, Mount, MountFrom, PortRange, Publish, Tmpfs, Ulimit,
-    blueprint::IdMap,
+    Collect, CollectInto, Device, Fetch, Form, Mount, MountFrom, PortRange, Propagation, Publish,
+    Tmpfs, Ulimit, blueprint::IdMap,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -17,7 +17,7 @@ pub enum FlagError {
     NotJson(serde_json::Error),
     #[error("the two ranges differ in length")]
     UnequalRanges,
-    #[error("{0:?} is not ro, rw or parent")]
+    #[error("{0:?} is not ro, rw, parent, slave, rslave, shared or rshared")]
     VolumeOption(String),
     #[error("it has too many parts")]
     TooManyParts,
@@ -84,13 +84,19 @@ pub fn volume(text: &str) -> Parsed<Mount> {
         target: target.into(),
         read_only: false,
         from: MountFrom::Host,
+        propagation: None,
     };
     for option in options.split(',') {
         match option.trim() {
             "ro" | "readonly" => mount.read_only = true,
             "rw" => mount.read_only = false,
             "parent" => mount.from = MountFrom::Parent,
-            other => return Err(FlagError::VolumeOption(other.into())),
+            other => {
+                mount.propagation = Some(
+                    Propagation::named(other)
+                        .ok_or_else(|| FlagError::VolumeOption(other.into()))?,
+                )
+            }
         }
     }
     Ok(mount)

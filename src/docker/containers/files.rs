@@ -9,7 +9,6 @@ use std::{
 };
 
 use axum::body::Body;
-use futures_util::StreamExt;
 use hyper::StatusCode;
 use serde_json::json;
 use tokio::sync::oneshot;
@@ -80,6 +79,10 @@ impl Docker {
             },
             ..Spec::default()
         };
+        // It must add no mount to the host.
+        spec.mounts
+            .iter_mut()
+            .for_each(|mount| mount.propagation = None);
         if !with_mounts {
             spec.mounts
                 .iter_mut()
@@ -162,11 +165,6 @@ async fn find(docker: &App, it: &Held, path: &Path, with_mounts: bool) -> Result
     }
 }
 
-async fn pack(docker: &Docker, found: Found, root: Root) -> Body {
-    let archive = docker.core.pack(found).await.into_data_stream();
-    Body::from_stream(archive.inspect(move |_| _ = &root))
-}
-
 pub async fn get_archive(call: Call, it: Held, with_body: bool) -> Result {
     let (docker, path) = (call.docker.clone(), PathBuf::from(call.required("path")?));
     let (found, root) = find(&docker, &it, &path, true).await?;
@@ -174,7 +172,7 @@ pub async fn get_archive(call: Call, it: Held, with_body: bool) -> Result {
     let mut response = reply::typed(
         reply::TAR,
         if with_body {
-            pack(&docker, found, root).await
+            docker.core.pack(found, root).await
         } else {
             Body::empty()
         },
@@ -204,7 +202,10 @@ pub async fn export(call: Call, it: Held) -> Result {
     let docker = call.docker;
     let (found, root) = find(&docker, &it, "/.".as_ref(), false).await?;
     docker.announce(&it, "export");
-    Ok(reply::typed(reply::TAR, pack(&docker, found, root).await))
+    Ok(reply::typed(
+        reply::TAR,
+        docker.core.pack(found, root).await,
+    ))
 }
 
 impl Docker {

@@ -1,6 +1,6 @@
 //! A container as Docker shows it.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 
 use serde_json::{Value, json};
 
@@ -12,7 +12,7 @@ use crate::{
         registry::{Container, Held, State},
     },
     files::digest::Digest,
-    network::Networks,
+    network::{Networks, Subnet6},
     spec::{Id, Mac, Network, Status},
 };
 
@@ -31,6 +31,14 @@ pub fn attachments(status: &Status) -> impl Iterator<Item = (Id, Ipv4Addr, u8)> 
                 prefix.parse().ok()?,
             ))
         })
+}
+
+pub fn address_in(subnet: Subnet6, status: &Status) -> Option<Ipv6Addr> {
+    let mut addresses = status
+        .addresses
+        .iter()
+        .filter_map(|it| it.split('/').next()?.parse().ok());
+    addresses.find(|it| subnet.has_host(*it))
 }
 
 /// All that is known of a container at one moment.
@@ -128,7 +136,7 @@ impl Seen {
 
     pub fn mounts(&self) -> Value {
         let mounts = self.definition.mounts.iter().map(|it| {
-            let mut mount = json!({"Type": "bind", "Source": it.source, "Destination": it.target, "Mode": it.mode, "RW": !it.read_only, "Propagation": "rprivate"});
+            let mut mount = json!({"Type": "bind", "Source": it.source, "Destination": it.target, "Mode": it.mode, "RW": !it.read_only, "Propagation": it.propagation.map_or(json!("rprivate"), |it| json!(it))});
             if let Some(name) = &it.volume {
                 (mount["Type"], mount["Name"], mount["Driver"], mount["Propagation"]) = (json!("volume"), json!(name), json!("local"), json!(""));
             }
@@ -172,8 +180,10 @@ impl Seen {
                 ] {
                     shown[field] = json!(Some(list).filter(|it| !it.is_empty()));
                 }
-                shown["IPAMConfig"] =
-                    json!(own.address.map(|address| json!({"IPv4Address": address})));
+                own.address
+                    .inspect(|address| shown["IPAMConfig"]["IPv4Address"] = json!(address));
+                own.address6
+                    .inspect(|address| shown["IPAMConfig"]["IPv6Address"] = json!(address));
                 own.mac.inspect(|mac| shown["MacAddress"] = json!(mac));
                 if let Some((network, address, prefix)) = self
                     .status
@@ -181,10 +191,20 @@ impl Seen {
                     .flat_map(attachments)
                     .find(|it| it.0 == own.network)
                 {
-                    let gateway = docker.networks.get(&network).map_or_else(
-                        |_| Networks::default_gateway(address, prefix),
+                    let created = docker.networks.get(&network).ok();
+                    let gateway = created.as_ref().map_or_else(
+                        || Networks::default_gateway(address, prefix),
                         |it| it.gateway,
                     );
+                    if let Some(ipv6) = created.and_then(|it| it.options.ipv6) {
+                        shown["GlobalIPv6Address"] = json!(
+                            self.status
+                                .as_ref()
+                                .and_then(|it| address_in(ipv6.subnet, it))
+                        );
+                        (shown["GlobalIPv6PrefixLen"], shown["IPv6Gateway"]) =
+                            (json!(ipv6.subnet.prefix()), json!(ipv6.gateway()));
+                    }
                     (shown["IPAddress"], shown["IPPrefixLen"], shown["Gateway"]) =
                         (json!(address), json!(prefix), json!(gateway));
                     shown["MacAddress"] = json!(own.mac.unwrap_or(Mac::of(address)));

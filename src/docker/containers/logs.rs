@@ -119,6 +119,12 @@ impl Lines {
 }
 
 pub fn logs(call: Call, it: Held) -> Result {
+    if it.definition().hides_logs {
+        return Err(Error::new(
+            hyper::StatusCode::NOT_IMPLEMENTED,
+            "configured logging driver does not support reading",
+        ));
+    }
     let streams = [call.flag("stdout"), call.flag("stderr")];
     if streams == [false; 2] {
         return Err(Error::invalid(

@@ -16,7 +16,7 @@ pub use self::{
     create::create,
     files::{changes, commit, export, get_archive, put_archive},
     health::Health,
-    inspect::{attachments, inspect},
+    inspect::{address_in, attachments, inspect},
     list::{list, summaries},
     logs::{attach, logs},
     removal::{prune, remove},

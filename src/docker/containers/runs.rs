@@ -62,6 +62,7 @@ impl Definition {
             target: it.target.clone(),
             read_only: it.read_only,
             from: MountFrom::Host,
+            propagation: it.propagation,
         };
         let mut spec = Spec {
             mounts: self.mounts.iter().map(mount).collect(),

@@ -80,10 +80,14 @@ fn progress_lines(progress: &Progress) -> Vec<Value> {
     progress.parts.iter().filter_map(line).collect()
 }
 
+fn error_line(message: &str) -> Value {
+    json!({"errorDetail": {"message": message}, "error": message})
+}
+
 fn refused_pull(name: &Reference, failure: Failure) -> Error {
     match failure.errno {
         Some(libc::ENOENT) => Error::not_found(format_args!(
-            "manifest for {} not found: manifest unknown: {}",
+            "manifest for {} not found: manifest unknown, or the repository does not exist: {}",
             familiar(&name.to_string()),
             failure.message
         )),
@@ -142,15 +146,10 @@ async fn pull(docker: App, name: Reference, login: Option<Login>) -> Result {
                 Some(more) = reported.recv() => lines = more,
             }
         };
-        let image =
-            match last {
-                Ok(image) => image,
-                Err(error) => return output
-                    .line(
-                        &json!({"errorDetail": {"message": error.message}, "error": error.message}),
-                    )
-                    .await,
-            };
+        let image = match last {
+            Ok(image) => image,
+            Err(error) => return output.line(&error_line(&error.message)).await,
+        };
         docker.events.add(
             "image",
             "pull",
@@ -229,13 +228,16 @@ async fn import(call: Call) -> Result {
 pub async fn load(call: Call) -> Result {
     let (docker, mut lines) = (&call.docker, String::new());
     let archive = receive(docker, call.take_body()).await?;
-    for name in docker
+    let loaded = docker
         .images
         .store
         .load(archive.path().into(), draft_name)
-        .await
-        .map_err(bad_archive)?
-    {
+        .await;
+    // As in Docker, a bad archive is told in the body.
+    if let Err(failure) = &loaded {
+        lines = format!("{}\n", error_line(&failure.message));
+    }
+    for name in loaded.unwrap_or_default() {
         let (name, id) = (
             name.to_string(),
             docker.images.describe(&name.to_string())?.id,

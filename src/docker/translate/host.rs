@@ -72,7 +72,7 @@ pub fn read(draft: &mut Draft, host: &mut Fields) -> Result<()> {
     if spec.host_namespaces.contains(&HostNamespace::Ipc) {
         draft.mounts.push(super::mounts::hosts_shared_memory());
     }
-    logs(spec, host.nested("LogConfig")?)?;
+    draft.definition.hides_logs = !logs(spec, host.nested("LogConfig")?)?;
     for option in host.take::<Vec<String>>("SecurityOpt")? {
         match option.split_once(['=', ':']).unwrap_or((&option, "true")) {
             ("seccomp", Spec::UNCONFINED) => spec.seccomp = Some(Spec::UNCONFINED.into()),
@@ -121,10 +121,11 @@ fn device(mut fields: Fields) -> Result<Device> {
     fields.finish().map(|()| read)
 }
 
-fn logs(spec: &mut Spec, mut config: Fields) -> Result<()> {
+/// Says whether they may be read.
+fn logs(spec: &mut Spec, mut config: Fields) -> Result<bool> {
     let (driver, options): (String, BTreeMap<String, String>) =
         (config.take("Type")?, config.take("Config")?);
-    if !["", "json-file", "local"].contains(&&*driver) {
+    if !["", "json-file", "local", "none"].contains(&&*driver) {
         return Err(Error::invalid(format_args!(
             "logger: no log driver named '{driver}' is registered"
         )));
@@ -147,5 +148,5 @@ fn logs(spec: &mut Spec, mut config: Fields) -> Result<()> {
         size,
         files: u32::max(files, 2),
     });
-    config.finish()
+    config.finish().map(|()| driver != "none")
 }

@@ -53,6 +53,8 @@ pub fn limits(host: &mut Fields, before: &Limits) -> Result<Limits> {
         memory_reservation: host.given("MemoryReservation")?.map(Size),
         cpus: cores.map(|cores| cores.to_string().parse()).transpose()?,
         cpu_shares: host.given("CpuShares")?,
+        cpu_rt_runtime_us: host.given("CpuRealtimeRuntime")?,
+        cpu_rt_period_us: host.given("CpuRealtimePeriod")?,
         cpuset_cpus: host.given("CpusetCpus")?,
         cpuset_mems: host.given("CpusetMems")?,
         pids: host

@@ -73,6 +73,7 @@ pub fn draft(
         gateway_names: Vec::new(),
         restart: restart_policy(&mut host)?.unwrap_or_default(),
         auto_remove: host.take("AutoRemove")?,
+        hides_logs: false,
         health: health_check(&mut config)?,
         id,
     };
@@ -93,6 +94,8 @@ pub fn draft(
     mounts::read(&mut draft, &mut config, &mut host)?;
     network::read(&mut draft, &mut config, &mut host, &mut networking)?;
     host::read(&mut draft, &mut host)?;
+    // The SDK for Python repeats it here.
+    config.allow("Runtime", &["runc", "sortie"])?;
     // The first three tell the client what to do, and the others are for builds.
     config.pass(&[
         "AttachStdin",

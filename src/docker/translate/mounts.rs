@@ -12,7 +12,7 @@ use crate::{
         http::{Fields, Object},
         records::MountPoint,
     },
-    spec::{Id, Spec, Tmpfs},
+    spec::{Id, Propagation, Spec, Tmpfs},
 };
 
 /// A mount whose volume or folder may have yet to be made.
@@ -90,6 +90,9 @@ fn short_form(text: &str) -> Result<Wanted> {
     for option in mode.split(',') {
         match option {
             "ro" => wanted.point.read_only = true,
+            _ if wanted.point.volume.is_none() && Propagation::named(option).is_some() => {
+                wanted.point.propagation = Propagation::named(option)
+            }
             "nocopy" if wanted.point.volume.is_some() => wanted.prepare = false,
             // As in Docker without SELinux, and on Linux.
             "" | "rw" | "z" | "Z" | "private" | "rprivate" | "cached" | "delegated"
@@ -116,16 +119,20 @@ fn long_form(mut mount: Fields, spec: &mut Spec) -> Result<Option<Wanted>> {
     let (mut wanted, options) = match &*mount.take::<String>("Type")? {
         "bind" => {
             let mut options = mount.nested("BindOptions")?;
-            options.allow("Propagation", &["private", "rprivate"])?;
+            let mut wanted = bind(
+                &source.unwrap_or_default(),
+                place,
+                options.take("CreateMountpoint")?,
+            );
+            wanted.point.propagation = match &*options.take::<String>("Propagation")? {
+                "" | "private" | "rprivate" => None,
+                other => Some(
+                    Propagation::named(other)
+                        .ok_or_else(|| options.refuse("Propagation", other))?,
+                ),
+            };
             options.pass(&["ReadOnlyForceRecursive"]);
-            (
-                Some(bind(
-                    &source.unwrap_or_default(),
-                    place,
-                    options.take("CreateMountpoint")?,
-                )),
-                options,
-            )
+            (Some(wanted), options)
         }
         "volume" => {
             let (mut options, mut wanted) = (mount.nested("VolumeOptions")?, volume(source, place));

@@ -32,6 +32,7 @@ pub fn endpoint(mut settings: Fields) -> Result<Endpoint> {
             .collect(),
         mac: settings.given("MacAddress")?,
         address: addresses.given("IPv4Address")?,
+        address6: addresses.given("IPv6Address")?,
         ..Endpoint::default_bridge()
     };
     // Only answers have these, and some clients send an answer's settings back.
@@ -42,6 +43,9 @@ pub fn endpoint(mut settings: Fields) -> Result<Endpoint> {
         "IPAddress",
         "IPPrefixLen",
         "DNSNames",
+        "IPv6Gateway",
+        "GlobalIPv6Address",
+        "GlobalIPv6PrefixLen",
     ]);
     addresses.finish().and(settings.finish()).map(|()| endpoint)
 }

@@ -32,12 +32,13 @@ const PORT: u16 = 53;
 const HEADER_BYTES: usize = 12;
 const MAX_DATAGRAM_BYTES: usize = 4096;
 /// So many fit into 512 bytes beside any question.
-const MAX_ADDRESSES: usize = 15;
+const MAX_ADDRESSES: usize = 8;
 /// For each container and transport. Further questions wait in the socket.
 const AT_ONCE: usize = 8;
 const SERVER_TIMEOUT: Duration = Duration::from_secs(2);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 const TYPE_A: u16 = 1;
+const TYPE_AAAA: u16 = 28;
 const SERVER_FAILURE: u8 = 2;
 const NO_SUCH_NAME: u8 = 3;
 
@@ -84,12 +85,13 @@ impl<'a> Question<'a> {
         (flags & 0xf8 == 0).then_some(question)
     }
 
-    fn answer(&self, code: u8, addresses: &[Ipv4Addr]) -> Vec<u8> {
-        let addresses = &addresses[..if self.kind == TYPE_A {
-            addresses.len().min(MAX_ADDRESSES)
-        } else {
-            0
-        }];
+    fn answer(&self, code: u8, addresses: &[IpAddr]) -> Vec<u8> {
+        let octets = |address: &IpAddr| match (address, self.kind) {
+            (IpAddr::V4(address), TYPE_A) => Some(address.octets().to_vec()),
+            (IpAddr::V6(address), TYPE_AAAA) => Some(address.octets().to_vec()),
+            _ => None,
+        };
+        let addresses = Vec::from_iter(addresses.iter().filter_map(octets).take(MAX_ADDRESSES));
         let mut message = self.start.to_vec();
         let flags = [0x80 | message[2] & 1, 0x80 | code];
         message[2..HEADER_BYTES].copy_from_slice(&[
@@ -105,9 +107,22 @@ impl<'a> Question<'a> {
             0,
         ]);
         for address in addresses {
-            // The name of the question, type A, class IN, good for a second, and four bytes.
-            message.extend([0xc0, HEADER_BYTES as u8, 0, 1, 0, 1, 0, 0, 0, 1, 0, 4]);
-            message.extend(address.octets());
+            // The name and the type of the question, class IN, good for a second, and the length.
+            message.extend([
+                0xc0,
+                HEADER_BYTES as u8,
+                0,
+                self.kind as u8,
+                0,
+                1,
+                0,
+                0,
+                0,
+                1,
+                0,
+                address.len() as u8,
+            ]);
+            message.extend(address);
         }
         message
     }
@@ -299,7 +314,13 @@ mod tests {
     fn an_answer_repeats_the_question_and_adds_the_addresses() {
         let question = Question::parse(QUESTION).unwrap();
         assert_eq!(question.name, "db.net");
-        let answer = question.answer(0, &[Ipv4Addr::new(10, 80, 0, 2)]);
+        let answer = question.answer(
+            0,
+            &[
+                Ipv4Addr::new(10, 80, 0, 2).into(),
+                Ipv6Addr::LOCALHOST.into(),
+            ],
+        );
         assert_eq!(answer[..8], *b"\x12\x34\x81\x80\0\x01\0\x01");
         assert_eq!(
             answer[HEADER_BYTES..QUESTION.len()],

@@ -1,6 +1,6 @@
 //! What can go wrong with a bridge network.
 
-use std::{io, net::Ipv4Addr};
+use std::{io, net::IpAddr};
 
 use crate::{
     network::Subnet,
@@ -16,20 +16,22 @@ pub enum Error {
     #[error("network {0} has active endpoints (disconnect or stop its containers first)")]
     InUse(Id),
     #[error("{0} overlaps with another network of this host (choose another subnet)")]
-    Overlap(Subnet),
+    Overlap(String),
     #[error("{0} is not an address for a host of {1}")]
-    Outside(Ipv4Addr, Subnet),
+    Outside(IpAddr, String),
     #[error("the address {0} is already in use")]
-    AddressTaken(Ipv4Addr),
+    AddressTaken(IpAddr),
+    #[error("network {0} has no IPv6 (create one with --ipv6)")]
+    NoIpv6(Id),
     #[error("a fixed address needs a created network (see sortie network create)")]
     FixedOnDefault,
     #[error("no address is free in {0} (use a larger subnet)")]
-    Full(Subnet),
+    Full(String),
     #[error("no subnet is free in {0} (remove a network, or give a subnet)")]
     NoSubnet(Subnet),
     #[error("cannot publish {0}: port is already allocated (choose another port of the host)")]
     PortTaken(Publish),
-    #[error("cannot publish {0}: bridge networks have no IPv6 (give an IPv4 address of the host)")]
+    #[error("cannot publish {0}: published ports have no IPv6 (give an IPv4 address of the host)")]
     Ipv6(Publish),
     #[error("cannot {}: {}", .0, cause(.1))]
     Io(&'static str, io::Error),

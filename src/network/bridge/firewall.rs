@@ -7,6 +7,7 @@ use std::{
 };
 
 use super::{
+    Ipv6,
     error::{Error, Result, cannot},
     segment::{self, Kind, PREFIX, Segment},
 };
@@ -85,42 +86,40 @@ fn table_name(subnet: Subnet) -> String {
     format!("{TABLE}-{}-{}", subnet.address, subnet.prefix)
 }
 
-fn own(segment: &Segment, whole: Subnet) -> Table {
-    let (bridge, members) = (segment.bridge(), || {
-        rule().address(From, true, (whole.address, whole.prefix))
-    });
-    // The answer from a neighbour's published port has to come back through the host.
-    let hairpin = members()
-        .redirected()
-        .interface(To, true, PREFIX)
-        .masquerade();
-    let table = Table::new(&table_name(whole));
+/// The rules of one network. `sources` matches what comes from it.
+fn own(table: Table, segment: &Segment, sources: Rule) -> Table {
+    let bridge = segment.bridge();
     let (leaving, entering) = (
         || rule().interface(From, true, &bridge),
         rule().interface(To, true, &bridge),
     );
     let within = leaving().interface(To, true, &bridge).accept();
+    // The answer from a neighbour's published port has to come back through the host.
+    let hairpin = sources
+        .clone()
+        .redirected()
+        .interface(To, true, PREFIX)
+        .masquerade();
     let with_nat = |table: Table| {
         table.chain(
             "postrouting",
             SOURCE_NAT,
-            [members().interface(To, false, PREFIX).masquerade(), hairpin],
+            [sources.interface(To, false, PREFIX).masquerade(), hairpin],
         )
     };
     let forward = ("filter", Hook::Forward, libc::NF_IP_PRI_FILTER);
     match segment.kind {
         Kind::Block => with_nat(table),
-        Kind::Created => with_nat(table).chain(
-            "forward",
-            forward,
-            [
-                within,
-                rule().established().accept(),
-                rule().redirected().accept(),
-                entering.discard(),
-                leaving().interface(To, true, PREFIX).discard(),
-            ],
-        ),
+        Kind::Created => {
+            let (replies, published) =
+                (rule().established().accept(), rule().redirected().accept());
+            let to_others = leaving().interface(To, true, PREFIX).discard();
+            with_nat(table).chain(
+                "forward",
+                forward,
+                [within, replies, published, entering.discard(), to_others],
+            )
+        }
         Kind::Internal => table.chain(
             "forward",
             forward,
@@ -131,19 +130,30 @@ fn own(segment: &Segment, whole: Subnet) -> Table {
 
 pub fn ensure(segment: &Segment, whole: Subnet) -> io::Result<()> {
     let netfilter = Netfilter::open()?;
-    netfilter
-        .ensure(shared())
-        .and_then(|()| netfilter.ensure(own(segment, whole)))
+    let (table, sources) = (
+        || Table::new(&table_name(whole)),
+        rule().address(From, true, (whole.address, whole.prefix)),
+    );
+    netfilter.ensure(shared())?;
+    netfilter.ensure(own(table(), segment, sources))?;
+    let sources = |ipv6: Ipv6| rule().source6(ipv6.subnet.network(), ipv6.subnet.prefix());
+    segment.ipv6.map_or(Ok(()), |ipv6| {
+        Netfilter::open_for_ipv6()?.ensure(own(table(), segment, sources(ipv6)))
+    })
 }
 
 pub fn remove(segment: &Segment) -> io::Result<()> {
-    Netfilter::open()?.remove_table(&table_name(segment.subnet))
+    let name = table_name(segment.subnet);
+    if segment.ipv6.is_some() {
+        Netfilter::open_for_ipv6()?.remove_table(&name)?;
+    }
+    Netfilter::open()?.remove_table(&name)
 }
 
-/// A packet must pass every table, so where iptables drops what it forwards, only a rule of its own
-/// lets the bridges through.
-pub async fn pass_iptables() {
-    let Some(program) = on_path("iptables") else {
+/// A packet must pass every table, so where `iptables` or `ip6tables` drops what it forwards, only
+/// a rule of its own lets the bridges through.
+pub async fn pass(name: &str) {
+    let Some(program) = on_path(name) else {
         return;
     };
     let replies = "-m conntrack --ctstate RELATED,ESTABLISHED,DNAT";
@@ -166,7 +176,7 @@ pub async fn pass_iptables() {
                 .is_ok_and(|output| output.exit == Exit::Code(0))
         };
         if !succeeds("-C").await && !succeeds("-A").await {
-            tracing::warn!("iptables refused the rule FORWARD {rule} -j ACCEPT");
+            tracing::warn!("{name} refused the rule FORWARD {rule} -j ACCEPT");
         }
     }
 }

@@ -3,6 +3,7 @@
 mod dns;
 mod error;
 mod firewall;
+mod ipv6;
 mod networks;
 mod probe;
 mod segment;
@@ -29,6 +30,7 @@ use self::{
 };
 pub use self::{
     error::Error,
+    ipv6::{Ipv6, Subnet6},
     networks::{Definition, Networks, Options},
     probe::probe_bridges,
     segment::Link,
@@ -52,12 +54,20 @@ pub struct Bridged {
 }
 
 impl Bridged {
-    /// With their prefix lengths, in the order of the endpoints.
+    /// With their prefix lengths, in the order of the endpoints; those of IPv6 after all others.
     pub fn addresses(&self) -> Vec<String> {
-        self.links
+        let ipv4 = self
+            .links
             .iter()
-            .map(|it| format!("{}/{}", it.address, it.segment.subnet.prefix))
-            .collect()
+            .map(|it| format!("{}/{}", it.address, it.segment.subnet.prefix));
+        let ipv6 = self.links.iter().filter_map(|it| {
+            Some(format!(
+                "{}/{}",
+                it.address6?,
+                it.segment.ipv6?.subnet.prefix()
+            ))
+        });
+        ipv4.chain(ipv6).collect()
     }
 
     pub fn published(&self) -> &[Publish] {
@@ -108,9 +118,21 @@ impl Bridged {
             )?);
         }
         self.links.sort_by_key(place);
-        let gateway = self.way_out().map(|link| link.segment.gateway);
-        gateway
-            .map_or(Ok(()), |it| netns.enter(|| Route::open()?.set_gateway(it)))
+        let open = self
+            .links
+            .iter()
+            .filter(|it| it.segment.kind != Kind::Internal);
+        let ipv6 = open
+            .filter_map(|it| it.segment.ipv6)
+            .map(|it| it.gateway().into())
+            .take(1);
+        let mut gateways = self
+            .way_out()
+            .map(|link| link.segment.gateway.into())
+            .into_iter()
+            .chain(ipv6);
+        netns
+            .enter(|| gateways.try_for_each(|it| Route::open()?.set_gateway(it)))
             .map_err(cannot("set the default route"))
     }
 }
@@ -210,7 +232,7 @@ impl Bridges {
         self.networks.pass_iptables().await;
         if self.rules_seen.get().elapsed() > RULES_TRUSTED {
             self.rules_seen.set(Instant::now());
-            tokio::task::spawn_local(firewall::pass_iptables());
+            tokio::task::spawn_local(firewall::pass("iptables"));
         }
     }
 

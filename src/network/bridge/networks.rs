@@ -2,13 +2,14 @@
 //! All of it blocks.
 //!
 //! A created network is a folder in `DIR/networks`. Beside its definition it has a file for each
-//! member, named after its address, with the container and then its names, one on each line.
+//! member, named after its address, with its IPv6 address, the container and then its names, one on
+//! each line.
 
 use std::{
     collections::BTreeMap,
     fs::{self, DirBuilder},
     io::{self, Write},
-    net::Ipv4Addr,
+    net::{IpAddr, Ipv4Addr},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
@@ -19,8 +20,10 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::{
+    Ipv6,
     error::{Error, Result, cannot},
-    segment::{Claims, Kind, Link, Segment, is_leased, open_route},
+    firewall,
+    segment::{Claims, Kind, Link, Segment, is_leased, open_route, port_name},
 };
 use crate::{
     network::{
@@ -52,6 +55,7 @@ pub struct Options {
     pub range: Option<Subnet>,
     /// Addresses that are never chosen, by what they are for.
     pub reserved: BTreeMap<String, Ipv4Addr>,
+    pub ipv6: Option<Ipv6>,
     pub internal: bool,
     pub labels: BTreeMap<String, String>,
 }
@@ -78,8 +82,15 @@ impl Definition {
             kind,
             subnet: self.subnet,
             gateway: self.gateway,
+            ipv6: self.options.ipv6,
         }
     }
+}
+
+struct Member {
+    addresses: Vec<IpAddr>,
+    /// One on each line.
+    names: String,
 }
 
 pub struct Networks {
@@ -90,6 +101,8 @@ pub struct Networks {
     last: AtomicU32,
     /// Set when a bridge has been made.
     has_new_bridge: AtomicBool,
+    /// The same for one with IPv6.
+    has_new_ipv6: AtomicBool,
 }
 
 /// Repeats `attempt` while a link that is about to go may be in its way.
@@ -112,14 +125,20 @@ impl Networks {
             block: 0.into(),
             last: 0.into(),
             has_new_bridge: false.into(),
+            has_new_ipv6: false.into(),
         }
     }
 
     /// Lets a bridge that has just been made through iptables. It does not block, and runs on a ring.
     pub async fn pass_iptables(&self) {
-        if self.has_new_bridge.swap(false, Relaxed) {
-            // A task of its own, which a stop does not cancel.
-            let _ = tokio::task::spawn_local(super::firewall::pass_iptables()).await;
+        for (is_due, program) in [
+            (&self.has_new_bridge, "iptables"),
+            (&self.has_new_ipv6, "ip6tables"),
+        ] {
+            if is_due.swap(false, Relaxed) {
+                // A task of its own, which a stop does not cancel.
+                let _ = tokio::task::spawn_local(firewall::pass(program)).await;
+            }
         }
     }
 
@@ -178,7 +197,10 @@ impl Networks {
             .map_err(cannot("list the host's addresses"))?;
         let on_host = on_host
             .into_iter()
-            .map(|(address, prefix)| Subnet { address, prefix });
+            .filter_map(|(address, prefix)| match address {
+                IpAddr::V4(address) => Some(Subnet { address, prefix }),
+                IpAddr::V6(_) => None,
+            });
         let used: Vec<_> = self
             .list()?
             .iter()
@@ -188,7 +210,9 @@ impl Networks {
             .collect();
         let is_free = |subnet: &Subnet| !used.iter().any(|it| it.overlaps(*subnet));
         let subnet = match options.subnet {
-            Some(subnet) => Some(subnet).filter(is_free).ok_or(Error::Overlap(subnet))?,
+            Some(subnet) => Some(subnet)
+                .filter(is_free)
+                .ok_or_else(|| Error::Overlap(subnet.to_string()))?,
             None => POOL
                 .parts(BLOCK_PREFIX)
                 .find(is_free)
@@ -202,7 +226,14 @@ impl Networks {
             .chain([gateway])
             .chain(options.range.map(Subnet::first_host));
         if let Some(address) = named.find(|it| !subnet.has_host(*it)) {
-            return Err(Error::Outside(address, subnet));
+            return Err(Error::Outside(address.into(), subnet.to_string()));
+        }
+        if let Some(ipv6) = options.ipv6 {
+            let others = self
+                .list()?
+                .into_iter()
+                .filter_map(|it| Some(it.options.ipv6?.subnet));
+            ipv6.check(others, &host)?;
         }
         let definition = Definition {
             version: VERSION,
@@ -247,15 +278,17 @@ impl Networks {
 
     fn prepare(&self, segment: &Segment, host: &Route, claims: &Claims) -> Result<()> {
         if !claims.take(segment, &self.directory)? {
-            return Err(Error::Overlap(segment.subnet));
+            return Err(Error::Overlap(segment.subnet.to_string()));
         }
         let whole = if segment.kind == Kind::Block {
             self.default
         } else {
             segment.subnet
         };
-        self.has_new_bridge
-            .fetch_or(segment.ensure(host, whole, claims)?, Relaxed);
+        let is_new = segment.ensure(host, whole, claims)?;
+        self.has_new_bridge.fetch_or(is_new, Relaxed);
+        self.has_new_ipv6
+            .fetch_or(is_new && segment.ipv6.is_some(), Relaxed);
         Ok(())
     }
 
@@ -273,6 +306,7 @@ impl Networks {
                     kind: Kind::Block,
                     subnet,
                     gateway: subnet.first_host(),
+                    ipv6: None,
                 };
                 let prepared = self.prepare(&segment, host, &Claims::lock()?);
                 if !matches!(prepared, Err(Error::Overlap(_)))
@@ -284,7 +318,7 @@ impl Networks {
             }
             Ok(None)
         });
-        found?.ok_or(Error::Full(self.default))
+        found?.ok_or_else(|| Error::Full(self.default.to_string()))
     }
 
     /// An address at which the containers of every network but an internal one reach the host.
@@ -316,7 +350,7 @@ impl Networks {
     ) -> Result<Link> {
         let (host, network) = (open_route()?, endpoint.network.clone());
         if network.as_str() == Network::BRIDGE {
-            if endpoint.address.is_some() {
+            if endpoint.address.is_some() || endpoint.address6.is_some() {
                 return Err(Error::FixedOnDefault);
             }
             let (segment, address) = self.in_some_block(&host, |segment| {
@@ -337,6 +371,7 @@ impl Networks {
                 network,
                 segment,
                 address,
+                address6: None,
                 interface,
             });
         }
@@ -346,6 +381,17 @@ impl Networks {
             let definition = self.get(&network)?;
             let (segment, options) = (definition.segment(), &definition.options);
             self.prepare(&segment, &host, &claims)?;
+            let address6 = match (segment.ipv6, endpoint.address6) {
+                (Some(ipv6), fixed) => {
+                    let taken = self
+                        .members(&network, &host)?
+                        .into_iter()
+                        .flat_map(|it| it.addresses);
+                    Some(ipv6.choose(fixed, &Vec::from_iter(taken))?)
+                }
+                (None, Some(_)) => return Err(Error::NoIpv6(network.clone())),
+                (None, None) => None,
+            };
             let is_usable = |it: &Ipv4Addr| {
                 segment.subnet.has_host(*it)
                     && *it != segment.gateway
@@ -353,7 +399,7 @@ impl Networks {
             };
             let address = match endpoint.address {
                 Some(fixed) if !is_usable(&fixed) => {
-                    return Err(Error::Outside(fixed, segment.subnet));
+                    return Err(Error::Outside(fixed.into(), segment.subnet.to_string()));
                 }
                 Some(fixed) => {
                     segment.plug(&host, netns, &interface, endpoint.mac, [fixed].into_iter())
@@ -374,16 +420,21 @@ impl Networks {
                 network: network.clone(),
                 segment,
                 address,
+                address6,
                 interface: interface.clone(),
             });
-            link.iter()
-                .try_for_each(|link| self.enter(link, owner, &endpoint.aliases))?;
+            if let Some(link) = &link {
+                let joined = link
+                    .add_ipv6(netns)
+                    .and_then(|()| self.enter(link, owner, &endpoint.aliases));
+                joined.inspect_err(|_| drop(host.remove_link(&port_name(link.address))))?;
+            }
             Ok(link)
         });
         match (plugged?, endpoint.address) {
             (Some(link), _) => Ok(link),
-            (None, Some(fixed)) => Err(Error::AddressTaken(fixed)),
-            (None, None) => Err(Error::Full(self.get(&network)?.subnet)),
+            (None, Some(fixed)) => Err(Error::AddressTaken(fixed.into())),
+            (None, None) => Err(Error::Full(self.get(&network)?.subnet.to_string())),
         }
     }
 
@@ -397,7 +448,8 @@ impl Networks {
             return Ok(());
         };
         let draft = path.with_added_extension("new");
-        let written = fs::write(&draft, format!("{owner}\n{}", names.join("\n")));
+        let ipv6 = link.address6.map(|it| it.to_string()).unwrap_or_default();
+        let written = fs::write(&draft, format!("{ipv6}\n{owner}\n{}", names.join("\n")));
         written
             .and_then(|()| fs::rename(draft, path))
             .map_err(cannot("store a container's names"))
@@ -408,7 +460,7 @@ impl Networks {
         let Some(path) = self.member_file(link) else {
             return Ok(());
         };
-        let remove = || match fs::read_to_string(&path)?.lines().next() == Some(owner) {
+        let remove = || match fs::read_to_string(&path)?.lines().nth(1) == Some(owner) {
             true => fs::remove_file(&path),
             false => Ok(()),
         };
@@ -417,8 +469,8 @@ impl Networks {
             .map_err(cannot("remove a container's names"))
     }
 
-    /// Each address that is in use, with the text of its file.
-    fn members(&self, network: &Id, host: &Route) -> Result<Vec<(Ipv4Addr, String)>> {
+    /// Those whose address is in use.
+    fn members(&self, network: &Id, host: &Route) -> Result<Vec<Member>> {
         let unreadable = cannot::<io::Error>("list the members of a network");
         let mut members = Vec::new();
         for entry in fs::read_dir(self.folder(network))
@@ -430,14 +482,24 @@ impl Networks {
             {
                 let text =
                     unless(Errno::NOENT, fs::read_to_string(entry.path())).map_err(unreadable)?;
-                members.extend(text.map(|text| (address, text)));
+                members.extend(text.as_ref().and_then(|it| it.split_once('\n')).map(
+                    |(ipv6, names)| {
+                        Member {
+                            addresses: [address.into()]
+                                .into_iter()
+                                .chain(ipv6.parse::<IpAddr>())
+                                .collect(),
+                            names: names.into(),
+                        }
+                    },
+                ));
             }
         }
         Ok(members)
     }
 
     /// The addresses of a container's id or alias, which may have the network's name as its domain.
-    pub(super) fn look_up(&self, network: &Id, name: &str) -> Result<Vec<Ipv4Addr>> {
+    pub(super) fn look_up(&self, network: &Id, name: &str) -> Result<Vec<IpAddr>> {
         let short = name
             .strip_suffix(&format!(".{}", network.as_str().to_ascii_lowercase()))
             .unwrap_or(name);
@@ -448,8 +510,8 @@ impl Networks {
         let members = self.members(network, &open_route()?)?;
         Ok(members
             .into_iter()
-            .filter(|(_, text)| is_named(text))
-            .map(|(address, _)| address)
+            .filter(|it| is_named(&it.names))
+            .flat_map(|it| it.addresses)
             .collect())
     }
 }

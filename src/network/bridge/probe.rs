@@ -23,6 +23,7 @@ pub fn probe_bridges() -> std::result::Result<(), Failure> {
                 kind: Kind::Created,
                 subnet,
                 gateway: subnet.first_host(),
+                ipv6: None,
             },
             open_route()?,
         );

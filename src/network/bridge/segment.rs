@@ -43,6 +43,8 @@ pub struct Segment {
     pub kind: Kind,
     pub subnet: Subnet,
     pub gateway: Ipv4Addr,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ipv6: Option<super::Ipv6>,
 }
 
 /// A container's interface on a network, in the form that is journaled.
@@ -51,6 +53,8 @@ pub struct Link {
     pub network: Id,
     pub segment: Segment,
     pub address: Ipv4Addr,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address6: Option<std::net::Ipv6Addr>,
     pub interface: String,
 }
 
@@ -81,8 +85,8 @@ fn disable_ipv6(interface: &str) -> io::Result<()> {
     .map(drop)
 }
 
-fn turn_on(setting: &str) -> io::Result<()> {
-    let path = Path::new("/proc/sys/net/ipv4").join(setting);
+pub fn turn_on(setting: &str) -> io::Result<()> {
+    let path = Path::new("/proc/sys/net").join(setting);
     match fs::read(&path)?.starts_with(b"1") {
         true => Ok(()),
         false => fs::write(path, "1"),
@@ -148,8 +152,12 @@ impl Segment {
             let index = host.index(&name)?;
             host.add_address(index, self.gateway, self.subnet.prefix)?;
             // The second lets a published port be reached at 127.0.0.1.
-            turn_on("ip_forward").and_then(|()| turn_on(&format!("conf/{name}/route_localnet")))?;
-            host.raise(index).map(|()| is_new)
+            turn_on("ipv4/ip_forward")
+                .and_then(|()| turn_on(&format!("ipv4/conf/{name}/route_localnet")))?;
+            host.raise(index)?;
+            self.ipv6
+                .map_or(Ok(()), |ipv6| ipv6.add_to_bridge(host, &name))
+                .map(|()| is_new)
         };
         make().map_err(|error: io::Error| Error::Io("set up a bridge", error))
     }
@@ -195,7 +203,7 @@ impl Segment {
                 route.add_address(index, address, self.subnet.prefix)?;
                 route.raise(index)?;
                 match self.kind != Kind::Internal && interface == "eth0" {
-                    true => route.set_gateway(self.gateway),
+                    true => route.set_gateway(self.gateway.into()),
                     false => Ok(()),
                 }
             };

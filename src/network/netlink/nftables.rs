@@ -1,6 +1,9 @@
-//! Tables, rules and maps of nftables for IPv4, and the connections that the kernel tracks.
+//! Tables, rules and maps of nftables, and the connections that the kernel tracks.
 
-use std::{io, net::Ipv4Addr};
+use std::{
+    io,
+    net::{Ipv4Addr, Ipv6Addr},
+};
 
 use netlink_packet_core::{
     DefaultNla, NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL,
@@ -93,14 +96,14 @@ impl Rule {
         )
     }
 
-    fn mask(self, mask: [u8; 4]) -> Self {
+    fn mask<const N: usize>(self, mask: [u8; N]) -> Self {
         use nft::Bitwise::{DestinationRegister, Length, Mask, SourceRegister, Xor};
         let parts = vec![
             SourceRegister(WORDS[0]),
             DestinationRegister(WORDS[0]),
-            Length(4),
+            Length(N as u32),
             Mask(Value(mask.into())),
-            Xor(Value(vec![0; 4])),
+            Xor(Value(vec![0; N])),
         ];
         self.with("bitwise", Expressions::Bitwise(parts))
     }
@@ -127,6 +130,13 @@ impl Rule {
         self.load_address(side)
             .mask((u32::MAX << (32 - prefix)).to_be_bytes())
             .compare(inside, &first.octets())
+    }
+
+    /// For a table of IPv6: the packet comes from that subnet.
+    pub fn source6(self, first: Ipv6Addr, prefix: u8) -> Self {
+        self.load(WORDS[0], NETWORK_HEADER, 8, 16)
+            .mask((u128::MAX << (128 - prefix)).to_be_bytes())
+            .compare(true, &first.octets())
     }
 
     /// Whether the name of the interface `starts` so.
@@ -376,18 +386,24 @@ impl Table {
     }
 }
 
-fn for_ipv4(message: impl Into<NetfilterMessageInner>) -> NetfilterMessage {
-    NetfilterMessage::new(
-        NetfilterHeader::new(NetfilterProtoFamily::IPv4, 0, 0),
-        message,
-    )
-}
-
-pub struct Netfilter(Socket);
+/// For the tables of one family of addresses.
+pub struct Netfilter(Socket, NetfilterProtoFamily);
 
 impl Netfilter {
+    /// For IPv4.
     pub fn open() -> io::Result<Self> {
-        Socket::open(Some(rustix::net::netlink::NETFILTER)).map(Self)
+        Ok(Self(
+            Socket::open(Some(rustix::net::netlink::NETFILTER))?,
+            NetfilterProtoFamily::IPv4,
+        ))
+    }
+
+    pub fn open_for_ipv6() -> io::Result<Self> {
+        Ok(Self(Self::open()?.0, NetfilterProtoFamily::IPv6))
+    }
+
+    fn message(&self, message: impl Into<NetfilterMessageInner>) -> NetfilterMessage {
+        NetfilterMessage::new(NetfilterHeader::new(self.1, 0, 0), message)
     }
 
     fn commit(&self, changes: impl IntoIterator<Item = (Message, u16)>) -> io::Result<()> {
@@ -402,7 +418,7 @@ impl Netfilter {
             .map(|it| [(NetfilterMessage::new(header(), it), 0)]);
         let changes = changes
             .into_iter()
-            .map(|(change, flags)| (for_ipv4(change), flags | NLM_F_ACK));
+            .map(|(change, flags)| (self.message(change), flags | NLM_F_ACK));
         self.0
             .exchange(begin.into_iter().chain(changes).chain(end))
             .map(drop)
@@ -413,7 +429,7 @@ impl Netfilter {
         // A transaction that fails takes far longer than a look.
         let found = self
             .0
-            .request(for_ipv4(Message::GetTable(table(&wanted.name))), 0);
+            .request(self.message(Message::GetTable(table(&wanted.name))), 0);
         match unless(Errno::NOENT, found)? {
             Some(_) => Ok(()),
             None => unless(Errno::EXIST, self.commit(wanted.parts)).map(drop),
@@ -431,7 +447,7 @@ impl Netfilter {
     pub fn get(&self, key: &Key) -> io::Result<Option<Target>> {
         let answers = self
             .0
-            .request(for_ipv4(Message::GetSetElement(key.element(None))), 0);
+            .request(self.message(Message::GetSetElement(key.element(None))), 0);
         let Some(NetfilterMessageInner::NfTables(Message::NewSetElement(list))) =
             unless(Errno::NOENT, answers)?.and_then(|mut all| Some(all.pop()?.inner))
         else {
@@ -468,7 +484,7 @@ impl Netfilter {
         };
         for flow in self
             .0
-            .request(for_ipv4(ConntrackMessage::Get(Vec::new())), NLM_F_DUMP)?
+            .request(self.message(ConntrackMessage::Get(Vec::new())), NLM_F_DUMP)?
         {
             if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(mut parts)) = flow.inner {
                 parts.retain(|part| matches!(part, ConntrackAttribute::CtaTupleOrig(tuple) if tuple.iter().any(is_wanted)));
@@ -476,7 +492,8 @@ impl Netfilter {
                 if !parts.is_empty() {
                     unless(
                         Errno::NOENT,
-                        self.0.request(for_ipv4(ConntrackMessage::Delete(parts)), 0),
+                        self.0
+                            .request(self.message(ConntrackMessage::Delete(parts)), 0),
                     )?;
                 }
             }

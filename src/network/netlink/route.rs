@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
     os::fd::{AsFd, AsRawFd},
 };
 
@@ -151,25 +151,36 @@ impl Route {
         }))
     }
 
-    /// Every IPv4 address, with its prefix length.
-    pub fn subnets(&self) -> io::Result<Vec<(Ipv4Addr, u8)>> {
+    /// It is usable at once, with no search for a duplicate.
+    pub fn add_address6(&self, index: u32, address: Ipv6Addr, prefix: u8) -> io::Result<()> {
+        let mut message = AddressMessage::default();
+        (message.header.family, message.header.prefix_len) = (AddressFamily::Inet6, prefix);
+        message.header.flags = AddressHeaderFlags::Nodad;
+        message.attributes = vec![AddressAttribute::Local(address.into())];
+        self.put_address(index, message)
+    }
+
+    /// Every address, with its prefix length.
+    pub fn subnets(&self) -> io::Result<Vec<(IpAddr, u8)>> {
         let subnet = |address: AddressMessage| {
             address.attributes.iter().find_map(|it| match it {
-                AddressAttribute::Address(IpAddr::V4(own)) => {
-                    Some((*own, address.header.prefix_len))
-                }
+                AddressAttribute::Address(own) => Some((*own, address.header.prefix_len)),
                 _ => None,
             })
         };
         Ok(self.addresses()?.filter_map(subnet).collect())
     }
 
-    pub fn set_gateway(&self, gateway: Ipv4Addr) -> io::Result<()> {
+    pub fn set_gateway(&self, gateway: IpAddr) -> io::Result<()> {
         let mut route = RouteMessage::default();
-        route.header.address_family = AddressFamily::Inet;
+        route.header.address_family = if gateway.is_ipv4() {
+            AddressFamily::Inet
+        } else {
+            AddressFamily::Inet6
+        };
         route.header.table = RouteHeader::RT_TABLE_MAIN;
         (route.header.protocol, route.header.kind) = (RouteProtocol::Boot, RouteType::Unicast);
-        route.attributes = vec![RouteAttribute::Gateway(RouteAddress::Inet(gateway))];
+        route.attributes = vec![RouteAttribute::Gateway(RouteAddress::from(gateway))];
         self.change(Message::NewRoute(route), NLM_F_CREATE | NLM_F_REPLACE)
     }
 

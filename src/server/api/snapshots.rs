@@ -29,7 +29,7 @@ pub async fn get(
     let stat = PathStat::of(&found).to_header();
     let body = match method {
         Method::HEAD => Body::empty(),
-        _ => front.pack(found).await,
+        _ => front.pack(found, ()).await,
     };
     let mut response = reply::typed(reply::TAR, body);
     response

@@ -5,7 +5,8 @@ use super::{
     values::{Checked, each, name, require, text, within},
 };
 use crate::spec::{
-    HostNamespace, Network, Spec, blueprint::Namespace, bundle::linux::namespace_of,
+    HostNamespace, Mount, MountFrom, Network, Spec, blueprint::Namespace,
+    bundle::linux::namespace_of,
 };
 
 impl Spec {
@@ -54,6 +55,12 @@ impl Spec {
             )?;
             text("sysctls", value, MAX_VALUE_BYTES)
         })?;
+        let is_apart = |it: &Mount| it.from == MountFrom::Host || it.propagation.is_none();
+        require(
+            self.mounts.iter().all(is_apart),
+            "mounts.propagation",
+            "only a path of the host has it",
+        )?;
         each("groups", &self.groups, |it| {
             name("groups", it, MAX_NAME_BYTES)
         })?;

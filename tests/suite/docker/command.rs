@@ -28,6 +28,8 @@ fn run_passes_streams_and_exit_codes_and_leaves_nothing() {
         host.sh("docker run --rm --init --network none $BOX sh -c 'echo $$'"),
         "1\n"
     );
+    let quiet = "test $(docker run --name quiet --log-driver none $BOX echo seen) = seen; trap 'docker rm quiet' EXIT; docker logs quiet";
+    host.refuses(quiet, 1, "does not support reading");
     host.refuses(
         "docker run --rm $BOX missing",
         127,

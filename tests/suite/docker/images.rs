@@ -12,7 +12,8 @@ fn images_are_named_saved_loaded_and_kept_for_their_containers() {
             .contains("Image is up to date")
     );
     let script = "id=$(docker images -q $BOX); docker tag ${id:0:8} app:1; docker rmi $BOX >/dev/null
-        docker images --format '{{.Repository}}:{{.Tag}}'; docker save app:1 > app.tar; docker rmi app:1 | cut -d: -f1
+        docker images --format '{{.Repository}}:{{.Tag}}'; docker save app:1 > app.tar
+        docker load < app.tar >/dev/null; test $(docker images -q) = $id; docker rmi app:1 | cut -d: -f1
         docker images -q; docker load < app.tar; docker create --name user app:1 cat /data/seed >/dev/null";
     assert_eq!(
         host.sh(script),

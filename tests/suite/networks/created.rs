@@ -121,3 +121,57 @@ fn an_internal_network_has_no_way_out_and_other_names_are_asked_of_the_servers()
         .unwrap();
     assert!(asking.finish().ok().contains("192.0.2.9"));
 }
+
+#[test]
+fn a_network_with_ipv6_has_names_isolation_and_a_way_out_for_that_too() {
+    let rig = Rig::new();
+    let _cni = Cni::new(&rig);
+    let listen = [
+        "/payload", "listen", "[::]:80", "say", "ready", "sleep", "600",
+    ];
+    let far = rig
+        .command("unshare")
+        .args(["-n", payload()])
+        .args(&listen[1..])
+        .start();
+    far.wait_for_stdout("ready");
+    let pid = far.pid();
+    rig.shell(&format!(
+        "set -e; ip6tables -P FORWARD DROP; ip link add near type veth peer far netns {pid}
+        ip address add 2001:db8::1/64 dev near nodad; ip link set near up
+        nsenter -n -t {pid} sh -c 'ip address add 2001:db8::2/64 dev far nodad; ip link set far up'
+        sortie network create --ipv6=fd00:5::/64 six; sortie network create --ipv6 other"
+    ))
+    .ok();
+    rig.shell("sortie network create --ipv6=2001:db8::/48 wide")
+        .fails(125, "overlaps");
+    let server = rig.serve(&["--engines", "1"]);
+    let launch = |id: &str, endpoint: Value| {
+        let mut spec = web(&[]);
+        (spec["command"], spec["endpoints"]) = (json!(listen), json!([endpoint]));
+        server.launch(id, spec)
+    };
+    let fixed = json!({"network": "six", "address6": "fd00:5::2"});
+    assert_eq!(launch("db", fixed.clone())["addresses"][1], "fd00:5::2/64");
+    assert_eq!(launch("twin", fixed)["outcome"], "start_failed");
+    assert_eq!(
+        launch("app", json!({"network": "six"}))["addresses"][1],
+        "fd00:5::3/64"
+    );
+    launch("stranger", json!({"network": "other"}));
+    server.wait_for_log("db", "ready");
+    assert!(reaches(&server, "app", "[fd00:5::2]"));
+    wait_until("the way out", || reaches(&server, "app", "[2001:db8::2]"));
+    assert!(!reaches(&server, "stranger", "[fd00:5::2]"));
+    assert!(
+        rig.shell("sortie exec app busybox nslookup -type=aaaa db")
+            .ok()
+            .contains("fd00:5::2")
+    );
+    drop(server);
+    assert_eq!(
+        rig.shell("sortie network rm six other >/dev/null; nft list tables ip6 | grep sortie")
+            .stdout,
+        ""
+    );
+}
