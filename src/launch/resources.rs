@@ -229,9 +229,11 @@ impl Launcher {
         &self,
         all: impl Iterator<Item = &Resources>,
     ) -> io::Result<Vec<rootfs::Footprint>> {
-        let all: Vec<_> = all.map(|it| self.places_of(it)).collect();
-        let measure = |(folder, scratch, pid): (PathBuf, PathBuf, _)| {
-            rootfs::footprint(&folder, &scratch, pid)
+        let all = Vec::from_iter(all.map(|it| (self.places_of(it), it.gathered_bytes())));
+        let measure = |((folder, scratch, pid), output): ((PathBuf, PathBuf, _), u64)| {
+            let mut footprint = rootfs::footprint(&folder, &scratch, pid);
+            footprint.bytes += output;
+            footprint
         };
         spawn::off_thread(move || all.into_iter().map(measure).collect()).await
     }

@@ -203,6 +203,12 @@ impl Resources {
         let _ = self.gathered.set(gathered);
     }
 
+    /// Of a run's output so far, which is in no file of its folder.
+    pub(super) fn gathered_bytes(&self) -> u64 {
+        let streams = self.gathered.get().into_iter().flat_map(|it| &it.streams);
+        streams.map(|spool| spool.borrow().size()).sum()
+    }
+
     /// Its three streams.
     pub(super) fn connect_gathered(
         &self,

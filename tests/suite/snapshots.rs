@@ -2,7 +2,12 @@
 
 use std::fs;
 
-use crate::{api::NONE, harness::*, server::*};
+use crate::{
+    api::NONE,
+    calls::{job, printed},
+    harness::*,
+    server::*,
+};
 
 /// Everything about the files below `/t` that an image has to keep.
 const SURVEY: &str = "cd /t; find . | sort | xargs stat -c '%N %F %a %u:%g %Y'; find . -type f | sort | xargs md5sum; stat -c %h new/one";
@@ -140,6 +145,32 @@ fn a_saved_image_is_the_same_to_sortie_and_to_podman() {
         .finish()
         .fails(125, "there is no image");
     assert!(fs::metadata(rig.path("saved.tar")).unwrap().len() > 0);
+}
+
+#[test]
+fn a_commit_shows_one_moment_of_a_busy_container() {
+    let rig = Rig::new();
+    rig.import_base();
+    let server = rig.serve(&[]);
+    // A copy that is not frozen finds the token twice, or never, since `m` takes a while.
+    let script = "mkdir /a /m /z; cd /m; seq 500 | xargs touch; touch /a/token /ready
+        while mv /a/token /z && mv /z/token /a; do :; done";
+    server.launch("busy", job(script, json!({"image": "base"})));
+    exec(&rig, "busy", "until [ -e /ready ]; do sleep 0.02; done");
+    for _ in 0..8 {
+        server
+            .on("POST", "busy/commit", json!({"name": "moment"}))
+            .is(200);
+        let tokens = server.run(job(
+            "find /a /z -name token | wc -l",
+            json!({"image": "moment"}),
+        ));
+        assert_eq!(printed(&tokens), "1\n");
+    }
+    assert_has(
+        &server.status("busy"),
+        json!({"state": "running", "paused": false}),
+    );
 }
 
 #[test]

@@ -299,6 +299,16 @@ fn answers_that_nobody_reads_are_not_in_memory() {
 }
 
 #[test]
+fn a_run_whose_output_would_fill_the_disk_is_ended() {
+    let rig = Rig::new();
+    rig.tmpfs(&rig.dir, "size=16m");
+    let server = rig.serve(&[]);
+    let status = server.run(sh("while yes | head -c 200000; do sleep 0.01; done"));
+    assert_eq!(status["outcome"], "disk_exceeded");
+    printed(&server.run(sh("true")));
+}
+
+#[test]
 fn a_bad_request_is_refused_with_the_name_of_its_field() {
     let rig = Rig::new();
     let server = rig.serve(&[]);
