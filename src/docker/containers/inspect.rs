@@ -51,6 +51,12 @@ pub struct Seen {
 /// `given` on top of `defaults`, and so for the objects in both.
 fn over(mut defaults: Value, given: &Object) -> Value {
     for (name, value) in given {
+        // A client may spell a name in any case, and reads it back as Docker spells it.
+        let mut known = defaults.as_object().into_iter().flat_map(Object::keys);
+        let name = known
+            .find(|it| it.eq_ignore_ascii_case(name))
+            .unwrap_or(name)
+            .clone();
         match (&mut defaults[name], value) {
             (Value::Object(below), Value::Object(above)) => below.extend(
                 above
@@ -267,15 +273,22 @@ pub async fn inspect(call: Call, it: Held) -> Result {
         "Domainname": "", "User": "", "AttachStdin": false, "AttachStdout": false, "AttachStderr": false, "Tty": false,
         "OpenStdin": false, "StdinOnce": false, "Cmd": null, "Entrypoint": null, "Volumes": null, "WorkingDir": "", "OnBuild": null, "Labels": {},
     });
-    let host_config = json!({
+    let mut host_config = json!({
         "Binds": null, "LogConfig": {"Type": "json-file", "Config": {}}, "PortBindings": {}, "RestartPolicy": {"Name": "no", "MaximumRetryCount": 0},
         "AutoRemove": false, "VolumesFrom": null, "CapAdd": null, "CapDrop": null, "CgroupnsMode": "private", "ExtraHosts": null, "IpcMode": "private",
         "Links": null, "PidMode": "", "UTSMode": "", "Privileged": false, "PublishAllPorts": false, "ReadonlyRootfs": false, "ShmSize": 64 << 20,
         "Runtime": "sortie", "Isolation": "", "CpuShares": 0, "Memory": 0, "NanoCpus": 0, "CpuPeriod": 0, "CpuQuota": 0, "CpusetCpus": "",
         "MemoryReservation": 0, "MemorySwap": 0, "MemorySwappiness": null, "PidsLimit": null, "Ulimits": null,
     });
-    let mut shown = json!({
-        "Id": it.id, "Name": format!("/{}", definition.name), "Created": http::time(Some(definition.created)),
+    (
+        host_config["CpuRealtimePeriod"],
+        host_config["CpuRealtimeRuntime"],
+    ) = (0.into(), 0.into());
+    definition
+        .config
+        .get("Runtime")
+        .inspect(|&it| host_config["Runtime"] = it.clone());
+    let mut shown = json!({ "Id": it.id, "Name": format!("/{}", definition.name), "Created": http::time(Some(definition.created)),
         "Path": command.first(), "Args": command.get(1..), "State": seen.state(), "Image": definition.image,
         "ResolvConfPath": "", "HostnamePath": "", "HostsPath": "", "LogPath": "", "RestartCount": seen.state.progress.restarts,
         "Driver": "overlay2", "GraphDriver": {"Name": "overlay2", "Data": {}}, "Platform": "linux", "MountLabel": "", "ProcessLabel": "", "AppArmorProfile": "",
