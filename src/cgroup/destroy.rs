@@ -49,6 +49,11 @@ impl Cgroup {
         sent.await.map_err(|error| self.kill_failure(error))
     }
 
+    /// One round of SIGKILL, for every process but `spared`.
+    pub async fn kill_all_but(&self, spared: i32) -> io::Result<()> {
+        signal_new(&self.tracked()?, Signal::KILL, &mut [spared].into()).await
+    }
+
     /// Sends SIGKILL to every process, also in nested and frozen cgroups, and waits for none. On
     /// an empty cgroup it costs one read.
     pub async fn kill(&self) -> Result<(), Failure> {

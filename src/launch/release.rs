@@ -1,23 +1,17 @@
 //! Gives back what a container held, in reverse order. Each step may be repeated, and finds its
 //! work done if the container never got that far.
 
-use std::time::{Duration, Instant};
-
 use super::{Launcher, Observer, Resources, network::end_plugins};
 use crate::{
     image,
     output::Report,
     rootfs,
-    spawn::{self, InitStatus, Reach},
+    spawn::{self, Reach},
     spec::{Failure, Signal, Stage},
 };
 
 /// With fewer live containers, a network namespace is quick to tear down.
 const CROWD: usize = 128;
-/// On a busy host an init may have to wait for a processor. It is not waited for any longer than
-/// this, nor while the job uses more than this.
-const INIT_KILL_TIMEOUT: Duration = Duration::from_millis(200);
-const INIT_KILL_CPU_TIME: Duration = Duration::from_millis(10);
 
 async fn off_thread(
     work: impl FnOnce() -> Result<(), Failure> + Send + 'static,
@@ -41,30 +35,17 @@ impl Resources {
         sent.map_err(Stage::Destroying.cannot("send a signal"))
     }
 
-    /// Has its init kill and reap the job, so that it can still tell what that has used. False if
-    /// the init has not taken that on in time.
+    /// Kills the job and spares its init, which then reaps it and tells what it has used. False if
+    /// that cannot be done.
     pub async fn kill_through_init(&self) -> bool {
-        if !self.spec.has_init()
-            || !self.is_contained.get()
-            || self.signal(Signal::KILL, Reach::All).is_err()
-        {
-            return false;
+        let is_told = self.spec.has_init()
+            && self.is_contained.get()
+            && self.signal(Signal::KILL, Reach::All).is_ok();
+        // On a busy host the job would run on while the init waits for a processor.
+        if is_told && let Some((cgroup, running)) = self.cgroup().zip(self.running()) {
+            let _ = cgroup.kill_all_but(running.child().pid()).await;
         }
-        let cpu_time = async || self.cgroup()?.cpu_time().await;
-        let (began, before) = (Instant::now(), cpu_time().await);
-        loop {
-            tokio::time::sleep(Duration::from_millis(1)).await;
-            let status =
-                (self.exit_file_metadata()).map(|file| InitStatus::from_length(file.len()));
-            if matches!(status, Ok(InitStatus::Ended(_))) {
-                return true;
-            }
-            let has_run_on = (before.zip(cpu_time().await))
-                .is_some_and(|(before, now)| now > before + INIT_KILL_CPU_TIME);
-            if has_run_on || began.elapsed() > INIT_KILL_TIMEOUT {
-                return false;
-            }
-        }
+        is_told
     }
 
     /// Reaches the processes that the death of the first one does not.

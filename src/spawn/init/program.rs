@@ -108,14 +108,6 @@ unsafe extern "C" fn main(stack: *const usize) -> ! {
                     finish(code, has_children);
                 }
             }
-            (SIGKILL, TO_ALL) => {
-                // Tells the engine that the kill is under way. The command's own end may correct it.
-                if code.is_none() {
-                    call!(FTRUNCATE, STATUS_FD, STATUS_ENDED + SIGKILL as usize);
-                }
-                lingers = false;
-                call!(KILL, -1isize, SIGKILL);
-            }
             (signal @ 1.., reach) => {
                 lingers |= reach == TO_END_ALL;
                 let target = match reach {
