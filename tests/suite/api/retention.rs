@@ -27,6 +27,23 @@ fn the_oldest_results_go_first_and_kept_or_live_ones_never() {
 }
 
 #[test]
+fn a_removal_that_broke_off_is_finished_while_the_server_runs() {
+    needs!("chattr");
+    let rig = Rig::new();
+    rig.tmpfs(&rig.dir, "");
+    let server = rig.serve(&[]);
+    finish(&server, "a", sh("touch file"));
+    rig.shell("chattr +i dir/containers/a/sandbox/file").ok();
+    server
+        .on("DELETE", "a", NONE)
+        .fails(500, "internal", "cannot remove");
+    rig.shell("chattr -i dir/trash/*/sandbox/file").ok();
+    wait_until("the trash to go", || {
+        rig.shell("ls dir/trash").ok().is_empty()
+    });
+}
+
+#[test]
 fn an_id_that_is_used_again_counts_from_its_new_end() {
     let rig = Rig::new();
     let server = rig.serve(&["--retain-count", "2"]);
