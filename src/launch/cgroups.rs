@@ -43,9 +43,7 @@ impl Launcher {
         observer: &impl Observer,
     ) -> Result<Rc<Cgroup>, Failure> {
         let mut limits = std::mem::take(&mut resolved.limits);
-        // A bundle can set `memory.oom.group`, whose kill reaches all who share the victim's memory.
-        resolved.options.fork =
-            !limits.unified.is_empty() || it.ancestors().any(|it| it.spec.bundle.is_some());
+        resolved.options.fork = !limits.unified.is_empty() || it.is_in_bundle();
         let path = resolved
             .layout
             .bundle

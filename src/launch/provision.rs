@@ -113,7 +113,7 @@ impl Launcher {
                 .map_err(Stage::Provisioning.cannot("start a thread"))?,
         }?;
         self.check_watched_limits(spec)?;
-        let has_default_filter = spec.bundle.is_none() && spec.seccomp.is_none();
+        let has_default_filter = spec.has_default_filter();
         let options = Options {
             trees,
             user_namespace: layout.user_namespace.clone(),

@@ -146,6 +146,11 @@ impl Resources {
         std::iter::successors(self.parent.get(), |above| above.parent.get()).map(Rc::as_ref)
     }
 
+    /// A bundle can set `memory.oom.group`, whose kill reaches all who share the victim's memory.
+    pub fn is_in_bundle(&self) -> bool {
+        self.ancestors().any(|it| it.spec.bundle.is_some())
+    }
+
     /// The container whose network it uses.
     pub(super) fn top(&self) -> &Self {
         self.ancestors().last().unwrap_or(self)

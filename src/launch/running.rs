@@ -135,6 +135,7 @@ pub(super) fn enter(
     }
     options.joins = joins.map_err(Stage::Starting.cannot("open the container's namespaces"))?;
     // The container can see it before its exec, so it must share no memory with this process.
+    // Only a relay spares it the fork.
     options.fork = true;
     let mut blueprint = Blueprint {
         process,

@@ -4,7 +4,10 @@ use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 
 use rustix::io::{Errno, Result};
 
-use super::{Gate, init::contract::EXEC_STEP};
+use super::{
+    Gate,
+    init::contract::{EXEC_STEP, RESPAWNED},
+};
 
 /// A descriptor of the child: one that it was passed, or that one step leaves for a later one.
 #[derive(Clone, Copy)]
@@ -38,7 +41,6 @@ pub enum Report {
 }
 
 const UNMAPPED: u32 = EXEC_STEP - 1;
-const RESPAWNED: u32 = EXEC_STEP - 2;
 const AT: u32 = EXEC_STEP - 3;
 
 impl Report {

@@ -41,6 +41,9 @@ pub struct Options {
     pub gates: Vec<Gate>,
     /// Use the gated mode even if nothing else calls for it.
     pub fork: bool,
+    /// A child that joins a PID namespace may use the fast mode all the same: it stays outside, and
+    /// executes the relay, whose child enters. The filter must allow a plain fork.
+    pub relay: bool,
     /// Copy the launcher's mount namespace and pivot in the copy, even if a minimal one would do.
     pub copy_mounts: bool,
     /// A Unix socket that gets the master of the blueprint's terminal.

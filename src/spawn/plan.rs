@@ -17,11 +17,17 @@ use super::{
     context::{Context, Report, Slot},
     descriptors::Table,
     id_maps::IdMaps,
-    init::contract::{REPORT_FD, STATUS_FD},
+    init::{
+        self,
+        contract::{REPORT_FD, RESUME_FD, STATUS_FD},
+    },
     steps::{self, namespaces::Namespaces},
     threads::Inheritance,
 };
-use crate::spec::{Failure, Stage, blueprint::Blueprint};
+use crate::spec::{
+    Failure, Stage,
+    blueprint::{Blueprint, Process},
+};
 
 type Run = dyn Fn(&mut Context) -> rustix::io::Result<()> + Send + Sync;
 
@@ -82,6 +88,36 @@ pub struct Plan {
     pub(super) pipes: Pipes,
     /// Which of descriptors 0, 1 and 2 are to be `/dev/null`.
     pub(super) null_streams: [bool; 3],
+    /// See [`Options::relay`].
+    pub(super) is_relayed: bool,
+}
+
+/// How a child comes to be the command.
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Fast,
+    Relayed,
+    Gated,
+}
+
+impl Mode {
+    fn of(process: &Process, options: &Options, namespaces: &Namespaces) -> Self {
+        let waits = !options.gates.is_empty() || options.hold.is_some();
+        // The relay passes on three streams, and neither a terminal nor a tie to the parent.
+        let is_plain = options.preserved.is_empty()
+            && options.init.is_none()
+            && !options.die_with_parent
+            && process.terminal.is_none();
+        // A host may forbid programs in memory, and still run containers that have no init.
+        if options.relay && namespaces.suit_a_relay() && is_plain && !waits && init::relay().is_ok()
+        {
+            Self::Relayed
+        } else if namespaces.need_a_fork() || options.fork || waits {
+            Self::Gated
+        } else {
+            Self::Fast
+        }
+    }
 }
 
 pub(super) type Compiled<T = ()> = Result<T, Failure>;
@@ -99,9 +135,8 @@ pub(super) fn cannot<E: Into<io::Error>>(what: &str) -> impl FnOnce(E) -> Failur
 impl Plan {
     pub fn compile(blueprint: &Blueprint, options: &Options) -> Compiled<Self> {
         let namespaces = Namespaces::of(blueprint, options);
-        let gated = namespaces.need_a_fork() || options.fork || !options.gates.is_empty();
-        let mut plan = Self::begin(options, gated || options.hold.is_some())?;
         let process = &blueprint.process;
+        let mut plan = Self::begin(options, Mode::of(process, options, &namespaces))?;
         let passed = steps::Passed::pass(&mut plan, blueprint, options, &namespaces)?;
 
         let inheritance = &mut plan.start.inheritance;
@@ -122,7 +157,7 @@ impl Plan {
     /// [exposes](Options::expose) that, and exits. Such a namespace serves as [`Options::base`].
     pub fn base(blueprint: &Blueprint, options: &Options) -> Compiled<Self> {
         let namespaces = Namespaces::of(blueprint, options);
-        let mut plan = Self::begin(options, false)?;
+        let mut plan = Self::begin(options, Mode::Fast)?;
         let passed = steps::Passed::pass(&mut plan, blueprint, options, &namespaces)?;
         steps::process::clear_umask(&mut plan);
         steps::root::make_base(&mut plan, blueprint, options, &passed)?;
@@ -144,7 +179,12 @@ impl Plan {
         environment: &[impl AsRef<OsStr>],
         options: &Options,
     ) -> Compiled<Self> {
-        let mut plan = Self::begin(options, options.fork)?;
+        let mode = if options.fork {
+            Mode::Gated
+        } else {
+            Mode::Fast
+        };
+        let mut plan = Self::begin(options, mode)?;
         if let Some(directory) = options.directory.as_ref().map(text).transpose()? {
             plan.step("enter a directory", move |_| {
                 super::raw::allowing(rustix::io::Errno::NOENT, rustix::process::chdir(&directory))
@@ -157,9 +197,9 @@ impl Plan {
         Ok(plan)
     }
 
-    fn begin(options: &Options, gated: bool) -> Compiled<Self> {
+    fn begin(options: &Options, mode: Mode) -> Compiled<Self> {
         let mut plan = Self::default();
-        plan.start.gated = gated;
+        (plan.start.gated, plan.is_relayed) = (mode == Mode::Gated, mode == Mode::Relayed);
         plan.start.placement = options.placement.clone();
         let table = &mut plan.start.table;
         for (stream, null) in options.stdio.iter().zip(&mut plan.null_streams) {
@@ -172,7 +212,7 @@ impl Plan {
         table.inherit_all_so_far();
         let pipe = || pipe_with(PipeFlags::CLOEXEC).map_err(cannot("create a pipe"));
         // Otherwise the child's memory is its parent's, and a failure is left there.
-        if gated || options.init.is_some() || options.die_with_parent {
+        if mode != Mode::Fast || options.init.is_some() || options.die_with_parent {
             let (reader, writer) = pipe()?;
             plan.pipes.report = Some(reader);
             table.push_report(writer);
@@ -185,10 +225,14 @@ impl Plan {
             }
             table.inherit_all_so_far();
         }
-        if gated {
+        if mode != Mode::Fast {
             let (reader, writer) = pipe()?;
             plan.pipes.resume = Some(writer);
             table.push_resume(reader);
+        }
+        if mode == Mode::Relayed {
+            const { assert!(RESUME_FD == REPORT_FD + 1) };
+            table.inherit_all_so_far();
         }
         Ok(plan)
     }

@@ -7,7 +7,7 @@ use super::{
     child::{kill_and_reap, open_pidfd},
     clone::{CGROUP_STEP, TABLE_STEP},
     context::Report,
-    init::contract::EXEC_STEP,
+    init::contract::{EXEC_STEP, RELAY_STEP},
     plan::{Kind, Script, cannot},
     spawner,
 };
@@ -139,6 +139,7 @@ impl Starting {
     fn explain(&self, step: u32, errno: i32) -> Failure {
         let (what, kind) = match step {
             EXEC_STEP => return exec_failure(&self.script.command, errno),
+            RELAY_STEP => (CREATE, Kind::Create),
             CGROUP_STEP => ("join the cgroup", Kind::Other),
             TABLE_STEP => ("pass descriptors to the child", Kind::Other),
             _ => (self.script.steps.get(step as usize))

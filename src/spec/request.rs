@@ -113,6 +113,10 @@ impl Spec {
     pub const DEFAULT_STOP_GRACE: Duration = Duration::from_secs(10);
     pub const UNCONFINED: &str = "unconfined";
 
+    pub fn has_default_filter(&self) -> bool {
+        self.bundle.is_none() && self.seccomp.is_none()
+    }
+
     /// The first field but `id` in which they differ as they are stored, where `64m` and
     /// `67108864` are the same.
     pub fn first_difference(&self, other: &Self) -> Option<String> {

@@ -32,7 +32,7 @@ fn a_command_has_the_containers_namespaces_limits_and_restrictions() {
     let mut server = rig.serve(&["--engines", "1"]);
     // Its cgroup namespace is another that shows the same.
     let look = "for n in /proc/self/ns/[!c]*; do readlink $n; done; cat /proc/self/cgroup; id; pwd; \
-        grep -E '^(Cap|Seccomp:|NoNew|Umask)' /proc/self/status; ulimit -n; echo $A; ls /proc/self/fd /";
+        grep -E '^(Cap|Seccomp:|NoNew|Umask|SigBlk)' /proc/self/status; ulimit -n; echo $A; ls /proc/self/fd /";
     let specs = [
         json!({"user": "1000:1000", "cwd": "/tmp"}),
         json!({"userns": {"uid_map": [{"container": 0, "host": 100000, "size": 65536}]}}),
@@ -149,6 +149,21 @@ fn a_command_has_its_own_streams_settings_and_exit_code() {
         (server.status("job")["state"].as_str(), &*server.log("job")),
         (Some("running"), "")
     );
+}
+
+#[test]
+fn a_command_leads_a_session_and_is_bound_by_the_filter_and_the_limit_on_processes() {
+    let rig = Rig::new();
+    let _server = serve_one(&rig, json!({"limits": {"pids": 4}}));
+    let script = "read pid _ _ parent group session _ < /proc/$$/stat; \
+        echo $parent $((group - pid)) $((session - pid))";
+    assert_eq!(exec(&rig, &["job", "sh", "-c", script]).ok(), "0 0 0\n");
+    exec(&rig, &["job", "unshare", "-U", "true"]).fails(1, "not permitted");
+    // The init is not counted. This leaves room for one process, and an exec takes two.
+    for _ in 0..2 {
+        exec(&rig, &["-d", "job", "sleep", "600"]).ok();
+    }
+    exec(&rig, &["job", "true"]).fails(125, "cannot create the process");
 }
 
 #[test]

@@ -56,6 +56,7 @@ impl Command {
 
 /// It must not be cancelled: a PID namespace cannot end while a process in it is unreaped.
 pub async fn start(target: Target, spec: &ExecSpec) -> Result<(Command, Streams), Failure> {
+    let has_default_filter = target.spec.has_default_filter();
     let (exec, root) = (
         spec.clone(),
         format!("/proc/{}/root", target.running.child().pid()),
@@ -66,8 +67,11 @@ pub async fn start(target: Target, spec: &ExecSpec) -> Result<(Command, Streams)
     let mut process = described
         .await
         .map_err(Stage::Starting.cannot("start a thread"))??;
+    let may_share_memory = rustix::process::geteuid().is_root() && !target.resources.is_in_bundle();
     let mut options = Options {
         placement: target.cgroup.placement()?,
+        relay: may_share_memory && has_default_filter,
+        inherit_filter: has_default_filter,
         ..Options::default()
     };
     let run = async |process, options| {

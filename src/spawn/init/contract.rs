@@ -4,14 +4,25 @@
 //! environment starts with its own settings: the command's rlimits as decimal numbers in threes;
 //! a seccomp filter for the command alone, as its flags and instructions, or nothing; the paths to
 //! try for the command; and an empty string. The rest belongs to the command.
+//!
+//! Under the name [`RELAY`] it only starts the command, as a child of the engine, and exits.
+
+/// Its first letter tells it from the init's name.
+pub const RELAY: &str = "relay";
 
 /// Takes [`EXEC_STEP`] and an errno if the command cannot be executed; closed once it was.
 pub const REPORT_FD: usize = 3;
 /// A file whose *length* is the init's status, since that needs no free block on the disk. Its
 /// content, if there is room for that, is the init's own `rusage` and then that of its children.
 pub const STATUS_FD: usize = 4;
+/// For a relay. Its child waits for a byte from here, which says that the engine knows of it.
+pub const RESUME_FD: usize = 4;
 /// In a report, in place of a step's index.
 pub const EXEC_STEP: u32 = u32::MAX;
+/// Likewise, with the pid of the process that goes on.
+pub const RESPAWNED: u32 = EXEC_STEP - 2;
+/// Likewise, with the errno for which a relay has no child.
+pub const RELAY_STEP: u32 = EXEC_STEP - 12;
 
 /// The command is about to be started.
 pub const STATUS_STARTED: usize = 1;

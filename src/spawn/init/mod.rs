@@ -26,6 +26,18 @@ pub(super) fn program() -> io::Result<Arc<OwnedFd>> {
     Ok(SEALED.get_or_init(|| sealed.into()).clone())
 }
 
+/// The same program, which its user may run but not read. The kernel then lets no capability in a
+/// container's user namespace trace it, so its reports can be believed.
+pub(super) fn relay() -> io::Result<Arc<OwnedFd>> {
+    static SEALED: OnceLock<Arc<OwnedFd>> = OnceLock::new();
+    if let Some(sealed) = SEALED.get() {
+        return Ok(sealed.clone());
+    }
+    let sealed = super::sealed::copy_of("sortie-relay", PROGRAM)?;
+    rustix::fs::fchmod(&sealed, rustix::fs::Mode::from_raw_mode(0o111))?;
+    Ok(SEALED.get_or_init(|| sealed.into()).clone())
+}
+
 /// Whom an init passes a signal on to.
 #[derive(Clone, Copy, PartialEq)]
 #[repr(usize)]

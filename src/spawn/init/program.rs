@@ -14,6 +14,7 @@ use contract::*;
 use core::mem::MaybeUninit;
 use x86_64::exit;
 
+const READ: usize = 0;
 const WRITE: usize = 1;
 const CLOSE: usize = 3;
 const SIGPROCMASK: usize = 14;
@@ -28,6 +29,7 @@ const FCNTL: usize = 72;
 const FTRUNCATE: usize = 77;
 const GETRUSAGE: usize = 98;
 const SETPGID: usize = 109;
+const SETSID: usize = 112;
 const SIGTIMEDWAIT: usize = 128;
 const PRCTL: usize = 157;
 
@@ -40,6 +42,7 @@ const SIGKILL: isize = 9;
 const SIGTERM: isize = 15;
 const SIGCHLD: isize = 17;
 const CLONE_VM_VFORK: usize = 0x4100;
+const CLONE_PARENT: usize = 0x8000;
 const F_SETFD: usize = 2;
 const SI_QUEUE: usize = -1i32 as u32 as usize;
 const PR_SET_DUMPABLE: usize = 4;
@@ -81,6 +84,15 @@ unsafe extern "C" fn main(stack: *const usize) -> ! {
     // Keeps the job away from the exit status file.
     call!(PRCTL, PR_SET_DUMPABLE, 0);
     call!(PRCTL, PR_SET_NAME, name);
+    let launch = Launch {
+        arguments: arguments.cast(),
+        settings: settings.cast(),
+        errno: 0,
+    };
+    // SAFETY: it is a C string.
+    if unsafe { *(name as *const u8) } == const { RELAY.as_bytes()[0] } {
+        relay(&launch);
+    }
     call!(FTRUNCATE, STATUS_FD, STATUS_STARTED);
     if count < 2 {
         call!(CLOSE, REPORT_FD);
@@ -90,11 +102,7 @@ unsafe extern "C" fn main(stack: *const usize) -> ! {
         call!(FTRUNCATE, STATUS_FD, STATUS_ENDED);
         exit(0);
     }
-    let command = start(Launch {
-        arguments: arguments.cast(),
-        settings: settings.cast(),
-        errno: 0,
-    });
+    let command = start(launch);
     // So that the other end of a stream sees it closed when the command closes it.
     for fd in 0..=REPORT_FD {
         call!(CLOSE, fd);
@@ -150,10 +158,32 @@ fn start(mut launch: Launch) -> isize {
     if errno != 0 {
         // The report gets this process killed, so the status comes first.
         call!(FTRUNCATE, STATUS_FD, STATUS_NOT_EXECUTED + errno);
-        call!(WRITE, REPORT_FD, [EXEC_STEP, errno as u32].as_ptr(), 8);
+        report(EXEC_STEP, errno);
         exit(126);
     }
     pid
+}
+
+fn report(step: u32, value: usize) {
+    call!(WRITE, REPORT_FD, [step, value as u32].as_ptr(), 8);
+}
+
+/// Only a child enters the PID namespace that this process has joined.
+fn relay(launch: &Launch) -> ! {
+    call!(FCNTL, REPORT_FD, F_SETFD, 1);
+    call!(FCNTL, RESUME_FD, F_SETFD, 1);
+    match call!(CLONE, CLONE_PARENT | SIGCHLD as usize) {
+        0 if call!(READ, RESUME_FD, &mut 0u8 as *mut u8, 1) != 1 => {}
+        0 => {
+            call!(SETSID, 0);
+            call!(SIGPROCMASK, SIG_SETMASK, &0u64 as *const u64, 0, 8);
+            // SAFETY: the settings are laid out as the contract says.
+            report(EXEC_STEP, unsafe { execute(launch) });
+        }
+        pid @ 1.. => report(RESPAWNED, pid as usize),
+        errno => report(RELAY_STEP, -errno as usize),
+    }
+    exit(126)
 }
 
 unsafe extern "C" fn child(launch: usize) -> ! {

@@ -18,7 +18,7 @@ use crate::{
     spawn::{
         Gate, Options, Plan,
         context::{Report, Slot, await_byte},
-        init::contract::{EXEC_STEP, search},
+        init::contract::{EXEC_STEP, RELAY, search},
         plan::{Compiled, text},
         raw::{self, address},
     },
@@ -182,7 +182,12 @@ fn execute_init(
         .chain(paths)
         .chain([text("")]);
     let environment = Strings::new(settings.chain(process.env.iter().map(text)))?;
-    let name = [text("sortie-init")].into_iter();
+    let name = [text(if plan.is_relayed {
+        RELAY
+    } else {
+        "sortie-init"
+    })]
+    .into_iter();
     let arguments = Strings::new(name.chain(process.args.iter().map(text)))?;
     plan.script.command = program.to_string_lossy().into();
     plan.step("execute the init", move |context| {

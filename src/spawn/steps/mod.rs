@@ -37,6 +37,7 @@ pub struct Passed {
     user_namespace: Option<Slot>,
     /// The empty mount namespace to start from, or the one that has the base.
     template: Option<Slot>,
+    /// Or the relay.
     init: Option<Slot>,
     terminal_socket: Option<Slot>,
     listener_socket: Option<Slot>,
@@ -53,7 +54,10 @@ impl Passed {
         options: &Options,
         namespaces: &Namespaces,
     ) -> Compiled<Self> {
-        let init = options.init.as_ref().map(|_| init::program());
+        let init = match plan.is_relayed {
+            true => Some(init::relay()),
+            false => options.init.as_ref().map(|_| init::program()),
+        };
         let init = (init.transpose()).map_err(cannot("load the init; see vm.memfd_noexec"))?;
         let template =
             (options.base.as_ref()).or_else(|| root::template_for(blueprint, options, namespaces));

@@ -79,6 +79,13 @@ impl Namespaces {
             || (self.is_own(Namespace::User) && self.joined != 0)
     }
 
+    /// Whether a further child is needed for the PID namespace alone.
+    pub fn suit_a_relay(&self) -> bool {
+        self.is_joined(Namespace::Pid)
+            && !self.is_own(Namespace::Time)
+            && !self.is_new(Namespace::User)
+    }
+
     pub fn need_a_fork(&self) -> bool {
         self.need_a_respawn() || self.is_own(Namespace::User)
     }
@@ -137,7 +144,7 @@ pub fn enter(
     if namespaces.is_new(Namespace::Time) && !blueprint.time_offsets.is_empty() {
         set_time_offsets(plan, &blueprint.time_offsets);
     }
-    if respawn {
+    if respawn && !plan.is_relayed {
         plan.step("create a process in the namespaces", hand_over);
         plan.mark(Kind::Create);
     }

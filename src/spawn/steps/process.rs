@@ -183,7 +183,7 @@ pub fn restrict(
         umask(mask);
         Ok(())
     });
-    if options.init.is_none() {
+    if passed.init.is_none() {
         for &limit in &process.rlimits {
             let pair = [limit.soft, limit.hard];
             plan.step(describe(limit), move |_| {
