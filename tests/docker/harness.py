@@ -19,7 +19,8 @@ COUNT = int(sys.argv[1])
 IMAGE = os.environ["BOX"]
 JOB = "payload listen 0.0.0.0:80 sleep 600 & read code; exit $code"
 
-client = docker.from_env(max_pool_size=COUNT)
+# One for each task: a client closes its oldest pools even while another thread is about to use them.
+clients = [docker.DockerClient(os.environ["DOCKER_HOST"], version="auto", num_pools=2) for _ in range(COUNT)]
 together = threading.Barrier(COUNT, timeout=120)
 # Odd while a fault is under way.
 faults = 0
@@ -52,7 +53,7 @@ def archive(name, text):
     return packed.getvalue()
 
 
-def create(name):
+def create(client, name):
     try:
         return client.containers.create(
             IMAGE,
@@ -84,17 +85,17 @@ def fetch(container, path):
         return tar.extractfile(os.path.basename(path)).read().decode()
 
 
-def port_of(name):
+def port_of(client, name):
     return int(client.containers.get(name).ports["80/tcp"][0]["HostPort"])
 
 
 def task(number, faulty):
-    name, patch = f"task-{number}", f"patch {number}\n"
-    container = step(lambda: create(name))
+    client, name, patch = clients[number], f"task-{number}", f"patch {number}\n"
+    container = step(lambda: create(client, name))
     if faulty and number == COUNT // 2:
         fault("kill the front")
     step(container.start)
-    port = step(lambda: port_of(name))
+    port = step(lambda: port_of(client, name))
     step(lambda: container.put_archive("/work", archive("patch", patch)))
     expect(container, "cat /work/patch", 0, patch.encode())
     if faulty and number == COUNT // 2:
@@ -105,7 +106,7 @@ def task(number, faulty):
 
     together.wait()
     assert step(lambda: client.containers.get(name).id) == container.id
-    assert port_of(name) == port
+    assert port_of(client, name) == port
     with socket.create_connection(("127.0.0.1", port)) as connection:
         assert connection.recv(10) == b"hello\n"
     expect(container, f"payload connect task-{(number + 1) % COUNT}:80", 0, b"hello\n")
@@ -137,6 +138,7 @@ def run_task(number, faulty):
         raise
 
 
+client = docker.from_env()
 client.images.pull(IMAGE)
 network = client.networks.create("tasks")
 for faulty in [False, True]:
