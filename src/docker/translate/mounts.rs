@@ -246,11 +246,9 @@ mod tests {
             }
         }
         assert!(short_form("data:/a:ro,z").unwrap().point.read_only);
-        assert!(
-            short_form("/a:/b:rshared")
-                .unwrap_err()
-                .message
-                .contains("rshared")
-        );
+        let shared = short_form("/a:/b:rshared").unwrap().point;
+        assert_eq!(shared.propagation, Some(Propagation::Rshared));
+        let refusal = short_form("/a:/b:sometimes").unwrap_err();
+        assert!(refusal.message.contains("sometimes"));
     }
 }
