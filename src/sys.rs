@@ -5,6 +5,7 @@ pub mod clock;
 pub mod mount;
 pub mod net;
 pub mod quota;
+pub mod spread;
 
 /// How many this process may run on. The standard library would read cgroup files beside the ring.
 pub fn processors() -> usize {

@@ -129,7 +129,9 @@ impl Pool {
         let fits = |base: &Base| prepared && base.template.shares_base_with(layout);
         let base = idle.iter().rposition(fits).map(|index| idle.remove(index));
         let count = idle.len() + self.0.lent.borrow().len() + self.0.under_way.get();
+        // A base that has come back unchanged is likely to do so again.
         if prepared
+            && !base.as_ref().is_some_and(|base| base.is_used)
             && !idle.iter().any(fits)
             && count < self.0.capacity
             && self.0.under_way.get() < MAX_UNDER_WAY
@@ -164,13 +166,18 @@ impl Pool {
             _ if lease.is_filled => Ok(()),
             (Some(scratch), Some(_)) => scratch.refill(&self.path(lease.number)),
             (Some(scratch), None) => {
-                let made = fs::DirBuilder::new()
-                    .recursive(true)
-                    .mode(0o700)
-                    .create(&self.0.folder);
-                made.map_err(|error| failure(format!("cannot create {:?}", self.0.folder), error))?;
+                self.make_folder().map_err(|error| {
+                    failure(format!("cannot create {:?}", self.0.folder), error)
+                })?;
                 scratch.make(&self.path(lease.number))
             }
+        }
+    }
+
+    fn make_folder(&self) -> io::Result<()> {
+        match fs::DirBuilder::new().mode(0o700).create(&self.0.folder) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            made => made.map(|()| crate::sys::spread::spread_subdirectories(&self.0.folder)),
         }
     }
 
@@ -204,10 +211,8 @@ impl Pool {
             .map_err(io::Error::other)?;
         if template.scratch.is_none() {
             // Its containers keep their FIFOs there.
-            fs::DirBuilder::new()
-                .recursive(true)
-                .mode(0o700)
-                .create(self.path(number))?;
+            self.make_folder()
+                .and_then(|()| fs::create_dir(self.path(number)))?;
         }
         let (ours, theirs) = UnixStream::pair()?;
         let root = &template.blueprint.base.root;

@@ -117,10 +117,18 @@ pub fn isolate(
         blueprint.masked_paths.push(CGROUPS.into());
     } else if cgroup2 || (launcher.is_root() && is_limited(request)) {
         // Runtimes size their heaps and pools by it. On v1 it takes a mount for each hierarchy.
-        let kind = if cgroup2 { "cgroup2" } else { "cgroup" };
+        let (kind, shown): (_, &[_]) = match cgroup2 {
+            true => ("cgroup2", &[]),
+            false => (
+                "cgroup",
+                &[
+                    "blkio", "cpu", "cpuacct", "cpuset", "hugetlb", "memory", "pids",
+                ],
+            ),
+        };
         blueprint
             .mounts
-            .push(filesystem(kind, CGROUPS, INERT | READ_ONLY, &[]));
+            .push(filesystem(kind, CGROUPS, INERT | READ_ONLY, shown));
     }
     Ok(())
 }

@@ -51,14 +51,12 @@ impl Folders {
         if let Some(folder) = self.idle.borrow_mut().pop() {
             return Ok(folder);
         }
-        let folder = self
-            .home
-            .join(RUNS)
-            .join(format!("{:x}", self.next.replace(self.next.get() + 1)));
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o755)
-            .create(&folder)?;
+        let runs = self.home.join(RUNS);
+        if DirBuilder::new().mode(0o755).create(&runs).is_ok() {
+            crate::sys::spread::spread_subdirectories(&runs);
+        }
+        let folder = runs.join(format!("{:x}", self.next.replace(self.next.get() + 1)));
+        DirBuilder::new().mode(0o755).create(&folder)?;
         Ok(folder)
     }
 

@@ -25,9 +25,7 @@ use crate::{
     },
     spec::{
         Failure, Stage,
-        blueprint::{
-            Attributes, Blueprint, COPY_UP, Mount, Namespace, Propagation, PropagationKind, Source,
-        },
+        blueprint::{Attributes, Blueprint, COPY_UP, Mount, Propagation, PropagationKind, Source},
         bundle::mounts::is_cgroup,
     },
 };

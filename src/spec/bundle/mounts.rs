@@ -325,7 +325,15 @@ impl CgroupView {
                     true => like(top.clone(), alone(Path::new(CGROUP_HOME))),
                     false => like(top.clone(), filesystem("tmpfs", &["mode=755"])),
                 });
-                for (name, path) in own {
+                // Options that name controllers pick among them.
+                let is_named = |name: &str| match &mount.source {
+                    Source::Filesystem { options, .. } => name
+                        .split(',')
+                        .any(|it| options.iter().any(|option| option == it)),
+                    _ => false,
+                };
+                let shows_all = !own.iter().any(|(name, _)| is_named(name));
+                for (name, path) in own.iter().filter(|(name, _)| shows_all || is_named(name)) {
                     let aliases = name.split(',').filter(|alias| alias != name && !borrows);
                     let names = aliases.chain([name.as_str()]);
                     all.extend(names.map(|name| like(top.join(name), bind(path))));
