@@ -1,7 +1,7 @@
 //! Keeps ext4 without a journal from slowing down where files come and go.
 //!
 //! To make an inode, it steps over every one in the block group that was deleted in the last
-//! seconds or minutes, and it keeps a directory's subdirectories in one group. That comes to a third
+//! seconds or minutes, and it keeps a directory's subdirectories in one group. That can be a third
 //! of a launch. Those of a directory that is marked as the top of a tree go all over the disk.
 
 use std::{fs, io, path::Path};
