@@ -74,14 +74,15 @@ const HOG: &str = "dd if=/dev/zero of=/dev/null bs=60M count=1";
 #[test]
 fn containers_stay_under_the_limits_of_whoever_started_sortie() {
     let rig = Rig::new();
-    limit_parent(&rig, 48 << 20);
-    let join = join_parent(&rig);
-    let script = format!("{join} exec sortie run --status-file status -- {HOG}");
+    // The kernel kills the largest process, and counts the 40 MiB of a debug build's mapped code.
+    limit_parent(&rig, 128 << 20);
+    let (join, hog) = (join_parent(&rig), HOG.replace("60M", "160M"));
+    let script = format!("{join} exec sortie run --status-file status -- {hog}");
     rig.shell(&script).exits(137);
     let status = serde_json::from_slice(&fs::read(rig.path("status")).unwrap()).unwrap();
     assert_has(
         &status,
-        json!({"oom": {"scope": "parent", "limit_bytes": 48 << 20}}),
+        json!({"oom": {"scope": "parent", "limit_bytes": 128 << 20}}),
     );
     // On v2 sortie moved into a leaf, and had to undo that for the cgroup to take a process again.
     rig.shell(&join).ok();
