@@ -32,7 +32,7 @@ pub enum Image {
     /// Add an OCI layout, a `docker save` archive or a tarball of a root
     #[command(after_help = "Examples:\n  sortie image import app.tar.gz app:1.4")]
     Import {
-        /// A tar archive, plain or with gzip or zstd; a directory; or - for stdin
+        /// A tar archive, plain or with gzip, zstd, xz or bzip2; a directory; or - for stdin
         file: PathBuf,
         /// The name to run it by
         name: String,

@@ -239,7 +239,11 @@ impl Placing {
         let (start, mut content) = archive::peek(content)?;
         let stem = Path::new(self.name.file_stem().unwrap_or_default());
         let named_tar = [&self.name, stem].iter().any(|name| {
-            (name.extension()).is_some_and(|end| end == "tar" || end == "tgz" || end == "tzst")
+            (name.extension()).is_some_and(|end| {
+                ["tar", "tgz", "tzst", "txz", "tbz2"]
+                    .iter()
+                    .any(|it| end == *it)
+            })
         });
         if archive::is_tar(&start) || named_tar {
             archive::unpack_tar(
@@ -257,7 +261,7 @@ impl Placing {
             archive::unpack_zip(source, tree(directory, budget)?)
         } else {
             Err(failure(
-                "it is not tar, zip, gzip or zstd (leave out extract)",
+                "it is not tar, zip, gzip, zstd, xz or bzip2 (leave out extract)",
             ))
         }
     }

@@ -324,8 +324,18 @@ fn compressed_parts_may_be_joined_and_padded_with_zeros_but_with_nothing_else() 
         gzip.write_all(bytes).and_then(|()| gzip.finish()).unwrap()
     };
     let zstd = |bytes: &[u8]| zstd::encode_all(bytes, 1).unwrap();
+    let xz = |bytes: &[u8]| liblzma::encode_all(bytes, 1).unwrap();
+    let bzip2 = |bytes: &[u8]| {
+        let mut bzip2 = bzip2::write::BzEncoder::new(Vec::new(), Default::default());
+        bzip2
+            .write_all(bytes)
+            .and_then(|()| bzip2.finish())
+            .unwrap()
+    };
     let plain = tar(&["a=1", "b=2"]);
-    for pack in [gzip, zstd] {
+    for pack in [gzip, zstd, xz, bzip2] {
+        let whole = pack(&plain);
+        assert!(Stack::of(&[]).push(&whole[..whole.len() / 2]).is_err());
         let packed = [pack(&plain[..700]), pack(&plain[700..]), vec![0; 10_000]].concat();
         let mut stack = Stack::of(&[]);
         stack.push(&packed).unwrap();
@@ -404,7 +414,7 @@ fn bad_archives_are_refused_with_the_reason() {
         (tar(&["a=>b"]), "hard link to the missing"),
         (tar(&["a/.wh...="]), "deletes nothing"),
         (b"<html>".to_vec(), "not a tar archive"),
-        (b"\xfd7zXZ\0".to_vec(), "xz compression"),
+        (b"\xfd7zXZ\0 and then no xz at all".to_vec(), "damaged"),
     ] {
         let message = Stack::of(&[]).push(&archive).unwrap_err().message;
         assert!(message.contains(reason), "{message}");
