@@ -14,7 +14,7 @@ use super::{
     steps, update,
 };
 use crate::{
-    lifecycle::{Event, Fact, Step, Stop},
+    lifecycle::{Event, Fact, Pause, Step, Stop},
     spawn::Reach,
     spec::{Failure, Id, Signal, Stage, Stats, Usage},
 };
@@ -83,7 +83,11 @@ impl Engine {
                     update::update(engine, it, &update).await
                 });
             }
-            Command::Pause { id } => return self.change(&id, update::pause),
+            Command::Pause { id } => {
+                return self.change(&id, async |engine, it| {
+                    update::pause(engine, it, Pause::ByClient).await
+                });
+            }
             Command::Resume { id } => return self.change(&id, update::resume),
             Command::Enter { id } => {
                 return self.change(&id, async |_, it| {

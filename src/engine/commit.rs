@@ -12,6 +12,7 @@ use crate::{
     cgroup::Controller,
     files::archive::IdMaps,
     image::{Base, Changes, Reference},
+    lifecycle::Pause,
     spec::{Failure, Stage},
 };
 
@@ -39,7 +40,7 @@ pub async fn commit(engine: &Engine, container: &Container, name: &str) -> Reply
         let can_freeze = engine.launcher.cgroups().has(Controller::Freezer);
         let freezes = can_freeze && container.require_thawed(Reason::WrongState).is_ok();
         if freezes {
-            update::pause(engine, container).await?;
+            update::pause(engine, container, Pause::ByEngine).await?;
         }
         let snapshot = images.snapshot(changes).await;
         if freezes {

@@ -173,6 +173,8 @@ stored! {
         grace: Option<Duration>,
         #[serde(skip_serializing_if = "std::ops::Not::not")]
         held: bool,
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        paused_by_engine: bool,
     }
     Process for blueprint::Process {
         args: Vec<String>,

@@ -10,7 +10,7 @@ use super::{
     container::{Container, now, unrecorded},
     driver,
     journal::{Recovered, Saved},
-    pods,
+    pods, steps,
     watch::{self, lost},
 };
 use crate::{
@@ -87,6 +87,12 @@ pub async fn recover(engine: &Engine, recovered: Recovered) -> Result<(), Failur
     for (container, found) in containers.iter().zip(found) {
         take_over(engine, container, &found).await;
         container.resume(engine, found);
+        if container.machine().intent().paused_by_engine
+            && let Err(failure) = steps::thaw(engine, container)
+        {
+            let warning = format!("{}: {}", container.id(), failure.message);
+            engine.warnings.borrow_mut().push(warning);
+        }
         if trust == Trust::Rebooted {
             let _ = container.save_anyhow(engine);
         }

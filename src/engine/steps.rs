@@ -135,7 +135,11 @@ async fn start(engine: &Engine, it: &Container, sandbox: Box<Sandbox>) -> Result
         it.observe(engine, Fact::Error(failure));
         it.observe(engine, Fact::OutputLost);
     }
-    Ok(Event::Started { pid })
+    let ago = it.resources().running().map(|it| it.age());
+    Ok(Event::Started {
+        pid,
+        ago: ago.unwrap_or_default(),
+    })
 }
 
 pub fn thaw(engine: &Engine, it: &Container) -> Result<(), Failure> {

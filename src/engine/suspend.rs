@@ -2,7 +2,7 @@
 
 use super::{Engine, container::now, update};
 use crate::{
-    lifecycle::{Event, Step},
+    lifecycle::{Event, Pause, Step},
     spawn::Reach,
     spec::{Id, Signal},
 };
@@ -23,7 +23,9 @@ impl Engine {
             return stop();
         }
         // Without a freezer, signals stop all that the job does not wake by itself.
-        let is_frozen = update::pause(self, &container).await.is_ok();
+        let is_frozen = update::pause(self, &container, Pause::ByEngine)
+            .await
+            .is_ok();
         let signal = |number| {
             Signal::from_number(number)
                 .filter(|_| !is_frozen)

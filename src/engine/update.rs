@@ -12,7 +12,7 @@ use super::{
     steps,
 };
 use crate::{
-    lifecycle::Event,
+    lifecycle::{Event, Pause},
     spec::{Failure, Limits, Spec, Update, resources::Resources},
 };
 
@@ -114,12 +114,13 @@ pub async fn update(
     engine.sync().await
 }
 
-pub async fn pause(engine: &Engine, container: &Container) -> Result<(), Refusal> {
+pub async fn pause(engine: &Engine, container: &Container, by: Pause) -> Result<(), Refusal> {
     let Some(cgroup) = container.resources().cgroup() else {
         return Err(Reason::Invalid.because("pausing needs a cgroup; see sortie doctor"));
     };
     let frozen = async {
-        (container.try_send(engine, Event::Pause)).map_err(|error| unwritable(engine, &error))?;
+        (container.try_send(engine, Event::Pause(by)))
+            .map_err(|error| unwritable(engine, &error))?;
         await_arrivals(container).await?;
         cgroup.freeze().await.map_err(failed)?;
         container.require_running().await

@@ -6,7 +6,7 @@ use std::{
     io::{self, Write},
     os::{fd::OwnedFd, unix::fs::MetadataExt},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use rustix::event::PollFlags;
@@ -33,6 +33,7 @@ pub struct Created(Running);
 pub struct Running {
     child: Child,
     extras: Option<Arc<Extras>>,
+    since: Instant,
 }
 
 impl Created {
@@ -76,7 +77,24 @@ impl Created {
 
 impl Running {
     pub fn new(child: Child, extras: Option<Arc<Extras>>) -> Self {
-        Self { child, extras }
+        Self {
+            child,
+            extras,
+            since: Instant::now(),
+        }
+    }
+
+    pub(super) fn executed_by(starting: Starting, extras: Option<Arc<Extras>>) -> Self {
+        Self {
+            since: starting.executed().unwrap_or_else(Instant::now),
+            child: starting.into_child(),
+            extras,
+        }
+    }
+
+    /// How long ago its command began, or it was found.
+    pub fn age(&self) -> Duration {
+        self.since.elapsed()
     }
 
     pub fn child(&self) -> &Child {

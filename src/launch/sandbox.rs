@@ -161,7 +161,7 @@ impl Sandbox {
                 starting.abandon().await;
             }
             if let (Some(Gate::Held) | None, ()) = (gate, passed?) {
-                return Ok(Running::new(starting.into_child(), extras));
+                return Ok(Running::executed_by(starting, extras));
             }
         }
     }

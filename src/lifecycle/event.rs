@@ -22,9 +22,10 @@ pub enum Event {
     /// The work of the present step has succeeded.
     Done,
     Failed(Failure),
-    /// In place of `Done` for [`Step::Spawn`].
+    /// In place of `Done` for [`Step::Spawn`]. The command began so long `ago`.
     Started {
         pid: i32,
+        ago: Duration,
     },
     /// In place of `Done` for [`Step::Measure`].
     Measured(Box<Measured>),
@@ -38,7 +39,7 @@ pub enum Event {
     Start,
     Stop(Stop),
     /// Its processes are about to be frozen.
-    Pause,
+    Pause(Pause),
     /// They are thawed, or could not be frozen.
     Resume,
     /// It was suspended with its launcher for so long, which does not count towards its time.
@@ -49,6 +50,15 @@ pub enum Event {
     Observed(Fact),
     /// The machine's deadline has come.
     Timer,
+}
+
+/// Who ends a pause.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pause {
+    /// A client, with a resume.
+    ByClient,
+    /// The engine itself, or the one that recovers it.
+    ByEngine,
 }
 
 #[derive(Clone, Debug)]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Action, Fact, Machine, Step, verdict};
+use super::{Action, Fact, Machine, Pause, Step, verdict};
 use crate::spec::{Limit, Spec};
 
 impl Machine {
@@ -37,9 +37,10 @@ impl Machine {
     }
 
     /// Recorded, so that whoever has to kill it knows to thaw it.
-    pub(super) fn set_paused(&mut self, paused: bool) {
-        if self.step() == Step::Run || self.status.paused && !paused {
-            self.status.paused = paused;
+    pub(super) fn set_paused(&mut self, pause: Option<Pause>) {
+        if self.step() == Step::Run || self.status.paused && pause.is_none() {
+            self.status.paused = pause.is_some();
+            self.intent.paused_by_engine = pause == Some(Pause::ByEngine);
             self.act(Action::Record);
         }
     }

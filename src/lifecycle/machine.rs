@@ -27,6 +27,8 @@ pub struct Intent {
     pub cause: Option<Cause>,
     /// It is not to be started until it is told to.
     pub held: bool,
+    /// No client will end its pause.
+    pub paused_by_engine: bool,
     /// Those of the stop, if it gave its own.
     pub signal: Option<Signal>,
     pub grace: Option<Duration>,
@@ -69,6 +71,7 @@ impl Machine {
             started: None,
             cause: None,
             held: false,
+            paused_by_engine: false,
             signal: None,
             grace: None,
         };
@@ -212,7 +215,7 @@ impl Machine {
             _ if self.step() == Step::Finished => {}
             Event::Done => self.done(now),
             Event::Failed(failure) => self.failed(failure, now),
-            Event::Started { pid } => self.started(pid, now),
+            Event::Started { pid, ago } => self.started(pid, ago, now),
             Event::Measured(measured) => self.measured(*measured, now),
             Event::Ended { end, ago } if self.step().has_process() => {
                 let wall = self.wall_time(now).saturating_sub(ago);
@@ -220,8 +223,8 @@ impl Machine {
             }
             Event::Ended { .. } => {}
             Event::Start => self.start(now),
-            Event::Pause => self.set_paused(true),
-            Event::Resume => self.set_paused(false),
+            Event::Pause(pause) => self.set_paused(Some(pause)),
+            Event::Resume => self.set_paused(None),
             Event::Suspended(time) => self.intent.started = self.intent.started.map(|at| at + time),
             Event::Updated(spec) => self.updated(spec),
             Event::Observed(fact) => self.observe(fact),
@@ -333,11 +336,18 @@ impl Machine {
             .or(self.intent.cause.map(Cause::outcome));
     }
 
-    pub(super) fn started(&mut self, pid: i32, now: Now) {
+    /// For a state that began before the machine heard of it. The times stay in order.
+    fn date(&mut self, state: State, at: Timestamp) {
+        let last = self.status.times.values().max();
+        let began = last.map_or(at, |&last| last.max(at));
+        self.status.times.entry(state).or_insert(began);
+    }
+
+    pub(super) fn started(&mut self, pid: i32, ago: Duration, now: Now) {
         if self.step() == Step::Spawn {
             self.status.pid = Some(pid);
-            self.intent.started = Some(now.clock);
-            self.status.times.entry(State::Running).or_insert(now.wall);
+            self.intent.started = Some(now.clock.saturating_sub(ago));
+            self.date(State::Running, now.wall.earlier_by(ago));
             let next = match self.intent.cause {
                 None => Step::Run,
                 Some(Cause::Stopped) if !self.is_aborted() => Step::Dismiss,
@@ -362,13 +372,7 @@ impl Machine {
             self.note_limit(Limit::Time);
         }
         if let Some(at) = at {
-            let began = self
-                .status
-                .times
-                .values()
-                .max()
-                .map_or(at, |&last| last.max(at));
-            self.status.times.entry(State::Destroying).or_insert(began);
+            self.date(State::Destroying, at);
         }
         self.status.paused = false;
         self.status.usage = matches!(end, End::Exit(_)).then(|| Usage {

@@ -14,7 +14,7 @@ mod step;
 mod tests;
 mod verdict;
 
-pub use event::{Action, Actions, End, Event, Fact, Measured, Now, Stop};
+pub use event::{Action, Actions, End, Event, Fact, Measured, Now, Pause, Stop};
 pub use machine::{Intent, Machine};
 pub use recovery::Found;
 pub use step::Step;

@@ -1,6 +1,6 @@
 //! How a machine goes on from a dead engine's record.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use super::{Action, Actions, End, Machine, Now, Step, verdict::Cause};
 use crate::spec::{Failure, Spec, State, Status, Timestamp};
@@ -46,7 +46,7 @@ impl Machine {
                 let failure = Failure::new(Step::Undo.stage(), "its process was not found");
                 self.give_up(Cause::Lost, failure, now);
             }
-            Found::Alive { pid } if step == Step::Spawn => self.started(pid, now),
+            Found::Alive { pid } if step == Step::Spawn => self.started(pid, Duration::ZERO, now),
             // Its deadlines run on from when they were set.
             Found::Alive { .. } => self.act(Action::Begin(step)),
             Found::Ended { end, at } => {

@@ -155,7 +155,10 @@ impl World {
         let Some(step) = self.work.take() else { return };
         let event = match step {
             Step::Spawn if self.process == Process::Unborn => Event::Failed(trouble()),
-            Step::Spawn => Event::Started { pid: 7 },
+            Step::Spawn => Event::Started {
+                pid: 7,
+                ago: Duration::ZERO,
+            },
             Step::Created | Step::Run => return,
             _ if fail => Event::Failed(trouble()),
             Step::Measure => Event::Measured(Box::default()),
@@ -243,7 +246,7 @@ impl World {
     fn make_trouble(&mut self) {
         match self.random.u8(..46) {
             40..42 => self.start(),
-            42 => self.send(Event::Pause),
+            42 => self.send(Event::Pause(super::Pause::ByClient)),
             43 => self.send(Event::Resume),
             44 => self.update(),
             45 => self.send(Event::Suspended(Duration::from_secs(1))),

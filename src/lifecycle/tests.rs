@@ -4,6 +4,10 @@ use super::{simulator::at, *};
 use crate::spec::{Exit, Id, Oom, OomScope, Outcome, Span, Spec, Status};
 
 const SECOND: Duration = Duration::from_secs(1);
+const STARTED: Event = Event::Started {
+    pid: 7,
+    ago: Duration::ZERO,
+};
 
 fn machine_in(step: Step, spec: Spec) -> Machine {
     let now = at(Duration::ZERO);
@@ -15,7 +19,7 @@ fn machine_in(step: Step, spec: Spec) -> Machine {
     while machine.step() < step {
         machine.handle(Event::Done, now);
         if machine.step() == Step::Spawn && step > Step::Spawn {
-            machine.handle(Event::Started { pid: 7 }, now);
+            machine.handle(STARTED, now);
         }
     }
     machine
@@ -107,6 +111,26 @@ fn a_time_limit_counts_neither_a_suspension_nor_the_time_until_an_end_is_seen() 
 }
 
 #[test]
+fn a_start_that_is_heard_of_late_is_dated_when_it_happened() {
+    let mut spec = Spec::default();
+    spec.limits.time = Some(Span(10 * SECOND));
+    let mut machine = machine_in(Step::Spawn, spec);
+    machine.handle(
+        Event::Started {
+            pid: 7,
+            ago: 2 * SECOND,
+        },
+        at(3 * SECOND),
+    );
+    assert_eq!(machine.wall_time(at(4 * SECOND)), 3 * SECOND);
+    assert_eq!(
+        machine.status.times[&crate::spec::State::Running],
+        at(SECOND).wall
+    );
+    assert_eq!(machine.deadline(), Some(11 * SECOND));
+}
+
+#[test]
 fn a_second_stop_shortens_the_grace_and_never_lengthens_it() {
     let mut machine = machine_in(Step::Run, Spec::default());
     for event in [
@@ -141,7 +165,7 @@ fn a_command_that_began_while_it_was_being_stopped_has_its_grace() {
     let mut machine = machine_in(Step::Spawn, Spec::default());
     let actions = machine.handle(stop(None), at(Duration::ZERO));
     assert_eq!(actions[..], [Action::Record, Action::WithdrawSpawn]);
-    for event in [Event::Started { pid: 7 }, Event::Done] {
+    for event in [STARTED, Event::Done] {
         machine.handle(event, at(SECOND / 2));
     }
     assert_eq!(machine.step(), Step::Terminate);
@@ -171,7 +195,7 @@ fn a_stopped_spawn_that_hangs_is_aborted_after_a_tenth_of_the_shortest_grace() {
             }
         }
         assert_eq!(clock, expected * SECOND, "{graces:?}");
-        machine.handle(Event::Started { pid: 7 }, at(clock));
+        machine.handle(STARTED, at(clock));
         assert_eq!(machine.step(), Step::Kill, "{graces:?}");
     }
 }

@@ -6,6 +6,7 @@ use std::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::SeqCst},
     },
+    time::Instant,
 };
 
 use rustix::{
@@ -108,6 +109,8 @@ pub struct Cloned {
     pub identity: Identity,
     /// What a child in the fast mode failed at.
     pub failure: Option<Report>,
+    /// When it got to its exec. On a busy host its parent hears of that much later.
+    pub executed: Option<Instant>,
 }
 
 struct ChildArguments<'a> {
@@ -117,6 +120,7 @@ struct ChildArguments<'a> {
     anchor: Option<RawFd>,
     scratch: &'a mut [RawFd],
     failure: &'a AtomicU64,
+    executed: Option<Instant>,
 }
 
 /// In the fast mode this returns when the child has executed or ended.
@@ -136,6 +140,7 @@ fn clone_onto(script: &Script, start: &Start, abort: &Abort, stack: &Stack) -> R
         anchor: (!start.gated).then(descriptors::anchor).flatten(),
         scratch: &mut scratch,
         failure: &failure,
+        executed: None,
     };
     // SAFETY: it is plain numbers.
     let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
@@ -165,11 +170,13 @@ fn clone_onto(script: &Script, start: &Start, abort: &Abort, stack: &Stack) -> R
     let _held = abort.lock();
     let pidfd = abort.0.pidfd.swap(-1, SeqCst);
     let identity = Identity::born_since(pid? as i32, earliest);
+    let executed = child.executed;
     let failure = failure.into_inner();
     Ok(Cloned {
         // SAFETY: the clone made it, and nobody else has it now.
         pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) },
         identity,
+        executed,
         failure: (failure != 0).then(|| Report::decode(failure)),
     })
 }
@@ -202,8 +209,12 @@ unsafe extern "C" fn entry(arguments: usize) -> ! {
         }
         let steps = &child.script.steps;
         for (index, step) in steps.iter().enumerate() {
+            let is_exec = index + 1 == steps.len();
+            if is_exec {
+                child.executed = Some(Instant::now());
+            }
             match (step.run)(&mut context) {
-                Err(errno) if index + 1 == steps.len() => break 'run (EXEC_STEP, errno),
+                Err(errno) if is_exec => break 'run (EXEC_STEP, errno),
                 Err(errno) => break 'run (index as u32, errno),
                 Ok(()) => {}
             }

@@ -1,6 +1,6 @@
 //! The parent's side of a child between its clone and its exec.
 
-use std::{io, os::fd::OwnedFd, sync::Arc};
+use std::{io, os::fd::OwnedFd, sync::Arc, time::Instant};
 
 use super::{
     Abort, Child, Gate, Plan,
@@ -23,7 +23,8 @@ pub struct Starting {
     early: Option<Report>,
     report: Option<Fd>,
     resume: Option<OwnedFd>,
-    at_gate: bool,
+    at_gate: Option<Gate>,
+    executed: Option<Instant>,
 }
 
 /// Runs a plan that has no gates, up to the exec.
@@ -49,13 +50,19 @@ impl Starting {
             early: cloned.failure,
             report: plan.pipes.report.map(Fd::from),
             resume: plan.pipes.resume,
-            at_gate: false,
+            at_gate: None,
+            executed: cloned.executed,
         })
     }
 
     /// It may be replaced by another before the first gate.
     pub fn child(&self) -> &Child {
         &self.child
+    }
+
+    /// When it began its exec, if it has shared its memory until then or waited just before that.
+    pub fn executed(&self) -> Option<Instant> {
+        self.executed
     }
 
     pub fn into_child(self) -> Child {
@@ -91,14 +98,15 @@ impl Starting {
     }
 
     async fn follow(&mut self) -> Result<Option<Gate>, Failure> {
-        if std::mem::take(&mut self.at_gate) {
+        if let Some(gate) = self.at_gate.take() {
+            self.executed = (gate == Gate::Ready).then(Instant::now);
             self.resume();
         }
         loop {
             match self.next().await.map_err(cannot("hear from the child"))? {
                 None => return Ok(None),
                 Some(Report::At(gate)) => {
-                    self.at_gate = gate != Gate::Held;
+                    self.at_gate = Some(gate).filter(|_| gate != Gate::Held);
                     return Ok(Some(gate));
                 }
                 Some(Report::Failed { step, errno }) => return Err(self.explain(step, errno)),

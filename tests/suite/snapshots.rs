@@ -1,6 +1,9 @@
 //! Steps in a live container: `commit`, `cp` and `exec`, and `image save` and `image tag`.
 
-use std::fs;
+use std::{
+    fs,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+};
 
 use crate::{
     api::NONE,
@@ -171,6 +174,25 @@ fn a_commit_shows_one_moment_of_a_busy_container() {
         &server.status("busy"),
         json!({"state": "running", "paused": false}),
     );
+}
+
+#[test]
+fn a_container_runs_on_if_its_engine_dies_during_a_commit() {
+    let rig = Rig::new();
+    rig.import_base();
+    let server = rig.serve(&["--engines", "1"]);
+    live(&server, "many", json!({"image": "base"}));
+    exec(&rig, "many", "mkdir /m; cd /m; seq 3000 | xargs touch");
+    let (api, is_killed) = (&server.api, AtomicBool::new(false));
+    let commit = || api.try_call("POST", "/v1/containers/many/commit", br#"{"name": "cut"}"#);
+    std::thread::scope(|scope| {
+        scope.spawn(|| while commit().is_ok_and(|it| it.code == 200) && !is_killed.load(SeqCst) {});
+        wait_until("the freeze", || api.status("many")["paused"] == true);
+        is_killed.store(true, SeqCst);
+        server.kill_engines();
+    });
+    wait_until("the thaw", || server.status("many")["paused"] == false);
+    assert_eq!(exec(&rig, "many", "echo awake"), "awake\n");
 }
 
 #[test]
