@@ -127,6 +127,24 @@ fn lines_without_an_id_are_resumed_by_their_spec() {
     assert_eq!((second.len(), &second[2]["id"]), (5, &first[1]["id"]));
     sweep("", "a");
     assert_eq!(shared.read("ran").unwrap(), "abacaa");
+    // That run got no further than its first line, and the results before it are stale.
+    sweep("--resume", "a\nb");
+    sweep("--resume", "a\nb");
+    assert_eq!(shared.read("ran").unwrap(), "abacaab");
+}
+
+#[test]
+fn braces_in_an_env_file_or_in_the_callers_variable_are_no_placeholder() {
+    let rig = Rig::new();
+    rig.write("env", "A={}\n");
+    let sweep = |flags: &str| {
+        let script = format!(
+            "echo x | B={{}} sortie batch --output --env-file env -e B {flags} -- sh -c 'echo $A $B $C $1' sh"
+        );
+        field(&rig.shell(&script).exits(0).json_lines(), "/stdout/text")
+    };
+    assert_eq!(sweep(""), json!(["{} {} x\n"]));
+    assert_eq!(sweep("-e C={}y"), json!(["{} {} xy\n"]));
 }
 
 #[test]

@@ -103,8 +103,9 @@ struct Options {
 
 impl Batch {
     pub fn run(self, global: &Global) -> Result<ExitCode> {
+        let typed = self.defaults.env().typed_names();
         self.options
-            .run(Template::new(self.defaults.assemble()?)?, global)
+            .run(Template::new(self.defaults.assemble()?, &typed)?, global)
     }
 }
 

@@ -8,7 +8,7 @@ use super::{
     input::Job,
     pins::Pins,
     report::{Report, Slot},
-    unnamed::Unnamed,
+    unnamed::{Epoch, Unnamed},
 };
 use crate::{
     cli::{Error, Result, sweep},
@@ -52,6 +52,8 @@ pub struct Running {
     stopping: bool,
     /// Read for the first line that is resumed without an id.
     unnamed: Option<Unnamed>,
+    /// A resume learns it from a record.
+    epoch: Option<Epoch>,
 }
 
 impl Running {
@@ -66,6 +68,7 @@ impl Running {
             closed: false,
             stopping: false,
             unnamed: None,
+            epoch: (!policy.resume).then(|| Epoch::at(Timestamp::now())),
         }
     }
 
@@ -117,10 +120,14 @@ impl Running {
                 return Ok(());
             }
         };
-        let id = match self.policy.resume && spec.id.is_none() {
-            true => self.earlier_id(&spec).await?.unwrap_or(id),
-            false => id,
+        let earlier = match self.policy.resume && spec.id.is_none() {
+            true => self.earlier_id(&spec).await?,
+            false => None,
         };
+        let id = earlier.unwrap_or_else(|| match self.epoch.filter(|_| spec.id.is_none()) {
+            Some(epoch) => epoch.mark(id),
+            None => id,
+        });
         let directory = &self.engines.setup.directory;
         let parent = spec.parent.as_ref().and_then(|id| self.live.get(id));
         let case = Case {
@@ -154,7 +161,10 @@ impl Running {
             let read = read.await.map_err(Into::into).flatten();
             self.unnamed = Some(read.map_err(|error| Error::io("cannot read the results", error))?);
         }
-        Ok(self.unnamed.as_mut().and_then(|unnamed| unnamed.take(spec)))
+        Ok(self
+            .unnamed
+            .as_mut()
+            .and_then(|unnamed| unnamed.take(spec, &mut self.epoch)))
     }
 
     /// For a line that does not run. Its siblings would wait for ever.

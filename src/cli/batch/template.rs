@@ -1,6 +1,9 @@
 //! How a line becomes a spec: over the defaults that the flags give, or into their `{}`.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use serde_json::{Map, Value};
 
@@ -42,22 +45,28 @@ fn without_extension(path: &str) -> &str {
 pub struct Template {
     /// The fields that the flags set.
     defaults: Map<String, Value>,
+    /// Of a sweep: the variables from a file or from the caller, in which braces are only text.
+    literal: BTreeMap<String, String>,
     /// What relative paths start from.
     base: PathBuf,
 }
 
 impl Template {
-    /// Refuses flags that would make every line invalid.
-    pub fn new(mut flags: Spec) -> Result<Self> {
+    /// Refuses flags that would make every line invalid. `typed` names the variables that may have placeholders.
+    pub fn new(mut flags: Spec, typed: &[String]) -> Result<Self> {
         if flags.id.is_some() {
             return Err("--id would give all lines one id: put an id into each line".into());
         }
+        let is_sweep = !flags.command.is_empty();
+        let literal = flags
+            .env
+            .extract_if(.., |name, _| is_sweep && !typed.contains(name))
+            .collect();
         let mut defaults = fields(&flags)?;
         let mut has_placeholder = false;
         each_text(defaults.values_mut(), &mut |text| {
             has_placeholder |= PLACEHOLDERS.iter().any(|(name, _)| text.contains(name));
         });
-        let is_sweep = !flags.command.is_empty();
         if is_sweep && !has_placeholder {
             flags.command.push("{}".into());
             defaults = fields(&flags)?;
@@ -70,7 +79,11 @@ impl Template {
             flags.make_absolute(&base);
             flags.validate()?;
         }
-        Ok(Self { defaults, base })
+        Ok(Self {
+            defaults,
+            literal,
+            base,
+        })
     }
 
     /// Whether the lines are plain text for a command, and not specs.
@@ -92,7 +105,9 @@ impl Template {
         each_text(fields.values_mut(), &mut |text| {
             *text = fill(text, line, number)
         });
-        parse(fields)
+        let mut spec = parse(fields)?;
+        spec.env.extend(self.literal.clone());
+        Ok(spec)
     }
 
     fn under(&self, line: &str) -> std::result::Result<Spec, SpecError> {

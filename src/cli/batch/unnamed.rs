@@ -1,6 +1,37 @@
 //! For `--resume`: finds the record of a line that has no id, by its spec.
+//!
+//! The id that such a line gets ends with the time at which its batch first began. A resume goes by
+//! that of the first record it takes, and so takes no result of a still older run of the same lines.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, time::UNIX_EPOCH};
+
+const EPOCH_MARK: &str = "-b";
+
+/// When a batch began without `--resume`, in milliseconds.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub struct Epoch(u128);
+
+impl Epoch {
+    pub fn at(time: Timestamp) -> Self {
+        Self(
+            time.0
+                .duration_since(UNIX_EPOCH)
+                .unwrap_or_default()
+                .as_millis(),
+        )
+    }
+
+    fn of(id: &Id) -> Option<Self> {
+        let (_, digits) = id.as_str().split_once(EPOCH_MARK)?;
+        u128::from_str_radix(digits, 16).ok().map(Self)
+    }
+
+    pub fn mark(self, id: Id) -> Id {
+        format!("{id}{EPOCH_MARK}{:x}", self.0)
+            .parse()
+            .unwrap_or(id)
+    }
+}
 
 use crate::{
     files::digest::Digest,
@@ -37,9 +68,11 @@ impl Unnamed {
         Ok(all)
     }
 
-    pub fn take(&mut self, spec: &Spec) -> Option<Id> {
+    pub fn take(&mut self, spec: &Spec, epoch: &mut Option<Epoch>) -> Option<Id> {
         let key = self.key(spec);
-        Some(self.by_spec.get_mut(&key)?.pop()?.1)
+        let (queued, id) = self.by_spec.get_mut(&key)?.pop()?;
+        *epoch = epoch.or(Epoch::of(&id));
+        (Some(Epoch::at(queued)) >= *epoch).then_some(id)
     }
 
     fn key(&self, spec: &Spec) -> Digest {

@@ -47,6 +47,12 @@ enum Doubt<'a> {
 }
 
 impl EnvFlags {
+    /// Those whose values are written on the command line.
+    pub fn typed_names(&self) -> Vec<String> {
+        let names = self.env.iter().filter_map(|it| it.split_once('='));
+        names.map(|(name, _)| name.into()).collect()
+    }
+
     /// A later file outranks an earlier one, and `-e` outranks both.
     pub fn into_variables(self) -> Result<Variables> {
         let mut variables = Variables::new();

@@ -241,6 +241,9 @@ struct PrivilegeFlags {
 }
 
 impl SpecFlags {
+    pub fn env(&self) -> &EnvFlags {
+        &self.process.env
+    }
     pub fn id(&self) -> Option<&Id> {
         self.id.as_ref()
     }
