@@ -1,6 +1,7 @@
 //! Raw system calls that rustix lacks or marks unsafe.
 
 pub mod bpf;
+pub mod claim;
 pub mod clock;
 pub mod mount;
 pub mod net;

@@ -81,6 +81,9 @@ impl Launcher {
         observer: &impl Observer,
     ) -> Result<Resolved, Failure> {
         let spec = &it.spec;
+        if let Some(layer) = self.roots.layer(spec) {
+            it.layer.set(layer.claim()?);
+        }
         let explain = |progress: &Progress| observer.blocked_on(&progress.to_string());
         let image = match &spec.image {
             Some(name) => Some(self.images.acquire(name, &it.folder, explain).await?),

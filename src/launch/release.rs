@@ -144,6 +144,7 @@ impl Launcher {
                 off_thread(move || rootfs::clear(&folder)).await?
             }
         }
+        it.layer.take();
         if let Some(extras) = extras {
             for failure in extras.run_poststop().await {
                 tracing::warn!("{}: {}", it.id, failure.message);
@@ -188,6 +189,7 @@ impl Launcher {
         if let Some(number) = scratch {
             self.release_scratch(it, number, false).await?;
         }
+        it.layer.take();
         it.inventory.take();
         off_thread(move || own.iter().try_for_each(|path| rootfs::remove(path))).await
     }

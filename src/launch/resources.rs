@@ -92,6 +92,7 @@ pub struct Resources {
     pub(super) netns: RefCell<Option<(Netns, bool)>>,
     pub(super) tenant: Tenant,
     pub(super) ports: Held<Watch>,
+    pub(super) layer: Held<crate::sys::claim::Claim>,
     pub(super) process: Held<Process>,
     pub(super) running: Held<Running>,
     /// For `collect`.
@@ -128,6 +129,7 @@ impl Resources {
             netns: RefCell::default(),
             tenant: Tenant::default(),
             ports: Held::default(),
+            layer: Held::default(),
             process: Held::default(),
             running: Held::default(),
             view: RefCell::default(),
@@ -253,6 +255,13 @@ impl Launcher {
             .or(inventory.cgroup_at.as_ref().map(Handle::open))
             .map(|cgroup| it.cgroup.set(cgroup));
         process.map(|process| it.process.set(process));
+        let layer = self
+            .roots
+            .layer(&it.spec)
+            .filter(|_| inventory.scratch.is_some());
+        layer
+            .and_then(|layer| layer.claim().ok())
+            .map(|claim| it.layer.set(claim));
         it.inventory.replace(inventory);
     }
 

@@ -13,13 +13,18 @@ use std::{
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::{failure, refusal};
-use crate::spec::{Failure, Id, blueprint::UPPER};
+use crate::{
+    spec::{Digest, Failure, Id, blueprint::UPPER},
+    sys::claim::Claim,
+};
 
 #[derive(Clone)]
 pub struct KeptLayer {
     /// For a container that is not [shifted](super::Layout::is_shifted), and for one that is. The
     /// files of one kind would have the wrong owners in the other.
     paths: [PathBuf; 2],
+    directory: PathBuf,
+    name: Id,
 }
 
 impl KeptLayer {
@@ -27,7 +32,23 @@ impl KeptLayer {
     pub fn new(directory: &Path, name: &Id) -> Self {
         Self {
             paths: ["", "+shifted"].map(|kind| directory.join(format!("layers/{name}{kind}"))),
+            directory: directory.into(),
+            name: name.clone(),
         }
+    }
+
+    /// Keeps it from a second container, whose files could not be kept as well.
+    pub fn claim(&self) -> Result<Claim, Failure> {
+        let number = u64::from_str_radix(&Digest::of(self.name.as_str()).hex()[..16], 16);
+        let claim = Claim::take(&self.directory, number.unwrap_or_default());
+        let claim = claim
+            .map_err(|error| failure(format!("cannot lock the layer {}", self.name), error))?;
+        claim.ok_or_else(|| {
+            refusal(format!(
+                "another container has the layer {} (wait for its end)",
+                self.name
+            ))
+        })
     }
 
     /// Those that are neither empty nor in use, by name, each with its folder.
@@ -79,7 +100,7 @@ impl KeptLayer {
     }
 
     /// For a container whose processes have all ended. Says whether it had written anything, and may
-    /// be repeated. Of two containers that have used one name at once, the first to end keeps its files.
+    /// be repeated.
     pub fn take_back(&self, scratch: &Path, is_shifted: bool) -> Result<bool, Failure> {
         let (path, upper) = (&self.paths[usize::from(is_shifted)], scratch.join(UPPER));
         let take = || {

@@ -87,6 +87,11 @@ fn a_layer_keeps_what_was_written_also_through_a_recovery() {
     rig.shell(&format!("sortie create --id job {add}")).ok();
     server.kill_all();
     server.start();
+    wait_until("its recovery", || {
+        server.status("job")["state"] == "created"
+    });
+    rig.shell(&format!("sortie run {add}"))
+        .fails(125, "another container has the layer work");
     assert_eq!(
         rig.shell("sortie start job >/dev/null; sortie attach job")
             .ok(),
