@@ -11,6 +11,7 @@ use std::{
 use rustix::{
     fs::{self, AtFlags, CWD, FileType, Mode, Statx, StatxFlags},
     io::{Errno, Result},
+    time::{ClockId, clock_gettime},
 };
 
 use super::{
@@ -24,6 +25,8 @@ use crate::{
 };
 
 const BLOCK_BYTES: u64 = 512;
+/// A file that was changed so recently is being written.
+const WRITING_SECONDS: i64 = 2;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Footprint {
@@ -48,12 +51,32 @@ impl Counter {
         }
     }
 
-    /// Adds the files on these mounts that the processes below `root` hold open, and that have no name.
-    fn add_nameless(&mut self, root: &Path, places: impl Iterator<Item = &'static str>) {
+    /// Adds files that the processes below `root` hold open: those at its own `places` that have no
+    /// name, and those in volumes on `device` that they are writing to.
+    fn add_open(
+        &mut self,
+        root: &Path,
+        places: impl Iterator<Item = &'static str>,
+        device: Option<(u32, u32)>,
+    ) {
         let mounts = places.flat_map(|place| stat(CWD, root.join(place), AtFlags::empty()));
         let mounts: Vec<u64> = mounts.map(|place| place.stx_mnt_id).collect();
-        for file in open_files(root) {
-            if file.stx_nlink == 0 && mounts.contains(&file.stx_mnt_id) {
+        let lately = clock_gettime(ClockId::Realtime).tv_sec - WRITING_SECONDS;
+        for (descriptor, mut file) in open_files(root) {
+            let is_written = || {
+                Some((file.stx_dev_major, file.stx_dev_minor)) == device
+&& FileType::from_raw_mode(file.stx_mode.into()) == FileType::RegularFile
+&& file.stx_mtime.tv_sec >= lately
+// The mode of the link is that of the descriptor.
+&& descriptor.symlink_metadata().is_ok_and(|it| !it.permissions().readonly())
+            };
+            let counts = match mounts.contains(&file.stx_mnt_id) {
+                true => file.stx_nlink == 0,
+                false => is_written(),
+            };
+            if counts {
+                // So that it counts once, however many descriptors it has.
+                file.stx_nlink = 0;
                 self.add(&file);
             }
         }
@@ -113,7 +136,7 @@ pub fn disk_usage(dir: &Path, scratch: &Path, pid: Option<i32>) -> io::Result<u6
         let places = own
             .chain([SANDBOX])
             .chain((layer && !in_memory).then_some("."));
-        counter.add_nameless(&root, places);
+        counter.add_open(&root, places, None);
     }
     Ok(counter.bytes.max(quota::usage(dir)))
 }
@@ -130,7 +153,14 @@ pub fn footprint(dir: &Path, scratch: &Path, pid: Option<i32>) -> Footprint {
         } else {
             &[SANDBOX, TMP, "."]
         };
-        counter.add_nameless(format!("/proc/{pid}/root/").as_ref(), own.iter().copied());
+        let device = stat(CWD, dir, AtFlags::empty())
+            .ok()
+            .map(|it| (it.stx_dev_major, it.stx_dev_minor));
+        counter.add_open(
+            format!("/proc/{pid}/root/").as_ref(),
+            own.iter().copied(),
+            device,
+        );
     }
     Footprint {
         bytes: counter.bytes,
@@ -139,10 +169,15 @@ pub fn footprint(dir: &Path, scratch: &Path, pid: Option<i32>) -> Footprint {
 }
 
 /// What the processes of a container hold open. Its own procfs lists them and no others.
-fn open_files(root: &Path) -> impl Iterator<Item = Statx> {
+fn open_files(root: &Path) -> impl Iterator<Item = (PathBuf, Statx)> {
     let entries = |path: PathBuf| std::fs::read_dir(path).into_iter().flatten().flatten();
     entries(root.join("proc"))
         .filter(|entry| entry.file_name().as_encoded_bytes()[0].is_ascii_digit())
         .flat_map(move |process| entries(process.path().join("fd")))
-        .flat_map(|descriptor| stat(CWD, descriptor.path(), AtFlags::empty()))
+        .map(|descriptor| descriptor.path())
+        .filter_map(|path| {
+            stat(CWD, &path, AtFlags::empty())
+                .ok()
+                .map(|file| (path, file))
+        })
 }

@@ -146,9 +146,11 @@ fn the_container_that_uses_most_is_ended_before_the_disk_is_full() {
         ),
         (format!("while {chunk}; do :; done"), "bytes"),
         ("while mktemp >/dev/null; do :; done".into(), "files"),
+        (format!("while {chunk}; do :; done >/volume/file"), "bytes"),
     ];
-    for (script, unit) in hogs.iter().take(rounds(4, 1)) {
-        let spec = json!({"command": ["sh", "-c", script]});
+    for (script, unit) in hogs.iter().take(rounds(5, 1)) {
+        let mounts = json!([{"source": rig.mkdir("dir/volume"), "target": "/volume"}]);
+        let spec = json!({"command": ["sh", "-c", script], "mounts": mounts});
         server.on("PUT", "hog", spec).is(201);
         let hog = server.wait("hog");
         assert_has(
