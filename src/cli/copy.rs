@@ -28,6 +28,7 @@ use crate::{
         archive::{self, Budget, Ending, Entry, IdMaps, Packer, Sink, Tree, Walk},
         error::{self, Context},
         job::{COPIES, Job},
+        refuse_special,
         root::name_in_archive,
     },
     image::Listing,
@@ -182,6 +183,7 @@ async fn copy_out(container: &Remote, from: &Path, to: PathBuf) -> Result {
         };
         return COPIES.run(work, |_| {}).await?.map_err(Error::output);
     }
+    refuse_special(&to)?;
     if is_tree && to.metadata().is_ok_and(|found| !found.is_dir()) {
         return Err(format!("cannot copy a directory onto the file {to:?}").into());
     }

@@ -1,7 +1,5 @@
 //! Makes an image of a running container, which is frozen only while its changes are copied.
 
-use std::fs::File;
-
 use super::{
     Engine,
     container::Container,
@@ -10,7 +8,7 @@ use super::{
 };
 use crate::{
     cgroup::Controller,
-    files::archive::IdMaps,
+    files::root::Root,
     image::{Base, Changes, Reference},
     lifecycle::Pause,
     spec::{Failure, Stage},
@@ -38,14 +36,15 @@ pub async fn commit(engine: &Engine, container: &Container, name: &str) -> Reply
         container.resources().keep_from_recycling();
         let changes = changes(engine, container).await?;
         let can_freeze = engine.launcher.cgroups().has(Controller::Freezer);
-        let freezes = can_freeze && container.require_thawed(Reason::WrongState).is_ok();
-        if freezes {
-            update::pause(engine, container, Pause::ByEngine).await?;
-        }
-        let snapshot = images.snapshot(changes).await;
-        if freezes {
-            update::resume(engine, container).await?;
-        }
+        let copy = images.snapshot(changes);
+        let snapshot = if container.require_thawed(Reason::WrongState).is_ok() {
+            if can_freeze {
+                update::pause(engine, container, Pause::ByEngine).await?;
+            }
+            engine.hold_still(container, can_freeze, copy).await
+        } else {
+            copy.await
+        };
         // Its end removes what was being copied.
         container.require_running().await?;
         snapshot.map_err(refusal)?
@@ -77,10 +76,14 @@ async fn changes(engine: &Engine, container: &Container) -> Result<Changes, Refu
         refuse("its writable layer is in memory (put --dir on ext4, XFS, Btrfs or tmpfs)")
     })?;
     let pid = container.machine().status().pid.unwrap_or_default();
-    let ids = async { IdMaps::of_process(File::open(format!("/proc/{pid}"))?).await };
-    let ids = ids
+    let root = Root::of_process(pid)
         .await
-        .map_err(Stage::Running.cannot("read its ids"))
+        .map_err(Stage::Running.cannot("open its root"))
         .map_err(refusal)?;
-    Ok(Changes { upper, base, ids })
+    Ok(Changes {
+        upper,
+        base,
+        root,
+        spec,
+    })
 }

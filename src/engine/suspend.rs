@@ -1,6 +1,10 @@
-//! What a terminal's keys do to the container of a foreground engine.
+//! Holds a container still for the engine's own ends, and passes on a terminal's keys.
 
-use super::{Engine, container::now, update};
+use super::{
+    Engine,
+    container::{Container, now},
+    update,
+};
 use crate::{
     lifecycle::{Event, Pause, Step},
     spawn::Reach,
@@ -8,8 +12,7 @@ use crate::{
 };
 
 impl Engine {
-    /// Suspends a container for as long as `stop` keeps this process stopped. That time does not
-    /// count towards its limit.
+    /// Suspends a container for as long as `stop` keeps this process stopped.
     pub async fn suspend(&self, id: &Id, stop: impl FnOnce()) {
         let Some(container) = self
             .find(id)
@@ -26,6 +29,18 @@ impl Engine {
         let is_frozen = update::pause(self, &container, Pause::ByEngine)
             .await
             .is_ok();
+        self.hold_still(&container, is_frozen, async { stop() })
+            .await
+    }
+
+    /// Does `work` while a container stands still, which does not count towards its time. One that
+    /// `is_frozen` is thawed afterwards, and any other is stopped by signals.
+    pub(super) async fn hold_still<T>(
+        &self,
+        container: &Container,
+        is_frozen: bool,
+        work: impl Future<Output = T>,
+    ) -> T {
         let signal = |number| {
             Signal::from_number(number)
                 .filter(|_| !is_frozen)
@@ -33,10 +48,11 @@ impl Engine {
         };
         signal(libc::SIGSTOP);
         let began = now().clock;
-        stop();
+        let done = work.await;
         container.send(self, Event::Suspended(now().clock - began));
         signal(libc::SIGCONT);
-        let _ = update::resume(self, &container).await;
+        let _ = update::resume(self, container).await;
+        done
     }
 
     /// Sends what a key stands for to the command's process group, as a terminal would.

@@ -21,6 +21,10 @@ mod visit;
 
 use std::{path::Path, sync::Arc, time::Duration};
 
+use rustix::{
+    fs::{CWD, Mode, OFlags, ResolveFlags, openat2},
+    io::Errno,
+};
 use serde::{Deserialize, Serialize};
 
 pub use self::{
@@ -104,6 +108,25 @@ impl Files {
     /// Waits until cancelled work has left `sandbox`, so that nothing more is written there.
     pub async fn settled(&self, sandbox: &Path) {
         self.visits.ended(sandbox).await;
+    }
+}
+
+/// A copy takes the place of its destination, which must not happen to `/dev/null` or `/dev/stdout`.
+pub fn refuse_special(to: &Path) -> error::Result<()> {
+    let (flags, how) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_MAGICLINKS);
+    let is_special = match openat2(CWD, to, flags, Mode::empty(), how) {
+        // It leads to somebody's descriptor, through `/proc`.
+        Err(Errno::LOOP) => to.is_symlink() && to.exists() && !to.is_dir(),
+        Err(_) => false,
+        Ok(found) => std::fs::File::from(found)
+            .metadata()
+            .is_ok_and(|it| !it.is_file() && !it.is_dir()),
+    };
+    match is_special {
+        true => Err(error::failure(format!(
+            "{to:?} is a device, a pipe or a socket (name a file or a directory)"
+        ))),
+        false => Ok(()),
     }
 }
 

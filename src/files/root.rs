@@ -36,8 +36,8 @@ pub fn open_in_root(root: &OwnedFd, path: &Path, flags: OFlags) -> rustix::io::R
 
 #[derive(Clone)]
 pub struct Root {
-    pub(super) fd: Arc<OwnedFd>,
-    pub(super) ids: IdMaps,
+    pub fd: Arc<OwnedFd>,
+    pub ids: IdMaps,
 }
 
 /// A file of a container, found and not yet read.

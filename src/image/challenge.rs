@@ -111,7 +111,7 @@ impl Challenge {
             self.parameters.get("scope"),
         );
         let mut scopes = Vec::from_iter(named.iter().flat_map(|all| all.split_whitespace()));
-        if !scopes.contains(&&*own) {
+        if !repository.is_empty() && !scopes.contains(&&*own) {
             scopes.push(&own);
         }
         let service = self.parameters.get("service").map(|name| ("service", name));

@@ -1,6 +1,12 @@
 //! Makes an image of a container's writable layer and what lies below that.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs::File,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use rustix::fs::{AtFlags, FileType, OFlags, StatxAttributes, StatxFlags, statx};
 
 use super::{
     Listing, Reference, Settings, install,
@@ -9,19 +15,56 @@ use super::{
     usage,
 };
 use crate::files::{
-    archive::{Budget, IdMaps, Tree, Walk},
+    archive::{Budget, Tree, Walk, by_descriptor},
     digest::Digest,
     error::{Context, Result, failure},
     job::Job,
+    root::{Root, open_in_root},
 };
+use crate::spec::{Spec, in_sandbox};
 
 /// What a container has written.
 pub struct Changes {
     /// The upper directory of its overlay.
     pub upper: PathBuf,
     pub base: Base,
-    /// Its ids, which the files in `upper` have as the host sees them.
-    pub ids: IdMaps,
+    /// As the container sees it, with the ids that the files in `upper` have as the host sees them.
+    pub root: Root,
+    pub spec: Arc<Spec>,
+}
+
+impl Changes {
+    /// The writable layer has only the mount point of a large blob.
+    fn add_mounted_blobs(&self, tree: &mut Tree) -> Result<()> {
+        let spec = &self.spec;
+        let mounts =
+            (spec.mounts.iter().map(|it| &it.target)).chain(spec.tmpfs.iter().map(|it| &it.target));
+        let is_in_root = |path: &Path| {
+            in_sandbox(path).is_none() && !mounts.clone().any(|it| path.starts_with(it))
+        };
+        for file in spec
+            .files
+            .iter()
+            .filter(|it| it.content.inline().is_err() && is_in_root(&it.path))
+        {
+            let path = &file.path;
+            let Ok(found) = open_in_root(&self.root.fd, path, OFlags::PATH) else {
+                continue;
+            };
+            let stat = statx(&found, "", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS)
+                .cannot("see", path)?;
+            if stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)
+                && FileType::from_raw_mode(stat.stx_mode.into()).is_file()
+            {
+                let blob = File::open(by_descriptor(&found)).cannot("open", path)?;
+                let mode = if file.executable { 0o755 } else { 0o644 };
+                tree.add_file(path, mode, |tree, to| {
+                    tree.copy(&blob, to, stat.stx_size, path)
+                })?;
+            }
+        }
+        Ok(())
+    }
 }
 
 pub enum Base {
@@ -71,7 +114,8 @@ impl Snapshot {
         budget.spend(below.size_bytes)?;
         let directory = addition.scratch.directory()?;
         let mut tree = Tree::layer(&directory, &layout.lower(&below), &mut budget, job)?;
-        Walk::new(&mut tree, &changes.ids, job).layer(&changes.upper, &lower, flatten)?;
+        Walk::new(&mut tree, &changes.root.ids, job).layer(&changes.upper, &lower, flatten)?;
+        changes.add_mounted_blobs(&mut tree)?;
         tree.finish()?;
         Ok(Self {
             addition,
@@ -99,8 +143,8 @@ impl Snapshot {
             (Some(crate::spec::Timestamp::now()), None, None);
         let id = Digest::of(format!("commit {}", layer.chain_id));
         scratch.publish(&layout.record(id), &record)?;
-        let (file, name) = (layout.name(name), layout::Name::new(name, id, id));
-        scratch.publish(&file, &name)?;
-        Ok(Listing::of(name, &record, 0))
+        let named = layout::Name::new(name, id, id);
+        layout.give_name(scratch, name, &named)?;
+        Ok(Listing::of(named, &record, 0))
     }
 }

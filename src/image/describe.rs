@@ -69,8 +69,7 @@ pub fn reconfigure(
     };
     addition.scratch.publish(&layout.record(id), &record)?;
     let name = name(id);
-    addition
-        .scratch
-        .publish(&layout.name(&name), &Name::new(&name, id, id))
+    layout
+        .give_name(&addition.scratch, &name, &Name::new(&name, id, id))
         .map(|()| id)
 }

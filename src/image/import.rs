@@ -101,9 +101,9 @@ impl Import {
             let known = saved_as(Digest::of(&found.configuration), layout)?;
             for name in names {
                 match known {
-                    Some(id) => addition
-                        .scratch
-                        .publish(&layout.name(&name), &Name::new(&name, id, id))?,
+                    Some(id) => {
+                        layout.give_name(&addition.scratch, &name, &Name::new(&name, id, id))?
+                    }
                     None => {
                         found.install(&folder, &name, (layout, &addition.scratch), settings, job)?
                     }

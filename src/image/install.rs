@@ -115,7 +115,7 @@ impl<'a> Installer<'a> {
         let name = Name::new(reference, self.id, digest.unwrap_or(self.id));
         self.scratch
             .publish(&self.layout.record(self.id), &record)?;
-        self.scratch.publish(&self.layout.name(reference), &name)
+        self.layout.give_name(self.scratch, reference, &name)
     }
 
     fn unpack(

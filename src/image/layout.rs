@@ -92,6 +92,8 @@ pub struct Layout {
     pub lock: PathBuf,
     pub containers: PathBuf,
     pub engines: PathBuf,
+    /// See [`Settings::displaced`](super::Settings::displaced).
+    pub displaced: Option<Reference>,
 }
 
 impl Layout {
@@ -106,7 +108,27 @@ impl Layout {
             lock: root.join("lock"),
             containers: dir.join("containers"),
             engines: dir.join("engines"),
+            displaced: None,
         }
+    }
+
+    /// Takes the name from any image that has it.
+    pub fn give_name(&self, scratch: &Scratch, reference: &Reference, name: &Name) -> Result<()> {
+        let path = self.name(reference);
+        if let Some(displaced) = &self.displaced
+            && let Ok(Some((before, _))) = read::<Name>(&path)
+            && before.id != name.id
+        {
+            let kept = Reference {
+                version: super::reference::Version::Tag(before.id.hex()),
+                ..displaced.clone()
+            };
+            scratch.publish(
+                &self.name(&kept),
+                &Name::new(&kept, before.id, before.digest),
+            )?;
+        }
+        scratch.publish(&path, name)
     }
 
     pub fn name(&self, reference: &Reference) -> PathBuf {

@@ -60,6 +60,11 @@ impl<'a> Registry<'a> {
         }
     }
 
+    /// For a reference without a repository.
+    pub fn ping(&self) -> Result<()> {
+        self.client.retry(|| self.get("", None).map(drop))
+    }
+
     pub fn manifest(&self, version: &Version) -> Result<Vec<u8>> {
         self.client.retry(|| {
             let path = format!("manifests/{version}");
@@ -125,7 +130,11 @@ impl<'a> Registry<'a> {
             registry
         };
         let attempt = |scheme| {
-            let url = url::parse(&format!("{scheme}://{host}/v2/{repository}/{path}"))?;
+            let below = format!("{repository}/{path}");
+            let url = url::parse(&format!(
+                "{scheme}://{host}/v2/{}",
+                below.trim_start_matches('/')
+            ))?;
             let response = self.send(&url, extra)?;
             if !is_tls_port(&response) {
                 self.scheme.get_or_init(|| scheme);

@@ -15,6 +15,8 @@ use super::{
     layout::{self, Layout, Name, Record, Stamp},
     lookup::{self, Found},
     pull::pull,
+    reference::canonical_registry,
+    registry::Registry,
     save::save,
     settings::Pull,
     usage,
@@ -49,7 +51,10 @@ impl Store {
     /// For sortie's directory `dir`. Touches nothing until it is used.
     pub fn new(dir: &Path, settings: Settings) -> Self {
         Self {
-            layout: Arc::new(Layout::new(dir)),
+            layout: Arc::new(Layout {
+                displaced: settings.displaced.clone(),
+                ..Layout::new(dir)
+            }),
             settings: Arc::new(settings),
             known: Mutex::default(),
             pulls: SharedJobs::default(),
@@ -158,6 +163,27 @@ impl Store {
         PULLS.run(work, report).await
     }
 
+    /// Asks `registry` whether it takes the login of the settings. A refusal has `EKEYREJECTED`.
+    pub async fn check_login(&self, registry: &str) -> Result<()> {
+        let (registry, settings) = (canonical_registry(registry), self.settings.clone());
+        let any = format!("{registry}/any")
+            .parse::<Reference>()
+            .ok()
+            .filter(|it| it.registry == registry);
+        let any =
+            any.ok_or_else(|| failure(format!("{registry:?} is not the address of a registry")))?;
+        let top = Reference {
+            repository: String::new(),
+            ..any
+        };
+        PULLS
+            .run(
+                move |job: &Job| Registry::new(&top, &settings, job).ping(),
+                |_| {},
+            )
+            .await
+    }
+
     fn pulling(&self, name: Reference, again: bool) -> impl FnOnce(&Job) -> Result<()> + use<> {
         self.adding(move |layout, settings, job| {
             let pulled = pull(&name, again, layout, settings, job);
@@ -214,7 +240,7 @@ impl Store {
             let addition = layout.begin(job)?;
             let (_, known, _) = stored(layout, &image)?;
             let named = Name::new(&name, known.id, known.digest);
-            addition.scratch.publish(&layout.name(&name), &named)
+            layout.give_name(&addition.scratch, &name, &named)
         });
         COPIES.run(work, |_| {}).await
     }

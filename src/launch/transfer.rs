@@ -42,17 +42,18 @@ pub(super) struct View {
 impl View {
     /// Whether `collect` may find other files than the host sees in the sandbox.
     pub fn is_needed(spec: &Spec) -> bool {
+        spec.collect
+            .iter()
+            .any(|it| Self::is_needed_for(&it.path, spec))
+    }
+
+    fn is_needed_for(path: &Path, spec: &Spec) -> bool {
         let mut targets =
             (spec.mounts.iter().map(|it| &it.target)).chain(spec.tmpfs.iter().map(|it| &it.target));
-        let could_be_mounted = |path: &Path| {
-            spec.files
-                .iter()
-                .any(|file| file.content.inline().is_err() && may_cover(path, &file.path))
-        };
-        let mut paths = spec.collect.iter().map(|it| &it.path);
-        !spec.collect.is_empty()
-            && (targets.any(|target| target.starts_with(SANDBOX))
-                || paths.any(|path| in_sandbox(path).is_none() || could_be_mounted(path)))
+        let mut blobs = spec.files.iter().filter(|it| it.content.inline().is_err());
+        in_sandbox(path).is_none()
+            || targets.any(|target| target.starts_with(SANDBOX))
+            || blobs.any(|file| may_cover(path, &file.path))
     }
 
     /// As a child [exposes](crate::spawn::Options::expose) it.
@@ -161,26 +162,25 @@ impl Launcher {
         it: &Resources,
     ) -> Result<(BTreeMap<String, Content>, Option<Failure>), Failure> {
         let root = it.view.borrow().as_ref().map(|view| view.root.clone());
-        let origin = match root {
-            Some(root) => Origin::Root(root),
-            None if View::is_needed(&it.spec) => {
-                let message = "cannot collect: its mounts went while no engine watched it";
-                return Err(Failure::new(Stage::Collecting, message));
-            }
-            None => Origin::Sandbox(it.folder.join(rootfs::SANDBOX)),
-        };
-        let done = self
-            .files
-            .collect(
-                &it.spec.collect,
-                origin,
-                Spool::new(it.folder.as_path().into()),
-            )
-            .await?;
+        let (lost, collects): (Vec<_>, Vec<_>) = (it.spec.collect.iter().cloned())
+            .partition(|one| root.is_none() && View::is_needed_for(&one.path, &it.spec));
+        let lost = lost.first().map(|one| {
+            let message = format!(
+                "cannot collect {:?}: its mounts went while no engine watched it",
+                one.path
+            );
+            Failure::new(Stage::Collecting, message)
+        });
+        let origin = root.map_or_else(
+            || Origin::Sandbox(it.folder.join(rootfs::SANDBOX)),
+            Origin::Root,
+        );
+        let spool = Spool::new(it.folder.as_path().into());
+        let done = self.files.collect(&collects, origin, spool).await?;
         if let Some(gathered) = it.gathered.get() {
             gathered.files.replace(Some((done.inline, done.bytes)));
         }
-        Ok((done.blobs, done.failure))
+        Ok((done.blobs, lost.or(done.failure)))
     }
 
     /// The file whose bytes the spec's stdin is, if that is a blob.

@@ -176,7 +176,10 @@ impl Machine {
     }
 
     fn time_limit(&self) -> Option<Duration> {
-        let limit = self.status.spec.limits.time?.0;
+        // The time of such a pause is given back at its end.
+        let limit = (self.status.spec.limits.time)
+            .filter(|_| !self.intent.paused_by_engine)?
+            .0;
         (Step::Run..Step::Kill)
             .contains(&self.step())
             .then_some(self.intent.started? + limit)

@@ -131,6 +131,21 @@ fn a_start_that_is_heard_of_late_is_dated_when_it_happened() {
 }
 
 #[test]
+fn the_time_limit_waits_out_a_pause_of_the_engines_own() {
+    let mut spec = Spec::default();
+    spec.limits.time = Some(Span(2 * SECOND));
+    let mut machine = machine_in(Step::Run, spec);
+    machine.handle(Event::Pause(Pause::ByEngine), at(SECOND));
+    for event in [Event::Timer, Event::Suspended(4 * SECOND), Event::Resume] {
+        machine.handle(event, at(5 * SECOND));
+    }
+    assert_eq!(
+        (machine.step(), machine.deadline()),
+        (Step::Run, Some(6 * SECOND))
+    );
+}
+
+#[test]
 fn a_second_stop_shortens_the_grace_and_never_lengthens_it() {
     let mut machine = machine_in(Step::Run, Spec::default());
     for event in [

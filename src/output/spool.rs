@@ -14,6 +14,8 @@ use std::{
 use crate::spec::Size;
 
 const MEMORY_BYTES: usize = 32 << 10;
+/// What a spool may put in its file however much the others have.
+const ASSURED_BYTES: u64 = 1 << 20;
 /// In the files of all spools of this process.
 static ON_DISK: AtomicU64 = AtomicU64::new(0);
 
@@ -26,7 +28,7 @@ pub struct Spool {
 }
 
 impl Spool {
-    /// No write takes the spools of a process past this.
+    /// No large spool takes those of its process past this.
     pub const MAX_ON_DISK: Size = Size(4 << 30);
 
     /// `directory` is where its file will be, if it needs one.
@@ -65,7 +67,10 @@ impl Write for Spool {
         if self.file.is_none() && self.memory.len() + bytes.len() <= MEMORY_BYTES {
             return self.memory.write(bytes);
         }
-        if Self::all_on_disk() + bytes.len() as u64 > Self::MAX_ON_DISK.0 {
+        let more = bytes.len() as u64;
+        if self.file_bytes + more > ASSURED_BYTES
+            && Self::all_on_disk() + more > Self::MAX_ON_DISK.0
+        {
             return Err(io::Error::other(format!(
                 "{} of answers wait in this engine",
                 Self::MAX_ON_DISK

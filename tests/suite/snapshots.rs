@@ -1,13 +1,11 @@
 //! Steps in a live container: `commit`, `cp` and `exec`, and `image save` and `image tag`.
 
-use std::{
-    fs,
-    sync::atomic::{AtomicBool, Ordering::SeqCst},
-};
+use std::fs;
 
 use crate::{
     api::NONE,
     calls::{job, printed},
+    cgroups::cgroups_of,
     harness::*,
     server::*,
 };
@@ -183,15 +181,22 @@ fn a_container_runs_on_if_its_engine_dies_during_a_commit() {
     let server = rig.serve(&["--engines", "1"]);
     live(&server, "many", json!({"image": "base"}));
     exec(&rig, "many", "mkdir /m; cd /m; seq 3000 | xargs touch");
-    let (api, is_killed) = (&server.api, AtomicBool::new(false));
-    let commit = || api.try_call("POST", "/v1/containers/many/commit", br#"{"name": "cut"}"#);
-    std::thread::scope(|scope| {
-        scope.spawn(|| while commit().is_ok_and(|it| it.code == 200) && !is_killed.load(SeqCst) {});
-        wait_until("the freeze", || api.status("many")["paused"] == true);
-        is_killed.store(true, SeqCst);
-        server.kill_engines();
+    let pid = server.status("many")["pid"].clone();
+    let is_frozen = || {
+        let files = cgroups_of(&pid)
+            .into_iter()
+            .flat_map(|it| ["freezer.state", "cgroup.freeze"].map(|name| it.join(name)));
+        files
+            .flat_map(fs::read_to_string)
+            .any(|state| ["FROZEN", "1"].contains(&state.trim()))
+    };
+    let commit = rig.sortie(&["commit", "many", "cut"]).start();
+    wait_until("the freeze, or the commit's end", || {
+        is_frozen() || !is_alive(commit.pid())
     });
-    wait_until("the thaw", || server.status("many")["paused"] == false);
+    server.kill_engines();
+    commit.finish();
+    wait_until("the thaw", || !is_frozen());
     assert_eq!(exec(&rig, "many", "echo awake"), "awake\n");
 }
 
@@ -254,6 +259,29 @@ fn cp_follows_the_rules_of_docker() {
 }
 
 #[test]
+fn cp_replaces_no_device_and_no_file_or_link_with_a_directory() {
+    let rig = Rig::new();
+    rig.import_base();
+    let server = rig.serve(&[]);
+    live(&server, "a", json!({"image": "base"}));
+    exec(
+        &rig,
+        "a",
+        "mkdir /real; ln -s real /alias; echo kept >/file",
+    );
+    rig.shell("mkdir -p in/alias; touch in/alias/new; sortie cp in/. a:/")
+        .ok();
+    rig.shell("sortie cp in a:/file")
+        .fails(125, "onto the file");
+    rig.shell("mknod null c 1 3; sortie cp a:/file null")
+        .fails(125, "is a device");
+    assert_eq!(
+        exec(&rig, "a", "readlink /alias; ls /real; cat /file"),
+        "real\nnew\nkept\n"
+    );
+}
+
+#[test]
 fn no_link_that_the_job_made_leads_a_copy_outside() {
     let rig = Rig::new();
     rig.import_base();
@@ -279,7 +307,8 @@ fn no_link_that_the_job_made_leads_a_copy_outside() {
     // Nor does a link that an earlier copy has brought out.
     rig.shell("sortie cp a:/d out").ok();
     exec(&rig, "a", "rm /d/up; mkdir /d/up; echo x >/d/up/secret");
-    rig.shell("sortie cp a:/d/. out").ok();
+    rig.shell("sortie cp a:/d/. out")
+        .fails(125, "onto the file");
     assert_eq!(rig.shell("ls host; cat host/secret").ok(), "secret\nsecret");
 }
 

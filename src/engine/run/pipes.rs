@@ -23,7 +23,12 @@ use rustix::{
     pipe::{PipeFlags, pipe_with},
 };
 
-use crate::{engine::container::Container, lifecycle::Step, ring::Fd, spec::Run};
+use crate::{
+    engine::container::Container,
+    lifecycle::Step,
+    ring::Fd,
+    spec::{Run, State, Timestamp},
+};
 
 /// A job that hangs up longer before its end has only closed its stdout.
 const ENDING: Duration = Duration::from_millis(250);
@@ -89,7 +94,14 @@ impl Pipes {
             order.extend(writers.filter(|it| !has_ended[*it]).map(|it| (it, now)));
             if let Some(ended) = ended {
                 has_ended[ended] = true;
-                order.retain(|&(index, at)| index != ended || now - at < ENDING);
+                let dated = containers[ended]
+                    .machine()
+                    .status()
+                    .times
+                    .get(&State::Destroying)
+                    .copied();
+                let ago = dated.map_or(Duration::ZERO, |at| Timestamp::now().since(at));
+                order.retain(|&(index, at)| index != ended || now - at < ENDING + ago);
                 if order.iter().all(|&(index, _)| index != ended) {
                     order.push((ended, now));
                 }

@@ -26,7 +26,7 @@ pub use self::{
     merged::{copy_merged, differences},
     pack::Packer,
     tar::{Ending, is_tar, unpack_tar},
-    tree::{MAX_DEPTH, Tree, open_directory},
+    tree::{MAX_DEPTH, Tree, copy_extents, open_directory},
     walk::{Sink, Walk, by_descriptor, is_kernel_file},
     zip::unpack_zip,
 };

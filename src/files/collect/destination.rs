@@ -6,7 +6,7 @@
 use std::{
     ffi::OsStr,
     fs::File,
-    io::{self, Read},
+    io,
     os::{fd::OwnedFd, unix::fs::MetadataExt},
     path::Path,
 };
@@ -19,15 +19,12 @@ use rustix::{
 
 use super::listing::{Entry, Kind, Listing};
 use crate::files::{
-    archive::open_directory,
+    archive::{copy_extents, open_directory},
     error::{Context, Result},
     job::Job,
-    names_directory,
+    names_directory, refuse_special,
 };
 use crate::spec::{Collect, CollectInto};
-
-/// How much is copied between two looks at whether the job is cancelled.
-const CHUNK_BYTES: u64 = 1 << 20;
 
 pub struct Destination<'a> {
     to: &'a Path,
@@ -45,6 +42,7 @@ impl<'a> Destination<'a> {
         let parent = Path::new(".").join(to.file_name().and(to.parent()).unwrap_or(to));
         std::fs::create_dir_all(&parent).cannot("create", &parent)?;
         let parent = File::open(&parent).cannot("open", &parent)?.into();
+        refuse_special(to)?;
         Ok(Some(Self { to, parent, name }))
     }
 
@@ -60,7 +58,7 @@ impl<'a> Destination<'a> {
 
     pub fn fill(&self, listing: &Listing, job: &Job) -> Result<()> {
         let (Listing { top, below, .. }, here) = (listing, Path::new(self.name));
-        if let Kind::File = top.kind {
+        if let Kind::File | Kind::Link(_) = top.kind {
             let found = fs::statat(&self.parent, here, AtFlags::SYMLINK_NOFOLLOW);
             let exists = found.is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_dir());
             if !exists && !names_directory(self.to) {
@@ -136,15 +134,10 @@ fn copy(from: &File, entry: &Entry, parent: &OwnedFd, name: &str, job: &Job) -> 
     let is_program = entry.metadata.mode() & 0o100 != 0;
     let mode = Mode::from_raw_mode(if is_program { 0o777 } else { 0o666 });
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-    let mut to = File::from(fs::openat(parent, name, flags, mode)?);
-    let mut left = entry.metadata.len();
-    while left > 0 {
-        job.check().map_err(io::Error::other)?;
-        match io::copy(&mut from.take(left.min(CHUNK_BYTES)), &mut to)? {
-            0 => return Err(io::Error::other("the file shrank while it was copied")),
-            copied => left -= copied,
-        }
-    }
+    let to = File::from(fs::openat(parent, name, flags, mode)?);
+    copy_extents(from, &to, entry.metadata.len(), |_| job.check())
+        .map_err(io::Error::other)
+        .flatten()?;
     // A network file system tells only now that it could not write.
     to.close()
 }

@@ -63,12 +63,12 @@ impl<'a> Listing<'a> {
             walk.add(Path::new(".").join(path), 0)?;
             let (top, below) = (walk.entries.remove(0), std::mem::take(&mut walk.entries));
             match top.kind {
-                Kind::File | Kind::Directory => Ok(Self {
+                Kind::File | Kind::Directory | Kind::Link(_) => Ok(Self {
                     directory,
                     top,
                     below,
                 }),
-                Kind::Link(_) | Kind::Special => Err(not_regular()),
+                Kind::Special => Err(not_regular()),
             }
         };
         paths.iter().map(list).collect()

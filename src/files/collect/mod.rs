@@ -20,7 +20,7 @@ use rustix::{
 
 use self::{
     destination::Destination,
-    listing::{Kind, Listing},
+    listing::{Entry, Kind, Listing},
 };
 use super::{
     Blobs, Files,
@@ -146,6 +146,10 @@ impl<W: Write> Collector<'_, W> {
         let mut budget = Budget::new(Bound { value, flag });
         let listings =
             Listing::of_all(&selected.directory, &selected.paths, &mut budget, self.job)?;
+        let is_link = |entry: &&Entry| matches!(entry.kind, Kind::Link(_));
+        if !selected.by_pattern && listings.iter().any(|it| is_link(&&it.top)) {
+            return Err(listing::not_regular());
+        }
         listings
             .iter()
             .try_for_each(|listing| match (&destination, &collect.into) {
@@ -158,7 +162,17 @@ impl<W: Write> Collector<'_, W> {
                     &selected.named,
                     *into == CollectInto::Status(Form::Inline),
                 ),
-            })
+            })?;
+        let mut entries = listings
+            .iter()
+            .flat_map(|it| [&it.top].into_iter().chain(&it.below));
+        match entries.find(is_link).filter(|_| destination.is_none()) {
+            Some(link) => Err(failure(format!(
+                "a status cannot hold the link {:?} (give `to`, or pack it in the job)",
+                link.path
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// A file whose name only looks like a pattern goes before the matches of that pattern.
@@ -209,9 +223,7 @@ impl<W: Write> Collector<'_, W> {
             }
             (Origin::Root(root), None) => open_in_root(root, path, flags),
             (Origin::Sandbox(_), None) => {
-                return Err(failure(
-                    "its root is gone, since it ended while no engine watched it",
-                ));
+                return Err(failure("it is outside the sandbox"));
             }
         };
         match entered {

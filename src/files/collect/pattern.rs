@@ -41,8 +41,8 @@ struct Search<'a> {
     job: &'a Job,
 }
 
-/// The files and directories below `top` that match, in order. No link is followed or taken, and
-/// nothing inside a directory that matches.
+/// The files, links and directories below `top` that match, in order. No link is followed, and
+/// nothing inside a directory that matches is listed.
 pub fn find(top: &OwnedFd, pattern: &Path, job: &Job) -> Result<Vec<PathBuf>> {
     let compile = |text: &OsStr| {
         Pattern::new(&text.to_string_lossy()).map_err(|error| {
@@ -93,7 +93,7 @@ impl Search<'_> {
             let found =
                 fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW).cannot("see", &path)?;
             match FileType::from_raw_mode(found.st_mode) {
-                FileType::RegularFile | FileType::Directory
+                FileType::RegularFile | FileType::Directory | FileType::Symlink
                     if self.pattern.matches_with(&path.to_string_lossy(), OPTIONS) =>
                 {
                     self.matches.push(path)

@@ -68,6 +68,74 @@ fn a_file_that_cannot_be_placed_fails_the_start_and_names_its_path() {
 }
 
 #[test]
+fn a_copy_keeps_its_holes_and_takes_the_place_of_no_device() {
+    let rig = Rig::new();
+    rig.run(&[
+        "--collect",
+        "f:holes",
+        "sh",
+        "-c",
+        "echo a >f; truncate -s 1G f; echo b >>f",
+    ])
+    .ok();
+    assert_eq!(
+        rig.shell("stat -c %s holes; tail -c 2 holes; test $(stat -c %b holes) -lt 9999")
+            .ok(),
+        "1073741826\nb\n"
+    );
+    rig.shell("mknod null c 1 3; ln -s /proc/self/fd/1 stdout")
+        .ok();
+    for to in ["null", "stdout"] {
+        let ran = rig.shell(&format!(
+            "sortie run --collect f:{to} touch f >printed; test -c null -a -L stdout"
+        ));
+        assert!(ran.exits(0).stderr.contains("is a device"), "{ran:?}");
+    }
+}
+
+#[test]
+fn a_commit_keeps_a_blob_that_was_mounted() {
+    let rig = Rig::new();
+    rig.import_base();
+    let server = rig.serve(&[]);
+    let files = json!([{"path": "/m/large", "blob": server.upload(&vec![7; 2 << 20])}]);
+    server.launch(
+        "a",
+        job("sleep 600", json!({"image": "base", "files": files})),
+    );
+    server
+        .on("POST", "a/commit", json!({"name": "with"}))
+        .is(200);
+    let ran = server.run(job(
+        "tr -cd '\\7' </m/large | wc -c",
+        json!({"image": "with"}),
+    ));
+    assert_eq!(printed(&ran), "2097152\n");
+}
+
+#[test]
+fn what_is_in_the_sandbox_is_collected_after_an_end_that_no_engine_saw() {
+    let rig = Rig::new();
+    rig.import_base();
+    let mut server = rig.serve(&["--engines", "1"]);
+    let collect = json!([{"path": "/report", "to": rig.path("report")}, {"path": "own", "to": rig.path("own")}]);
+    let status = server.launch_script(
+        "a",
+        "echo 1 | tee /report >own; echo ready; sleep 600",
+        json!({"image": "base", "collect": collect}),
+    );
+    server.kill_all();
+    crate::server::kill_and_wait(status["pid"].as_i64().unwrap() as i32);
+    server.start();
+    assert!(
+        server.wait("a")["error"]["message"]
+            .to_string()
+            .contains("/report")
+    );
+    assert_eq!(fs::read_to_string(rig.path("own")).unwrap(), "1\n");
+}
+
+#[test]
 fn patterns_absolute_paths_and_optional_files_are_collected() {
     let rig = Rig::new();
     rig.import_base();
@@ -79,14 +147,17 @@ fn patterns_absolute_paths_and_optional_files_are_collected() {
         {"path": "none", "as": "inline", "optional": true}, {"path": "/none/*", "to": rig.path("none"), "optional": true},
     ]);
     let status = server.run(job(script, json!({"image": "base", "collect": collect})));
-    printed(&status);
+    assert!(
+        status["error"]["message"].to_string().contains("link.xml"),
+        "{status}"
+    );
     assert_eq!(
         status["collected"],
         json!({"/testbed/r/a.xml": {"text": "1\n"}, "[x]": {"text": "4\n"}, "d/f": {"text": "6\n"}})
     );
     assert_eq!(
         rig.shell("find out -type f -o -type l | sort").ok(),
-        "out/r/a.xml\nout/r/deep/b.xml\n"
+        "out/r/a.xml\nout/r/deep/b.xml\nout/r/link.xml\n"
     );
 
     let collect = json!([{"path": "*.xml", "as": "inline"}, {"path": "x", "as": "inline"}]);

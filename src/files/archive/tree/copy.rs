@@ -3,6 +3,7 @@
 use std::{
     fs::File,
     io::{self, Read, Seek},
+    ops::Range,
     path::Path,
 };
 
@@ -14,7 +15,7 @@ use rustix::{
 use super::Tree;
 use crate::files::{
     archive::{Entry, Kind, Sink},
-    error::{Context, Result, failure},
+    error::{Context, Result},
 };
 
 /// How much is copied between two looks at whether the job is cancelled.
@@ -35,30 +36,54 @@ impl Sink for Tree<'_> {
 
 impl Tree<'_> {
     /// Copies the first `size` bytes, from wherever the position of `from` is. Holes stay holes.
-    pub fn copy(&mut self, mut from: &File, mut to: &File, size: u64, path: &Path) -> Result<()> {
-        let mut done = 0;
-        while done < size {
-            self.job.check()?;
-            let start = match seek(from, SeekFrom::Data(done)) {
-                Err(Errno::NXIO) => size,
-                start => start.cannot("read", path)?,
-            };
-            if start >= size {
-                return to.set_len(size).cannot("write", path);
-            }
-            let hole = seek(from, SeekFrom::Hole(start)).cannot("read", path)?;
-            let length = (hole.min(size) - start).min(CHUNK_BYTES);
-            self.budget.spend(length)?;
-            let mut copy = || {
-                from.seek(io::SeekFrom::Start(start))?;
-                to.seek(io::SeekFrom::Start(start))?;
-                io::copy(&mut from.take(length), &mut to)
-            };
-            match copy().cannot("write", path)? {
-                0 => return Err(failure(format!("{path:?} shrank while it was copied"))),
-                copied => done = start + copied,
-            }
+    pub fn copy(&mut self, from: &File, to: &File, size: u64, path: &Path) -> Result<()> {
+        let admit = |length| self.job.check().and_then(|()| self.budget.spend(length));
+        copy_extents(from, to, size, admit)?.cannot("copy", path)
+    }
+}
+
+/// Copies the first `size` bytes, and leaves the holes out. `admit` is asked before each piece, and
+/// its refusal is the outer error.
+pub fn copy_extents(
+    from: &File,
+    to: &File,
+    size: u64,
+    mut admit: impl FnMut(u64) -> Result<()>,
+) -> Result<io::Result<()>> {
+    let mut done = 0;
+    while done < size {
+        let piece = match next_piece(from, done..size) {
+            Ok(Some(piece)) => piece,
+            Ok(None) => return Ok(to.set_len(size)),
+            Err(error) => return Ok(Err(error.into())),
+        };
+        admit(piece.end - piece.start)?;
+        done = piece.end;
+        if let failed @ Err(_) = copy_piece(from, to, piece) {
+            return Ok(failed);
         }
-        Ok(())
+    }
+    Ok(Ok(()))
+}
+
+fn next_piece(file: &File, rest: Range<u64>) -> rustix::io::Result<Option<Range<u64>>> {
+    let start = match seek(file, SeekFrom::Data(rest.start)) {
+        Err(Errno::NXIO) => rest.end,
+        start => start?,
+    };
+    if start >= rest.end {
+        return Ok(None);
+    }
+    let hole = seek(file, SeekFrom::Hole(start))?;
+    Ok(Some(start..hole.min(rest.end).min(start + CHUNK_BYTES)))
+}
+
+fn copy_piece(mut from: &File, mut to: &File, piece: Range<u64>) -> io::Result<()> {
+    from.seek(io::SeekFrom::Start(piece.start))?;
+    to.seek(io::SeekFrom::Start(piece.start))?;
+    let length = piece.end - piece.start;
+    match io::copy(&mut from.take(length), &mut to)? {
+        copied if copied == length && copied > 0 => Ok(()),
+        _ => Err(io::Error::other("the file shrank while it was copied")),
     }
 }

@@ -23,8 +23,8 @@ use rustix::{
     io::Errno,
 };
 
-pub use self::resolve::MAX_DEPTH;
 use self::resolve::{contained, split};
+pub use self::{copy::copy_extents, resolve::MAX_DEPTH};
 use super::{
     Attributes, Budget, Entry, IdMaps, Kind, Owner, attributes, by_descriptor, damaged,
     lower::Lower, sparse, truncated,
@@ -32,6 +32,7 @@ use super::{
 use crate::files::{
     error::{Context, Result, failure},
     job::Job,
+    root::open_in_root,
 };
 
 const DISK_BLOCK: u64 = 4096;
@@ -179,6 +180,7 @@ impl<'a> Tree<'a> {
                 self.write_sparse(&file, content, map, path)?;
                 attributes.apply(&file, 0o400)
             }
+            Kind::Directory if self.merges_through_link(&parent, &name)? => return Ok(()),
             Kind::Directory => return self.make_directory(&parent, &name, attributes).map(drop),
             Kind::HardLink(target) => return self.link(target, &parent, &name),
             Kind::Symlink(target) => {
@@ -327,6 +329,28 @@ impl<'a> Tree<'a> {
         self.deleted
             .extend(shown.map(|name| parent.path.join(name)));
         Ok(true)
+    }
+
+    /// In a live tree a directory replaces nothing: a link such as `/lib` takes its entries.
+    fn merges_through_link(&self, parent: &Directory, name: &OsStr) -> Result<bool> {
+        let found =
+            (self.path.is_none()).then(|| fs::statat(&parent.fd, name, AtFlags::SYMLINK_NOFOLLOW));
+        match found
+            .and_then(|it| it.ok())
+            .map(|it| FileType::from_raw_mode(it.st_mode))
+        {
+            None | Some(FileType::Directory) => Ok(false),
+            Some(_) => {
+                let path = parent.path.join(name);
+                let opened = open_in_root(&self.root.fd, &path, OFlags::PATH | OFlags::DIRECTORY);
+                let refusal = |_| {
+                    failure(format!(
+                        "cannot copy a directory onto the file {path:?} (remove that first)"
+                    ))
+                };
+                opened.map(|_| true).map_err(refusal)
+            }
+        }
     }
 
     fn make_directory(
