@@ -161,7 +161,7 @@ pub async fn create(call: Call, container: Held) -> Result {
         .map_err(|error| Error::invalid(format_args!("invalid DetachKeys: {error}")))?
         .unwrap_or_default();
     // Clients repeat here what the path and the start say.
-    fields.pass(&["Container", "Detach"]);
+    fields.pass(&["Container", "containerId", "Detach"]);
     fields.finish()?;
     spec.validate()?;
     target(&call, &container)?;
@@ -186,6 +186,8 @@ pub async fn start(call: Call, id: &str) -> Result {
         fields.take("Tty")?,
         console_size(&mut fields)?,
     );
+    // The libraries for Node and Java send their own options along.
+    fields.pass(&["stdin", "stdout", "stderr", "hijack", "execId"]);
     fields.finish()?;
     let run = target(&call, &exec.container)?;
     match &mut *exec.phase.lock() {

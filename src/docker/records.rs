@@ -74,6 +74,9 @@ pub struct MountPoint {
     pub subpath: Option<PathBuf>,
     /// It is removed with the container, if that is asked for.
     pub anonymous: bool,
+    /// A bind whose source is made at each start, if it is missing.
+    #[serde(default)]
+    pub makes_source: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -132,6 +135,8 @@ pub struct Progress {
     /// A client has stopped it, so its restart policy rests.
     pub is_stopped: bool,
     pub is_removing: bool,
+    /// Its anonymous volumes go with it.
+    pub removes_volumes: bool,
 }
 
 #[derive(Serialize, Deserialize)]

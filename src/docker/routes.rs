@@ -128,9 +128,10 @@ async fn answer(docker: App, request: Request) -> Result {
             "plugins",
             "bind what the host has mounted, or use a CNI network through sortie's own API",
         )),
-        (_, ["auth" | "distribution", ..]) => Err(Error::unimplemented(
-            "requests to a registry other than pulls",
-            "use skopeo, whose login writes the file that clients read",
+        ("POST", ["auth"]) => images::log_in(call).await,
+        (_, ["distribution", ..]) => Err(Error::unimplemented(
+            "a look at an image in its registry",
+            "use skopeo inspect",
         )),
         _ => Err(no_route()),
     }

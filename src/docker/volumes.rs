@@ -6,6 +6,7 @@ use std::{
     io::{self, ErrorKind},
     os::unix::fs::{DirBuilderExt, PermissionsExt},
     path::{Path, PathBuf},
+    time::UNIX_EPOCH,
 };
 
 use serde::{Deserialize, Serialize};
@@ -61,6 +62,13 @@ impl Volumes {
             json => json?,
         };
         match serde_json::from_slice(&json) {
+            // A power cut has taken the record of an anonymous one, which is not synced.
+            _ if json.is_empty() => Ok(Volume {
+                version: VERSION,
+                name: name.into(),
+                created: Timestamp(UNIX_EPOCH),
+                labels: [(ANONYMOUS.into(), String::new())].into(),
+            }),
             Ok(
                 volume @ Volume {
                     version: VERSION, ..
@@ -100,6 +108,9 @@ impl Volumes {
             .create(&self.0)?;
         let draft = tempfile::tempdir_in(&self.0)?;
         fs::write(draft.path().join(RECORD), serde_json::to_vec(volume)?)?;
+        if !volume.labels.contains_key(ANONYMOUS) {
+            fs::File::open(draft.path().join(RECORD))?.sync_data()?;
+        }
         fs::create_dir(draft.path().join(DATA))?;
         fs::set_permissions(draft.path().join(DATA), Permissions::from_mode(0o755))?;
         match fs::rename(&draft, self.0.join(&volume.name)) {
@@ -158,9 +169,14 @@ impl Docker {
         Ok(())
     }
 
-    pub async fn remove_volume(&self, name: &str) -> Result<()> {
+    /// `leaving` does not count as a user.
+    pub async fn remove_volume(&self, name: &str, leaving: Option<&Id>) -> Result<()> {
         self.volumes.get(name)?;
-        let users = Vec::from_iter(self.users_of_volume(name).iter().map(Id::to_string));
+        let users = self
+            .users_of_volume(name)
+            .into_iter()
+            .filter(|id| Some(id) != leaving);
+        let users = Vec::from_iter(users.map(|id| id.to_string()));
         if !users.is_empty() {
             return Err(Error::conflict(format_args!(
                 "remove {name}: volume is in use - [{}]",
@@ -230,7 +246,7 @@ pub async fn list(call: Call) -> Result {
 }
 
 pub async fn remove(call: Call, name: &str) -> Result {
-    match call.docker.remove_volume(name).await {
+    match call.docker.remove_volume(name, None).await {
         Err(error) if !(error.status == hyper::StatusCode::NOT_FOUND && call.flag("force")) => {
             Err(error)
         }
@@ -251,7 +267,7 @@ pub async fn prune(call: Call) -> Result {
             && docker.users_of_volume(&name).is_empty()
         {
             let size = docker.volumes.size(&name).await?;
-            if docker.remove_volume(&name).await.is_ok() {
+            if docker.remove_volume(&name, None).await.is_ok() {
                 freed += size;
                 removed.push(name);
             }

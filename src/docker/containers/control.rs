@@ -57,7 +57,7 @@ impl Docker {
 
     /// Puts its restart policy to rest, and gives its run if one is under way.
     fn hold_back(&self, it: &Container) -> Option<(u32, Id)> {
-        if it.definition().restart != Restart::No {
+        if it.definition().restart != Restart::No || it.progress().phase == Phase::Restarting {
             self.note(it, |State { progress, .. }| {
                 progress.is_stopped = true;
                 if progress.phase == Phase::Restarting {

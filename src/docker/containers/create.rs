@@ -1,6 +1,11 @@
 //! Makes a container's definition, and the volumes and folders that it names. No engine is asked.
 
-use std::{collections::BTreeSet, fs, path::PathBuf, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use serde_json::json;
 
@@ -10,12 +15,21 @@ use crate::{
         http::{self, Call},
         images,
         records::{Connection, Definition, Entry, MountPoint, Progress},
-        registry::{Container, Held},
+        registry::{Container, Held, SHORT_ID},
         translate::{self, Draft, Wanted},
     },
     files::digest::Digest,
     spec::{Id, Network},
 };
+
+/// A container that is given one of these is meant to reach the server that it runs under.
+const DOCKERS_SOCKETS: [&str; 2] = ["/var/run/docker.sock", "/run/docker.sock"];
+
+/// Unless it is one that no container can have, such as `(none)`.
+fn hosts_name() -> Option<String> {
+    let name = rustix::system::uname().nodename().to_str().ok()?.to_owned();
+    name.parse::<Id>().is_ok().then_some(name)
+}
 
 pub fn valid_name(text: &str) -> Result<String> {
     let name = text.strip_prefix('/').unwrap_or(text);
@@ -35,7 +49,7 @@ pub async fn create(call: Call) -> Result {
     let image_name: String = config.given("Image")?.ok_or_else(|| {
         Error::invalid("config cannot be empty in order to create a container: give an Image")
     })?;
-    let (image, _use) = docker.images.hold(&image_name).await?;
+    let (image, in_use) = docker.images.hold(&image_name).await?;
     let mut draft = translate::draft(config, name, (&image_name, &image))?;
     draft.definition.spec.image = Some(images::holding_name(image.id));
     docker.find_neighbours(&mut draft).await?;
@@ -53,6 +67,7 @@ pub async fn create(call: Call) -> Result {
         docker.records.append(Entry::Defined(definition.clone()))?;
         registry.insert(it.clone());
     }
+    drop(in_use);
     if let Err(error) = prepare_mounts(docker, &it, wanted).await {
         let _ = docker.discard(&it, true).await;
         return Err(error);
@@ -92,6 +107,22 @@ impl Docker {
         }
         let id_of = |name: &String| self.registry.lock().find(name).map(|it| it.id.clone());
         definition.network_of = draft.network_of.as_ref().map(id_of).transpose()?;
+        let hostname = match &definition.network_of {
+            Some(id) => self
+                .registry
+                .lock()
+                .find(id.as_str())?
+                .definition()
+                .spec
+                .hostname
+                .clone(),
+            None => (definition.spec.network == Network::Host)
+                .then(hosts_name)
+                .flatten(),
+        };
+        hostname
+            .into_iter()
+            .for_each(|name| definition.inherit_hostname(name));
         for (alias, name) in &draft.links {
             definition.links.insert(alias.clone(), id_of(name)?);
         }
@@ -134,6 +165,11 @@ impl Docker {
         for Wanted { point, .. } in &mut own {
             if let Some(name) = &point.volume {
                 point.source = self.volumes.data(name)?;
+            } else if DOCKERS_SOCKETS
+                .iter()
+                .any(|it| point.source == Path::new(it))
+            {
+                point.source = self.core.directory().path().join("docker.sock");
             }
             draft.definition.mounts.push(point.clone());
         }
@@ -141,7 +177,22 @@ impl Docker {
     }
 }
 
+/// If the front dies meanwhile, the next one finds the container marked for removal.
 async fn prepare_mounts(docker: &App, it: &Held, wanted: Vec<Wanted>) -> Result<()> {
+    if wanted.is_empty() {
+        return Ok(());
+    }
+    let mark = |is_removing| {
+        let progress = Progress {
+            is_removing,
+            removes_volumes: is_removing,
+            ..Progress::default()
+        };
+        docker
+            .records
+            .append(Entry::Progressed(it.id.clone(), progress))
+    };
+    mark(true)?;
     for Wanted {
         point,
         prepare,
@@ -152,7 +203,7 @@ async fn prepare_mounts(docker: &App, it: &Held, wanted: Vec<Wanted>) -> Result<
         let Some(name) = &point.volume else {
             blocking(move || match point.source.exists() {
                 true => Ok(()),
-                false if prepare => Ok(fs::create_dir_all(&point.source)?),
+                false if point.makes_source => Ok(fs::create_dir_all(&point.source)?),
                 false => Err(Error::invalid(format_args!(
                     "invalid mount config for type \"bind\": bind source path does not exist: {}",
                     point.source.display()
@@ -169,10 +220,26 @@ async fn prepare_mounts(docker: &App, it: &Held, wanted: Vec<Wanted>) -> Result<
                 .await?;
         }
     }
-    Ok(())
+    mark(false)
 }
 
 impl Definition {
+    /// In place of the default, which is the start of its id.
+    fn inherit_hostname(&mut self, name: String) {
+        let default = &self.id.as_str()[..SHORT_ID];
+        if self.spec.hostname.as_deref() == Some(default) {
+            self.config.insert("Hostname".into(), name.clone().into());
+            if let Some(variable) = self
+                .spec
+                .env
+                .get_mut("HOSTNAME")
+                .filter(|it| *it == default)
+            {
+                variable.clone_from(&name);
+            }
+            self.spec.hostname = Some(name);
+        }
+    }
     /// As the client has written it.
     pub fn image_name(&self) -> &str {
         self.config

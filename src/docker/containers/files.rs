@@ -46,12 +46,20 @@ impl Docker {
     async fn launch_stand_in(&self, it: &Container, with_mounts: bool) -> Result<Id> {
         self.require_layer(it).await?;
         let (definition, id) = (it.definition(), it.id_with("files"));
-        let (own, _held) = definition.to_held_spec().await?;
+        let (mut own, _held) = definition.to_held_spec().await?;
         let top = definition
             .network_of
             .as_ref()
             .and_then(|id| self.registry.lock().find(id.as_str()).ok());
-        let on_host = top.map_or(definition, |top| top.definition()).spec.network == Network::Host;
+        let top = top.map_or(definition, |top| top.definition());
+        let on_host = top.spec.network == Network::Host;
+        own.cap_add.extend(top.spec.cap_add.iter().cloned());
+        own.host_namespaces
+            .extend(top.spec.host_namespaces.iter().copied());
+        let ulimits = top.spec.ulimits.iter().chain(&own.ulimits);
+        own.ulimits = ulimits
+            .map(|(name, limit)| (name.clone(), *limit))
+            .collect();
         // With all that decides who its root is on the host, so that the layer suits both.
         let mut spec = Spec {
             id: Some(id.clone()),
@@ -84,6 +92,12 @@ impl Docker {
             .iter_mut()
             .for_each(|mount| mount.propagation = None);
         if !with_mounts {
+            let mut mounts = std::mem::take(&mut spec.mounts);
+            spec.mounts = blocking(move || {
+                mounts.retain(|it| it.source.exists());
+                Result::Ok(mounts)
+            })
+            .await?;
             spec.mounts
                 .iter_mut()
                 .enumerate()

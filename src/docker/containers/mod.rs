@@ -7,6 +7,7 @@ mod health;
 mod inspect;
 mod list;
 mod logs;
+mod neighbours;
 mod removal;
 mod runs;
 mod stats;

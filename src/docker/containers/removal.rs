@@ -21,23 +21,25 @@ impl Docker {
     /// Kills it if it runs. The caller has its turn. The next front completes a removal that is cut
     /// short.
     pub(super) async fn discard(&self, it: &Container, with_volumes: bool) -> Result<()> {
-        self.note(it, |state| state.progress.is_removing = true);
+        self.note(it, |state| {
+            (state.progress.is_removing, state.progress.removes_volumes) = (true, with_volumes)
+        });
         let removed = self.remove_runs(it).await;
         removed.inspect_err(|_| self.note(it, |state| state.progress.is_removing = false))?;
         let definition = it.definition();
-        if let Err(error) = self.records.append(Entry::Removed(it.id.clone())) {
-            tracing::warn!("{error}");
-        }
-        self.registry.lock().remove(&it.id, &definition.name);
-        self.execs.forget(&it.id);
         let anonymous = definition
             .mounts
             .iter()
             .filter(|mount| with_volumes && mount.anonymous);
         for name in anonymous.filter_map(|mount| mount.volume.as_ref()) {
             // Another container may use it.
-            let _ = self.remove_volume(name).await;
+            let _ = self.remove_volume(name, Some(&it.id)).await;
         }
+        if let Err(error) = self.records.append(Entry::Removed(it.id.clone())) {
+            tracing::warn!("{error}");
+        }
+        self.registry.lock().remove(&it.id, &definition.name);
+        self.execs.forget(&it.id);
         it.state.send_modify(|state| state.is_removed = true);
         self.announce(it, "destroy");
         Ok(())

@@ -12,7 +12,7 @@ use futures_util::{
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use tokio::time::sleep;
 
-use super::{attachments, health};
+use super::health;
 use crate::{
     docker::{
         App, Docker, Error, Result, blocking, images,
@@ -21,8 +21,7 @@ use crate::{
     },
     server::{ApiError, Code, Followed},
     spec::{
-        Endpoint, Exit, HostEntry, Mount, MountFrom, Network, Outcome, Spec, Stage, State, Status,
-        Timestamp,
+        Endpoint, Exit, Mount, MountFrom, Network, Outcome, Spec, Stage, State, Status, Timestamp,
     },
 };
 
@@ -83,6 +82,11 @@ impl Definition {
     pub async fn to_held_spec(&self) -> Result<(Spec, Vec<OwnedFd>)> {
         let (mut spec, mut held) = (self.to_spec(), Vec::new());
         for (mount, point) in spec.mounts.iter_mut().zip(&self.mounts) {
+            if point.makes_source {
+                let source = point.source.clone();
+                // If this fails, the start says why.
+                let _ = blocking(move || std::fs::create_dir_all(source)).await;
+            }
             let Some((volume, path)) = point
                 .subpath
                 .clone()
@@ -145,66 +149,6 @@ fn start_failure(status: &Status) -> (i32, Error) {
 }
 
 impl Docker {
-    fn running_neighbour(&self, id: &crate::spec::Id, purpose: &str) -> Result<(Held, Status)> {
-        let it = self.registry.lock().find(id.as_str())?;
-        let status = self.status(&it).ok_or_else(|| {
-            Error::conflict(format_args!(
-                "cannot {purpose} a non running container: {id}"
-            ))
-        })?;
-        Ok((it, status))
-    }
-
-    async fn add_neighbours(&self, definition: &Definition, spec: &mut Spec) -> Result<()> {
-        if let Some(id) = &definition.network_of {
-            spec.parent = Some(
-                self.running_neighbour(id, "join network namespace of")?
-                    .1
-                    .id,
-            );
-        }
-        for (alias, id) in &definition.links {
-            let (linked, status) = self.running_neighbour(id, "link to")?;
-            let (theirs, prefix) = (linked.definition(), alias.to_uppercase().replace('-', "_"));
-            let address = attachments(&status)
-                .find(|(network, ..)| network.as_str() == Network::BRIDGE)
-                .map(|(_, address, _)| address.into());
-            let address = address.ok_or_else(|| {
-                Error::invalid(format_args!(
-                    "Cannot link to /{}, as it does not belong to the default network",
-                    theirs.name
-                ))
-            })?;
-            spec.extra_hosts
-                .extend([alias, &theirs.name].map(|name| HostEntry {
-                    name: name.clone(),
-                    address,
-                }));
-            spec.env.insert(
-                format!("{prefix}_NAME"),
-                format!("/{}/{alias}", definition.name),
-            );
-            let passed = theirs
-                .spec
-                .env
-                .iter()
-                .filter(|(name, _)| !["HOME", "PATH", "HOSTNAME"].contains(&name.as_str()));
-            spec.env.extend(
-                passed.map(|(name, value)| (format!("{prefix}_ENV_{name}"), value.clone())),
-            );
-        }
-        if !definition.gateway_names.is_empty() {
-            let networks = self.networks.clone();
-            let address = blocking(move || networks.host_address()).await?.into();
-            spec.extra_hosts
-                .extend(definition.gateway_names.iter().map(|name| HostEntry {
-                    name: name.clone(),
-                    address,
-                }));
-        }
-        Ok(())
-    }
-
     /// Until then, the run before has the writable layer.
     pub(super) async fn require_layer(&self, it: &Container) -> Result<()> {
         match self
@@ -378,6 +322,12 @@ fn go_on(docker: App, it: Held) -> BoxFuture<'static, Result<()>> {
     async move {
         if ended.phase == Phase::Restarting {
             sleep((FIRST_PAUSE * (1 << doublings)).min(LONGEST_PAUSE)).await;
+            while it.progress().phase == Phase::Restarting
+                && !it.progress().is_removing
+                && docker.awaits_a_neighbour(&it.definition())
+            {
+                sleep(RETRY).await;
+            }
         }
         let _turn = it.turn().await?;
         match it.progress() {
@@ -391,7 +341,9 @@ fn go_on(docker: App, it: Held) -> BoxFuture<'static, Result<()>> {
             now if now.is_removing
                 || (now.phase == Phase::Exited && it.definition().auto_remove) =>
             {
-                docker.discard(&it, it.definition().auto_remove).await
+                docker
+                    .discard(&it, now.removes_volumes || it.definition().auto_remove)
+                    .await
             }
             _ => Ok(()),
         }
@@ -426,7 +378,7 @@ async fn resume(docker: App, it: Held) -> Result<()> {
         tokio::spawn(go_on(docker.clone(), it.clone()));
     }
     match progress.is_removing {
-        true => docker.discard(&it, it.definition().auto_remove).await,
+        true => docker.discard(&it, progress.removes_volumes).await,
         false => docker.dismiss_stand_in(&it).await,
     }
 }

@@ -9,6 +9,8 @@ mod transfer;
 
 use std::{
     collections::{BTreeMap, HashSet},
+    fs, io,
+    os::unix::fs::{MetadataExt, chown},
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -20,7 +22,7 @@ use tokio::sync::{Mutex, RwLock, RwLockReadGuard};
 pub use self::{
     changes::{CONFIG_FIELDS, apply_changes},
     routes::{inspect, list, prune, remove, tag},
-    transfer::{create, load, save},
+    transfer::{create, load, log_in, save},
 };
 use super::{
     App, Docker, Error, Result, blocking,
@@ -174,9 +176,13 @@ pub struct Images {
 
 impl Images {
     pub fn new(directory: &Path, settings: &Settings) -> Self {
+        let settings = Settings {
+            displaced: Some(draft_name()),
+            ..settings.clone()
+        };
         Self {
             store: Store::new(directory, settings.clone()).into(),
-            settings: settings.clone(),
+            settings,
             in_use: RwLock::default(),
             holding: Mutex::default(),
             filling: Mutex::default(),
@@ -252,16 +258,22 @@ impl Images {
         found.ok_or_else(|| Error::not_found(format_args!("No such image: {image}")))
     }
 
-    /// Gives the bytes that are freed.
-    async fn forget(&self, names: Vec<String>) -> Result<u64> {
+    /// Their files stay until a [`sweep`](Self::sweep).
+    async fn forget(&self, names: Vec<String>) -> Result<()> {
         let store = self.store.clone();
         blocking(move || {
             for name in names {
                 store.remove(&reference(&name, None)?)?;
             }
-            Result::Ok(store.prune()?.unwrap_or(0))
+            Result::Ok(())
         })
         .await
+    }
+
+    /// Gives the bytes that are freed. It can take long, so the caller must not hold `in_use`.
+    async fn sweep(&self) -> Result<u64> {
+        let store = self.store.clone();
+        Ok(blocking(move || store.prune()).await?.unwrap_or(0))
     }
 
     /// Turns a draft into an image with `config`, and gives its id.
@@ -279,6 +291,7 @@ impl Images {
             })
             .await;
         self.forget(vec![draft.to_string()]).await?;
+        self.sweep().await?;
         Ok(published?)
     }
 
@@ -289,18 +302,44 @@ impl Images {
             self.filling.lock().await,
         );
         let (layers, folder) = (lower.clone(), volume.clone());
-        let found = blocking(move || match std::fs::read_dir(folder)?.next() {
+        let found = blocking(move || match fs::read_dir(folder)?.next() {
             Some(_) => Ok(None),
             None => rootfs::follow(&layers, &path)
                 .map(|found| found.filter(|it| it.metadata.is_dir()).map(|it| it.path)),
         });
-        match found.await? {
-            Some(path) => {
-                Ok(archive::copy_merged(lower, path, volume, self.settings.size_bound()).await?)
-            }
-            None => Ok(()),
-        }
+        let Some(path) = found.await? else {
+            return Ok(());
+        };
+        // Half a copy in the volume itself would pass for its content.
+        let draft = volume.with_file_name("filling");
+        let fresh = draft.clone();
+        blocking(move || {
+            rootfs::remove(&fresh)?;
+            Result::Ok(fs::create_dir(fresh)?)
+        })
+        .await?;
+        let copied =
+            archive::copy_merged(lower, path, draft.clone(), self.settings.size_bound()).await;
+        blocking(move || {
+            let moved = copied
+                .map_err(Error::from)
+                .and_then(|()| Ok(move_contents(&draft, &volume)?));
+            rootfs::remove(&draft)?;
+            moved
+        })
+        .await
     }
+}
+
+/// `to` may be mounted in a container already, so it cannot be replaced.
+fn move_contents(from: &Path, to: &Path) -> io::Result<()> {
+    let top = from.metadata()?;
+    chown(to, Some(top.uid()), Some(top.gid()))?;
+    fs::set_permissions(to, top.permissions())?;
+    fs::read_dir(from)?.try_for_each(|entry| {
+        let name = entry?.file_name();
+        fs::rename(from.join(&name), to.join(name))
+    })
 }
 
 /// Lets go of the images that have a tag and no container, so that they go with their last tag.
@@ -310,7 +349,7 @@ pub async fn release_unused(docker: App) {
         let Ok(all) = docker.images.all().await else {
             continue;
         };
-        let _alone = docker.images.in_use.write().await;
+        let alone = docker.images.in_use.write().await;
         let used: HashSet<_> = docker
             .registry
             .lock()
@@ -330,6 +369,8 @@ pub async fn release_unused(docker: App) {
         if !names.is_empty() {
             // A client may have removed one meanwhile.
             let _ = docker.images.forget(names).await;
+            drop(alone);
+            let _ = docker.images.sweep().await;
         }
     }
 }

@@ -3,7 +3,7 @@
 use hyper::StatusCode;
 use serde_json::{Value, json};
 
-use super::{Image, familiar, held, new_name, reference, repository};
+use super::{Image, familiar, new_name, reference, repository};
 use crate::docker::{
     Docker, Error, Result,
     http::{self, Call},
@@ -68,16 +68,6 @@ pub async fn tag(call: Call, image: &str) -> Result {
         new_name(&call)?.ok_or_else(|| Error::invalid("the parameter repo is required"))?,
     );
     let id = images.describe(image)?.id;
-    // An image that loses its last tag to another stays, without one.
-    if let Ok(before) = images.find(&name.to_string()).await
-        && before.names.len() == 1
-        && before.description.id != id
-    {
-        images
-            .store
-            .tag(&name.to_string(), &held(before.description.id.hex()))
-            .await?;
-    }
     images.store.tag(image, &name).await?;
     call.docker.events.add(
         "image",
@@ -89,7 +79,7 @@ pub async fn tag(call: Call, image: &str) -> Result {
 }
 
 /// Removes the name `only`, or else all. An image that a container uses stays, without a tag.
-async fn untag(docker: &Docker, image: &Image, only: Option<&str>) -> Result<(Vec<Value>, u64)> {
+async fn untag(docker: &Docker, image: &Image, only: Option<&str>) -> Result<Vec<Value>> {
     let (id, mut report) = (image.description.id, Vec::new());
     let mut names = Vec::from_iter(
         image
@@ -110,12 +100,12 @@ async fn untag(docker: &Docker, image: &Image, only: Option<&str>) -> Result<(Ve
             .events
             .add("image", "delete", id, vec![("name", id.to_string())]);
     }
-    Ok((report, docker.images.forget(names).await?))
+    docker.images.forget(names).await.map(|()| report)
 }
 
 pub async fn remove(call: Call, given: &str) -> Result {
     let (docker, force) = (&call.docker, call.flag("force"));
-    let _alone = docker.images.in_use.write().await;
+    let alone = docker.images.in_use.write().await;
     let (image, name) = (
         docker.images.find(given).await?,
         reference(given, None)?.to_string(),
@@ -159,7 +149,10 @@ pub async fn remove(call: Call, given: &str) -> Result {
         }
         _ => {}
     }
-    Ok(http::json(&untag(docker, &image, only).await?.0.into()))
+    let report = untag(docker, &image, only).await?;
+    drop(alone);
+    docker.images.sweep().await?;
+    Ok(http::json(&report.into()))
 }
 
 pub async fn prune(call: Call) -> Result {
@@ -167,9 +160,8 @@ pub async fn prune(call: Call) -> Result {
         &call.docker,
         call.filters(&["dangling", "label", "label!", "until"])?,
     );
-    let (only_dangling, mut report, mut freed) =
-        (filters.switch("dangling")?.unwrap_or(true), Vec::new(), 0);
-    let _alone = docker.images.in_use.write().await;
+    let (only_dangling, mut report) = (filters.switch("dangling")?.unwrap_or(true), Vec::new());
+    let alone = docker.images.in_use.write().await;
     for it in docker.images.all().await? {
         let is_unused =
             it.users(docker).is_empty() && it.names.iter().all(|name| name.containers == 0);
@@ -177,11 +169,11 @@ pub async fn prune(call: Call) -> Result {
             && filters.prunes(&it.labels(), it.created())
             && !(only_dangling && it.shown_names().next().is_some())
         {
-            let (lines, bytes) = untag(docker, &it, None).await?;
-            report.extend(lines);
-            freed += bytes;
+            report.extend(untag(docker, &it, None).await?);
         }
     }
+    drop(alone);
+    let freed = docker.images.sweep().await?;
     Ok(http::json(
         &json!({"ImagesDeleted": report, "SpaceReclaimed": freed}),
     ))

@@ -60,6 +60,45 @@ fn login(call: &Call) -> Result<Option<Login>> {
     Ok(login.filter(|it| !it.is_empty()))
 }
 
+fn store_with(docker: &Docker, login: Option<Login>) -> Store {
+    let settings = Settings {
+        login,
+        ..docker.images.settings.clone()
+    };
+    Store::new(docker.core.directory().path(), settings)
+}
+
+/// Only checks the login. The client keeps it.
+pub async fn log_in(call: Call) -> Result {
+    let mut fields = call.fields().await?;
+    let address = fields
+        .given::<String>("serveraddress")?
+        .unwrap_or_else(|| "docker.io".into());
+    let address = address
+        .split_once("://")
+        .map_or(&*address, |(_, rest)| rest);
+    let registry = address.split('/').next().unwrap_or(address);
+    // The parser's message could quote a password.
+    let login = serde_json::from_value(fields.to_object().into())
+        .map_err(|_| Error::invalid("the body is not a login"))?;
+    match store_with(&call.docker, Some(login))
+        .check_login(registry)
+        .await
+    {
+        Ok(()) => Ok(http::json(
+            &json!({"Status": "Login Succeeded", "IdentityToken": ""}),
+        )),
+        Err(failure) if failure.errno == Some(libc::EKEYREJECTED) => Err(Error::new(
+            hyper::StatusCode::UNAUTHORIZED,
+            format_args!(
+                "unauthorized: login attempt to {registry} failed: {}",
+                failure.message
+            ),
+        )),
+        Err(failure) => Err(failure.into()),
+    }
+}
+
 fn progress_lines(progress: &Progress) -> Vec<Value> {
     let line = |part: &crate::files::progress::Part| {
         let status = match part.action {
@@ -101,13 +140,7 @@ fn refused_pull(name: &Reference, failure: Failure) -> Error {
 
 /// A failure before the first layer is the answer's status, and a later one its last line.
 async fn pull(docker: App, name: Reference, login: Option<Login>) -> Result {
-    let store = Store::new(
-        docker.core.directory().path(),
-        Settings {
-            login,
-            ..docker.images.settings.clone()
-        },
-    );
+    let store = store_with(&docker, login);
     let (full, (reports, mut reported)) = (name.to_string(), mpsc::channel(1));
     let (before, wanted) = (
         docker.images.describe(&full).ok().map(|it| it.id),

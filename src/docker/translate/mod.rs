@@ -47,6 +47,8 @@ pub fn draft(
         config.nested("HostConfig")?,
         config.nested("NetworkingConfig")?,
     );
+    // The libraries for Node and Java repeat here what the query and the headers say.
+    config.pass(&["name", "platform", "authConfig"]);
     let id = Id::generate_long();
     let short_id = &id.as_str()[..SHORT_ID];
     let mut shown = with_image(config, &image.config)?;

@@ -20,7 +20,7 @@ use crate::{
 pub struct Wanted {
     /// That of a volume has no source yet.
     pub point: MountPoint,
-    /// A missing source of a bind is made. An empty volume is filled from the image.
+    /// An empty volume is filled from the image.
     pub prepare: bool,
     pub labels: BTreeMap<String, String>,
     /// It is only there unless another mount has its target.
@@ -51,14 +51,14 @@ fn volume(name: Option<String>, target: PathBuf) -> Wanted {
     }
 }
 
-fn bind(source: &str, target: PathBuf, prepare: bool) -> Wanted {
+fn bind(source: &str, target: PathBuf, makes_source: bool) -> Wanted {
     Wanted {
         point: MountPoint {
             source: source.into(),
             target,
+            makes_source,
             ..MountPoint::default()
         },
-        prepare,
         ..Wanted::default()
     }
 }

@@ -114,6 +114,33 @@ fn versions_are_negotiated_and_what_cannot_be_honoured_is_refused_by_name() {
 }
 
 #[test]
+fn what_the_libraries_for_node_and_java_repeat_in_a_body_is_passed_over() {
+    needs!("docker-registry", "skopeo");
+    let rig = Rig::new();
+    let host = Host::new(&rig);
+    host.pull();
+    let post = |path: &str, body| host.api.call("POST", path, body);
+    let body = json!({"Image": IMAGE, "Cmd": ["sleep", "600"], "name": "a", "authConfig": {"password": "hidden"}});
+    post("/containers/create?name=a", body).is(201);
+    assert!(!host.inspect("a").to_string().contains("hidden"));
+    host.post("a/start", 204);
+    let exec = post(
+        "/containers/a/exec",
+        json!({"Cmd": ["true"], "containerId": "a"}),
+    )
+    .is(201);
+    let path = format!("/exec/{}/start", exec["Id"].as_str().unwrap());
+    assert_eq!(
+        post(
+            &path,
+            json!({"Detach": true, "stdin": true, "hijack": true})
+        )
+        .code,
+        200
+    );
+}
+
+#[test]
 fn a_client_that_stops_reading_holds_up_nobody() {
     needs!("docker-registry", "skopeo");
     let rig = Rig::new();

@@ -30,6 +30,19 @@ fn images_are_named_saved_loaded_and_kept_for_their_containers() {
 }
 
 #[test]
+fn an_image_whose_tag_goes_to_another_stays_without_one() {
+    needs_client!("docker/bin/docker");
+    let rig = Rig::new();
+    let host = Host::new(&rig);
+    let script = "docker run -d --name a $BOX sleep 600 >/dev/null; docker exec a sh -c 'echo first >/f'
+        first=$(docker commit a snap); docker exec a sh -c 'echo second >/f'; second=$(docker commit a snap)
+        docker import box.tar snap >/dev/null; docker rm -f a >/dev/null; docker images -qf dangling=true | wc -l
+        docker run --rm $first cat /f; docker run --rm $second cat /f
+        docker image prune -f >/dev/null; docker images -qf dangling=true";
+    assert_eq!(host.sh(script), "2\nfirst\nsecond\n");
+}
+
+#[test]
 fn a_pull_uses_the_login_of_its_client() {
     needs_client!("docker/bin/docker");
     needs!("perl");
@@ -42,10 +55,12 @@ fn a_pull_uses_the_login_of_its_client() {
         "auth: {htpasswd: {realm: r, path: passwords}}",
     );
     host.refuses("docker pull 127.0.0.1:5001/box", 1, "pull access denied");
-    rig.write(
-        "client/config.json",
-        json!({"auths": {"127.0.0.1:5001": {"auth": "dTpw"}}}).to_string(),
+    host.refuses(
+        "docker login -u u --password-stdin 127.0.0.1:5001 <<<wrong",
+        1,
+        "unauthorized",
     );
+    host.sh("docker login -u u --password-stdin 127.0.0.1:5001 <<<p");
     assert!(
         host.sh("docker pull 127.0.0.1:5001/box")
             .contains("Downloaded newer image")

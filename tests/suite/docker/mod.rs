@@ -4,6 +4,7 @@ mod api;
 mod command;
 mod compose;
 mod images;
+mod neighbours;
 mod python;
 
 use std::process::Command;
