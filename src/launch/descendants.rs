@@ -7,9 +7,10 @@ use std::{fs, os::unix::fs::MetadataExt, sync::Arc};
 
 use rustix::process::{Pid, PidfdFlags, kill_process_group, pidfd_open, pidfd_send_signal};
 
+use super::namespaces;
 use crate::{
     spawn::{self, Child},
-    spec::Signal,
+    spec::{Signal, blueprint::Namespace},
 };
 
 /// Each round kills what was forked during the last one.
@@ -31,7 +32,9 @@ fn inode(pid: i32) -> Option<u64> {
 impl Descendants {
     /// `command` is an unreaped child beside `first`, the container's own process.
     pub fn of(command: &Child, first: &Child) -> Self {
-        let others = [inode(first.pid()), inode(std::process::id() as i32)];
+        let launcher = namespaces::own().ok();
+        let launcher = launcher.and_then(|all| all.get(&Namespace::Cgroup).copied());
+        let others = [inode(first.pid()), launcher];
         let is_own = |file: &fs::File| {
             file.metadata()
                 .is_ok_and(|it| !others.contains(&Some(it.ino())) && !others.contains(&None))

@@ -17,6 +17,7 @@ mod descendants;
 mod exit_file;
 mod input;
 mod launcher;
+mod namespaces;
 mod network;
 mod provision;
 mod release;

@@ -1,21 +1,23 @@
 //! A container that has its first process, and further processes in it.
 
 use std::{
-    collections::BTreeMap,
-    fs::{self, File},
-    io::{self, Write},
-    os::{fd::OwnedFd, unix::fs::MetadataExt},
+    fs::File,
+    io::Write,
+    os::fd::OwnedFd,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use rustix::event::PollFlags;
 
-use super::bundle::{Extras, Listener, Phase, Status};
+use super::{
+    bundle::{Extras, Listener, Phase, Status},
+    namespaces,
+};
 use crate::{
     cgroup::Cgroup,
     ring::Fd,
-    spawn::{Abort, Child, Keyring, Options, Plan, Shared, Starting},
+    spawn::{Abort, Child, Keyring, Options, Plan, Starting},
     spec::{
         Failure, Stage,
         blueprint::{Blueprint, Membership, Namespace, Process, Root},
@@ -143,7 +145,7 @@ pub(super) fn enter(
     process: Process,
     options: &mut Options,
 ) -> Result<Blueprint, Failure> {
-    let joins = namespaces(first.pid());
+    let joins = namespaces::to_join(first.pid());
     // Only if it still lives was the number its own when those files were opened.
     if first.has_ended() {
         return Err(Failure::new(
@@ -163,20 +165,4 @@ pub(super) fn enter(
         blueprint.base.root = Root::Directory(root);
     }
     Ok(blueprint)
-}
-
-/// Those that differ from the launcher's, since joining one's own user namespace is an error.
-fn namespaces(pid: i32) -> io::Result<BTreeMap<Namespace, Shared>> {
-    let mut joins = BTreeMap::new();
-    for (kind, name) in Namespace::FILES {
-        let own = match fs::metadata(format!("/proc/thread-self/ns/{name}")) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-            own => own?,
-        };
-        let theirs = File::open(format!("/proc/{pid}/ns/{name}"))?;
-        if theirs.metadata()?.ino() != own.ino() {
-            joins.insert(kind, OwnedFd::from(theirs).into());
-        }
-    }
-    Ok(joins)
 }

@@ -115,7 +115,8 @@ pub fn over_bundle(
 }
 
 /// The process for a command in a running container, which was launched with `spec` and whose own is
-/// `first`. Its root is reached through `root`, such as `/proc/7/root`. It may block.
+/// `first`. Its root is reached through `root`, such as `/proc/7/root`. It may block if `exec`
+/// names a user.
 pub fn exec_process(
     spec: &Spec,
     first: &Process,

@@ -61,12 +61,13 @@ pub async fn start(target: Target, spec: &ExecSpec) -> Result<(Command, Streams)
         spec.clone(),
         format!("/proc/{}/root", target.running.child().pid()),
     );
-    let described = spawn::off_thread(move || {
-        exec_process(&target.spec, &target.process, &exec, Path::new(&root))
-    });
-    let mut process = described
-        .await
-        .map_err(Stage::Starting.cannot("start a thread"))??;
+    let describe = move || exec_process(&target.spec, &target.process, &exec, Path::new(&root));
+    let mut process = match spec.user {
+        Some(_) => spawn::off_thread(describe)
+            .await
+            .map_err(Stage::Starting.cannot("start a thread"))??,
+        None => describe()?,
+    };
     let may_share_memory = rustix::process::geteuid().is_root() && !target.resources.is_in_bundle();
     let mut options = Options {
         placement: target.cgroup.placement()?,
