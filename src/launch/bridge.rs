@@ -37,7 +37,6 @@ impl Launcher {
         let (netns, bridged, is_used) = self.bridges.take_spare().await?;
         if is_used {
             observer.acquired(Acquired::Recycled(Recycled::NetworkNamespace));
-            resolved.options.network_is_open = true;
         }
         (resolved.options.joins).insert(Namespace::Network, netns.fd().clone());
         it.netns

@@ -93,7 +93,6 @@ impl Launcher {
         let netns = match pool.take() {
             Some(used) => {
                 observer.acquired(Acquired::Recycled(Recycled::NetworkNamespace));
-                resolved.options.network_is_open = true;
                 used
             }
             None => pool.make().await?,

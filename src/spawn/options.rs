@@ -22,9 +22,6 @@ pub struct Options {
     pub scratch: PathBuf,
     /// A mount namespace in which the blueprint's [base](super::Plan::base) is already made.
     pub base: Option<Shared>,
-    /// An earlier child has [opened](crate::spec::blueprint::Blueprint::open_network) the network
-    /// namespace that this one joins.
-    pub network_is_open: bool,
     /// What a mount of type `cgroup` shows.
     pub cgroups: CgroupView,
     /// A Unix socket that gets the child's mount namespace, and then each of these directories in it.

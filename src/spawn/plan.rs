@@ -144,8 +144,7 @@ impl Plan {
         inheritance.filter =
             (process.seccomp.clone()).filter(|_| options.inherit_filter && !plan.start.gated);
         steps::process::prepare(&mut plan, process, options)?;
-        let sysctls =
-            steps::namespaces::enter(&mut plan, blueprint, options, &namespaces, &passed)?;
+        let sysctls = steps::namespaces::enter(&mut plan, blueprint, &namespaces, &passed)?;
         plan.gate(options, Gate::Namespaces);
         steps::root::make(&mut plan, blueprint, options, &namespaces, &passed, sysctls)?;
         steps::process::restrict(&mut plan, blueprint, options, &namespaces, &passed)?;

@@ -2,6 +2,8 @@
 
 use crate::harness::*;
 
+const LOWEST_PORT: &str = "/proc/sys/net/ipv4/ip_unprivileged_port_start";
+
 /// Imports the rig's root as `app`, with this configuration. `prepare` runs in the root first.
 fn image(rig: &Rig, prepare: &str, config: Value) {
     rig.rootfs();
@@ -92,6 +94,27 @@ s.sendto(b'\\x08' + bytes(7), ('127.0.0.1', 0)); print(s.recv(9)[0])";
             "0\n"
         );
     }
+}
+
+#[test]
+fn a_mount_over_the_sysctls_is_not_written_to_and_closes_no_port_for_the_next_job() {
+    let rig = Rig::new();
+    let file = rig.write("cover/net/ipv4/ip_unprivileged_port_start", "mine");
+    let mounts = json!([{"source": rig.path("cover"), "target": "/proc/sys"}]);
+    let covered = json!({"command": ["true"], "mounts": mounts});
+    let read = json!({"command": ["cat", LOWEST_PORT]});
+    let results = rig.batch(&["-j1"], &[covered, read]);
+    assert_eq!(std::fs::read_to_string(file).unwrap(), "mine");
+    assert!(results[1]["recycled"].to_string().contains("network"));
+    assert_eq!(log(&results[1], "stdout"), "0\n");
+}
+
+#[test]
+fn a_sysctl_outranks_the_open_low_ports() {
+    let sysctl = "net.ipv4.ip_unprivileged_port_start=500";
+    let rig = Rig::new();
+    let lowest = rig.run(&["--sysctl", sysctl, "cat", LOWEST_PORT]);
+    assert_eq!(lowest.ok(), "500\n");
 }
 
 #[test]

@@ -12,6 +12,7 @@ mod resolve;
 pub mod root;
 mod root_source;
 mod scheduling;
+mod sysctls;
 pub mod terminal;
 
 use std::{

@@ -12,11 +12,11 @@ use rustix::{
     },
 };
 
-use super::Passed;
+use super::{Passed, sysctls::Sysctls};
 use crate::{
     spawn::{
         Options, Plan,
-        context::{Context, Report, Slot},
+        context::{Context, Report},
         id_maps::IdMaps,
         plan::{Compiled, Kind, text},
         raw,
@@ -91,25 +91,14 @@ impl Namespaces {
     }
 }
 
-/// The host's `/proc/sys` if anything is to be written there, and whether that opens the network.
-pub struct Sysctls(Option<Slot>, bool);
-
 /// A new mount namespace that starts from the template is left to [`root`](super::root).
 pub fn enter(
     plan: &mut Plan,
     blueprint: &Blueprint,
-    options: &Options,
     namespaces: &Namespaces,
     passed: &Passed,
 ) -> Compiled<Sysctls> {
-    let opens_network = blueprint.open_network && !options.network_is_open;
-    let sysctls = (!blueprint.sysctls.is_empty() || opens_network).then(|| plan.slot());
-    if let Some(slot) = sysctls {
-        plan.step("open /proc/sys", move |context| {
-            let flags = OFlags::PATH | OFlags::CLOEXEC;
-            context.put(slot, open(c"/proc/sys", flags, Mode::empty())?)
-        });
-    }
+    let sysctls = Sysctls::open(plan, blueprint);
     let mut new = namespaces.new;
     if passed.template.is_some() {
         new &= !flag(Namespace::Mount);
@@ -154,7 +143,7 @@ pub fn enter(
     if namespaces.is_own(Namespace::Uts) {
         set_names(plan, blueprint);
     }
-    Ok(Sysctls(sysctls, opens_network))
+    Ok(sysctls)
 }
 
 /// A fork holds a copy of its parent's memory, which no container may read.
@@ -259,37 +248,7 @@ pub fn settle(
         plan.step(what, move |_| take(0, 0).or_else(|_| take(uid, gid)));
     }
     make_files_as_owner(plan, blueprint);
-    let Sysctls(Some(directory), opens_network) = sysctls else {
-        return Ok(());
-    };
-    if opens_network {
-        let own = blueprint
-            .gid_map
-            .first()
-            .filter(|_| namespaces.is_own(Namespace::User));
-        let (first, count) = own.map_or((0, 1 << 31), |range| (range.container, range.size));
-        let groups = format!("{first} {}", first.saturating_add(count - 1));
-        plan.step("open the network", move |context| {
-            let set = |name, value: &[u8]| raw::write_file(context.get(directory), name, value);
-            // Inside another container these files are read-only.
-            let _ = set(c"net/ipv4/ip_unprivileged_port_start", b"0");
-            let _ = set(c"net/ipv4/ping_group_range", groups.as_bytes());
-            Ok(())
-        });
-    }
-    for (name, value) in &blueprint.sysctls {
-        // A slash stands for a dot in a name such as that of a VLAN. No name leads upward.
-        let parts = name.split('.').map(|part| part.replace('/', "."));
-        let parts: Vec<_> = parts
-            .filter(|part| !["", ".."].contains(&part.as_str()))
-            .collect();
-        let path = text(parts.join("/"))?;
-        let value = value.clone();
-        plan.step(format!("set the sysctl {name:?}"), move |context| {
-            raw::write_file(context.get(directory), &path, value.as_bytes())
-        });
-    }
-    Ok(())
+    sysctls.set(plan, blueprint)
 }
 
 /// Before it enters its user namespace last, the child makes its files as that namespace's root.

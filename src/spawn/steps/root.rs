@@ -21,11 +21,12 @@ use rustix::{
 use super::{
     Passed, masks,
     mounts::{self, Mounts},
-    namespaces::{self, Namespaces, Sysctls},
+    namespaces::{self, Namespaces},
     nodes::Nodes,
     process,
     resolve::{self, Kind},
     root_source::{RootSource, open_directory, open_root},
+    sysctls::{self, Sysctls},
     terminal::{self, send_descriptor},
 };
 use crate::{
@@ -179,6 +180,9 @@ pub fn make(
     namespaces::settle(plan, blueprint, namespaces, sysctls)?;
     let own = parts.own;
     let (root, read_only_later) = parts.assemble(plan, blueprint, user)?;
+    if blueprint.open_network {
+        sysctls::open_network(plan, blueprint, user, root);
+    }
     terminal::open(plan, blueprint, passed, root, true)?;
     make_working_directory(plan, blueprint, root)?;
     plan.gate(options, Gate::Mounted);
