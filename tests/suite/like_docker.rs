@@ -118,6 +118,17 @@ fn a_sysctl_outranks_the_open_low_ports() {
 }
 
 #[test]
+fn a_sysctl_can_count_on_the_open_low_ports() {
+    let sysctl = "net.ipv4.ip_local_port_range=500 600";
+    let file = "/proc/sys/net/ipv4/ip_local_port_range";
+    let rig = Rig::new();
+    assert_eq!(
+        rig.run(&["--sysctl", sysctl, "cat", file]).ok(),
+        "500\t600\n"
+    );
+}
+
+#[test]
 fn a_program_that_carries_net_raw_starts_without_getting_it() {
     let rig = Rig::new();
     let file = format!("{}/grep", rig.rootfs());

@@ -230,12 +230,7 @@ fn set_names(plan: &mut Plan, blueprint: &Blueprint) {
 
 /// In a user namespace the child keeps its launcher's ids for as long as it opens the host's
 /// paths. It needs mapped ones to make files and to set sysctls.
-pub fn settle(
-    plan: &mut Plan,
-    blueprint: &Blueprint,
-    namespaces: &Namespaces,
-    sysctls: Sysctls,
-) -> Compiled {
+pub fn settle(plan: &mut Plan, blueprint: &Blueprint, namespaces: &Namespaces) {
     if namespaces.is_own(Namespace::User) {
         let (uid, gid) = (blueprint.process.uid, blueprint.process.gid);
         let take = |uid, gid| {
@@ -248,7 +243,6 @@ pub fn settle(
         plan.step(what, move |_| take(0, 0).or_else(|_| take(uid, gid)));
     }
     make_files_as_owner(plan, blueprint);
-    sysctls.set(plan, blueprint)
 }
 
 /// Before it enters its user namespace last, the child makes its files as that namespace's root.

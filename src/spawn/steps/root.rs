@@ -159,7 +159,8 @@ pub fn make(
     // Mounts are also made in a namespace that others use, if the blueprint asks for that.
     let in_place = !namespaces.is_new(Namespace::Mount);
     if in_place && blueprint.mounts.is_empty() && blueprint.base.mounts.is_empty() {
-        namespaces::settle(plan, blueprint, namespaces, sysctls)?;
+        namespaces::settle(plan, blueprint, namespaces);
+        sysctls.set(plan, blueprint)?;
         let root = RootSource::enter_as_it_is(plan, &blueprint.base.root)?;
         terminal::open(plan, blueprint, passed, root, false)?;
         return process::enter_directory(plan, &blueprint.process, root);
@@ -177,12 +178,13 @@ pub fn make(
         detach_from_host(plan);
     }
     parts.leave_host(plan, passed)?;
-    namespaces::settle(plan, blueprint, namespaces, sysctls)?;
+    namespaces::settle(plan, blueprint, namespaces);
     let own = parts.own;
     let (root, read_only_later) = parts.assemble(plan, blueprint, user)?;
     if blueprint.open_network {
         sysctls::open_network(plan, blueprint, user, root);
     }
+    sysctls.set(plan, blueprint)?;
     terminal::open(plan, blueprint, passed, root, true)?;
     make_working_directory(plan, blueprint, root)?;
     plan.gate(options, Gate::Mounted);

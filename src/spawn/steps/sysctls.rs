@@ -1,11 +1,11 @@
 //! Sets the sysctls of the child's namespaces.
 
 use rustix::{
-    fs::{Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags, fstatfs, open},
+    fs::{CWD, OFlags, PROC_SUPER_MAGIC, ResolveFlags, fstatfs},
     io::write,
 };
 
-use super::resolve;
+use super::{resolve, root_source::open_directory};
 use crate::{
     spawn::{
         Plan,
@@ -24,8 +24,7 @@ impl Sysctls {
         let slot = (!blueprint.sysctls.is_empty()).then(|| plan.slot());
         if let Some(slot) = slot {
             plan.step("open /proc/sys", move |context| {
-                let flags = OFlags::PATH | OFlags::CLOEXEC;
-                context.put(slot, open(c"/proc/sys", flags, Mode::empty())?)
+                context.put(slot, open_directory(CWD, c"/proc/sys")?)
             });
         }
         Self(slot)
@@ -51,7 +50,7 @@ fn path_of(name: &str) -> String {
     Vec::from_iter(parts.filter(|part| !["", ".."].contains(&part.as_str()))).join("/")
 }
 
-/// Lets any user listen on a low port and ping, unless the blueprint sets those sysctls.
+/// Lets any user listen on a low port and ping. The blueprint's sysctls must come after it.
 ///
 /// It writes to the container's own `/proc`. In the host's, each network namespace leaves an entry
 /// of the same name, and a look-up compares them all.
@@ -64,11 +63,6 @@ pub fn open_network(plan: &mut Plan, blueprint: &Blueprint, in_user_namespace: b
         (c"/proc/sys/net/ipv4/ping_group_range", groups),
     ];
     for (path, value) in defaults {
-        let names_it =
-            |name: &String| format!("/proc/sys/{}", path_of(name)).as_bytes() == path.to_bytes();
-        if blueprint.sysctls.keys().any(names_it) {
-            continue;
-        }
         plan.step("open the network", move |context| {
             let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::NOCTTY;
             // A mount of the spec may cover it, and inside another container it may be read-only.
