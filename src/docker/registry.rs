@@ -47,6 +47,8 @@ pub struct Container {
     pub id: Id,
     definition: Shared<Arc<Definition>>,
     pub state: watch::Sender<State>,
+    /// Has a receiver for each client that is reading its output.
+    pub readers: watch::Sender<()>,
     turn: Mutex<()>,
 }
 
@@ -63,6 +65,7 @@ impl Container {
             ..State::default()
         });
         Arc::new(Self {
+            readers: watch::Sender::new(()),
             id: definition.id.clone(),
             definition: Shared::new(definition),
             state,

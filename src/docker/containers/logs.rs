@@ -3,7 +3,10 @@
 
 use std::{future::pending, io, ops::RangeInclusive, time::Duration};
 
-use tokio::{sync::Notify, time::sleep};
+use tokio::{
+    sync::{Notify, watch},
+    time::sleep,
+};
 
 use super::runs::RUNS_KEPT;
 use crate::{
@@ -29,6 +32,8 @@ struct Reader<'a> {
     current: Option<Transcript>,
     /// Set to wait for the last run's end. It tells of input, which output is likely to follow.
     follow: Option<&'a Notify>,
+    /// Keeps a removal waiting.
+    _reading: watch::Receiver<()>,
 }
 
 impl<'a> Reader<'a> {
@@ -40,6 +45,7 @@ impl<'a> Reader<'a> {
             runs: last.saturating_sub(RUNS_KEPT) + 1..=last,
             current: None,
             follow,
+            _reading: it.readers.subscribe(),
         }
     }
 

@@ -1,5 +1,7 @@
 //! Removes containers with their runs, their writable layers and their anonymous volumes.
 
+use std::time::Duration;
+
 use serde_json::json;
 
 use super::runs::RUNS_KEPT;
@@ -12,6 +14,9 @@ use crate::{
     },
     rootfs::{self, KeptLayer},
 };
+
+/// How long a removal waits for those who read the output. A follower may not have opened the files yet.
+const LAST_READ: Duration = Duration::from_secs(1);
 
 impl Docker {
     pub(super) fn layer(&self, it: &Container) -> KeptLayer {
@@ -53,6 +58,7 @@ impl Docker {
             it.until(|state| !state.is_in(last)).await;
         }
         self.dismiss_stand_in(it).await?;
+        let _ = tokio::time::timeout(LAST_READ, it.readers.closed()).await;
         for run in last.saturating_sub(RUNS_KEPT) + 1..=last {
             self.core.remove(&it.run_id(run)).await?;
         }
