@@ -27,8 +27,9 @@ tmp=$(mktemp -d)
 trap 'rm -rf "$tmp"' EXIT
 
 # The command to profile. Without a warm-up every launch that perf sees is also counted.
+# A script that can tell the warm-up apart sets `warmup` first.
 # shellcheck disable=SC2034
-load=("$repo/scripts/arena" --v1 "$loadgen" "$1" --warmup 0 --out "$tmp/run" "${@:2}")
+load=("$repo/scripts/arena" --v1 "$loadgen" "$1" --warmup "${warmup:-0}" --out "$tmp/run" "${@:2}")
 
 launches() { jq '[.trials[].launches] | add' "$tmp/run/results.json"; }
 
@@ -36,9 +37,12 @@ needs_inferno() {
   hash inferno-flamegraph inferno-collapse-perf 2>/dev/null || die "needs inferno: cargo install inferno"
 }
 
-needs_tracepoint() {
-  [[ $(perf list --raw-dump tracepoint) == *"$1"* ]] || die "this kernel has no tracepoint $1"
+has_tracepoint() {
+  [[ -v tracepoints ]] || tracepoints=$(perf list --raw-dump tracepoint)
+  [[ $tracepoints == *"$1"* ]]
 }
+
+needs_tracepoint() { has_tracepoint "$1" || die "this kernel has no tracepoint $1"; }
 
 # draw TITLE UNIT PALETTE: makes NAME.svg of NAME.folded, and prints the heaviest programs.
 draw() {

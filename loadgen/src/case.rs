@@ -1,16 +1,18 @@
 //! A case: one point of a sweep, which says who launches what, and how hard.
 
-use std::{fmt, path::PathBuf, str::FromStr, time::Duration};
+use std::{fmt, path::PathBuf, str::FromStr};
 
 use clap::ValueEnum;
 
-use crate::options;
+use crate::work::Work;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Case {
     pub via: Via,
     /// One kind, except where a scenario mixes them.
     pub jobs: Vec<Job>,
+    /// What a churn's containers do. The other scenarios have commands of their own.
+    pub work: Work,
     pub concurrency: u32,
     pub rate: Option<f64>,
     /// Whether the launcher was told to reuse no kernel object.
@@ -26,13 +28,11 @@ impl Case {
 
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(
-            f,
-            "{} {} c={}",
-            self.via,
-            self.job_names(),
-            self.concurrency
-        )?;
+        write!(f, "{} {}", self.via, self.job_names())?;
+        if self.work != Work::True {
+            write!(f, "+{}", self.work)?;
+        }
+        write!(f, " c={}", self.concurrency)?;
         if let Some(rate) = self.rate {
             write!(f, " r={rate}")?;
         }
@@ -163,14 +163,28 @@ impl fmt::Display for Job {
 
 /// A launcher with the one job that it runs.
 #[derive(Clone, Debug)]
-pub struct Pair(pub Via, pub Job);
+pub struct Pair {
+    pub via: Via,
+    pub job: Job,
+    /// Takes the place of `--work`.
+    pub work: Option<Work>,
+}
 
 impl FromStr for Pair {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let (via, job) = (text.rsplit_once('=')).ok_or("give VIA=JOB, such as batch=image")?;
-        Ok(Self(via.parse()?, job.parse()?))
+        const HINT: &str = "give VIA=JOB or VIA=JOB+WORK, such as batch=image+creates";
+        let (via, launched) = text.rsplit_once('=').ok_or(HINT)?;
+        let (job, work) = match launched.split_once('+') {
+            Some((job, work)) => (job, Some(work.parse()?)),
+            None => (launched, None),
+        };
+        Ok(Self {
+            via: via.parse()?,
+            job: job.parse()?,
+            work,
+        })
     }
 }
 
@@ -178,28 +192,6 @@ impl FromStr for Pair {
 pub fn name_of(value: &impl ValueEnum) -> String {
     let value = value.to_possible_value();
     value.map_or_else(String::new, |value| value.get_name().to_owned())
-}
-
-/// What the containers of a churn do.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Work {
-    True,
-    /// Print to both streams, sleep this long, and exit with a code.
-    Echo(Duration),
-}
-
-impl FromStr for Work {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.trim() {
-            "true" => Ok(Self::True),
-            "echo" => Ok(Self::Echo(Duration::ZERO)),
-            span => options::span(span)
-                .map(Self::Echo)
-                .map_err(|_| "give true, echo or a duration such as 1s"),
-        }
-    }
 }
 
 #[cfg(test)]

@@ -17,6 +17,7 @@ mod settings;
 mod status;
 mod task;
 mod trial;
+mod work;
 
 use std::{io::Write, process::ExitCode};
 

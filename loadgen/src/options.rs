@@ -5,8 +5,9 @@ use std::{ffi::OsString, path::PathBuf, time::Duration};
 use clap::{Args, Parser, Subcommand, value_parser};
 
 use crate::{
-    case::{Job, Pair, Via, Work},
+    case::{Job, Pair, Via},
     scenario::Fault,
+    work::Work,
 };
 
 pub const MAX_CONCURRENCY: u32 = 10_000;
@@ -60,7 +61,7 @@ pub enum Invocation {
     Compare(Launches),
     /// Many containers that are all due at the same moment
     Burst(Launches),
-    /// Jobs that print an inline file, each in one POST /v1/run
+    /// Jobs that copy an inline file to /tmp and print it, each in one POST /v1/run
     Call(Common),
     /// The time to start a job with blobs of several sizes
     Blob(Common),
@@ -92,10 +93,11 @@ pub enum Invocation {
 
 #[derive(Args)]
 pub struct Launches {
-    /// What each container does: true, echo (print its id and exit with a code of its own), or a
-    /// duration (echo, and sleep that long)
-    #[arg(long, default_value = "true")]
-    pub work: Work,
+    /// What each container does: prints (a line), creates (two files), changes (a file of the
+    /// image), true, echo (print its id and exit with a code of its own), or a duration (echo, and
+    /// sleep that long) [default: creates, and true in a bundle]
+    #[arg(long, value_delimiter = ',', value_name = "LIST")]
+    pub work: Vec<Work>,
     #[command(flatten)]
     pub common: Common,
 }
@@ -124,7 +126,7 @@ pub struct Common {
     /// What is launched: bundle, host, rootfs, image, bridged or images, each optionally :seccomp or :unconfined
     #[arg(long, value_delimiter = ',', value_name = "LIST")]
     pub job: Vec<Job>,
-    /// Only these combinations, each as VIA=JOB
+    /// Only these combinations, each as VIA=JOB or VIA=JOB+WORK
     #[arg(long, value_delimiter = ',', value_name = "LIST", conflicts_with_all = ["via", "job"])]
     pub pair: Vec<Pair>,
     /// Launches under way at once

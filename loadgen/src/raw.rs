@@ -6,6 +6,7 @@ use std::{
     io,
     os::fd::{AsRawFd, BorrowedFd},
     ptr,
+    time::Duration,
 };
 
 use rustix::{io::Errno, process::Pid, thread::UnshareFlags};
@@ -40,6 +41,21 @@ pub fn add_filter(filter: &[libc::sock_filter]) -> rustix::io::Result<()> {
     added
         .map(drop)
         .map_err(|error| Errno::from_raw_os_error(error.into_raw()))
+}
+
+/// The CPU clock of a process, which is finer than the ticks in `/proc`.
+pub fn cpu_time(process: Pid) -> Option<Duration> {
+    let mut clock = 0;
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: each call only writes to the one variable that it is given.
+    let known = unsafe {
+        libc::clock_getcpuclockid(process.as_raw_pid(), &raw mut clock) == 0
+            && libc::clock_gettime(clock, &raw mut time) == 0
+    };
+    known.then(|| Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
 }
 
 pub struct Child<'a> {

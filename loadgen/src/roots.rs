@@ -5,7 +5,7 @@ use std::{
     collections::HashMap,
     ffi::OsString,
     fs,
-    os::unix::fs::symlink,
+    os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -20,6 +20,7 @@ use crate::{
     host::processes::output_of,
     settings::Settings,
     task::{Task, Variant},
+    work::{CHANGED_FILE, ORIGINAL_LINE},
 };
 
 const BUSYBOX: &str = "/bin/busybox";
@@ -191,6 +192,8 @@ fn install_busybox(rootfs: &Path) -> Result<()> {
     for dir in ["bin", "dev", "etc", "proc", "sys", "tmp"] {
         fs::create_dir_all(rootfs.join(dir))?;
     }
+    fs::set_permissions(rootfs.join("tmp"), fs::Permissions::from_mode(0o1777))?;
+    fs::write(rootfs.join(CHANGED_FILE), format!("{ORIGINAL_LINE}\n"))?;
     fs::copy(BUSYBOX, rootfs.join("bin/busybox"))?;
     for applet in ["cat", "cp", "dd", "sh", "sleep", "tail", "true", "yes"] {
         symlink("busybox", rootfs.join("bin").join(applet))?;

@@ -10,12 +10,20 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 
 use crate::{
-    case::{Case, Job, Pair, Root, Via, Work, name_of},
+    case::{Case, Job, Pair, Root, Via, name_of},
     options::{Common, Faulty, Invocation, MAX_COUNT},
     scenario::{Fault, Scenario},
+    work::Work,
 };
 
 const PEERS: [&str; 3] = ["sortie-oci", "crun", "runc"];
+
+/// Who launches what: a case without its load.
+struct Subject {
+    via: Via,
+    jobs: Vec<Job>,
+    work: Work,
+}
 
 pub struct Settings {
     pub scenario: Scenario,
@@ -24,7 +32,8 @@ pub struct Settings {
     pub count: u64,
     pub time: Option<Duration>,
     pub rounds: u32,
-    pub work: Work,
+    /// What `--work` lists, which may be nothing.
+    works: Vec<Work>,
     pub output_mib: u64,
     pub faults: Vec<Fault>,
     pub fault_count: u64,
@@ -34,7 +43,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn new(invocation: Invocation) -> Result<Self> {
-        let plain = |scenario, common| Self::with_defaults(scenario, common, Work::True);
+        let plain = |scenario, common| Self::with_defaults(scenario, common, Vec::new());
         let mut settings = match invocation {
             Invocation::Churn(it) => Self::with_defaults(Scenario::Churn, it.common, it.work)?,
             Invocation::Compare(it) => Self::with_defaults(Scenario::Compare, it.common, it.work)?,
@@ -61,7 +70,7 @@ impl Settings {
         Ok(settings)
     }
 
-    fn with_defaults(scenario: Scenario, common: Common, work: Work) -> Result<Self> {
+    fn with_defaults(scenario: Scenario, common: Common, works: Vec<Work>) -> Result<Self> {
         let (count, time) = match (common.count, common.time, scenario) {
             (count, Some(_), Scenario::Density) => (count.unwrap_or(5000), common.time),
             (count, _, Scenario::Kill) => (count.unwrap_or(2000), None),
@@ -85,7 +94,7 @@ impl Settings {
             count,
             time,
             rounds: common.rounds.unwrap_or(usual_rounds),
-            work,
+            works,
             output_mib: 0,
             faults: Vec::new(),
             fault_count: 0,
@@ -96,7 +105,7 @@ impl Settings {
     }
 
     fn with_faults(scenario: Scenario, options: Faulty) -> Result<Self> {
-        let base = Self::with_defaults(scenario, options.common, Work::True)?;
+        let base = Self::with_defaults(scenario, options.common, Vec::new())?;
         let (usual, spacing) = match scenario {
             Scenario::Crash => (&[Fault::Front][..], 50),
             Scenario::Storm => (&[Fault::Front, Fault::Engine, Fault::All][..], 200),
@@ -121,14 +130,16 @@ impl Settings {
             _ => 16,
         };
         let rates: Vec<_> = self.common.rate.iter().copied().map(Some).collect();
-        let (pairs, mut cases) = (self.pairs(), Vec::new());
+        let subjects = self.subjects();
+        let mut cases = Vec::new();
         for concurrency in or(&self.common.concurrency, &[usual_concurrency]) {
             for rate in or(&rates, &[None]) {
-                for (via, jobs) in &pairs {
+                for Subject { via, jobs, work } in &subjects {
                     let recycles = !matches!(via, Via::Runtime(_) | Via::Podman);
                     let case = Case {
                         via: via.clone(),
-                        jobs: jobs.iter().map(|job| nearest(*job, via)).collect(),
+                        jobs: jobs.clone(),
+                        work: *work,
                         concurrency,
                         rate,
                         no_recycle: self.common.no_recycle && recycles,
@@ -142,16 +153,50 @@ impl Settings {
         cases
     }
 
-    fn pairs(&self) -> Vec<(Via, Vec<Job>)> {
+    fn subjects(&self) -> Vec<Subject> {
+        let mut subjects = Vec::new();
+        for (via, jobs, own_work) in self.combinations() {
+            let jobs: Vec<_> = jobs.into_iter().map(|job| nearest(job, &via)).collect();
+            let works = match own_work {
+                Some(work) => vec![work],
+                None => self.works_for(&via, jobs[0].root),
+            };
+            subjects.extend(works.into_iter().map(|work| Subject {
+                via: via.clone(),
+                jobs: jobs.clone(),
+                work,
+            }));
+        }
+        subjects
+    }
+
+    /// An OCI runtime is the measure of the jobs that work, and runs `true` beside them.
+    fn works_for(&self, via: &Via, root: Root) -> Vec<Work> {
+        let writes = self.scenario.is_churn() && root != Root::Bundle;
+        let usual = if writes { Work::Creates } else { Work::True };
+        let as_run = |work: Work| match via {
+            Via::Runtime(_) if work.prints_one_line() => Work::True,
+            _ => work,
+        };
+        or(&self.works, &[usual]).into_iter().map(as_run).collect()
+    }
+
+    /// Each launcher with its jobs, and with the work that `--pair` gives it.
+    fn combinations(&self) -> Vec<(Via, Vec<Job>, Option<Work>)> {
         if !self.common.pair.is_empty() {
             let given = self.common.pair.iter().cloned();
-            return given.map(|Pair(via, job)| (via, vec![job])).collect();
+            return given
+                .map(|Pair { via, job, work }| (via, vec![job], work))
+                .collect();
         }
         let vias = match self.common.via.as_slice() {
             [] => self.usual_launchers(),
             given => given.to_vec(),
         };
-        let with_each = |jobs: Vec<Job>| vias.iter().map(move |via| (via.clone(), jobs.clone()));
+        let with_each = |jobs: Vec<Job>| {
+            vias.iter()
+                .map(move |via| (via.clone(), jobs.clone(), None))
+        };
         self.job_sets().into_iter().flat_map(with_each).collect()
     }
 
@@ -169,16 +214,18 @@ impl Settings {
                     Err(_) => eprintln!("loadgen: leaving out {peer}, which is not on PATH"),
                 }
             }
-            vias.extend(
-                (self.work == Work::True && self.common.bundle.is_none()).then_some(Via::Floor),
-            );
+            let echoes = self.works.iter().any(|work| work.is_echo());
+            if !echoes && self.common.bundle.is_none() {
+                vias.push(Via::Floor);
+            }
         }
         vias
     }
 
     fn job_sets(&self) -> Vec<Vec<Job>> {
         let usual: &[Root] = match self.scenario {
-            Scenario::Churn | Scenario::Compare | Scenario::Burst => &[Root::Bundle],
+            _ if self.common.bundle.is_some() => &[Root::Bundle],
+            Scenario::Churn | Scenario::Compare | Scenario::Burst => &[Root::Image],
             Scenario::Soak => &[Root::Host, Root::Rootfs, Root::Image],
             Scenario::Kill
             | Scenario::Call
@@ -199,11 +246,12 @@ impl Settings {
         let name = name_of(&self.scenario);
         let open_to_all = self.scenario.is_churn();
         let bundled = case.jobs.iter().any(|job| job.root == Root::Bundle);
+        check_work(case, self.scenario)?;
         match &case.via {
             Via::Docker | Via::Podman if open_to_all || self.scenario == Scenario::Exec => {
                 ensure!(
-                    self.work == Work::True,
-                    "{} runs only --work true",
+                    !case.work.is_echo(),
+                    "{} runs only --work true, prints, creates or changes",
                     case.via
                 );
             }
@@ -220,8 +268,8 @@ impl Settings {
             via if !open_to_all => bail!("{name} cannot run via {via}: use --via server"),
             Via::Runtime(program) => drop(self.find_runtime(program)?),
             _ => ensure!(
-                self.work == Work::True && self.common.bundle.is_none(),
-                "the floor runs only the built-in root with --work true"
+                !case.work.is_echo() && self.common.bundle.is_none(),
+                "the floor runs only the built-in root with --work true, prints, creates or changes"
             ),
         }
         ensure!(
@@ -234,7 +282,7 @@ impl Settings {
             "{name} sets limits that a bundle does not take: use --job host, rootfs or image"
         );
         if self.common.bundle.is_some() {
-            let as_it_is = case.jobs == [Job::usual(Root::Bundle)] && self.work == Work::True;
+            let as_it_is = case.jobs == [Job::usual(Root::Bundle)] && case.work == Work::True;
             ensure!(
                 open_to_all && as_it_is,
                 "--bundle runs as it is: use churn, compare or burst, without --job and --work"
@@ -271,6 +319,22 @@ impl Settings {
             )
         })
     }
+}
+
+fn check_work(case: &Case, scenario: Scenario) -> Result<()> {
+    let work = case.work;
+    ensure!(
+        scenario.is_churn() || work == Work::True,
+        "{} has commands of its own: leave out +{work}",
+        name_of(&scenario)
+    );
+    for job in &case.jobs {
+        ensure!(
+            work.is_possible_in(job.root),
+            "the root of {job} is read-only, so it cannot run {work}: use --job rootfs or image"
+        );
+    }
+    Ok(())
 }
 
 fn or<T: Clone>(given: &[T], usual: &[T]) -> Vec<T> {

@@ -22,7 +22,7 @@ pub struct Status {
     pub oom: Option<Oom>,
     pub stdout_path: Option<PathBuf>,
     pub stderr_path: Option<PathBuf>,
-    /// In the answer to a call.
+    /// In the answer to a call, and where a launcher hands loadgen the output itself.
     pub stdout: Option<Text>,
     pub output_complete: bool,
     pub addresses: Vec<String>,
@@ -76,6 +76,14 @@ impl Status {
             signal: exit.signal(),
             output_complete: true,
             ..Self::default()
+        }
+    }
+
+    pub fn with_stdout(self, printed: &[u8]) -> Self {
+        let text = String::from_utf8_lossy(printed).into();
+        Self {
+            stdout: Some(Text { text }),
+            ..self
         }
     }
 

@@ -3,17 +3,24 @@
 use std::{fs, path::Path, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::{
+    fs::{Mode, OFlags},
+    io::Errno,
+};
 use serde_json::{Map, Value, json};
 
 use crate::{
-    case::{Job, Root, Work},
+    case::{Job, Root},
     roots::IMAGE_NUMBER,
     status::Status,
+    work::{self, Work},
 };
 
 const OOM_LIMIT_BYTES: u64 = 15 << 20;
 /// What a container exits with if it finds another image or environment than it was given.
 const MIXED_UP: i32 = 121;
+/// More than any checked output holds, so that a longer one shows.
+const LOG_START_BYTES: usize = 200;
 
 #[derive(Clone)]
 pub struct Task {
@@ -65,6 +72,8 @@ pub enum Output {
     Unchecked,
     /// `out ID` on stdout and `err ID` on stderr.
     Greeting,
+    /// The id on stdout, as a line.
+    Line,
     /// This many bytes on stdout.
     Bytes(u64),
 }
@@ -101,6 +110,9 @@ impl Task {
             }
             Work::True => Self::nothing(id, job),
             Work::Echo(takes) => Self::echoing(id, job, takes, code),
+            Work::Prints => Self::printing_its_id(work::printing(&id), id, job),
+            Work::Creates => Self::printing_its_id(work::creating(&id, job.root), id, job),
+            Work::Changes => Self::printing_its_id(work::changing(&id), id, job),
         };
         task.variant = varies.then_some(Variant(number));
         if let (Some(variant), Some(script)) = (task.variant, &mut task.script) {
@@ -109,6 +121,13 @@ impl Task {
             *script = format!("read image </{IMAGE_NUMBER}; {check}; {script}");
         }
         task
+    }
+
+    fn printing_its_id(script: String, id: String, job: Job) -> Self {
+        Self {
+            output: Output::Line,
+            ..Self::shell(id, job, script, Ending::Code(0))
+        }
     }
 
     fn echoing(id: String, job: Job, takes: Duration, code: i32) -> Self {
@@ -186,6 +205,13 @@ impl Task {
                 holds(stdout, &format!("out {}\n", self.id))?;
                 holds(stderr, &format!("err {}\n", self.id))?;
             }
+            Output::Line => {
+                let line = format!("{}\n", self.id);
+                match &status.stdout {
+                    Some(printed) => is_expected(printed.text.as_bytes(), &line)?,
+                    None => holds(stdout, &line)?,
+                }
+            }
             Output::Bytes(expected) => {
                 let kept = fs::metadata(stdout.context("it has no log")?)?.len();
                 ensure!(kept == expected, "{kept} of {expected} bytes were kept");
@@ -198,9 +224,25 @@ impl Task {
 
 fn holds(log: Option<&Path>, expected: &str) -> Result<()> {
     let log = log.context("it has no log")?;
-    let text = fs::read(log).with_context(|| format!("cannot read {}", log.display()))?;
-    if text != expected.as_bytes() {
-        let start = String::from_utf8_lossy(&text[..text.len().min(200)]);
+    let mut start = [0; LOG_START_BYTES];
+    let length =
+        read_start(log, &mut start).with_context(|| format!("cannot read {}", log.display()))?;
+    is_expected(&start[..length], expected)
+}
+
+/// Takes three system calls, and where it may, spares the disk an update of the access time.
+fn read_start(file: &Path, buffer: &mut [u8]) -> rustix::io::Result<usize> {
+    let open = |flags| rustix::fs::open(file, flags | OFlags::CLOEXEC, Mode::empty());
+    let opened = match open(OFlags::NOATIME) {
+        Err(Errno::PERM) => open(OFlags::RDONLY),
+        other => other,
+    };
+    rustix::io::read(opened?, buffer)
+}
+
+fn is_expected(output: &[u8], expected: &str) -> Result<()> {
+    if output != expected.as_bytes() {
+        let start = String::from_utf8_lossy(&output[..output.len().min(LOG_START_BYTES)]);
         bail!("expected the output {expected:?}, but it is {start:?}");
     }
     Ok(())
@@ -250,6 +292,16 @@ mod tests {
         assert!(echo().check(&status).is_err());
         fs::write(&err, "err a\n").unwrap();
         echo().check(&status).unwrap();
+    }
+
+    #[test]
+    fn a_working_job_must_print_its_own_line_and_no_more() {
+        let task = Task::working("a".into(), Job::usual(Root::Image), Work::Creates, 7);
+        let printed = |text| status(json!({"exit_code": 0, "stdout": {"text": text}}));
+        task.check(&printed("a\n")).unwrap();
+        for wrong in ["", "b\n", "a\na\n"] {
+            assert!(task.check(&printed(wrong)).is_err(), "{wrong}");
+        }
     }
 
     #[test]

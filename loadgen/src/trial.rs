@@ -13,13 +13,13 @@ use tempfile::TempDir;
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    case::{Case, Job, Via, Work},
+    case::{Case, Job, Via},
     host::{
         self, Spent, cgroups,
         leaks::{self, Inventory},
         processes::{self, Process},
     },
-    launcher::{self, Launcher, Sortie},
+    launcher::{self, CpuTimes, Launcher, Sortie},
     pace::{Pace, Ticket},
     recorder::Recorder,
     report::{Sample, Trial},
@@ -28,6 +28,7 @@ use crate::{
     settings::Settings,
     status::Status,
     task::Task,
+    work::Work,
 };
 
 /// After so many, the rest of the load would only repeat them.
@@ -193,12 +194,18 @@ impl Bench<'_> {
     /// Warms up, starts the clock and runs the scenario. Returns what had been spent at the start.
     async fn load(&self) -> Spent {
         let warm_up = Pace::new(self.settings.common.warmup, self.case.concurrency);
+        let work = match self.case.work {
+            Work::Echo(_) => Work::True,
+            work => work,
+        };
         let launch = async |ticket: Ticket| {
-            let task = Task::working(self.new_id(), self.job(), Work::True, ticket.number);
+            let task = Task::working(self.new_id(), self.job(), work, ticket.number);
             self.launch(&task, ticket.due, &self.recorder).await
         };
         let warm = warm_up.drive(launch).await;
+        let server_start = self.server_cpu_times().await;
         let start = Spent::now();
+        let began = host::monotonic_seconds();
         self.recorder.replace(Recorder::start());
         let scenario = async {
             warm?;
@@ -208,7 +215,36 @@ impl Bench<'_> {
             result = scenario => result.unwrap_or_else(|error| self.problem(format!("{error:#}"))),
             () = self.sample() => (),
         }
+        self.trial.borrow_mut().load_window = [began, host::monotonic_seconds()];
+        if let Some(server_start) = server_start {
+            self.record_server_cpu(&server_start).await;
+        }
         start
+    }
+
+    /// Nothing unless the same server takes one stream of launches from start to end.
+    async fn server_cpu_times(&self) -> Option<CpuTimes> {
+        let scenario = self.settings.scenario;
+        if !scenario.is_sustained() || scenario.kills_the_server() {
+            return None;
+        }
+        let times = self.launcher.sortie_server()?.cpu_times();
+        timeout(self.settings.common.deadline, times)
+            .await
+            .ok()?
+            .ok()
+    }
+
+    async fn record_server_cpu(&self, start: &CpuTimes) {
+        let Some(end) = self.server_cpu_times().await else {
+            return;
+        };
+        let launches = self.recorder.borrow().count() as f64;
+        let ms_each = |spent: Duration| spent.as_secs_f64() * 1e3 / launches;
+        let front = end.front.saturating_sub(start.front);
+        let engines = end.engines.saturating_sub(start.engines);
+        self.figure("cpu_ms_per_launch_of_front", ms_each(front));
+        self.figure("cpu_ms_per_launch_of_engines", ms_each(engines));
     }
 
     /// Never ends. Samples ever more seldom, so that a long run keeps few and costs little.

@@ -135,6 +135,48 @@ fn churn_gets_every_kind_of_job_its_own_code_and_output() {
 }
 
 #[test]
+fn every_launcher_runs_the_jobs_that_work() {
+    let launchers = "server,batch,run,docker,floor";
+    let run = Run::new(&format!(
+        "churn -n 12 -c 2 --work prints,creates,changes --via {launchers}"
+    ));
+    assert_eq!(run.exits(0).trials().len(), 15);
+    Run::new("churn -n 25 -c 2 --job host,rootfs,images").exits(0);
+    Run::new("churn -n 6 -c 2 --via floor --work creates,changes --no-recycle").exits(0);
+}
+
+#[test]
+fn each_case_has_its_own_work_and_a_runtime_runs_true() {
+    let pairs = "server=image,server=image+changes,sortie-oci=bundle";
+    let trials = Run::new(&format!("churn -n 10 --work prints --pair {pairs}"))
+        .exits(0)
+        .trials();
+    let works = Vec::from_iter(trials.iter().map(|trial| trial["work"].clone()));
+    assert_eq!(works, ["prints", "changes", "true"]);
+    assert_positive(
+        &trials[0],
+        &["cpu_ms_per_launch_of_front", "cpu_ms_per_launch_of_engines"],
+    );
+}
+
+#[test]
+fn a_root_that_shows_an_earlier_job_fails_the_run() {
+    let dir = TempDir::new().unwrap();
+    // It is called as `run --rootfs ROOT COMMAND...`, and lets every job write to ROOT itself.
+    let script = r#"root=$3; shift 3; exec chroot "$root" "$@""#;
+    let hoarder = impostor(&dir, "hoarder", script);
+    for work in ["creates", "changes"] {
+        let flags = format!(
+            "--via run --job rootfs --work {work} --sortie {}",
+            hoarder.display()
+        );
+        Run::new(&format!("churn -n 1 -c 1 {flags}"))
+            .exits(1)
+            .says("outcome exited, code 122");
+    }
+}
+
+#[test]
 fn compare_takes_the_launchers_in_turn() {
     let run = Run::new("compare -n 20 --rounds 2 --no-recycle --via server,sortie-oci,floor");
     let order: Vec<_> = run
@@ -153,9 +195,9 @@ fn pairs_name_the_cases_one_by_one() {
     assert_eq!(
         Vec::from_iter(trials.iter().map(|it| it["case"].as_str().unwrap())),
         [
-            "run images c=4",
+            "run images+creates c=4",
             "run bundle c=4",
-            "floor image c=4",
+            "floor image+creates c=4",
             "floor bundle c=4"
         ]
     );
@@ -183,7 +225,7 @@ fn a_launch_in_another_image_and_files_left_to_delete_fail_the_run() {
     );
     let muddler = impostor(&dir, "muddler", &script);
     Run::new(&format!(
-        "churn -n 2 --deadline 3s --via run --job images --sortie {}",
+        "churn -n 2 --deadline 3s --via run --job images --work true --sortie {}",
         muddler.display()
     ))
     .exits(1)
@@ -314,7 +356,7 @@ fn each_kind_of_leak_fails_the_run() {
 
 #[test]
 fn a_saved_run_can_be_reported_again_and_compared() {
-    let run = Run::new("churn --via floor -n 50 -c 1,4").exits(0);
+    let run = Run::new("churn --via floor --job bundle -n 50 -c 1,4").exits(0);
     assert!(
         run.file("churn-floor-bundle-c-4-round-1.hlog")
             .contains("\nTag=total,")
@@ -356,6 +398,9 @@ fn a_request_that_makes_no_sense_is_refused_before_anything_runs() {
         ("storm --via batch", "use --via server"),
         ("churn --via nosuchruntime", "cannot find nosuchruntime"),
         ("churn --via floor --work echo", "--work true"),
+        ("churn --job bundle --work creates", "is read-only"),
+        ("churn --job host --work changes", "is read-only"),
+        ("call --pair server=image+creates", "leave out +creates"),
         ("churn --sortie /nowhere", "give --sortie"),
         ("churn -c 0", "--concurrency"),
         ("oom --job bundle", "use --job"),

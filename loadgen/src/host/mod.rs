@@ -101,6 +101,12 @@ pub fn available_kib() -> u64 {
     field(&read("/proc/meminfo"), "MemAvailable:")
 }
 
+/// The reading of `CLOCK_MONOTONIC`, by which a profiler can stamp its events too.
+pub fn monotonic_seconds() -> f64 {
+    let now = Duration::try_from(clock_gettime(ClockId::Monotonic));
+    now.unwrap_or_default().as_secs_f64()
+}
+
 /// What has been spent so far.
 pub struct Spent {
     /// On all processors, kernel threads and interrupts included.

@@ -16,6 +16,7 @@ use rustix::process::{
 use tokio::sync::watch;
 
 use super::{field, read};
+use crate::raw;
 
 /// Reaps what the kernel hands to loadgen as a subreaper, which all goes to the main thread.
 /// Children of its own are started and awaited by other threads, and so left alone.
@@ -152,15 +153,10 @@ impl Process {
         entries.map(|entry| entry.path())
     }
 
+    /// Of all its threads, also those that have ended, and of none of its children.
     pub fn cpu_time(self) -> Duration {
-        let nanos = self.entries("task").filter_map(|thread| {
-            read(thread.join("schedstat"))
-                .split(' ')
-                .next()?
-                .parse::<u64>()
-                .ok()
-        });
-        Duration::from_nanos(nanos.sum())
+        let time = self.pid().ok().and_then(raw::cpu_time);
+        time.unwrap_or_default()
     }
 
     pub fn descriptor_count(self) -> u64 {

@@ -21,7 +21,7 @@ use crate::{
     roots::{Roots, image_name},
     settings::Settings,
     status::Status,
-    task::Task,
+    task::{Output, Task},
 };
 
 /// The newest that both speak.
@@ -29,9 +29,9 @@ const VERSION: &str = "/v1.41";
 /// Podman keeps some files outside the folders that it is given.
 const HIDE_THE_HOSTS_STATE: &str =
     r#"for folder in /var/lib /dev/shm /run; do mount -t tmpfs tmpfs $folder; done; exec "$@""#;
-/// Its default limits are above those that a process here may be able to set.
-const PODMAN_SETTINGS: &str =
-    "[containers]\ndefault_ulimits = ['nofile=4096:4096', 'nproc=4096:4096']\n";
+/// Its default limits are above those that a process here may be able to set, and its default
+/// log needs journald.
+const PODMAN_SETTINGS: &str = "[containers]\nlog_driver = 'k8s-file'\ndefault_ulimits = ['nofile=4096:4096', 'nproc=4096:4096']\n";
 
 pub struct Docker {
     client: Client,
@@ -183,14 +183,23 @@ impl Docker {
         .map(drop)
     }
 
-    /// Create, start, wait and remove.
+    /// Create, start, wait, read the log if the task prints, and remove.
     pub async fn run(&self, task: &Task) -> Result<Status> {
         self.start(task).await?;
         let ended = self
             .ask(Method::POST, &format!("/containers/{}/wait", task.id), None)
             .await?;
+        let printed = match task.output {
+            Output::Unchecked => Vec::new(),
+            _ => self.stdout_of(&task.id).await?,
+        };
         self.remove(&task.id).await?;
-        exited(&task.id, &ended["StatusCode"])
+        Ok(exited(&task.id, &ended["StatusCode"])?.with_stdout(&printed))
+    }
+
+    async fn stdout_of(&self, id: &str) -> Result<Vec<u8>> {
+        let path = format!("/containers/{id}/logs?stdout=true");
+        payload_of(&self.send(Method::GET, &path, Bytes::new()).await?)
     }
 
     /// Creates, starts and inspects the task's command in `container`. Also gives what it printed.
@@ -211,16 +220,16 @@ impl Docker {
             .client
             .hijack(&format!("{VERSION}{path}/start"), "{}".into())
             .await?;
-        let (mut rest, mut printed) = (&frames[..], Vec::new());
-        while let Some((&[_, _, _, _, length @ ..], after)) = rest.split_first_chunk::<8>() {
-            let payload;
-            (payload, rest) = after
-                .split_at_checked(u32::from_be_bytes(length) as usize)
-                .context("a frame is cut short")?;
-            printed.extend(payload);
-        }
+        let printed = payload_of(&frames)?;
         let ended = self.ask(Method::GET, &format!("{path}/json"), None).await?;
         Ok((exited(&task.id, &ended["ExitCode"])?, printed))
+    }
+
+    pub fn sortie_server(&self) -> Option<&Server> {
+        match &self.service {
+            Service::Sortie(server) => Some(server),
+            Service::Podman(_) => None,
+        }
     }
 
     pub async fn processes(&self) -> Vec<Process> {
@@ -240,6 +249,19 @@ impl Docker {
             }
         }
     }
+}
+
+/// What a stream of Docker's frames carries, without their headers.
+fn payload_of(mut frames: &[u8]) -> Result<Vec<u8>> {
+    let mut printed = Vec::new();
+    while let Some((&[_, _, _, _, length @ ..], after)) = frames.split_first_chunk::<8>() {
+        let (payload, rest) = after
+            .split_at_checked(u32::from_be_bytes(length) as usize)
+            .context("a frame is cut short")?;
+        printed.extend(payload);
+        frames = rest;
+    }
+    Ok(printed)
 }
 
 fn exited(id: &str, code: &Value) -> Result<Status> {

@@ -71,6 +71,13 @@ impl Foreground {
             .stdin(Stdio::null())
             .stdout(Stdio::null())
             .stderr(self.log.try_clone()?);
+        if task.output == Output::Line {
+            // A pipe, since the making of files would count against the launcher.
+            command.stdout(Stdio::piped());
+            let run = move || command.output().with_context(|| cannot_run(&command));
+            let output = tokio::task::spawn_blocking(run).await??;
+            return Ok(Status::of_process(&task.id, output.status).with_stdout(&output.stdout));
+        }
         let log = |stream| self.trial_dir.join(format!("{}.{stream}", task.id));
         let logs = (task.output != Output::Unchecked).then(|| (log("stdout"), log("stderr")));
         if let Some((stdout, stderr)) = &logs {

@@ -17,7 +17,7 @@ use std::{
 use anyhow::{Context, Result};
 pub use floor::{Floor, Live};
 use foreground::{Foreground, Program};
-pub use server::{Launched, Server};
+pub use server::{CpuTimes, Launched, Server};
 
 use crate::{
     case::{Case, Via},
@@ -144,7 +144,7 @@ impl Launcher {
             Self::Docker(docker) => docker.run(task).await,
             Self::Batch(batch) => batch.run(&task.id, roots.spec(task)?).await,
             Self::Foreground(foreground) => foreground.run(roots, task).await,
-            Self::Floor(floor) => floor.run(&task.id).await,
+            Self::Floor(floor) => floor.run(task).await,
         }
     }
 
@@ -152,6 +152,15 @@ impl Launcher {
         match self {
             Self::Server(server) => Ok(server),
             _ => anyhow::bail!("this scenario needs --via server"),
+        }
+    }
+
+    /// Sortie's server, whichever of its APIs takes the load.
+    pub fn sortie_server(&self) -> Option<&Server> {
+        match self {
+            Self::Server(server) => Some(server),
+            Self::Docker(docker) => docker.sortie_server(),
+            Self::Batch(_) | Self::Foreground(_) | Self::Floor(_) => None,
         }
     }
 

@@ -46,6 +46,12 @@ pub enum Launched {
     ParentGone,
 }
 
+/// The CPU time that the server's own processes have used so far.
+pub struct CpuTimes {
+    pub front: Duration,
+    pub engines: Duration,
+}
+
 impl Server {
     pub async fn start(settings: &Settings, sortie: Sortie) -> Result<Self> {
         let server = Self {
@@ -263,8 +269,24 @@ impl Server {
     /// The front and the engines.
     pub async fn processes(&self) -> Result<Vec<Process>> {
         let mut all = self.engines().await?;
-        all.extend(self.client.connect().await?.peer_cred()?.pid().map(Process));
+        all.extend(self.front_process().await?);
         Ok(all)
+    }
+
+    async fn front_process(&self) -> Result<Option<Process>> {
+        Ok(self.client.connect().await?.peer_cred()?.pid().map(Process))
+    }
+
+    pub async fn cpu_times(&self) -> Result<CpuTimes> {
+        let engines = self.engines().await?;
+        let front = self
+            .front_process()
+            .await?
+            .context("the front has no pid")?;
+        Ok(CpuTimes {
+            front: front.cpu_time(),
+            engines: engines.into_iter().map(Process::cpu_time).sum(),
+        })
     }
 }
 

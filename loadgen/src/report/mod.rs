@@ -59,6 +59,7 @@ pub struct Trial {
     pub case: String,
     pub via: String,
     pub job: String,
+    pub work: String,
     pub concurrency: u32,
     pub rate: Option<f64>,
     pub no_recycle: bool,
@@ -66,6 +67,8 @@ pub struct Trial {
     pub launches: u64,
     /// Until the last deferred cleanup was done.
     pub seconds: f64,
+    /// When the load began and ended, in seconds of `CLOCK_MONOTONIC`.
+    pub load_window: [f64; 2],
     pub figures: BTreeMap<String, f64>,
     /// Of outcomes and injected faults.
     pub counts: BTreeMap<String, u64>,
@@ -115,6 +118,7 @@ impl Trial {
             case: case.to_string(),
             via: case.via.to_string(),
             job: case.job_names(),
+            work: case.work.to_string(),
             concurrency: case.concurrency,
             rate: case.rate,
             no_recycle: case.no_recycle,

@@ -194,7 +194,7 @@ impl Series<'_> {
             same_load && peer.scenario == own.scenario && peer.via.ends_with("crun")
         });
         let crun =
-            peers.min_by_key(|peer| (peer.first().job != own.job, peer.first().job.len()))?;
+            peers.min_by_key(|peer| (peer.first().job != own.job, peer.first().case.len()))?;
         Some(self.figure(Trial::RATE)?.median / crun.figure(Trial::RATE)?.median)
     }
 }

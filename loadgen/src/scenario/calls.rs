@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::{launcher::Server, pace::Ticket, recorder::Recorder, task::Task, trial::Bench};
+use crate::{launcher::Server, pace::Ticket, recorder::Recorder, task::Task, trial::Bench, work};
 
 /// The first is the least that sortie mounts rather than copies.
 const BLOB_MIB: [usize; 3] = [2, 64, 256];
@@ -38,17 +38,19 @@ fn with_file(bench: &Bench<'_>, command: &[&str], file: Value) -> Task {
     task.with("command", command).with("files", [file])
 }
 
-/// `cat` of an inline file. Any launcher but the server runs its usual container.
+/// A shell that copies an inline file to `/tmp` and prints it.
+/// Any launcher but the server runs its usual container.
 pub async fn inline(bench: &Bench<'_>) -> Result<()> {
+    let script = work::copying("input");
     let launch = async |ticket: Ticket| {
         let Ok(server) = bench.launcher.server() else {
             let task = Task::nothing(bench.new_id(), bench.job());
             return bench.launch(&task, ticket.due, &bench.recorder).await;
         };
-        let text = format!("the input of job {}\n", ticket.number);
+        let text = format!("{}\n", ticket.number);
         let task = with_file(
             bench,
-            &["/bin/cat", "input"],
+            &["/bin/sh", "-c", &script],
             json!({"path": "input", "text": text}),
         );
         call(bench, server, task, &text, ticket.due).await

@@ -15,11 +15,11 @@ use super::{
     mix::{INPUT_CODE, SHORTAGES, Scene},
 };
 use crate::{
-    case::Work,
     host::{self, cgroups, processes::Process},
     launcher::Launched,
     status::Status,
     task::{Ending, Task},
+    work::Work,
 };
 
 const STOPPED: Ending = Ending::Outcome("stopped");
@@ -27,6 +27,10 @@ const STOPPED: Ending = Ending::Outcome("stopped");
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Episode {
     Echo,
+    /// A job that prints, creates or changes.
+    Work,
+    /// The same without the run log, whose volume may keep sortie from reusing a root.
+    PlainWork,
     Network,
     Oom,
     Stop,
@@ -46,8 +50,10 @@ pub enum Episode {
 }
 
 /// How often each episode comes in a storm and in a soak.
-const WEIGHTS: [(Episode, u32, u32); 17] = [
-    (Episode::Echo, 20, 76),
+const WEIGHTS: [(Episode, u32, u32); 19] = [
+    (Episode::Echo, 20, 46),
+    (Episode::Work, 5, 10),
+    (Episode::PlainWork, 15, 40),
     (Episode::Network, 25, 8),
     (Episode::Oom, 15, 8),
     (Episode::Stop, 25, 24),
@@ -70,7 +76,7 @@ pub fn choose(scenario: Scenario, rng: &mut Rng) -> Episode {
     let weighted = WEIGHTS.map(|(episode, storm, soak)| match scenario {
         Scenario::Storm => (episode, storm),
         Scenario::Soak => (episode, soak),
-        _ => (episode, u32::from(episode == Episode::Echo)),
+        _ => (episode, episode.weight_in_crash()),
     });
     let mut left = rng.u32(..weighted.iter().map(|(_, weight)| weight).sum::<u32>());
     for (episode, weight) in weighted {
@@ -83,9 +89,22 @@ pub fn choose(scenario: Scenario, rng: &mut Rng) -> Episode {
 }
 
 impl Episode {
+    fn weight_in_crash(self) -> u32 {
+        match self {
+            Self::Echo => 2,
+            Self::Work | Self::PlainWork => 1,
+            _ => 0,
+        }
+    }
+
+    pub fn is_in_run_log(self) -> bool {
+        self != Self::PlainWork
+    }
+
     pub async fn play(self, scene: &Scene<'_>, rng: &mut Rng) -> Result<()> {
         match self {
             Self::Echo => scene.run(&echo(scene, rng)).await.map(drop),
+            Self::Work | Self::PlainWork => scene.run(&worker(scene, rng)).await.map(drop),
             Self::Network => network(scene, rng).await,
             Self::Oom => scene
                 .run(&Task::hungry(scene.new_id(), scene.job))
@@ -130,6 +149,15 @@ impl Episode {
 fn echo(scene: &Scene, rng: &mut Rng) -> Task {
     let pause = Duration::from_millis(if rng.bool() { rng.u64(1..60) } else { 0 });
     Task::working(scene.new_id(), scene.job, Work::Echo(pause), rng.u64(..))
+}
+
+fn worker(scene: &Scene, rng: &mut Rng) -> Task {
+    let work = match rng.u8(..4) {
+        0 => Work::Prints,
+        1 if Work::Changes.is_possible_in(scene.job.root) => Work::Changes,
+        _ => Work::Creates,
+    };
+    Task::working(scene.new_id(), scene.job, work, rng.u64(..))
 }
 
 fn sleeper(scene: &Scene) -> Task {

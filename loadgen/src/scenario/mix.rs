@@ -1,6 +1,7 @@
 //! Runs a seeded mix of episodes while faults strike, and judges each container.
 //!
-//! Every command first appends its id to a shared file, the run log, which so tells how often it ran.
+//! A command first appends its id to a shared file, the run log, which so tells how often it ran.
+//! Only those of [`Episode::PlainWork`] do not.
 
 use std::{cell::RefCell, collections::HashMap, fs, os::unix::fs::PermissionsExt, path::PathBuf};
 
@@ -21,6 +22,7 @@ use crate::{
     status::Status,
     task::{Ending, Task},
     trial::Bench,
+    work::COULD_NOT_WRITE,
 };
 
 /// What the file at [`Scene::input`] holds.
@@ -88,7 +90,10 @@ pub async fn run<'a>(bench: &'a Bench<'a>, pace: &Pace) -> Result<()> {
     bench.figure("requests_retried", mix.server.retries() as f64);
     let run_log = fs::read_to_string(mix.volume.join("ran"))?;
     let judged = mix.judged.borrow();
-    let expected = judged.iter().map(|(id, it)| (id.as_str(), &it.runs));
+    let logged = judged
+        .iter()
+        .filter(|(_, container)| container.episode.is_in_run_log());
+    let expected = logged.map(|(id, it)| (id.as_str(), &it.runs));
     for (id, fault) in audit(&run_log, &expected.collect()) {
         match judged.get(id) {
             Some(it) => mix.report(it.episode, it.began, anyhow!("{id}: {fault}"))?,
@@ -172,7 +177,9 @@ impl Scene<'_> {
     pub async fn launch(&self, task: &Task, query: &str) -> Result<Launched> {
         let mounts = json!([{"source": self.mix.volume.to_str(), "target": "/volume"}]);
         let mut entered = task.clone();
-        if let Some(script) = &task.script {
+        if let Some(script) = &task.script
+            && self.episode.is_in_run_log()
+        {
             let line = run_log_line(&task.id);
             entered.script = Some(format!("echo '{line}' >>/volume/ran; {script}"));
             entered = entered.with("mounts", mounts);
@@ -238,6 +245,11 @@ impl Scene<'_> {
                 }
                 "exited" if self.saw(&[Fault::Pids]) && status.exit_code == Some(2) => {
                     Ok(Runs::Starved)
+                }
+                "exited"
+                    if self.saw(&[Fault::Disk]) && status.exit_code == Some(COULD_NOT_WRITE) =>
+                {
+                    Ok(Runs::Once)
                 }
                 _ => Err(wrong),
             };

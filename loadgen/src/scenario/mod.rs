@@ -73,8 +73,7 @@ impl Scenario {
 
     pub async fn run(self, bench: &Bench<'_>) -> Result<()> {
         let mut pace = bench.pace();
-        let working =
-            |number| Task::working(bench.new_id(), bench.job(), bench.settings.work, number);
+        let working = |number| Task::working(bench.new_id(), bench.job(), bench.case.work, number);
         match self {
             Self::Churn | Self::Compare => stream(bench, &pace, working, &bench.recorder).await,
             Self::Burst => {

@@ -2,7 +2,6 @@
 
 use std::{
     cell::Cell,
-    ffi::CString,
     fs::{self, File},
     os::fd::AsFd,
     path::{Path, PathBuf},
@@ -11,13 +10,17 @@ use std::{
 use anyhow::{Context, Result};
 use libc::sock_filter;
 use rustix::{
+    fs::{Mode, OFlags, openat},
     mount::{MountFlags, UnmountFlags, mount, mount_bind, mount_bind_recursive, unmount},
     process::{chdir, chroot, pivot_root},
     thread::{LinkNameSpaceType, move_into_link_name_space},
 };
 use syscalls::Sysno;
 
-use super::{mounts, new_namespace};
+use super::{
+    layer::{KeptOverlay, Layer},
+    mounts, new_namespace,
+};
 use crate::{raw, roots::is_denied};
 
 /// What a child needs to make its root, and its program may not use.
@@ -35,12 +38,6 @@ pub struct Template {
     /// Holds a [`Layer`] for each container.
     layers: PathBuf,
     last_filter: Vec<sock_filter>,
-}
-
-/// The writable layer of one container, on the scratch file system. It is removed when dropped.
-pub struct Layer {
-    dir: PathBuf,
-    overlay_options: CString,
 }
 
 impl Template {
@@ -70,55 +67,79 @@ impl Template {
         })
     }
 
-    /// Also gives the calling thread, for good, the filter that its children inherit.
-    pub fn prepare(&self, name: &str) -> Result<Layer> {
-        thread_local!(static FILTERED: Cell<bool> = const { Cell::new(false) });
-        if !FILTERED.get() {
-            let denied = |call: &Sysno| is_denied(*call) && !SETUP_CALLS.contains(call);
-            raw::add_filter(&denying(Sysno::iter().filter(denied))).context("seccomp")?;
-            FILTERED.set(true);
-        }
-        let options = format!(
-            "lowerdir=image,upperdir=layers/{name}/upper,workdir=layers/{name}/work,volatile"
-        );
-        let layer = Layer {
-            dir: self.layers.join(name),
-            overlay_options: CString::new(options)?,
+    /// A layer on whose folders each container mounts an overlay of its own.
+    pub fn new_layer(&self) -> Result<Layer> {
+        Layer::create(&self.layers)
+    }
+
+    /// A layer whose overlay is mounted once, in a copy of the template.
+    pub fn new_kept_layer(&self) -> Result<Layer> {
+        let mut layer = self.new_layer()?;
+        let keep = || {
+            // The template has no /proc.
+            let thread = File::open("/proc/thread-self")?;
+            // A thread cannot change its namespace while it shares its root with others.
+            raw::unshare_mounts()?;
+            self.mount_root(&layer, false)?;
+            let namespace = openat(thread, "ns/mnt", OFlags::CLOEXEC, Mode::empty())?;
+            Ok(KeptOverlay {
+                namespace: namespace.into(),
+                root: File::open(".")?,
+            })
         };
-        for dir in [
-            &layer.dir,
-            &layer.dir.join("upper"),
-            &layer.dir.join("work"),
-        ] {
-            fs::create_dir(dir).with_context(|| format!("cannot create {}", dir.display()))?;
-        }
+        layer.kept = Some(new_namespace(keep).context("cannot mount an overlay")?);
         Ok(layer)
     }
 
-    /// Runs in the child, so it must not allocate. A new network namespace needs a sysfs of its own.
+    /// Runs in the child, so it must not allocate.
     pub fn enter(&self, layer: &Layer, new_network: bool) -> rustix::io::Result<()> {
-        move_into_link_name_space(self.namespace.as_fd(), Some(LinkNameSpaceType::Mount))?;
-        raw::unshare_mounts()?;
-        let (none, options) = (MountFlags::empty(), layer.overlay_options.as_c_str());
-        mount(c"overlay", c"root", c"overlay", none, options)?;
-        chdir(c"root")?;
-        mount_bind(c"/dev", c"dev")?;
-        match new_network {
-            true => mounts::mount_sys()?,
-            false => mount_bind_recursive(c"/sys", c"sys")?,
+        match &layer.kept {
+            Some(overlay) => {
+                enter_copy_of(&overlay.namespace)?;
+                chdir(c"root")?;
+            }
+            None => self.mount_root(layer, new_network)?,
         }
         mounts::mount_private()?;
-        mount(c"tmpfs", c"tmp", c"tmpfs", none, c"mode=1777")?;
         chroot(c".")?;
         raw::add_filter(&self.last_filter)
     }
+
+    /// Mounts the overlay with `/dev` and `/sys` in a copy of the template, and changes into it.
+    /// A new network namespace needs a sysfs of its own.
+    fn mount_root(&self, layer: &Layer, new_network: bool) -> rustix::io::Result<()> {
+        enter_copy_of(&self.namespace)?;
+        let options = layer.overlay_options();
+        mount(
+            c"overlay",
+            c"root",
+            c"overlay",
+            MountFlags::empty(),
+            options,
+        )?;
+        chdir(c"root")?;
+        mount_bind(c"/dev", c"dev")?;
+        match new_network {
+            true => mounts::mount_sys(),
+            false => mount_bind_recursive(c"/sys", c"sys"),
+        }
+    }
 }
 
-impl Drop for Layer {
-    fn drop(&mut self) {
-        // At the latest it goes with the trial's directory.
-        let _ = fs::remove_dir_all(&self.dir);
+fn enter_copy_of(namespace: &File) -> rustix::io::Result<()> {
+    move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount))?;
+    raw::unshare_mounts()
+}
+
+/// Gives the calling thread, once and for good, the filter that its children inherit.
+pub fn filter_this_thread() -> Result<()> {
+    thread_local!(static FILTERED: Cell<bool> = const { Cell::new(false) });
+    if !FILTERED.get() {
+        let denied = |call: &Sysno| is_denied(*call) && !SETUP_CALLS.contains(call);
+        raw::add_filter(&denying(Sysno::iter().filter(denied))).context("seccomp")?;
+        FILTERED.set(true);
     }
+    Ok(())
 }
 
 /// A seccomp filter that answers `calls` with `EPERM`, and allows the rest.

@@ -5,6 +5,7 @@
 
 mod bundle;
 mod image;
+mod layer;
 mod mounts;
 
 use std::{
@@ -13,7 +14,7 @@ use std::{
     fs::File,
     io,
     os::{
-        fd::AsFd,
+        fd::{AsFd, BorrowedFd},
         unix::{ffi::OsStrExt, process::ExitStatusExt},
     },
     path::{Path, PathBuf},
@@ -23,18 +24,22 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::{
+    io::Errno,
+    pipe::{PipeFlags, pipe_with},
     process::{Pid, Signal, WaitOptions, kill_process, waitpid},
     thread::{self, CapabilitySet, CapabilitySets, LinkNameSpaceType},
 };
 use tokio::runtime::{Builder, Runtime};
 
-use self::image::{Layer, Template};
+use self::{image::Template, layer::Layer};
 use crate::{
     case::{self, Case},
     host::cgroups,
     options::MAX_CONCURRENCY,
     raw,
     status::Status,
+    task::Task,
+    work::Work,
 };
 
 const V1_CONTROLLERS: [&str; 6] = ["memory", "cpu", "cpuacct", "pids", "freezer", "devices"];
@@ -49,6 +54,9 @@ const V2_LIMITS: [(&str, &str); 3] = [
     ("pids.max", "64"),
     ("cpu.max", "100000 100000"),
 ];
+
+/// More than a job of the floor prints.
+const OUTPUT_BYTES: usize = 256;
 
 pub struct Floor {
     common: Arc<Common>,
@@ -69,6 +77,7 @@ struct Common {
     hierarchies: Vec<(PathBuf, Vec<(&'static str, &'static str)>)>,
     v2: bool,
     recycle: bool,
+    work: Work,
 }
 
 /// What one launch at a time needs, and what it leaves to the next if it may.
@@ -77,6 +86,7 @@ struct Slot {
     stack: Box<[u128; 4096]>,
     cgroups: Option<Cgroups>,
     network: Option<File>,
+    layer: Option<Layer>,
 }
 
 struct Cgroups {
@@ -89,7 +99,6 @@ struct Cgroups {
 pub struct Live {
     pid: Pid,
     slot: Slot,
-    _layer: Option<Layer>,
 }
 
 impl Floor {
@@ -116,6 +125,7 @@ impl Floor {
             hierarchies,
             v2,
             recycle: !case.no_recycle,
+            work: case.work,
         };
         let threads = Builder::new_current_thread()
             .max_blocking_threads(MAX_CONCURRENCY as usize)
@@ -128,21 +138,22 @@ impl Floor {
         })
     }
 
-    pub async fn run(&self, id: &str) -> Result<Status> {
+    pub async fn run(&self, task: &Task) -> Result<Status> {
+        let words = task.command().into_iter().map(CString::new);
+        let command = words.collect::<Result<Vec<_>, _>>()?;
         let slot = self.slot();
-        let run = |it: &Common| {
-            it.start(slot, &[c"/bin/true"], it.recycle)?
-                .reap(it.recycle)
-        };
-        let (exit, slot) = self.on_thread(run).await?;
+        let id = task.id.clone();
+        let run = move |common: &Common| common.run(slot, &id, &command);
+        let (status, slot) = self.on_thread(run).await?;
         self.idle.borrow_mut().push(slot);
-        Ok(Status::of_process(id, exit))
+        Ok(status)
     }
 
     /// Starts a container that shares no kernel object with another, and sleeps for an hour.
     pub async fn start_sleeper(&self) -> Result<Live> {
         let slot = self.slot();
-        (self.on_thread(|it| it.start(slot, &[c"/bin/sleep", c"3600"], false))).await
+        let start = |common: &Common| common.start(slot, &[c"/bin/sleep", c"3600"], None, false);
+        self.on_thread(start).await
     }
 
     /// Waits for the container's end, and removes all that it had.
@@ -163,6 +174,7 @@ impl Floor {
                 stack: Box::new([0; _]),
                 cgroups: None,
                 network: None,
+                layer: None,
             }
         })
     }
@@ -197,15 +209,50 @@ impl Live {
             exit.exit_status() != Some(raw::SETUP_FAILED),
             "the kernel refused a step of the floor"
         );
-        self.slot.cgroups.take_if(|_| !recycle);
+        if !recycle {
+            self.slot.cgroups = None;
+            self.slot.layer = None;
+        }
         Ok((ExitStatus::from_raw(exit.as_raw()), self.slot))
     }
 }
 
 impl Common {
-    fn start(&self, mut slot: Slot, command: &[&CStr], keep_network: bool) -> Result<Live> {
+    /// Runs a job to its end, and leaves the slot ready for the next.
+    fn run(&self, slot: Slot, id: &str, command: &[CString]) -> Result<(Status, Slot)> {
+        let command: Vec<_> = command.iter().map(CString::as_c_str).collect();
+        let (output, stdout) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        let live = self.start(slot, &command, Some(stdout.as_fd()), self.recycle)?;
+        let (exit, mut slot) = live.reap(self.recycle)?;
+        let mut printed = [0; OUTPUT_BYTES];
+        let length = match rustix::io::read(output, &mut printed) {
+            Err(Errno::AGAIN) => 0,
+            other => other?,
+        };
+        if !exit.success() {
+            // What it wrote is not known.
+            slot.layer = None;
+        }
+        if let Some(layer) = &slot.layer {
+            layer
+                .undo(self.work)
+                .context("cannot undo a job's writes")?;
+        }
+        Ok((
+            Status::of_process(id, exit).with_stdout(&printed[..length]),
+            slot,
+        ))
+    }
+
+    fn start(
+        &self,
+        mut slot: Slot,
+        command: &[&CStr],
+        stdout: Option<BorrowedFd>,
+        recycle: bool,
+    ) -> Result<Live> {
         let cgroups = (slot.cgroups.take()).map_or_else(|| self.cgroups(&slot.name), Ok)?;
-        if keep_network && slot.network.is_none() {
+        if recycle && slot.network.is_none() {
             let make =
                 || raw::unshare_network().and_then(|()| File::open("/proc/thread-self/ns/net"));
             slot.network = Some(new_namespace(make).context("cannot make a network namespace")?);
@@ -220,21 +267,28 @@ impl Common {
             let child = raw::Child {
                 namespaces: always | namespaces | network.map_or(libc::CLONE_NEWNET, |_| 0),
                 cgroup: born_in,
-                setup: &|| isolate(tasks, network, enter_root),
+                setup: &|| isolate(tasks, network, stdout, enter_root),
                 command,
             };
             raw::spawn(&child, &mut slot.stack).context("clone3")
         };
-        let (pid, _layer) = match &self.root {
-            Root::Bundle(root) => (spawn(libc::CLONE_NEWNS, &|| bundle::enter(root))?, None),
+        let pid = match &self.root {
+            Root::Bundle(root) => spawn(libc::CLONE_NEWNS, &|| bundle::enter(root))?,
             Root::Image(template) => {
-                let layer = template.prepare(&slot.name)?;
+                image::filter_this_thread()?;
+                let layer = match slot.layer.take() {
+                    Some(layer) => layer,
+                    // Only a new overlay forgets that a file of the image was copied up.
+                    None if recycle && self.work != Work::Changes => template.new_kept_layer()?,
+                    None => template.new_layer()?,
+                };
                 let pid = spawn(0, &|| template.enter(&layer, network.is_none()))?;
-                (pid, Some(layer))
+                slot.layer = Some(layer);
+                pid
             }
         };
         slot.cgroups = Some(cgroups);
-        Ok(Live { pid, slot, _layer })
+        Ok(Live { pid, slot })
     }
 
     fn cgroups(&self, name: &str) -> Result<Cgroups> {
@@ -258,7 +312,7 @@ impl Common {
 }
 
 /// Runs `make`, which leaves its thread in another namespace, on a thread of its own.
-fn new_namespace(make: impl FnOnce() -> io::Result<File> + Send) -> Result<File> {
+fn new_namespace<T: Send>(make: impl FnOnce() -> io::Result<T> + Send) -> Result<T> {
     let made = std::thread::scope(|scope| scope.spawn(make).join());
     Ok(made.map_err(|_| anyhow!("a thread panicked"))??)
 }
@@ -267,8 +321,12 @@ fn new_namespace(make: impl FnOnce() -> io::Result<File> + Send) -> Result<File>
 fn isolate(
     tasks: &[File],
     network: Option<&File>,
+    stdout: Option<BorrowedFd>,
     enter_root: &dyn Fn() -> rustix::io::Result<()>,
 ) -> rustix::io::Result<()> {
+    if let Some(stdout) = stdout {
+        rustix::stdio::dup2_stdout(stdout)?;
+    }
     for file in tasks {
         rustix::io::write(file, b"0")?;
     }
