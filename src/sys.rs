@@ -1,5 +1,6 @@
 //! Raw system calls that rustix lacks or marks unsafe.
 
+pub mod attributes;
 pub mod bpf;
 pub mod claim;
 pub mod clock;

@@ -259,11 +259,12 @@ async fn store(engine: &Engine, it: &Container) -> Result<(), Failure> {
         engine.journal.sync().await.map_err(unrecorded)?;
     }
     // Until now that file may have been all that told a recovery how it ended.
-    engine.home.reuse_for_result(it.id(), EXIT_FILE);
-    engine
-        .home
-        .store(&record)
-        .map_err(Stage::Destroying.cannot("store the result"))
+    let is_reused = engine.home.reuse_for_result(it.id(), EXIT_FILE);
+    let stored = match it.resources().exit_file().filter(|_| is_reused) {
+        Some(file) => engine.home.store_in(file, &record),
+        None => engine.home.store(&record),
+    };
+    stored.map_err(Stage::Destroying.cannot("store the result"))
 }
 
 /// Removes a finished container with its logs and its sandbox. It blocks.

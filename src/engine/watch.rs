@@ -121,12 +121,9 @@ pub fn interpret(
     let spec = container.spec();
     let file = spec
         .has_init()
-        .then(|| container.resources().exit_file_metadata());
+        .then(|| container.resources().status_by_init());
     let (recorded, written) = match file {
-        Some(Ok(file)) => (
-            Some(InitStatus::from_length(file.len())),
-            file.modified().ok(),
-        ),
+        Some(Ok((status, written))) => (Some(status), Some(written)),
         Some(Err(error))
             if error.kind() == io::ErrorKind::NotFound && container.step() <= Step::Spawn =>
         {
@@ -137,7 +134,7 @@ pub fn interpret(
     // A spawn that this engine saw through has run, whatever kept the init from saying so.
     let may_not_have_run = container.resources().inventory().process.is_none();
     let end = match (recorded, exit) {
-        (Some(InitStatus::Ended(exit)), _) => return (End::Exit(exit), written.map(Timestamp)),
+        (Some(InitStatus::Ended(exit)), _) => return (End::Exit(exit), written),
         (Some(InitStatus::NotExecuted { errno }), _) => {
             let process = container.resources().process();
             let command = process.as_ref().and_then(|process| process.args.first());

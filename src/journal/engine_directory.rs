@@ -3,7 +3,7 @@
 
 use std::{
     fs::{self, File, TryLockError},
-    io::{self, ErrorKind, Write},
+    io::{self, ErrorKind},
     os::{
         fd::{AsFd, BorrowedFd},
         unix::fs::{FileExt, MetadataExt},
@@ -167,28 +167,41 @@ impl EngineDirectory {
         self.ballast.grow_for(results);
     }
 
-    /// Has [`store`](Self::store) write over this file of the container, which spares an inode.
-    pub fn reuse_for_result(&self, id: &Id, name: &str) {
-        let (containers, spent) = (self.directory.containers(), format!("{id}/{name}"));
-        match rustix::fs::renameat(containers, &spent, containers, format!("{id}/{RESULT}")) {
-            Ok(()) | Err(Errno::NOENT) => {}
-            Err(_) => _ = rustix::fs::unlinkat(containers, spent, AtFlags::empty()),
+    /// Moves this file of the container to where [`store`](Self::store) writes, which spares an inode.
+    /// Says whether it has.
+    pub fn reuse_for_result(&self, id: &Id, name: &str) -> bool {
+        let containers = self.directory.containers();
+        let spent = format!("{id}/{name}");
+        let renamed =
+            rustix::fs::renameat(containers, &spent, containers, format!("{id}/{RESULT}"));
+        if renamed.is_err_and(|error| error != Errno::NOENT) {
+            let _ = rustix::fs::unlinkat(containers, spent, AtFlags::empty());
         }
+        renamed.is_ok()
     }
 
     /// Stores a result and gives up the container, which anybody may then remove.
     pub fn store(&self, record: &Record) -> io::Result<()> {
-        let (containers, id) = (self.directory.containers(), &record.status.id);
+        let path = format!("{}/{RESULT}", record.status.id);
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC;
-        let mode = Mode::from_raw_mode(0o600);
+        let mode = Mode::RUSR | Mode::WUSR;
+        let file = rustix::fs::openat(self.directory.containers(), path, flags, mode)?;
+        rustix::fs::fchmod(&file, mode)?;
+        self.store_in(file.as_fd(), record)
+    }
+
+    /// As [`store`](Self::store), if the file is open already, and only this user can read it.
+    pub fn store_in(&self, file: BorrowedFd, record: &Record) -> io::Result<()> {
+        let containers = self.directory.containers();
+        let id = &record.status.id;
         let bytes = record.to_stored()?;
         let write = || {
-            let file = rustix::fs::openat(containers, format!("{id}/{RESULT}"), flags, mode)?;
-            rustix::fs::fchmod(&file, mode)?;
+            let mut written = 0;
+            while written < bytes.len() {
+                written += rustix::io::pwrite(file, &bytes[written..], written as u64)?;
+            }
             // Cut afterwards, since ext4 flushes a file that was first cut to nothing.
-            let mut file = File::from(file);
-            file.write_all(&bytes)
-                .and_then(|()| file.set_len(bytes.len() as u64))
+            io::Result::Ok(rustix::fs::ftruncate(file, written as u64)?)
         };
         write().or_else(|error| match error.kind() {
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded

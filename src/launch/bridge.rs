@@ -5,7 +5,7 @@ use super::{
 };
 use crate::{
     network::{Bridged, Netns},
-    spec::{Endpoint, Failure, Network, Recycled, Spec, Stage, blueprint::Namespace},
+    spec::{Endpoint, Failure, Network, Spec, Stage, blueprint::Namespace},
 };
 
 impl Launcher {
@@ -36,7 +36,7 @@ impl Launcher {
         }
         let (netns, bridged, is_used) = self.bridges.take_spare().await?;
         if is_used {
-            observer.acquired(Acquired::Recycled(Recycled::NetworkNamespace));
+            resolved.note_used_namespace(observer);
         }
         (resolved.options.joins).insert(Namespace::Network, netns.fd().clone());
         it.netns

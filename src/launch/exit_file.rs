@@ -1,44 +1,64 @@
 //! The file in which a container's init leaves the command's status and what the job has used.
 
 use std::{
-    fs::{self, File, Metadata},
+    fs::File,
     io,
-    os::unix::fs::FileExt,
-    sync::Arc,
+    os::fd::{AsFd, BorrowedFd},
+    time::{Duration, SystemTime},
 };
 
-use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::{
+    fs::{self, MemfdFlags, Mode, OFlags, memfd_create},
+    io::pread,
+};
 
 use super::{EXIT_FILE, Resources};
-use crate::spawn::{InitUsage, Shared};
+use crate::{
+    spawn::{InitStatus, InitUsage, Shared},
+    spec::Timestamp,
+};
 
 impl Resources {
     /// That of a run is in memory, since no later engine will ask for it.
     pub(super) fn create_exit_file(&self) -> io::Result<Shared> {
-        if self.gathered.get().is_none() {
-            return Ok(Arc::new(File::create(self.folder.join(EXIT_FILE))?.into()));
-        }
-        let file = memfd_create(EXIT_FILE, MemfdFlags::CLOEXEC)?;
-        let _ = self.exit_file.set(file.try_clone()?.into());
-        Ok(file.into())
+        let file = match self.gathered.get() {
+            Some(_) => memfd_create(EXIT_FILE, MemfdFlags::CLOEXEC)?,
+            None => {
+                let flags = OFlags::RDWR | OFlags::CREATE | OFlags::TRUNC | OFlags::CLOEXEC;
+                fs::open(self.folder.join(EXIT_FILE), flags, Mode::RUSR | Mode::WUSR)?
+            }
+        };
+        Ok(self.exit_file.get_or_init(|| file.into()).clone())
     }
 
-    pub fn exit_file_metadata(&self) -> io::Result<Metadata> {
-        match self.exit_file.get() {
-            Some(file) => file.metadata(),
-            None => fs::metadata(self.folder.join(EXIT_FILE)),
-        }
+    /// Open, unless an earlier engine has made it.
+    pub fn exit_file(&self) -> Option<BorrowedFd<'_>> {
+        self.exit_file.get().map(AsFd::as_fd)
+    }
+
+    /// What its init has recorded, and when.
+    pub fn status_by_init(&self) -> io::Result<(InitStatus, Timestamp)> {
+        let file = match self.exit_file() {
+            Some(file) => fs::fstat(file)?,
+            None => fs::stat(self.folder.join(EXIT_FILE))?,
+        };
+        let written = Duration::new(file.st_mtime.max(0) as u64, file.st_mtime_nsec as u32);
+        let status = InitStatus::from_length(file.st_size as u64);
+        Ok((status, Timestamp(SystemTime::UNIX_EPOCH + written)))
     }
 
     /// `None` if it had no init, or one that was killed.
     pub fn usage_by_init(&self) -> Option<InitUsage> {
         let mut bytes = [0; InitUsage::BYTES];
-        let read = match self.exit_file.get() {
+        let length = match self.exit_file() {
             _ if !self.spec.has_init() => return None,
-            Some(file) => file.read_exact_at(&mut bytes, 0),
-            None => File::open(self.folder.join(EXIT_FILE))
-                .and_then(|file| file.read_exact_at(&mut bytes, 0)),
+            Some(file) => pread(file, &mut bytes[..], 0),
+            None => pread(
+                File::open(self.folder.join(EXIT_FILE)).ok()?,
+                &mut bytes[..],
+                0,
+            ),
         };
-        read.ok().and_then(|()| InitUsage::parse(&bytes))
+        (length == Ok(bytes.len())).then(|| InitUsage::parse(&bytes))?
     }
 }

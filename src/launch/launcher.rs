@@ -16,7 +16,7 @@ use crate::{
     spec::{Failure, Publish, Recycled},
 };
 
-/// Two FIFOs, two logs, the pidfd, the OOM alarm, the network namespace, and one to spare.
+/// Two FIFOs, two logs, the pidfd, the OOM alarm, the network namespace and the exit status file.
 const DESCRIPTORS_EACH: u64 = 8;
 
 /// The owner of a container, as a step of its launch sees it.
@@ -82,7 +82,7 @@ impl Launcher {
             images: image::Store::new(places.directory, images),
             surveyed: RefCell::default(),
             files: Files::new(places.directory, files),
-            namespaces: Default::default(),
+            namespaces: [network::Pool::default(), network::Pool::for_hosts_root()],
             deferred: DeferredTeardown::default(),
             bridges: Bridges::new(&network, places.directory),
             cni: Cni::new(&network, places.directory),

@@ -34,6 +34,14 @@ impl Drop for Lent<'_> {
     }
 }
 
+impl Resolved {
+    /// Its network namespace has the settings that the first container in it has made.
+    pub(super) fn note_used_namespace(&mut self, observer: &impl Observer) {
+        self.layout.blueprint.open_network = false;
+        observer.acquired(Acquired::Recycled(Recycled::NetworkNamespace));
+    }
+}
+
 impl Launcher {
     pub async fn isolate(
         &self,
@@ -83,7 +91,8 @@ impl Launcher {
         it: &Resources,
         observer: &impl Observer,
     ) -> Result<(), Failure> {
-        let (blueprint, pool) = (&resolved.layout.blueprint, self.namespaces_of(it));
+        let blueprint = &resolved.layout.blueprint;
+        let pool = self.namespaces_of(it);
         if !self.may_pass_on_namespace(resolved, it)
             || !blueprint.makes(Namespace::Network)
             || has_user_namespace(blueprint)
@@ -92,7 +101,7 @@ impl Launcher {
         }
         let netns = match pool.take() {
             Some(used) => {
-                observer.acquired(Acquired::Recycled(Recycled::NetworkNamespace));
+                resolved.note_used_namespace(observer);
                 used
             }
             None => pool.make().await?,

@@ -1,7 +1,8 @@
 //! The first two steps: from a spec to a blueprint, and then the files and streams behind that.
 
-use std::{os::fd::OwnedFd, path::Path, sync::Arc};
+use std::{os::fd::OwnedFd, sync::Arc};
 
+use rustix::process::{Gid, Uid, getegid, geteuid};
 use tokio::sync::oneshot;
 
 use super::{Acquired, Launcher, Observer, Resources, bundle::Extras};
@@ -9,8 +10,8 @@ use crate::{
     cgroup::Controller,
     files::Progress,
     image::Image,
-    output::{Caller, Capture, Destination},
-    rootfs::{self, ImageRoot, Layout, Request, SANDBOX},
+    output::{Caller, Capture, Destination, FifoPlace},
+    rootfs::{self, ImageRoot, Layout, Request, SANDBOX, SHIFTED_ROOT},
     spawn::{self, Keyring, Options, Plan, Shared},
     spec::{
         Failure, Recycled, Spec, Stage,
@@ -232,23 +233,27 @@ impl Launcher {
             && recyclable
             && layout.may_share_base()
             && Plan::can_take_base(&layout.blueprint, options);
-        let lease = self.bases.reserve(layout, prepared);
-        it.inventory.borrow_mut().scratch = Some(lease.number);
-        self.bases.fill(&lease, layout)?;
+        let reserved = self.bases.reserve(layout, prepared);
+        it.inventory.borrow_mut().scratch = Some(reserved.number);
+        self.bases.fill(reserved.number, layout)?;
         if let Some(layer) = layer {
             // A recovery removes a scratch folder that no record names.
             observer.record().await?;
-            layer.lend(&self.bases.path(lease.number), layout.is_shifted)?;
+            layer.lend(&self.bases.path(reserved.number), layout.is_shifted)?;
         }
-        if lease.recycled {
+        if reserved.recycled {
             observer.acquired(Acquired::Recycled(Recycled::Root));
         }
-        (options.scratch, options.base) = (self.bases.path(lease.number), lease.base);
-        if it.has_logs() && layout.blueprint.process.terminal.is_none() {
+        (options.scratch, options.base) = (self.bases.path(reserved.number), reserved.base);
+        let has_fifos = it.has_logs() && layout.blueprint.process.terminal.is_none();
+        if has_fifos {
             // A base goes to the next container on the same terms as the FIFOs may.
-            let spares = options.base.as_ref().map(|_| &*options.scratch);
-            let [stdout, stderr] = it.capture_logs(spares)?;
-            options.stdio = [None, Some(stdout.into()), Some(stderr.into())];
+            let fifos = match options.base {
+                Some(_) => FifoPlace::Spares(&options.scratch),
+                None => FifoPlace::BesideLogs,
+            };
+            let [stdout, stderr] = it.capture_logs(fifos)?;
+            options.stdio = [None, Some(stdout), Some(stderr)];
         }
         if let Some(project) = project {
             rootfs::quota::assign(&it.folder, &options.scratch, project);
@@ -289,7 +294,9 @@ impl Launcher {
                 None => options.stdio[0] = stdin.map(Arc::new),
             },
         }
-        it.give_to_root(options.stdio[1..].iter().flatten());
+        if !has_fifos {
+            it.give_to_root(options.stdio[1..].iter().flatten());
+        }
         Ok(Provisioned(resolved))
     }
 }
@@ -297,7 +304,7 @@ impl Launcher {
 impl Resources {
     /// Lets the job's root hand these pipes on to another user, as many an entrypoint does.
     pub fn give_to_root<'a>(&self, pipes: impl Iterator<Item = &'a Shared>) {
-        let id = rootfs::SHIFTED_ROOT;
+        let id = SHIFTED_ROOT;
         for pipe in pipes.filter(|_| self.inventory().is_shifted) {
             let _ = std::os::unix::fs::fchown(pipe, Some(id), Some(id));
         }
@@ -315,9 +322,13 @@ impl Resources {
         self.attached.borrow().is_none() && self.gathered.get().is_none()
     }
 
-    fn capture_logs(&self, spares: Option<&Path>) -> Result<[OwnedFd; 2], Failure> {
+    fn capture_logs(&self, fifos: FifoPlace) -> Result<[Shared; 2], Failure> {
         let to = self.destination(true);
-        let (capture, ends) = Capture::create(&self.folder, spares, to.limit, to.rotate)?;
+        let owner = match self.inventory().is_shifted {
+            true => (Uid::from_raw(SHIFTED_ROOT), Gid::from_raw(SHIFTED_ROOT)),
+            false => (geteuid(), getegid()),
+        };
+        let (capture, ends) = Capture::create(&self.folder, fifos, owner, to.limit, to.rotate)?;
         self.note_times(&self.capture.set(capture), false);
         Ok(ends)
     }
@@ -336,7 +347,7 @@ impl Resources {
         own_stdin: Option<OwnedFd>,
         uid: Option<u32>,
     ) -> Result<[Option<OwnedFd>; 3], Failure> {
-        let same_user = uid == Some(rustix::process::geteuid().as_raw());
+        let same_user = uid == Some(geteuid().as_raw());
         let caller = Caller {
             stdout: to.stdout,
             stderr: to.stderr,

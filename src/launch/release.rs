@@ -159,11 +159,11 @@ impl Launcher {
         number: u64,
         reusable: bool,
     ) -> Result<(), Failure> {
-        let take_back = |layer: rootfs::KeptLayer| {
-            layer.take_back(&self.bases.path(number), it.inventory().is_shifted)
-        };
-        let is_taken = self.roots.layer(&it.spec).map_or(Ok(false), take_back)?;
-        self.bases.release(number, reusable && !is_taken).await
+        if let Some(layer) = self.roots.layer(&it.spec) {
+            self.bases
+                .keep_layer(number, &layer, it.inventory().is_shifted)?;
+        }
+        self.bases.release(number, reusable).await
     }
 
     /// Only once no record names them may its cgroup and its base go to another container.

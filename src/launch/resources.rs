@@ -2,7 +2,6 @@
 
 use std::{
     cell::{Cell, OnceCell, Ref, RefCell},
-    fs::File,
     io,
     path::{Path, PathBuf},
     rc::Rc,
@@ -99,9 +98,9 @@ pub struct Resources {
     pub(super) view: RefCell<Option<View>>,
     /// The files that wait for its root, and whose they will be.
     pub(super) unplaced: RefCell<Option<Box<(Remainder, Owner)>>>,
-    /// These two are set for a run.
+    /// Where its output goes, if it belongs to a run.
     pub(super) gathered: OnceCell<Rc<Gathered>>,
-    pub(super) exit_file: OnceCell<File>,
+    pub(super) exit_file: OnceCell<spawn::Shared>,
     pub(super) has_quota: Cell<bool>,
     /// It is the only container of its engine, or shares what it has with others.
     pub(super) is_unrecyclable: Cell<bool>,
@@ -291,8 +290,12 @@ impl Launcher {
     pub fn reopen_logs(&self, it: &Resources) {
         let limit = it.spec.limits.output.map(|size| size.0);
         it.note_times(
-            &it.capture
-                .set(Capture::reopen(&it.folder, limit, it.spec.log_rotate)),
+            &it.capture.set(Capture::reopen(
+                &it.folder,
+                &self.scratch_of(it),
+                limit,
+                it.spec.log_rotate,
+            )),
             true,
         );
     }

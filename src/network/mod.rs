@@ -3,6 +3,7 @@
 mod bridge;
 mod cni;
 mod deferred;
+mod modes;
 mod names;
 mod netlink;
 mod netns;

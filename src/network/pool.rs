@@ -2,7 +2,8 @@
 //!
 //! A process without the spoiling capabilities can leave three things in a namespace: sockets,
 //! what the kernel learns from traffic (TIME_WAIT, TCP metrics, route exceptions), and IPv6 flow
-//! labels, which outlive their socket. A namespace is kept only if it has none of them.
+//! labels, which outlive their socket. The host's root can also change the modes and owners of the
+//! files in `/proc/net`. A namespace is kept only if it has none of these.
 
 use std::{
     cell::RefCell,
@@ -19,9 +20,10 @@ use rustix::{
     mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen},
 };
 
-use super::Netns;
+use super::{Netns, modes::Modes};
 use crate::{
     ring::Fd,
+    spawn,
     spec::{
         Failure,
         blueprint::{Blueprint, Mount, Source},
@@ -53,6 +55,8 @@ struct Gauges {
     devices: Fd,
     /// Absent without IPv6.
     flow_labels: Option<Fd>,
+    /// Only in a pool for containers that can change them.
+    modes: Option<Modes>,
 }
 
 struct Entry {
@@ -66,12 +70,21 @@ pub struct Pool {
     /// Oldest first. The namespace of a long-lived container drops out, and then costs one
     /// descriptor and is not reused.
     lent: RefCell<VecDeque<Entry>>,
+    checks_modes: bool,
 }
 
 impl Pool {
     /// The most descriptors that a pool holds.
     pub const DESCRIPTORS: usize = CAPACITY * Self::DESCRIPTORS_EACH;
     pub const DESCRIPTORS_EACH: usize = 5 + 4;
+
+    /// For containers whose root may be the host's.
+    pub fn for_hosts_root() -> Self {
+        Self {
+            checks_modes: true,
+            ..Self::default()
+        }
+    }
 
     /// Whether such a container lacks the means to change a namespace's settings. Root needs no
     /// capability to write to `/proc/sys/net` or `/sys`, so those must be read-only.
@@ -92,8 +105,15 @@ impl Pool {
                 _ => false,
             }
         };
+        // The first container in a namespace sets its defaults, through its own `/proc`.
+        let covers_settings = |mount: &Mount| {
+            let is_proc =
+                matches!(&mount.source, Source::Filesystem { kind, .. } if kind == "proc");
+            mount.target.starts_with("/proc") && !is_proc
+        };
         held & SPOILING == 0
             && blueprint.sysctls.is_empty()
+            && !blueprint.mounts.iter().any(covers_settings)
             && !blueprint.mounts.iter().any(opens_settings)
     }
 
@@ -112,7 +132,11 @@ impl Pool {
     pub async fn make(&self) -> Result<Netns, Failure> {
         let open = || (mount_sysfs().ok(), open_gauges().ok());
         let (mut netns, (sysfs, files)) = Netns::create_with(open).await?;
-        if let Some((sockets, devices, flow_labels)) = files {
+        let modes = match self.checks_modes {
+            true => modes_of(&netns).await.map(Some),
+            false => Ok(None),
+        };
+        if let (Some((sockets, devices, flow_labels)), Ok(modes)) = (files, modes) {
             let kit = Arc::new(Kit {
                 sysfs: sysfs.map(Arc::new),
             });
@@ -121,6 +145,7 @@ impl Pool {
                 sockets: sockets.into(),
                 devices: devices.into(),
                 flow_labels: flow_labels.map(Fd::from),
+                modes,
             };
             self.lend(Entry { kit, gauges });
         }
@@ -148,8 +173,13 @@ impl Pool {
         let Some(entry) = self.reclaim(&netns.kit) else {
             return false;
         };
-        let keep =
-            entry.gauges.read_clean().await.unwrap_or(false) && self.idle.borrow().len() < CAPACITY;
+        let has_same_modes = async || match &entry.gauges.modes {
+            Some(before) => modes_of(&netns).await.is_ok_and(|now| now == *before),
+            None => true,
+        };
+        let keep = entry.gauges.read_clean().await.unwrap_or(false)
+            && has_same_modes().await
+            && self.idle.borrow().len() < CAPACITY;
         if keep {
             self.idle.borrow_mut().push((netns, entry));
         }
@@ -160,6 +190,11 @@ impl Pool {
     pub fn discard(&self, netns: Netns) {
         self.reclaim(&netns.kit);
     }
+}
+
+async fn modes_of(netns: &Netns) -> io::Result<Modes> {
+    let netns = netns.clone();
+    spawn::off_thread(move || netns.enter(|| Ok(Modes::of_this_thread()?))).await?
 }
 
 fn mount_sysfs() -> io::Result<OwnedFd> {

@@ -1,13 +1,13 @@
 //! The output of one container, from before its start until all is delivered.
 
-use std::{cell::RefCell, io, os::fd::OwnedFd, path::Path, rc::Rc};
+use std::{cell::RefCell, io, os::fd::OwnedFd, path::Path, rc::Rc, sync::Arc};
 
 use smallvec::SmallVec;
 use tokio::task::JoinHandle;
 
 use super::{
     Report, Spool, Stream, feed,
-    fifo::Fifo,
+    fifo::{Fifo, Owner, Place},
     log::Log,
     meter::Meter,
     relay::{self, Outlet, Relay},
@@ -81,18 +81,18 @@ impl Capture {
     }
 
     /// Into logs in `dir`, by a way that survives this process. Also returns the container's
-    /// stdout and stderr. `spares` is a folder that passes from one container to the next, and only
-    /// if no process is left that could hold its streams.
+    /// stdout and stderr.
     pub fn create(
         dir: &Path,
-        spares: Option<&Path>,
+        fifos: Place,
+        owner: Owner,
         limit: Option<u64>,
         rotate: Option<LogRotate>,
-    ) -> Result<(Self, [OwnedFd; 2]), Failure> {
+    ) -> Result<(Self, [Arc<OwnedFd>; 2]), Failure> {
         let capture = Self::new(limit);
         let connect = |stream: Stream| {
             let log = Log::new(stream.path(dir), rotate);
-            let (fifo, theirs) = Fifo::create(log, spares).map_err(cannot_prepare)?;
+            let (fifo, theirs) = Fifo::create(log, fifos, owner).map_err(cannot_prepare)?;
             capture.start(fifo.copy(capture.meter.clone()));
             Ok::<_, Failure>(theirs)
         };
@@ -100,12 +100,19 @@ impl Capture {
         Ok((capture, ends))
     }
 
-    /// Takes over from an earlier engine. What cannot be taken over shows in the report.
-    pub fn reopen(dir: &Path, limit: Option<u64>, rotate: Option<LogRotate>) -> Self {
+    /// Takes over from an earlier engine. What cannot be taken over shows in the report. The FIFOs
+    /// are beside the logs, or else in `spares`.
+    pub fn reopen(
+        dir: &Path,
+        spares: &Path,
+        limit: Option<u64>,
+        rotate: Option<LogRotate>,
+    ) -> Self {
         let capture = Self::new(None);
         for stream in Stream::BOTH {
             let (meter, path) = (&capture.meter, stream.path(dir));
-            match Log::reopen(path.clone(), rotate).and_then(|log| Fifo::reopen(log, meter)) {
+            match Log::reopen(path.clone(), rotate).and_then(|log| Fifo::reopen(log, spares, meter))
+            {
                 Ok(Some(fifo)) => capture.start(fifo.copy(meter.clone())),
                 Ok(None) => {}
                 Err(error) => meter.fail(format!("cannot reopen {path:?}"), error),

@@ -9,10 +9,11 @@ use std::{
     os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
     rc::Rc,
+    sync::Arc,
 };
 
 use rustix::{
-    fs::{CWD, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_NOW},
+    fs::{CWD, FileType, Gid, Mode, OFlags, Timespec, Timestamps, UTIME_NOW, Uid},
     io::Errno,
 };
 
@@ -26,74 +27,96 @@ const LARGE_PIPE_BYTES: u32 = 1 << 20;
 /// Lets a job of any uid reopen it as `/dev/stdout`. The directory keeps everybody else out.
 pub const REOPENABLE: Mode = Mode::from_raw_mode(0o666);
 
+/// Whose a FIFO is. That user can hand it on to another, as many an entrypoint does.
+pub type Owner = (Uid, Gid);
+
 pub struct Fifo {
     pipe: Fd,
     log: Log,
+    path: PathBuf,
+    /// It stays for the next container.
+    is_spare: bool,
 }
 
-fn path(log: &Log) -> PathBuf {
-    log.path().with_extension("fifo")
+/// Where a container's FIFOs are.
+#[derive(Clone, Copy)]
+pub enum Place<'a> {
+    BesideLogs,
+    /// A folder that passes from one container to the next, and only if no process is left that could
+    /// hold its streams. The FIFOs stay there, since making and removing an inode is dear.
+    Spares(&'a Path),
 }
 
-fn open(log: &Log, access: OFlags) -> Result<OwnedFd, Errno> {
-    rustix::fs::open(path(log), access | OFlags::CLOEXEC, Mode::empty())
-}
-
-/// Links the FIFO `spare` into place, and takes from it all that an earlier job could have left.
-fn reuse(log: &Log, spare: &Path) -> io::Result<OwnedFd> {
-    fs::hard_link(spare, path(log))?;
-    let reset = || {
-        let end = open(log, OFlags::RDWR)?;
-        if rustix::io::ioctl_fionread(&end)? > 0 {
-            return Err(Errno::NOTEMPTY);
+impl Place<'_> {
+    fn path(self, log: &Log) -> PathBuf {
+        let beside = log.path().with_extension("fifo");
+        match (self, beside.file_name()) {
+            (Self::Spares(folder), Some(name)) => folder.join(name),
+            _ => beside,
         }
-        rustix::fs::fchown(
-            &end,
-            Some(rustix::process::geteuid()),
-            Some(rustix::process::getegid()),
-        )?;
-        match rustix::fs::fremovexattr(&end, c"system.posix_acl_access") {
-            Ok(()) | Err(Errno::NODATA | Errno::OPNOTSUPP) => {}
-            Err(error) => return Err(error),
-        }
-        let now = Timespec {
-            tv_sec: 0,
-            tv_nsec: UTIME_NOW,
-        };
-        rustix::fs::futimens(
-            &end,
-            &Timestamps {
-                last_access: now,
-                last_modification: now,
-            },
-        )?;
-        Ok(end)
+    }
+}
+
+fn open(path: &Path, access: OFlags) -> Result<OwnedFd, Errno> {
+    rustix::fs::open(path, access | OFlags::CLOEXEC, Mode::empty())
+}
+
+/// Opens a FIFO that an earlier container has had, unless that has left anything on it.
+fn reuse(path: &Path, owner: Owner) -> Result<OwnedFd, Errno> {
+    let end = open(path, OFlags::RDWR)?;
+    let found = rustix::fs::fstat(&end)?;
+    let mut names = [0; 64];
+    let length = rustix::fs::flistxattr(&end, &mut names[..])?;
+    let is_as_new = Mode::from_raw_mode(found.st_mode) == REOPENABLE
+        && (found.st_uid, found.st_gid) == (owner.0.as_raw(), owner.1.as_raw())
+        && matches!(&names[..length], b"" | b"security.selinux\0");
+    if !is_as_new {
+        return Err(Errno::STALE);
+    }
+    let now = Timespec {
+        tv_sec: 0,
+        tv_nsec: UTIME_NOW,
     };
-    Ok(reset().inspect_err(|_| _ = [&path(log), spare].map(fs::remove_file))?)
+    let times = Timestamps {
+        last_access: now,
+        last_modification: now,
+    };
+    rustix::fs::futimens(&end, &times).map(|()| end)
+}
+
+fn make(path: &Path, owner: Owner) -> Result<OwnedFd, Errno> {
+    rustix::fs::mknodat(CWD, path, FileType::Fifo, REOPENABLE, 0)?;
+    let end = open(path, OFlags::RDWR)?;
+    rustix::fs::fchown(&end, Some(owner.0), Some(owner.1))?;
+    rustix::fs::fchmod(&end, REOPENABLE).map(|()| end)
 }
 
 impl Fifo {
-    /// Also returns the container's end. In the folder `spares` the FIFO is kept for the next
-    /// container, since making and removing an inode costs far more than a link.
-    pub fn create(log: Log, spares: Option<&Path>) -> io::Result<(Self, OwnedFd)> {
-        let spare = spares
-            .zip(path(&log).file_name())
-            .map(|(spares, name)| spares.join(name));
-        let theirs = match spare.as_ref().and_then(|spare| reuse(&log, spare).ok()) {
-            Some(reused) => reused,
-            None => {
-                rustix::fs::mknodat(CWD, path(&log), FileType::Fifo, REOPENABLE, 0)?;
-                spare.inspect(|spare| _ = fs::hard_link(path(&log), spare));
-                open(&log, OFlags::RDWR)?
-            }
+    /// Also returns the container's end.
+    pub fn create(log: Log, place: Place, owner: Owner) -> io::Result<(Self, Arc<OwnedFd>)> {
+        let path = place.path(&log);
+        let is_spare = matches!(place, Place::Spares(_));
+        let end = match is_spare.then(|| reuse(&path, owner)) {
+            Some(Ok(reused)) => reused,
+            None | Some(Err(Errno::NOENT)) => make(&path, owner)?,
+            Some(Err(_)) => rustix::fs::unlink(&path).and_then(|()| make(&path, owner))?,
         };
-        rustix::fs::fchmod(&theirs, REOPENABLE)?;
-        let pipe = theirs.try_clone()?.into();
-        Ok((Self { pipe, log }, theirs))
+        let end = Arc::new(end);
+        let fifo = Self {
+            pipe: end.clone().into(),
+            log,
+            path,
+            is_spare,
+        };
+        Ok((fifo, end))
     }
 
     /// Gives `None` if there is nothing left to copy.
-    pub fn reopen(log: Log, meter: &Meter) -> io::Result<Option<Self>> {
+    pub fn reopen(log: Log, spares: &Path, meter: &Meter) -> io::Result<Option<Self>> {
+        let mut path = Place::BesideLogs.path(&log);
+        if !path.exists() {
+            path = Place::Spares(spares).path(&log);
+        }
         meter.count(log.end());
         if log.is_abandoned() {
             let what = format!("an earlier engine could not write {:?}", log.path());
@@ -101,14 +124,19 @@ impl Fifo {
         }
         // This open succeeds only while somebody has the FIFO open to read. If nobody has, the
         // bytes that were in it went with the last holder.
-        match open(&log, OFlags::WRONLY | OFlags::NONBLOCK) {
+        match open(&path, OFlags::WRONLY | OFlags::NONBLOCK) {
             Ok(_holder) => {
-                let pipe = open(&log, OFlags::RDWR)?.into();
-                return Ok(Some(Self { pipe, log }));
+                let pipe = open(&path, OFlags::RDWR)?.into();
+                return Ok(Some(Self {
+                    pipe,
+                    log,
+                    path,
+                    is_spare: false,
+                }));
             }
             Err(Errno::NXIO) => {
                 meter.lose();
-                fs::remove_file(path(&log))?;
+                fs::remove_file(path)?;
             }
             Err(Errno::NOENT) if log.path().exists() => meter.lose(),
             Err(Errno::NOENT) => {}
@@ -132,7 +160,10 @@ impl Fifo {
             }
         }
         meter.until_ended().await;
-        let _ = fs::remove_file(path(&self.log));
+        // Bytes that are left in it, and its size, last for as long as anybody has it open.
+        if !self.is_spare || grown || !meter.report().complete {
+            let _ = fs::remove_file(&self.path);
+        }
     }
 
     /// One splice, after which every other container has its turn. `None` means stop.

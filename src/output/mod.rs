@@ -19,6 +19,7 @@ use std::{
 };
 
 pub use capture::{Caller, Capture, Destination};
+pub use fifo::Place as FifoPlace;
 pub use meter::Report;
 pub use relay::Outlet;
 pub use spool::Spool;

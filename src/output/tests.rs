@@ -140,12 +140,17 @@ fn engines_that_come_and_go_lose_no_byte() {
     for chunk in bytes.chunks(60_000) {
         out.write_all(chunk).unwrap();
         run(async |_| {
-            let capture = Capture::reopen(dir, None, rotate);
+            let capture = Capture::reopen(dir, dir, None, rotate);
             let before = capture.bytes();
             until(|| capture.bytes() > before).await;
         });
     }
-    run(async |_| assert_eq!(Capture::reopen(dir, None, rotate).finish().await, WHOLE));
+    run(async |_| {
+        assert_eq!(
+            Capture::reopen(dir, dir, None, rotate).finish().await,
+            WHOLE
+        )
+    });
     assert!(fs::read(dir.join("stdout")).unwrap() == bytes);
 }
 
@@ -155,7 +160,7 @@ fn output_is_not_called_complete_if_its_last_holder_went_unseen() {
     run(async |_| drop(create(dir.path(), None, None).unwrap()));
     run(async |_| {
         assert!(
-            !Capture::reopen(dir.path(), None, None)
+            !Capture::reopen(dir.path(), dir.path(), None, None)
                 .finish()
                 .await
                 .complete
@@ -183,7 +188,7 @@ fn offsets_stay_valid_across_rotation() {
                 assert_eq!(stdout_from(dir, offset).await, expected);
             }
             assert_eq!(stdout_from(dir, u64::MAX).await.1, b"");
-            assert_eq!(Capture::reopen(dir, None, None).bytes(), 10_500);
+            assert_eq!(Capture::reopen(dir, dir, None, None).bytes(), 10_500);
         });
     }
 }
@@ -283,23 +288,28 @@ fn create(
     rotate: Option<LogRotate>,
 ) -> Result<(Capture, [OwnedFd; 2]), crate::spec::Failure> {
     Capture::make_logs(dir)?;
-    Capture::create(dir, None, limit, rotate)
+    let (capture, ends) = Capture::create(dir, FifoPlace::BesideLogs, owner(), limit, rotate)?;
+    Ok((capture, ends.map(|end| end.try_clone().unwrap())))
+}
+
+fn owner() -> super::fifo::Owner {
+    (rustix::process::geteuid(), rustix::process::getegid())
 }
 
 #[test]
 fn a_spare_fifo_is_reused_unless_bytes_are_left_in_it() {
     run(async |dir| {
         let spares = tempfile::tempdir_in(dir).unwrap();
-        let connect = || Capture::create(dir, Some(spares.path()), Some(0), None).unwrap();
+        let place = FifoPlace::Spares(spares.path());
+        let connect = || Capture::create(dir, place, owner(), Some(0), None).unwrap();
         let inode = |end: &OwnedFd| rustix::fs::fstat(end).unwrap().st_ino;
-        let (capture, [out, _]) = connect();
-        let first = inode(&out);
+        let (capture, [first, _]) = connect();
         capture.finish().await;
         let (capture, [held, _]) = connect();
-        assert_eq!(inode(&held), first);
+        assert_eq!(inode(&held), inode(&first));
         rustix::io::write(&held, b"past the limit").unwrap();
         capture.finish().await;
         let (_capture, [out, _]) = connect();
-        assert_ne!(inode(&out), first);
+        assert_ne!(inode(&out), inode(&first));
     });
 }

@@ -3,7 +3,7 @@
 use std::{
     io::{self, Write},
     os::fd::{AsRawFd, OwnedFd, RawFd},
-    rc::Rc,
+    sync::Arc,
     task::{Poll, Waker},
     time::{Duration, Instant},
 };
@@ -28,7 +28,7 @@ pub const RETRIES: u8 = 16;
 #[derive(Default)]
 pub struct Held {
     #[expect(dead_code, reason = "held only so that they stay open")]
-    pub descriptors: SmallVec<[Rc<OwnedFd>; 2]>,
+    pub descriptors: SmallVec<[Arc<OwnedFd>; 2]>,
     pub buffer: Buffer,
 }
 

@@ -4,7 +4,7 @@ use std::{
     future::poll_fn,
     io::{self, ErrorKind},
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
-    rc::Rc,
+    sync::Arc,
     task::Poll,
 };
 
@@ -31,11 +31,18 @@ const MAX_FILE_BYTES: usize = 64 << 20;
 /// Dropping it closes the descriptor once its abandoned operations and their cancels have
 /// completed. [`Fd::close`] also waits for that.
 #[derive(Debug)]
-pub struct Fd(Rc<OwnedFd>);
+pub struct Fd(Arc<OwnedFd>);
 
 impl From<OwnedFd> for Fd {
     fn from(fd: OwnedFd) -> Self {
-        Self(Rc::new(fd))
+        Self(Arc::new(fd))
+    }
+}
+
+/// Whoever else holds it keeps it open too, and [`Fd::close`] is not told when they let go.
+impl From<Arc<OwnedFd>> for Fd {
+    fn from(fd: Arc<OwnedFd>) -> Self {
+        Self(fd)
     }
 }
 
@@ -162,7 +169,7 @@ impl Fd {
     /// Returns when the descriptor is closed, after every abandoned operation has completed.
     pub async fn close(self) {
         poll_fn(|context| {
-            if Rc::strong_count(&self.0) == 1 {
+            if Arc::strong_count(&self.0) == 1 {
                 return Poll::Ready(());
             }
             runtime::driver()

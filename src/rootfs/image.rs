@@ -1,6 +1,7 @@
 //! A root that is made of layers: an image, or the one directory of a `rootfs`.
 
 use std::{
+    fs::Metadata,
     io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -11,7 +12,10 @@ use super::{account::Accounts, failure, layers};
 use crate::spec::Failure;
 
 /// What every container mounts on.
-const MOUNT_POINTS: [&str; 4] = ["dev", "proc", "sandbox", "sys"];
+pub(super) const MOUNT_POINTS: [&str; 4] = ["dev", "proc", "sandbox", "sys"];
+
+/// Each folder on the way to the working directory costs a base two descriptors.
+const MAX_CWD_DEPTH: usize = 3;
 
 /// What an image contributes. Its layers must not change for as long as this lives.
 #[derive(Debug, Default)]
@@ -34,6 +38,9 @@ pub struct Survey {
     pub(super) root_mode: u32,
     /// The directories that the top layer adds, with their modes.
     pub(super) top: Vec<(&'static str, u32)>,
+    /// Those of the image in which jobs most often make files, each after its parent. With a copy
+    /// in the top layer, such files can be [removed without a trace](super::undo).
+    pub(super) busy_folders: Vec<(PathBuf, Metadata)>,
     pub(super) store: PathBuf,
     /// Relative to the store.
     pub(super) names: Arc<[PathBuf]>,
@@ -63,15 +70,55 @@ impl ImageRoot {
             .map(|layer| layer.metadata())
             .transpose()
             .map_err(unreadable)?;
+        let top = top_layer(&self.lower).map_err(unreadable)?;
         let survey = Survey {
+            busy_folders: self.busy_folders(&top).map_err(unreadable)?,
             accounts: Accounts::read(&self.lower)?,
             root_mode: root.map_or(0o755, |root| root.mode() & 0o1777),
-            top: top_layer(&self.lower).map_err(unreadable)?,
+            top,
             store: store.into(),
             names,
         };
         Ok(self.survey.get_or_init(|| survey))
     }
+
+    /// `/tmp`, and the way to the working directory, but for those that `top` has.
+    fn busy_folders(&self, top: &[(&str, u32)]) -> io::Result<Vec<(PathBuf, Metadata)>> {
+        let cwd = self.cwd.as_ref().and_then(|cwd| cwd.strip_prefix("/").ok());
+        let cwd = cwd.filter(|cwd| cwd.components().count() <= MAX_CWD_DEPTH);
+        let mut folders: Vec<(PathBuf, Metadata)> = Vec::new();
+        for target in [Path::new("tmp")].into_iter().chain(cwd) {
+            let mut path = PathBuf::new();
+            for part in target.components() {
+                path.push(part);
+                if MOUNT_POINTS.iter().any(|name| path == Path::new(name)) {
+                    break;
+                }
+                let is_added = top.iter().any(|(name, _)| path == Path::new(name));
+                if is_added || folders.iter().any(|(known, _)| *known == path) {
+                    continue;
+                }
+                match layers::follow(&self.lower, &path)? {
+                    Some(found) if found.path == path && is_plain_folder(&found) => {
+                        folders.push((found.path, found.metadata))
+                    }
+                    _ => break,
+                }
+            }
+        }
+        Ok(folders)
+    }
+}
+
+/// Whether its mode, owner and time are all there is to copy.
+fn is_plain_folder(found: &layers::Found) -> bool {
+    let mut names = [0; 1024];
+    let listed = rustix::fs::llistxattr(found.layer.join(&found.path), &mut names[..]);
+    let is_unseen = |name: &[u8]| {
+        name.is_empty() || name.starts_with(b"trusted.overlay.") || name == b"security.selinux"
+    };
+    found.metadata.is_dir()
+        && listed.is_ok_and(|length| names[..length].split(|&byte| byte == 0).all(is_unseen))
 }
 
 /// A directory in the top layer would hide a link of the same name.
@@ -86,7 +133,7 @@ fn top_layer(lower: &[PathBuf]) -> io::Result<Vec<(&'static str, u32)>> {
         Some(etc) if etc.is_dir() => top.push(("etc", etc.mode() & 0o1777)),
         _ => top.push(("etc", 0o755)),
     }
-    let is_fit = |tmp: std::fs::Metadata| tmp.is_symlink() || tmp.mode() == libc::S_IFDIR | 0o1777;
+    let is_fit = |tmp: Metadata| tmp.is_symlink() || tmp.mode() == libc::S_IFDIR | 0o1777;
     top.extend((!entry("tmp")?.is_some_and(is_fit)).then_some(("tmp", 0o1777)));
     Ok(top)
 }

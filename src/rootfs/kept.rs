@@ -10,7 +10,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rustix::fs::{CWD, RenameFlags, renameat_with};
+use rustix::{
+    fs::{CWD, RenameFlags, renameat_with},
+    io::Errno,
+};
 
 use super::{failure, refusal};
 use crate::{
@@ -99,23 +102,36 @@ impl KeptLayer {
         }
     }
 
-    /// For a container whose processes have all ended. Says whether it had written anything, and may
-    /// be repeated.
-    pub fn take_back(&self, scratch: &Path, is_shifted: bool) -> Result<bool, Failure> {
-        let (path, upper) = (&self.paths[usize::from(is_shifted)], scratch.join(UPPER));
-        let take = || {
-            if fs::read_dir(&upper)?.next().is_none() {
-                return Ok(false);
-            }
-            DirBuilder::new()
-                .recursive(true)
-                .mode(0o700)
-                .create(path.parent().unwrap_or(path))?;
-            Ok(renameat_with(CWD, &upper, CWD, path, RenameFlags::NOREPLACE).map(|()| true)?)
-        };
-        take().or_else(|error: std::io::Error| match error.kind() {
-            ErrorKind::NotFound | ErrorKind::AlreadyExists => Ok(true),
-            _ => Err(failure(format!("cannot keep the layer {path:?}"), error)),
-        })
+    /// Takes the upper folder from `scratch`, unless that is empty. The container's processes must
+    /// all have ended. It may be repeated.
+    pub fn take_back(&self, scratch: &Path, is_shifted: bool) -> Result<(), Failure> {
+        let upper = scratch.join(UPPER);
+        let taken = fs::read_dir(&upper).and_then(|mut entries| match entries.next() {
+            Some(_) => self.take(&upper, is_shifted),
+            None => Ok(false),
+        });
+        match taken {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(failure(
+                format!("cannot keep the layer {}", self.name),
+                error,
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// Moves `folder` into its place. False if an earlier attempt has filled that.
+    pub(super) fn take(&self, folder: &Path, is_shifted: bool) -> std::io::Result<bool> {
+        let path = &self.paths[usize::from(is_shifted)];
+        let rename = || renameat_with(CWD, folder, CWD, path, RenameFlags::NOREPLACE);
+        let mut renamed = rename();
+        if renamed == Err(Errno::NOENT) {
+            let mut layers = DirBuilder::new();
+            (layers.recursive(true).mode(0o700)).create(path.parent().unwrap_or(path))?;
+            renamed = rename();
+        }
+        match renamed {
+            Err(Errno::EXIST) => Ok(false),
+            renamed => Ok(renamed.map(|()| true)?),
+        }
     }
 }

@@ -52,6 +52,11 @@ impl Layout {
         ));
     }
 
+    /// The files of its scratch folder, with their contents.
+    pub(super) fn files(&self) -> &[(PathBuf, String)] {
+        self.scratch.as_ref().map_or(&[], |scratch| &scratch.files)
+    }
+
     pub fn may_share_base(&self) -> bool {
         self.origin.is_some()
     }

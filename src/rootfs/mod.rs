@@ -2,7 +2,10 @@
 //! behind it, and keeps bases ready that are mounted ahead.
 
 mod account;
+mod attributes;
+mod base;
 mod bundles;
+mod dev;
 mod disk;
 mod etc;
 mod host;
@@ -18,12 +21,13 @@ pub mod quota;
 mod rlimits;
 mod roots;
 mod scratch;
+mod stamp;
 mod standard;
 mod stdin;
 #[cfg(test)]
 mod tests;
 mod tree;
-mod witness;
+mod undo;
 
 use std::{
     fmt::Display,
@@ -44,6 +48,7 @@ pub use roots::{Parent, Request, Roots};
 pub use scratch::{SANDBOX, clear, holds_upper, make_sandbox, remove};
 pub use stdin::stdin;
 pub use tree::remove_tree;
+pub use undo::Writable;
 
 use crate::spec::{Failure, Stage};
 

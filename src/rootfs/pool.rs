@@ -1,81 +1,52 @@
-//! An engine's scratch folders, and the bases that are mounted over them before they are asked for.
-//!
-//! A prepared base is a mount namespace with a root and its `/dev`. A container gets a copy of that
-//! namespace, and so shares its file systems. If the container leaves them as it found them, the
-//! next one of the same template gets them too.
+//! An engine's scratch folders, and the [bases](super::base) that are mounted over them.
 
 use std::{
     cell::{Cell, RefCell},
     collections::HashMap,
     fs, io,
-    os::{
-        fd::OwnedFd,
-        unix::{fs::DirBuilderExt, net::UnixStream},
-    },
+    os::unix::fs::DirBuilderExt,
     path::PathBuf,
     rc::Rc,
-    sync::Arc,
     time::Duration,
 };
 
 use tokio::{
-    task::spawn_local,
+    sync::Notify,
+    task::{JoinHandle, spawn_local},
     time::{Instant, sleep, timeout},
 };
 
-use super::{Layout, failure, scratch, witness::Witness};
+use super::{KeptLayer, Layout, base::Base, failure, scratch};
 use crate::{
-    spawn::{self, Options, Plan, Shared},
-    spec::{
-        Failure, Stage,
-        blueprint::{Root, UPPER},
-    },
+    spawn::{self, PreparedBase},
+    spec::{Failure, Stage},
 };
 
 const MAX_BASES: u64 = 128;
 /// So many bases are made at once.
-const MAX_UNDER_WAY: usize = 4;
+const MAX_BUILDING: usize = 4;
 /// A base is let go when it has been idle, or with one container, for this long.
 const LIFETIME: Duration = Duration::from_secs(2);
 const BUILD_TIMEOUT: Duration = Duration::from_secs(10);
+/// A result waits so long for the removal of its container's files, which then goes on alone.
+const REMOVAL_PATIENCE: Duration = Duration::from_millis(100);
 
-struct Base {
+struct Pooled {
     number: u64,
-    /// That of the launch which it was made after.
-    template: Rc<Layout>,
-    kernel: (Shared, Witness),
-    /// What the files of its scratch folder hold now.
-    files: Vec<(PathBuf, String)>,
+    base: Base,
     since: Instant,
     is_used: bool,
-    /// Its container has left it clean, and has yet to be finished.
+    /// Its container is done with it, and has yet to be finished.
     is_returned: bool,
 }
 
 /// What a container has from the pool.
-pub struct Lease {
+pub struct Reservation {
+    /// That of its scratch folder.
     pub number: u64,
-    /// For [`Options::base`].
-    pub base: Option<Shared>,
+    pub base: Option<PreparedBase>,
     /// An earlier container has had it.
     pub recycled: bool,
-    /// Its files are already those of this container.
-    is_filled: bool,
-}
-
-impl Lease {
-    fn without_base(number: u64) -> Self {
-        Self {
-            number,
-            base: None,
-            recycled: false,
-            is_filled: false,
-        }
-    }
-}
-
-fn scratch_files(layout: &Layout) -> Vec<(PathBuf, String)> {
-    (layout.scratch.as_ref()).map_or_else(Vec::new, |scratch| scratch.files.clone())
 }
 
 #[derive(Clone)]
@@ -86,19 +57,21 @@ struct State {
     capacity: usize,
     next_number: Cell<u64>,
     /// The latest last.
-    idle: RefCell<Vec<Base>>,
-    lent: RefCell<HashMap<u64, Base>>,
-    under_way: Cell<usize>,
+    idle: RefCell<Vec<Pooled>>,
+    lent: RefCell<HashMap<u64, Pooled>>,
+    building: Cell<usize>,
+    /// Tasks that build, renew or remove.
+    tasks: Cell<usize>,
+    task_ended: Notify,
     has_janitor: Cell<bool>,
 }
 
 impl Pool {
-    /// A namespace and two directories.
-    pub const DESCRIPTORS_EACH: u64 = 3;
+    pub const DESCRIPTORS_EACH: u64 = Base::DESCRIPTORS;
 
     /// How many bases a process with so many descriptors keeps.
     pub fn capacity(descriptors: u64) -> u64 {
-        MAX_BASES.min(descriptors / 128)
+        MAX_BASES.min(descriptors / 192)
     }
 
     /// Touches nothing until it is used.
@@ -109,7 +82,9 @@ impl Pool {
             next_number: Cell::new(1),
             idle: RefCell::default(),
             lent: RefCell::default(),
-            under_way: Cell::new(0),
+            building: Cell::new(0),
+            tasks: Cell::new(0),
+            task_ended: Notify::new(),
             has_janitor: Cell::new(false),
         }))
     }
@@ -122,56 +97,65 @@ impl Pool {
         self.0.next_number.replace(self.0.next_number.get() + 1)
     }
 
+    /// The pool is not removed before `task` has ended.
+    fn start<T: 'static>(&self, task: impl AsyncFnOnce(Self) -> T + 'static) -> JoinHandle<T> {
+        let pool = self.clone();
+        pool.0.tasks.update(|count| count + 1);
+        spawn_local(async move {
+            let output = task(pool.clone()).await;
+            pool.0.tasks.update(|count| count - 1);
+            pool.0.task_ended.notify_waiters();
+            output
+        })
+    }
+
     /// Makes nothing: [`fill`](Self::fill) does. With `prepared`, the container gets a base if one
     /// is ready, and the next of its kind finds one.
-    pub fn reserve(&self, layout: &Layout, prepared: bool) -> Lease {
+    pub fn reserve(&self, layout: &Layout, prepared: bool) -> Reservation {
         let mut idle = self.0.idle.borrow_mut();
-        let fits = |base: &Base| prepared && base.template.shares_base_with(layout);
-        let base = idle.iter().rposition(fits).map(|index| idle.remove(index));
-        let count = idle.len() + self.0.lent.borrow().len() + self.0.under_way.get();
-        // A base that has come back unchanged is likely to do so again.
+        let fits = |pooled: &Pooled| prepared && pooled.base.fits(layout);
+        let taken = idle.iter().rposition(fits).map(|index| idle.remove(index));
+        let count = idle.len() + self.0.lent.borrow().len() + self.0.tasks.get();
+        // A base that has come back once is likely to do so again.
         if prepared
-            && !base.as_ref().is_some_and(|base| base.is_used)
+            && !taken.as_ref().is_some_and(|pooled| pooled.is_used)
             && !idle.iter().any(fits)
             && count < self.0.capacity
-            && self.0.under_way.get() < MAX_UNDER_WAY
+            && self.0.building.get() < MAX_BUILDING
         {
-            self.0.under_way.update(|count| count + 1);
-            spawn_local(self.clone().prepare(layout.clone().into()));
+            let template = Rc::new(layout.clone());
+            self.0.building.update(|count| count + 1);
+            self.start(async move |pool| pool.prepare(template).await);
         }
-        let Some(base) = base else {
-            return Lease::without_base(self.fresh());
+        let Some(mut pooled) = taken else {
+            return Reservation {
+                number: self.fresh(),
+                base: None,
+                recycled: false,
+            };
         };
-        let files = scratch_files(layout);
-        let lease = Lease {
-            number: base.number,
-            base: Some(base.kernel.0.clone()),
-            recycled: base.is_used,
-            is_filled: base.files == files,
+        let reservation = Reservation {
+            number: pooled.number,
+            base: Some(pooled.base.prepared().clone()),
+            recycled: pooled.is_used,
         };
-        let base = Base {
-            since: Instant::now(),
-            is_used: true,
-            files,
-            ..base
-        };
-        self.0.lent.borrow_mut().insert(base.number, base);
-        lease
+        pooled.since = Instant::now();
+        pooled.is_used = true;
+        self.0.lent.borrow_mut().insert(pooled.number, pooled);
+        reservation
     }
 
     /// Gives the scratch folder what the container needs in it.
-    pub fn fill(&self, lease: &Lease, layout: &Layout) -> Result<(), Failure> {
-        match (&layout.scratch, &lease.base) {
-            (None, _) => Ok(()),
-            _ if lease.is_filled => Ok(()),
-            (Some(scratch), Some(_)) => scratch.refill(&self.path(lease.number)),
-            (Some(scratch), None) => {
-                self.make_folder().map_err(|error| {
-                    failure(format!("cannot create {:?}", self.0.folder), error)
-                })?;
-                scratch.make(&self.path(lease.number))
-            }
+    pub fn fill(&self, number: u64, layout: &Layout) -> Result<(), Failure> {
+        if let Some(pooled) = self.0.lent.borrow_mut().get_mut(&number) {
+            return pooled.base.fill(layout);
         }
+        let Some(scratch) = &layout.scratch else {
+            return Ok(());
+        };
+        let made = self.make_folder();
+        made.map_err(|error| failure(format!("cannot create {:?}", self.0.folder), error))?;
+        scratch.make(&self.path(number))
     }
 
     fn make_folder(&self) -> io::Result<()> {
@@ -182,79 +166,46 @@ impl Pool {
     }
 
     /// If it fails, each launch makes its own base, and says why that fails.
-    async fn prepare(self, template: Rc<Layout>) {
+    async fn prepare(&self, template: Rc<Layout>) {
         let number = self.fresh();
-        match timeout(BUILD_TIMEOUT, self.build(number, &template)).await {
-            Ok(Ok(kernel)) => {
-                let since = Instant::now();
-                let base = Base {
-                    number,
-                    files: scratch_files(&template),
-                    template,
-                    kernel,
-                    since,
-                    is_used: false,
-                    is_returned: false,
-                };
-                self.0.idle.borrow_mut().push(base);
-                if !self.0.has_janitor.replace(true) {
-                    spawn_local(self.clone().expire());
-                }
+        let build = async {
+            self.fill(number, &template).map_err(io::Error::other)?;
+            if template.scratch.is_none() {
+                // Its containers keep their FIFOs there.
+                self.make_folder()?;
+                fs::create_dir(self.path(number))?;
             }
-            _ => drop(self.discard(vec![number], Vec::new()).await),
+            Base::build(template, self.path(number)).await
+        };
+        let built = timeout(BUILD_TIMEOUT, build).await;
+        self.0.building.update(|count| count - 1);
+        match built {
+            Ok(Ok(base)) => self.make_idle(Pooled {
+                number,
+                base,
+                since: Instant::now(),
+                is_used: false,
+                is_returned: false,
+            }),
+            _ => self.discard_later(vec![number], Vec::new()),
         }
-        self.0.under_way.update(|count| count - 1);
     }
 
-    async fn build(&self, number: u64, template: &Layout) -> io::Result<(Shared, Witness)> {
-        self.fill(&Lease::without_base(number), template)
-            .map_err(io::Error::other)?;
-        if template.scratch.is_none() {
-            // Its containers keep their FIFOs there.
-            self.make_folder()
-                .and_then(|()| fs::create_dir(self.path(number)))?;
+    fn make_idle(&self, mut pooled: Pooled) {
+        pooled.since = Instant::now();
+        pooled.is_returned = false;
+        self.0.idle.borrow_mut().push(pooled);
+        if !self.0.has_janitor.replace(true) {
+            spawn_local(self.clone().expire());
         }
-        let (ours, theirs) = UnixStream::pair()?;
-        let root = &template.blueprint.base.root;
-        // The root of a bundle is the host's own directory, which is meant to be shared.
-        let watched: &[_] = if matches!(root, Root::Directory(_)) {
-            &[c"/dev"]
-        } else {
-            &[c"/dev", c"/"]
-        };
-        let options = Options {
-            user_namespace: template.user_namespace.clone(),
-            scratch: self.path(number),
-            expose: Some((Arc::new(theirs.into()), watched)),
-            ..Options::default()
-        };
-        let plan = Plan::base(&template.blueprint, &options).map_err(io::Error::other)?;
-        spawn::spawn(plan)
-            .await
-            .map_err(io::Error::other)?
-            .wait()
-            .await?;
-        let receive = || spawn::receive_descriptor(&ours);
-        let (namespace, dev): (OwnedFd, _) = (receive()?, receive()?);
-        let own_root = (watched.len() > 1).then(receive).transpose()?;
-        // Only in an empty writable layer does every change reach the top directory.
-        if matches!(root, Root::Overlay(_))
-            && fs::read_dir(options.scratch.join(UPPER))?.next().is_some()
-        {
-            return Err(io::ErrorKind::DirectoryNotEmpty.into());
-        }
-        Ok((namespace.into(), Witness::new(dev, own_root).await?))
     }
 
     /// Unmounts `bases`, and removes the scratch folders `numbers`.
-    async fn discard(&self, numbers: Vec<u64>, bases: Vec<Base>) -> Result<(), Failure> {
-        let paths: Vec<_> = numbers
-            .into_iter()
-            .map(|number| self.path(number))
-            .collect();
-        let mounted: Vec<_> = bases.into_iter().map(|base| base.kernel).collect();
+    async fn discard(&self, numbers: Vec<u64>, bases: Vec<Pooled>) -> Result<(), Failure> {
+        let paths = Vec::from_iter(numbers.into_iter().map(|number| self.path(number)));
+        let mounts = Vec::from_iter(bases.into_iter().map(|pooled| pooled.base.into_mounts()));
         let removed = spawn::off_thread(move || {
-            drop(mounted);
+            drop(mounts);
             Vec::from_iter(paths.iter().map(|path| scratch::remove(path)))
         });
         let removed = removed
@@ -264,35 +215,22 @@ impl Pool {
     }
 
     /// What this cannot remove is met again when the pool is removed.
-    fn discard_later(&self, numbers: Vec<u64>, bases: Vec<Base>) {
-        let pool = self.clone();
-        pool.0.under_way.update(|count| count + 1);
-        spawn_local(async move {
-            let _ = pool.discard(numbers, bases).await;
-            pool.0.under_way.update(|count| count - 1);
-        });
+    fn discard_later(&self, numbers: Vec<u64>, bases: Vec<Pooled>) {
+        self.start(async move |pool| drop(pool.discard(numbers, bases).await));
     }
 
     /// With no base left it needs no timer.
     async fn expire(self) {
         while !self.0.idle.borrow().is_empty() || !self.0.lent.borrow().is_empty() {
             sleep(LIFETIME / 4).await;
-            let is_old = |base: &Base| !base.is_returned && base.since.elapsed() > LIFETIME;
-            let mut bases: Vec<_> = self
-                .0
-                .idle
-                .borrow_mut()
-                .extract_if(.., |base| is_old(base))
-                .collect();
-            let numbers = bases.iter().map(|base| base.number).collect();
+            let is_old = |pooled: &Pooled| !pooled.is_returned && pooled.since.elapsed() > LIFETIME;
+            let mut idle = self.0.idle.borrow_mut();
+            let mut bases = Vec::from_iter(idle.extract_if(.., |pooled| is_old(pooled)));
+            let numbers = bases.iter().map(|pooled| pooled.number).collect();
             // A container that lives on has its own copy of the namespace.
-            bases.extend(
-                self.0
-                    .lent
-                    .borrow_mut()
-                    .extract_if(|_, base| is_old(base))
-                    .map(|(_, base)| base),
-            );
+            let mut lent = self.0.lent.borrow_mut();
+            let outlived = lent.extract_if(|_, pooled| is_old(pooled));
+            bases.extend(outlived.map(|(_, pooled)| pooled));
             if !bases.is_empty() {
                 self.discard_later(numbers, bases);
             }
@@ -300,38 +238,63 @@ impl Pool {
         self.0.has_janitor.set(false);
     }
 
-    /// For a container whose processes have all ended. With `reusable`, a base that it has not
-    /// changed is kept. It may be repeated.
-    pub async fn release(&self, number: u64, reusable: bool) -> Result<(), Failure> {
-        if let Some(base) = self
-            .0
-            .lent
-            .borrow_mut()
-            .get_mut(&number)
-            .filter(|_| reusable)
-        {
-            base.is_returned = base.kernel.1.saw_no_change();
-            if base.is_returned {
-                return Ok(());
-            }
-        }
-        let base = self.0.lent.borrow_mut().remove(&number);
-        match base.is_some() || self.path(number).exists() {
-            true => self.discard(vec![number], base.into_iter().collect()).await,
-            false => Ok(()),
+    /// Keeps what a container has written as `layer`, once its processes have all ended. It may be
+    /// repeated.
+    pub fn keep_layer(
+        &self,
+        number: u64,
+        layer: &KeptLayer,
+        is_shifted: bool,
+    ) -> Result<(), Failure> {
+        match self.0.lent.borrow_mut().get_mut(&number) {
+            Some(pooled) => pooled.base.keep_layer(layer, is_shifted),
+            None => layer.take_back(&self.path(number), is_shifted),
         }
     }
 
-    /// Lets the next container have a base that was kept. No record may name it any more.
-    pub fn offer(&self, number: u64) {
-        if let Some(base) = self.0.lent.borrow_mut().remove(&number) {
-            let base = Base {
-                since: Instant::now(),
-                is_returned: false,
-                ..base
-            };
-            self.0.idle.borrow_mut().push(base);
+    /// For a container whose processes have all ended. With `reusable`, its base is kept. It may be
+    /// repeated.
+    pub async fn release(&self, number: u64, reusable: bool) -> Result<(), Failure> {
+        let mut pooled = self.0.lent.borrow_mut().remove(&number);
+        if let Some(kept) = pooled.as_mut().filter(|_| reusable)
+            // The layer's next container must not find it under this overlay as well.
+            && (!kept.base.is_spent() || kept.base.renew().await.is_ok())
+        {
+            kept.is_returned = true;
+            self.0
+                .lent
+                .borrow_mut()
+                .extend(pooled.map(|kept| (number, kept)));
+            return Ok(());
         }
+        if pooled.is_none() && !self.path(number).exists() {
+            return Ok(());
+        }
+        let mounts = pooled.map(|pooled| pooled.base.into_mounts());
+        if let Some(mounts) = mounts {
+            let unmounted = spawn::off_thread(move || drop(mounts)).await;
+            unmounted.map_err(Stage::Destroying.cannot("start a thread"))?;
+        }
+        let removal = self.start(async move |pool| pool.discard(vec![number], Vec::new()).await);
+        match timeout(REMOVAL_PATIENCE, removal).await {
+            Ok(Ok(removed)) => removed,
+            _ => Ok(()),
+        }
+    }
+
+    /// Renews a base that was kept, and lets the next container have it. No record may name it any
+    /// more.
+    pub fn offer(&self, number: u64) {
+        let Some(mut pooled) = self.0.lent.borrow_mut().remove(&number) else {
+            return;
+        };
+        if pooled.base.renew_quickly() {
+            return self.make_idle(pooled);
+        }
+        self.start(async move |pool| match pooled.base.renew().await {
+            Ok(()) => pool.make_idle(pooled),
+            Err(_) => pool.discard_later(vec![number], vec![pooled]),
+        });
     }
 
     /// Removes what a dead engine has left, but for the folders that its records name.
@@ -360,8 +323,8 @@ impl Pool {
 
     /// For an engine that has no container left.
     pub async fn remove(&self) -> Result<(), Failure> {
-        while self.0.under_way.get() > 0 {
-            sleep(Duration::from_millis(1)).await;
+        while self.0.tasks.get() > 0 {
+            self.0.task_ended.notified().await;
         }
         let bases = self.0.idle.take();
         if !bases.is_empty() {

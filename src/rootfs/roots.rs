@@ -12,7 +12,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    fs::Timespec,
+};
 
 use super::{
     ImageRoot, KeptLayer, Layout,
@@ -25,7 +28,7 @@ use super::{
     locked,
     mounts::{self, IDMAP, NODEV, NOSUID, READ_ONLY},
     process, refusal,
-    scratch::{self, SANDBOX, Scratch, TMP},
+    scratch::{self, Directory, SANDBOX, Scratch, TMP},
     standard,
 };
 use crate::{
@@ -269,17 +272,28 @@ impl Roots {
                     NOSUID | NODEV,
                 ));
             }
-            let ((uid, gid), mut top) = (blueprint.owner(), survey.top.clone());
-            top.retain(|(name, _)| *name != SANDBOX || spec.has_sandbox());
-            layout.scratch = Some(Scratch::layer(
-                ids::owner(blueprint, uid, gid)?,
-                has_top,
-                survey.root_mode,
-                &top,
-                etc,
-            ));
+            let (uid, gid) = blueprint.owner();
+            let owner = ids::owner(blueprint, uid, gid)?;
             // The files of a `rootfs` may change between two launches, under a mounted overlay.
             let source = request.image.clone().filter(|_| self.upper_on_disk);
+            let added = survey.top.iter();
+            let added = added.filter(|(name, _)| *name != SANDBOX || spec.has_sandbox());
+            let mut top =
+                Vec::from_iter(added.map(|&(name, mode)| Directory::new(name, mode, owner)));
+            if source.is_some() && (layout.is_shifted || blueprint.uid_map.is_empty()) {
+                for (path, found) in &survey.busy_folders {
+                    top.push(Directory {
+                        path: path.clone(),
+                        mode: found.mode() & 0o7777,
+                        owner: ids::owner(blueprint, found.uid(), found.gid())?,
+                        modified: Some(Timespec {
+                            tv_sec: found.mtime(),
+                            tv_nsec: found.mtime_nsec(),
+                        }),
+                    });
+                }
+            }
+            layout.scratch = Some(Scratch::layer(owner, has_top, survey.root_mode, top, etc));
             layout.origin = source.map(|source| Origin {
                 source,
                 state: [0; 3],

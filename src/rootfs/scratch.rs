@@ -2,15 +2,15 @@
 //! scratch folder, which goes when it ends.
 
 use std::{
+    ffi::OsStr,
     fs::File,
     io::{self, Write},
-    os::{fd::OwnedFd, unix::fs::FileExt},
     path::{Path, PathBuf},
 };
 
-use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, Uid};
+use rustix::fs::{self, AtFlags, CWD, Gid, Mode, Timespec, Timestamps, Uid};
 
-use super::{failure, ids::Owner, remove_tree};
+use super::{failure, ids::Owner, image::MOUNT_POINTS, remove_tree};
 use crate::spec::{
     Failure, Stage,
     blueprint::{TOP, UPPER, WORK},
@@ -32,13 +32,35 @@ pub fn holds_upper(dir: &Path) -> bool {
     fs::statfs(dir).is_ok_and(|fs| matches!(fs.f_type, EXT4 | XFS | BTRFS | TMPFS | F2FS))
 }
 
+/// A directory that is made for a container.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Directory {
+    pub path: PathBuf,
+    pub mode: u32,
+    pub owner: Owner,
+    /// The time of the image's directory that it covers.
+    pub modified: Option<Timespec>,
+}
+
 /// What a container needs in its scratch folder.
 #[derive(Clone, Debug)]
 pub struct Scratch {
+    /// Of the files.
     pub owner: Owner,
-    /// With their modes, each after its parent.
-    pub directories: Vec<(PathBuf, u32)>,
+    /// Each after its parent.
+    pub directories: Vec<Directory>,
     pub files: Vec<(PathBuf, String)>,
+}
+
+impl Directory {
+    pub fn new(path: impl Into<PathBuf>, mode: u32, owner: Owner) -> Self {
+        Self {
+            path: path.into(),
+            mode,
+            owner,
+            modified: None,
+        }
+    }
 }
 
 impl Scratch {
@@ -46,7 +68,7 @@ impl Scratch {
     pub fn tmp(owner: Owner) -> Self {
         Self {
             owner,
-            directories: vec![(TMP.into(), 0o1777)],
+            directories: vec![Directory::new(TMP, 0o1777, owner)],
             files: Vec::new(),
         }
     }
@@ -57,14 +79,17 @@ impl Scratch {
         owner: Owner,
         has_top: bool,
         root_mode: u32,
-        top: &[(&str, u32)],
+        top: Vec<Directory>,
         etc: Vec<(&str, String)>,
     ) -> Self {
         let own = [(UPPER, root_mode), (WORK, 0o700), (TOP, 0o755)]
-            .map(|(name, mode)| (name.into(), mode));
-        let has_etc = top.iter().any(|(name, _)| *name == "etc");
+            .map(|(name, mode)| Directory::new(name, mode, owner));
+        let has_etc = top.iter().any(|folder| folder.path == Path::new("etc"));
         let layer = Path::new(if has_top { TOP } else { UPPER });
-        let top = top.iter().map(|(name, mode)| (layer.join(name), *mode));
+        let top = top.into_iter().map(|folder| Directory {
+            path: layer.join(&folder.path),
+            ..folder
+        });
         let files = etc.into_iter().filter(|_| has_etc);
         Self {
             owner,
@@ -75,98 +100,102 @@ impl Scratch {
         }
     }
 
-    /// Whether a folder that was made for `other` can be [refilled](Self::refill) for this. A
-    /// mounted overlay remembers the sizes of its layers' files, so those have to stay.
+    /// The top layer's folders that a job can write to, from the root, each after its parent.
+    pub fn top_folders(&self) -> Vec<PathBuf> {
+        let paths = self.directories.iter();
+        let paths = paths.filter_map(|folder| folder.path.strip_prefix(TOP).ok());
+        let is_writable = |path: &&Path| {
+            !path.as_os_str().is_empty() && !MOUNT_POINTS.iter().any(|name| path.starts_with(name))
+        };
+        paths.filter(is_writable).map(PathBuf::from).collect()
+    }
+
+    /// Whether a folder that was made for `other` can serve this, once its files are written again.
+    /// A mounted overlay remembers the sizes of its layers' files, so those have to stay.
     pub fn fits(&self, other: &Self) -> bool {
-        let shape = |(path, content): &(PathBuf, String)| (path.clone(), content.len());
+        fn shape((path, content): &(PathBuf, String)) -> (&OsStr, usize) {
+            (path.as_os_str(), content.len())
+        }
         self.owner == other.owner
             && self.directories == other.directories
-            && self
-                .files
-                .iter()
-                .map(shape)
-                .eq(other.files.iter().map(shape))
+            && (self.files.iter().map(shape)).eq(other.files.iter().map(shape))
     }
 
     pub fn make(&self, path: &Path) -> Result<(), Failure> {
-        let above = path.parent().unwrap_or(path);
         // In a user namespace the child reaches the layers from here, with other ids.
-        Folder::open(above)?.directory(path, 0o755, Owner::of_this_process())?;
-        let folder = Folder::open(path)?;
-        for (name, mode) in &self.directories {
-            folder.directory(name, *mode, self.owner)?;
+        Directory::new("", 0o755, Owner::of_this_process()).make(path)?;
+        for directory in &self.directories {
+            directory.make(&path.join(&directory.path))?;
         }
-        (self.files.iter()).try_for_each(|(name, content)| folder.file(name, content, self.owner))
+        for (name, content) in &self.files {
+            make_file(&path.join(name), content, self.owner)?;
+        }
+        // Last, since each entry that is made moves the time of its parent.
+        (self.directories.iter()).try_for_each(|directory| directory.date(path))
     }
 
-    pub fn refill(&self, folder: &Path) -> Result<(), Failure> {
-        self.files.iter().try_for_each(|(name, content)| {
-            let path = folder.join(name);
-            let written = File::options()
-                .write(true)
-                .open(&path)
-                .and_then(|file| file.write_all_at(content.as_bytes(), 0));
-            written.map_err(|error| failure(format!("cannot write {path:?}"), error))
-        })
+    /// Readies the folders in `path` for another overlay.
+    pub fn empty_layer(&self, path: &Path) -> Result<(), Failure> {
+        let upper = path.join(UPPER);
+        remove(&upper)?;
+        // A volatile overlay leaves a mark there, which bars the next mount.
+        remove(&path.join(WORK).join("work"))?;
+        let mut directories = self.directories.iter();
+        let made = directories.find(|directory| directory.path == Path::new(UPPER));
+        made.map_or(Ok(()), |directory| directory.make(&upper))
+    }
+}
+
+impl Directory {
+    fn make(&self, path: &Path) -> Result<(), Failure> {
+        let made = fs::mkdir(path, Mode::from_raw_mode(self.mode));
+        settle(path, self.mode, self.owner, made.map_err(Into::into))
+    }
+
+    fn date(&self, scratch: &Path) -> Result<(), Failure> {
+        let Some(modified) = self.modified else {
+            return Ok(());
+        };
+        let path = scratch.join(&self.path);
+        let times = Timestamps {
+            last_access: modified,
+            last_modification: modified,
+        };
+        fs::utimensat(CWD, &path, &times, AtFlags::empty())
+            .map_err(|error| failure(format!("cannot create {path:?}"), error))
     }
 }
 
 /// Makes the sandbox in a container's folder, unless an earlier run has left an empty one there.
 pub fn make_sandbox(folder: &Path, owner: Owner) -> Result<(), Failure> {
-    let folder = Folder::open(folder)?;
-    let made = match fs::mkdirat(&folder.fd, SANDBOX, Mode::from_raw_mode(0o755)) {
+    let path = folder.join(SANDBOX);
+    let made = match fs::mkdir(&path, Mode::from_raw_mode(0o755)) {
         Err(rustix::io::Errno::EXIST) => Ok(()),
         made => made.map_err(Into::into),
     };
-    folder.settle(SANDBOX.as_ref(), 0o755, owner, made)
+    settle(&path, 0o755, owner, made)
 }
 
-struct Folder<'a> {
-    path: &'a Path,
-    fd: OwnedFd,
+fn make_file(path: &Path, content: &str, owner: Owner) -> Result<(), Failure> {
+    let made = File::create_new(path).and_then(|mut file| file.write_all(content.as_bytes()));
+    settle(path, 0o644, owner, made)
 }
 
-impl<'a> Folder<'a> {
-    fn open(path: &'a Path) -> Result<Self, Failure> {
-        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let fd = fs::open(path, flags, Mode::empty());
-        let fd = fd.map_err(|error| failure(format!("cannot open {path:?}"), error))?;
-        Ok(Self { path, fd })
-    }
-
-    fn directory(&self, name: &Path, mode: u32, owner: Owner) -> Result<(), Failure> {
-        let made = fs::mkdirat(&self.fd, name, Mode::from_raw_mode(mode));
-        self.settle(name, mode, owner, made.map_err(Into::into))
-    }
-
-    fn file(&self, name: &Path, content: &str, owner: Owner) -> Result<(), Failure> {
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let file = fs::openat(&self.fd, name, flags, Mode::empty()).map_err(io::Error::from);
-        let made = file.and_then(|file| File::from(file).write_all(content.as_bytes()));
-        self.settle(name, 0o644, owner, made)
-    }
-
-    /// Gives what was just made its owner, and its mode whatever the umask.
-    fn settle(
-        &self,
-        name: &Path,
-        mode: u32,
-        owner: Owner,
-        made: io::Result<()>,
-    ) -> Result<(), Failure> {
-        let settled = made.and_then(|()| {
-            let found = fs::statat(&self.fd, name, AtFlags::empty())?;
-            if (found.st_uid, found.st_gid) != (owner.uid, owner.gid) {
-                let (uid, gid) = (Uid::from_raw(owner.uid), Gid::from_raw(owner.gid));
-                fs::chownat(&self.fd, name, Some(uid), Some(gid), AtFlags::empty())?;
-            }
-            if found.st_mode & 0o7777 != mode {
-                fs::chmodat(&self.fd, name, Mode::from_raw_mode(mode), AtFlags::empty())?;
-            }
-            Ok(())
-        });
-        settled.map_err(|error| failure(format!("cannot create {:?}", self.path.join(name)), error))
-    }
+/// Gives what was just made its owner, and its mode whatever the umask.
+fn settle(path: &Path, mode: u32, owner: Owner, made: io::Result<()>) -> Result<(), Failure> {
+    let settled = made.and_then(|()| {
+        let found = fs::stat(path)?;
+        if (found.st_uid, found.st_gid) != (owner.uid, owner.gid) {
+            let uid = Uid::from_raw(owner.uid);
+            let gid = Gid::from_raw(owner.gid);
+            fs::chown(path, Some(uid), Some(gid))?;
+        }
+        if found.st_mode & 0o7777 != mode {
+            fs::chmod(path, Mode::from_raw_mode(mode))?;
+        }
+        Ok(())
+    });
+    settled.map_err(|error| failure(format!("cannot create {path:?}"), error))
 }
 
 pub fn remove(path: &Path) -> Result<(), Failure> {

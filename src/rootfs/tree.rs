@@ -49,7 +49,7 @@ struct Level {
 
 struct Walk<'a, V> {
     visitor: &'a mut V,
-    top: OwnedFd,
+    top: BorrowedFd<'a>,
     levels: Vec<Level>,
     error: Option<Errno>,
 }
@@ -57,6 +57,29 @@ struct Walk<'a, V> {
 /// The path by which procfs reaches what `fd` is open on.
 pub fn fd_path(fd: impl AsFd) -> String {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd())
+}
+
+/// Opens a directory for reading, which leaves its times alone. The last part of `path` must be no
+/// link.
+pub fn open_folder(parent: impl AsFd, path: &CStr) -> Result<OwnedFd> {
+    let flags = DIRECTORY | OFlags::NOFOLLOW | OFlags::NOATIME;
+    fs::openat(parent, path, flags, Mode::empty())
+}
+
+/// The entries of `folder` from its position on. More than `most` are an error.
+pub fn names(folder: impl AsFd, most: usize) -> Result<Vec<CString>> {
+    let mut buffer = [MaybeUninit::uninit(); 16 << 10];
+    let mut entries = RawDir::new(folder, &mut buffer);
+    let mut names = Vec::new();
+    while let Some(entry) = entries.next().transpose()? {
+        if ![c".", c".."].contains(&entry.file_name()) {
+            names.push(entry.file_name().to_owned());
+        }
+        if names.len() > most {
+            return Err(Errno::TOOBIG);
+        }
+    }
+    Ok(names)
 }
 
 /// Visits all that it can of `path`, and returns the first error. What is missing is no error.
@@ -67,6 +90,10 @@ pub fn walk<V: Visitor>(path: &Path, visitor: &mut V) -> Result<()> {
         Err(Errno::NOENT) => return Ok(()),
         other => other?,
     };
+    walk_at(top.as_fd(), name, visitor)
+}
+
+fn walk_at<V: Visitor>(top: BorrowedFd, name: CString, visitor: &mut V) -> Result<()> {
     let mut walk = Walk {
         visitor,
         top,
@@ -92,14 +119,16 @@ fn identity(stat: &Stat) -> (u64, u64) {
     (stat.st_dev, stat.st_ino)
 }
 
-fn innermost<'a>(levels: &'a [Level], top: &'a OwnedFd) -> BorrowedFd<'a> {
-    let fd = levels.last().map_or(Some(top), |level| level.fd.as_ref());
-    fd.expect("the innermost level is always open").as_fd()
+fn innermost<'a>(levels: &'a [Level], top: BorrowedFd<'a>) -> BorrowedFd<'a> {
+    let fd = levels
+        .last()
+        .map_or(Some(top), |level| level.fd.as_ref().map(AsFd::as_fd));
+    fd.expect("the innermost level is always open")
 }
 
 impl<V: Visitor> Walk<'_, V> {
     fn enter(&mut self, name: CString) -> Result<()> {
-        let parent = innermost(&self.levels, &self.top);
+        let parent = innermost(&self.levels, self.top);
         let (fd, stat, changed) = match open_directory(parent, &name, V::NEEDS) {
             Err(Errno::NOTDIR | Errno::LOOP) => return self.visitor.file(parent, &name),
             other => other?,
@@ -149,7 +178,7 @@ impl<V: Visitor> Walk<'_, V> {
         }
         // Where the way back was moved, the walk goes on from the last directory that it holds.
         found.inspect_err(|_| self.levels.truncate(HELD_LEVELS))?;
-        let parent = innermost(&self.levels, &self.top);
+        let parent = innermost(&self.levels, self.top);
         self.visitor.directory(parent, &level.name)
     }
 }
@@ -201,4 +230,9 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
         Err(Errno::XDEV) => Err(Errno::BUSY.into()),
         other => Ok(other?),
     }
+}
+
+/// As [`remove_tree`], for an entry of `parent`.
+pub fn remove_at(parent: BorrowedFd, name: &CStr) -> Result<()> {
+    walk_at(parent, name.into(), &mut Remover)
 }

@@ -41,7 +41,7 @@ pub use helper::{Helper, HelperError, Leashed, Output};
 pub use identity::{Identity, boot_id};
 pub use idmapped::{can_idmap, idmap, mapped_trees, user_namespace};
 pub use init::{InitStatus, InitUsage, Reach};
-pub use options::{Gate, Keyring, Options, Shared, Trees};
+pub use options::{Gate, Keyring, Options, PreparedBase, Shared, Trees};
 pub use parked::Parked;
 pub use placement::Placement;
 pub use plan::Plan;

@@ -20,8 +20,7 @@ pub struct Options {
     pub user_namespace: Option<Shared>,
     /// The host folder that the blueprint's overlay and `Scratch` mounts are in.
     pub scratch: PathBuf,
-    /// A mount namespace in which the blueprint's [base](super::Plan::base) is already made.
-    pub base: Option<Shared>,
+    pub base: Option<PreparedBase>,
     /// What a mount of type `cgroup` shows.
     pub cgroups: CgroupView,
     /// A Unix socket that gets the child's mount namespace, and then each of these directories in it.
@@ -57,6 +56,14 @@ pub struct Options {
     /// What to execute, if the first of the process's arguments is only its name.
     pub program: Option<PathBuf>,
     pub trees: Trees,
+}
+
+/// A mount namespace in which a blueprint's [base](super::Plan::base) is already made.
+#[derive(Clone, Debug)]
+pub struct PreparedBase {
+    pub namespace: Shared,
+    /// Paths that exist in its root, and have no link in them.
+    pub plain_paths: Arc<[PathBuf]>,
 }
 
 /// The [id-mapped mounts](super::mapped_trees) that the child cannot make by itself.

@@ -8,6 +8,7 @@ use std::{
         fd::{OwnedFd, RawFd},
         unix::ffi::OsStrExt,
     },
+    path::{Path, PathBuf},
 };
 
 use rustix::pipe::{PipeFlags, pipe_with};
@@ -34,8 +35,20 @@ type Run = dyn Fn(&mut Context) -> rustix::io::Result<()> + Send + Sync;
 pub(super) struct Step {
     /// Completes "cannot ...".
     pub what: Cow<'static, str>,
+    /// Follows that, in quotes.
+    pub path: Option<PathBuf>,
     pub kind: Kind,
     pub run: Box<Run>,
+}
+
+impl Step {
+    /// Completes "cannot ...".
+    pub fn describe(&self) -> String {
+        match &self.path {
+            Some(path) => format!("{} {path:?}", self.what),
+            None => self.what.to_string(),
+        }
+    }
 }
 
 /// Decides what remedy a step's failure names.
@@ -154,12 +167,16 @@ impl Plan {
 
     /// A plan for a child that makes only the blueprint's base, in a mount namespace of its own,
     /// [exposes](Options::expose) that, and exits. Such a namespace serves as [`Options::base`].
+    /// If the options have one already, the child gives that a new root, and keeps its `/dev`.
     pub fn base(blueprint: &Blueprint, options: &Options) -> Compiled<Self> {
         let namespaces = Namespaces::of(blueprint, options);
         let mut plan = Self::begin(options, Mode::Fast)?;
         let passed = steps::Passed::pass(&mut plan, blueprint, options, &namespaces)?;
         steps::process::clear_umask(&mut plan);
-        steps::root::make_base(&mut plan, blueprint, options, &passed)?;
+        match options.base {
+            None => steps::root::make_base(&mut plan, blueprint, options, &passed)?,
+            Some(_) => steps::root::replace_in_base(&mut plan, blueprint, options, &passed)?,
+        }
         plan.step("exit", |_| super::raw::exit(0));
         Ok(plan)
     }
@@ -242,8 +259,27 @@ impl Plan {
         what: impl Into<Cow<'static, str>>,
         run: impl Fn(&mut Context) -> rustix::io::Result<()> + Send + Sync + 'static,
     ) {
-        let (what, kind, run) = (what.into(), Kind::Other, Box::new(run));
-        self.script.steps.push(Step { what, kind, run });
+        self.script.steps.push(Step {
+            what: what.into(),
+            path: None,
+            kind: Kind::Other,
+            run: Box::new(run),
+        });
+    }
+
+    /// As [`step`](Self::step). The words for `path` are found only if it fails.
+    pub(super) fn step_on(
+        &mut self,
+        what: &'static str,
+        path: &Path,
+        run: impl Fn(&mut Context) -> rustix::io::Result<()> + Send + Sync + 'static,
+    ) {
+        self.script.steps.push(Step {
+            what: what.into(),
+            path: Some(path.into()),
+            kind: Kind::Other,
+            run: Box::new(run),
+        });
     }
 
     /// Says of what kind the step is that was added last.

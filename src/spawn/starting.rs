@@ -147,13 +147,15 @@ impl Starting {
     fn explain(&self, step: u32, errno: i32) -> Failure {
         let (what, kind) = match step {
             EXEC_STEP => return exec_failure(&self.script.command, errno),
-            RELAY_STEP => (CREATE, Kind::Create),
-            CGROUP_STEP => ("join the cgroup", Kind::Other),
-            TABLE_STEP => ("pass descriptors to the child", Kind::Other),
+            RELAY_STEP => (CREATE.into(), Kind::Create),
+            CGROUP_STEP => ("join the cgroup".into(), Kind::Other),
+            TABLE_STEP => ("pass descriptors to the child".into(), Kind::Other),
             _ => (self.script.steps.get(step as usize))
-                .map_or(("start", Kind::Other), |step| (&step.what, step.kind)),
+                .map_or(("start".into(), Kind::Other), |step| {
+                    (step.describe(), step.kind)
+                }),
         };
-        failure(what, kind, io::Error::from_raw_os_error(errno))
+        failure(&what, kind, io::Error::from_raw_os_error(errno))
     }
 }
 

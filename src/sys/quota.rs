@@ -6,22 +6,12 @@ use std::{
     os::fd::{AsRawFd, BorrowedFd},
 };
 
+use super::attributes::Extended;
+
 const PROJECT_QUOTA: i32 = 2;
-const GET_ATTRIBUTES: libc::Ioctl = 0x801c_581f_u32 as _;
-const SET_ATTRIBUTES: libc::Ioctl = 0x401c_5820;
 const INHERIT_PROJECT: u32 = 0x200;
 /// The unit of a limit.
 const BLOCK_BYTES: u64 = 1024;
-
-/// The kernel's `fsxattr`.
-#[repr(C)]
-#[derive(Default)]
-struct Attributes {
-    flags: u32,
-    extents: [u32; 2],
-    project: u32,
-    rest: [u32; 3],
-}
 
 fn checked(result: impl Into<i64>) -> io::Result<()> {
     match result.into() {
@@ -32,13 +22,10 @@ fn checked(result: impl Into<i64>) -> io::Result<()> {
 
 /// Charges `directory`, and all that is made in it from now on, to `project`.
 pub fn assign(directory: BorrowedFd, project: u32) -> io::Result<()> {
-    let (fd, mut attributes) = (directory.as_raw_fd(), Attributes::default());
-    // SAFETY: writes one `fsxattr`.
-    checked(unsafe { libc::ioctl(fd, GET_ATTRIBUTES, &raw mut attributes) })?;
+    let mut attributes = Extended::of(directory)?;
     attributes.flags |= INHERIT_PROJECT;
     attributes.project = project;
-    // SAFETY: reads one `fsxattr`.
-    checked(unsafe { libc::ioctl(fd, SET_ATTRIBUTES, &raw const attributes) })
+    Ok(attributes.apply(directory)?)
 }
 
 fn control(on: BorrowedFd, command: i32, project: u32, bytes: u64) -> io::Result<libc::dqblk> {

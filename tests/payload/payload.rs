@@ -1,8 +1,10 @@
 //! What containers run in the tests when a shell cannot do it. The arguments are steps, done in
 //! order: `payload alloc 20 say ready sleep 60`. The harness builds it, statically linked.
 
+mod files;
+
 use std::{
-    fs,
+fs,
     hint::black_box,
     io::{self, Write},
     net::{TcpListener, TcpStream, UdpSocket},
@@ -92,6 +94,8 @@ fn step(name: &str, mut argument: impl FnMut() -> String) {
                 sleep_for_good();
             }
         }
+        "describe" => files::describe(argument().as_ref()),
+        "describe-stream" => files::describe_stream(&argument()),
         // That many writes of one byte.
         "dribble" => (0..number(&argument()) as usize).for_each(|_| {
             print!("x");
@@ -110,6 +114,7 @@ fn step(name: &str, mut argument: impl FnMut() -> String) {
             while clock() < end {}
         }
         "syscall" => system_call(&argument()),
+        "vandalize" => files::vandalize(number(&argument()) as u64),
         _ => panic!("no step is called {name}"),
     }
 }

@@ -52,4 +52,5 @@ mod signals;
 mod snapshots;
 mod sweeps;
 mod systemd;
+mod undone_roots;
 mod userns;

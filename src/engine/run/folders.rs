@@ -3,6 +3,7 @@
 
 use std::{
     cell::{Cell, RefCell},
+    collections::HashMap,
     fs::{self, DirBuilder},
     io,
     os::unix::fs::DirBuilderExt,
@@ -10,25 +11,21 @@ use std::{
     sync::Arc,
 };
 
-use rustix::fs::{AtFlags, CWD, Dir, FileType, Timespec, Timestamps, UTIME_NOW};
-
 use crate::{
-    files::archive::open_directory,
     image::RUNS,
-    rootfs, spawn,
+    rootfs::{self, Writable},
+    spawn,
     spec::{Failure, Stage},
 };
 
 const MAX_IDLE: usize = 64;
-/// A sandbox with more files, or a larger one, is removed on another thread.
-const QUICK_FILES: usize = 8;
-const QUICK_FILE_BYTES: i64 = 256 << 10;
-const DIRECTORY_BYTES: i64 = 4096;
 
 pub struct Folders {
     home: Arc<Path>,
     next: Cell<u64>,
-    idle: RefCell<Vec<PathBuf>>,
+    /// Each with its sandbox.
+    idle: RefCell<Vec<(PathBuf, Writable)>>,
+    lent: RefCell<HashMap<PathBuf, Writable>>,
 }
 
 impl Folders {
@@ -39,6 +36,7 @@ impl Folders {
             // Those of a dead engine may still be there.
             next: fastrand::u64(..1 << 40).into(),
             idle: RefCell::default(),
+            lent: RefCell::default(),
         }
     }
 
@@ -48,23 +46,35 @@ impl Folders {
     }
 
     pub fn take(&self) -> io::Result<PathBuf> {
-        if let Some(folder) = self.idle.borrow_mut().pop() {
-            return Ok(folder);
-        }
+        let idle = self.idle.borrow_mut().pop();
+        let (folder, sandbox) = idle.map_or_else(|| self.make(), Ok)?;
+        self.lent.borrow_mut().insert(folder.clone(), sandbox);
+        Ok(folder)
+    }
+
+    fn make(&self) -> io::Result<(PathBuf, Writable)> {
         let runs = self.home.join(RUNS);
         if DirBuilder::new().mode(0o755).create(&runs).is_ok() {
             crate::sys::spread::spread_subdirectories(&runs);
         }
         let folder = runs.join(format!("{:x}", self.next.replace(self.next.get() + 1)));
         DirBuilder::new().mode(0o755).create(&folder)?;
-        Ok(folder)
+        let sandbox = folder.join(rootfs::SANDBOX);
+        let made = DirBuilder::new().mode(0o755).create(&sandbox);
+        let made = made.and_then(|()| Writable::empty_folder(&sandbox));
+        made.map(|sandbox| (folder.clone(), sandbox))
+            .inspect_err(|_| drop(rootfs::remove(&folder)))
     }
 
     /// With `reusable`, nothing outside the container can have a hold on its sandbox, and the
     /// folder has nothing else. It may be repeated after a failure.
     pub async fn release(&self, folder: &Path, reusable: bool) -> Result<(), Failure> {
-        if reusable && self.idle.borrow().len() < MAX_IDLE && renew(folder) == Ok(true) {
-            self.idle.borrow_mut().push(folder.into());
+        let sandbox = self.lent.borrow_mut().remove(folder);
+        if let Some(mut sandbox) = sandbox.filter(|_| reusable)
+            && self.idle.borrow().len() < MAX_IDLE
+            && sandbox.undo_quickly().is_ok_and(|is_undone| is_undone)
+        {
+            self.idle.borrow_mut().push((folder.into(), sandbox));
             return Ok(());
         }
         remove(vec![folder.into()]).await
@@ -96,46 +106,4 @@ async fn remove(folders: Vec<PathBuf>) -> Result<(), Failure> {
     removed
         .await
         .map_err(Stage::Destroying.cannot("start a thread"))?
-}
-
-/// Empties the sandbox, if that is quick, and says whether it is then as new. Its owner and mode are
-/// set for each container.
-fn renew(folder: &Path) -> rustix::io::Result<bool> {
-    let folder = open_directory(CWD, folder.as_os_str())?;
-    let sandbox = open_directory(&folder, rootfs::SANDBOX.as_ref())?;
-    let flags = |directory| rustix::fs::ioctl_getflags(directory).ok();
-    let is_plain = rustix::fs::fstat(&sandbox)?.st_size <= DIRECTORY_BYTES
-        && rustix::fs::flistxattr_query(&sandbox)? == 0
-        && flags(&sandbox) == flags(&folder);
-    if !is_plain {
-        return Ok(false);
-    }
-    let (mut listing, mut names) = (Dir::new(sandbox)?, Vec::new());
-    while let Some(entry) = listing.read().transpose()? {
-        if ![c".", c".."].contains(&entry.file_name()) {
-            names.push(entry);
-        }
-    }
-    let sandbox = listing.fd()?;
-    for name in names.iter().map(|entry| entry.file_name()) {
-        let file = rustix::fs::statat(sandbox, name, AtFlags::SYMLINK_NOFOLLOW)?;
-        let is_quick = FileType::from_raw_mode(file.st_mode) != FileType::Directory
-            && file.st_blocks * 512 <= QUICK_FILE_BYTES;
-        if !is_quick || names.len() > QUICK_FILES {
-            return Ok(false);
-        }
-        rustix::fs::unlinkat(sandbox, name, AtFlags::empty())?;
-    }
-    let now = Timespec {
-        tv_sec: 0,
-        tv_nsec: UTIME_NOW,
-    };
-    rustix::fs::futimens(
-        sandbox,
-        &Timestamps {
-            last_access: now,
-            last_modification: now,
-        },
-    )?;
-    Ok(true)
 }

@@ -36,6 +36,7 @@ const PRCTL: usize = 157;
 const PRLIMIT: usize = 302;
 const SECCOMP: usize = 317;
 
+const CLOSE_RANGE: usize = 436;
 const INTERRUPTED: isize = -4;
 const SIGINT: isize = 2;
 const SIGKILL: isize = 9;
@@ -104,9 +105,7 @@ unsafe extern "C" fn main(stack: *const usize) -> ! {
     }
     let command = start(launch);
     // So that the other end of a stream sees it closed when the command closes it.
-    for fd in 0..=REPORT_FD {
-        call!(CLOSE, fd);
-    }
+    close_all(0, REPORT_FD);
     let (mut code, mut lingers) = (None, false);
     loop {
         match next_signal() {
@@ -129,6 +128,13 @@ unsafe extern "C" fn main(stack: *const usize) -> ! {
             // A seccomp profile denies it the call.
             _ => exit(125),
         }
+    }
+}
+
+fn close_all(first: usize, last: usize) {
+    // A seccomp profile may predate the call.
+    if call!(CLOSE_RANGE, first, last) != 0 {
+        (first..=last).for_each(|fd| _ = call!(CLOSE, fd));
     }
 }
 

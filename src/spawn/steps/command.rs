@@ -173,7 +173,7 @@ fn execute_init(
         }
     }
     let mut rlimits = String::new();
-    for limit in &process.rlimits {
+    for limit in process::limits_to_set(process) {
         let _ = write!(rlimits, "{} {} {} ", limit.resource, limit.soft, limit.hard);
     }
     let paths = candidates(program, &process.env)?.into_iter().map(Ok);

@@ -1,6 +1,9 @@
 //! Paths that are made read-only, and paths that are covered up.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::{
+    ffi::CStr,
+    os::fd::{AsFd, OwnedFd},
+};
 
 use rustix::{
     fs::{FileType, OFlags, ResolveFlags, fstat, makedev},
@@ -9,7 +12,7 @@ use rustix::{
     process::fchdir,
 };
 
-use super::resolve;
+use super::{resolve, shortcuts::Shortcuts};
 use crate::{
     spawn::{
         Plan,
@@ -18,10 +21,16 @@ use crate::{
         raw::{self, MountChange},
         template,
     },
-    spec::blueprint::Blueprint,
+    spec::blueprint::{Blueprint, Node},
 };
 
-pub fn add(plan: &mut Plan, blueprint: &Blueprint, root: Slot, on_template: bool) -> Compiled {
+pub fn add(
+    plan: &mut Plan,
+    blueprint: &Blueprint,
+    root: Slot,
+    on_template: bool,
+    shortcuts: &Shortcuts,
+) -> Compiled {
     for path in &blueprint.read_only_paths {
         let name = text(path)?;
         plan.step(format!("make {path:?} read-only"), move |context| {
@@ -34,9 +43,23 @@ pub fn add(plan: &mut Plan, blueprint: &Blueprint, root: Slot, on_template: bool
         });
     }
     let null = plan.slot();
+    let is_null =
+        |node: &Node| node.path.as_os_str() == "/dev/null" && (node.major, node.minor) == (1, 3);
+    let known_null =
+        (shortcuts.to("/dev/null".as_ref())).filter(|_| blueprint.base.nodes.iter().any(is_null));
     for path in &blueprint.masked_paths {
+        if let Some((target, null)) = shortcuts.to_kernel_file(path).zip(known_null.clone()) {
+            plan.step_on("mask", path, move |_| {
+                let cover = |with: &CStr| raw::mount(with, &target, c"", MountFlags::BIND, c"");
+                match cover(template::EMPTY) {
+                    Err(Errno::NOTDIR) => cover(&null),
+                    covered => raw::allowing(Errno::NOENT, covered),
+                }
+            });
+            continue;
+        }
         let name = text(path)?;
-        plan.step(format!("mask {path:?}"), move |context| {
+        plan.step_on("mask", path, move |context| {
             let root = context.get(root);
             let Some(target) = resolve::find(root, &name)? else {
                 return Ok(());

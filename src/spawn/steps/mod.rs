@@ -12,6 +12,7 @@ mod resolve;
 pub mod root;
 mod root_source;
 mod scheduling;
+mod shortcuts;
 mod sysctls;
 pub mod terminal;
 
@@ -60,8 +61,8 @@ impl Passed {
             false => options.init.as_ref().map(|_| init::program()),
         };
         let init = (init.transpose()).map_err(cannot("load the init; see vm.memfd_noexec"))?;
-        let template =
-            (options.base.as_ref()).or_else(|| root::template_for(blueprint, options, namespaces));
+        let template = (options.base.as_ref().map(|base| &base.namespace))
+            .or_else(|| root::template_for(blueprint, options, namespaces));
         let trees = options
             .trees
             .mounts

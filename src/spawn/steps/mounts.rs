@@ -2,6 +2,7 @@
 
 use std::{
     borrow::Cow,
+    ffi::CString,
     os::fd::{AsFd, AsRawFd},
 };
 
@@ -15,6 +16,7 @@ use rustix::{
 use super::{
     Passed, copy_up,
     resolve::{self, Kind},
+    shortcuts::Shortcuts,
 };
 use crate::{
     spawn::{
@@ -54,6 +56,12 @@ pub fn needs_no_host(mount: &Mount) -> bool {
         _ => true,
     };
     virtual_or_bound && is_private(mount.propagation)
+}
+
+/// Whether it is a new file system whose root belongs to whoever mounts it.
+pub fn has_owner(mount: &Mount) -> bool {
+    const OF_THE_KERNEL: [&str; 4] = ["proc", "mqueue", "sysfs", "cgroup2"];
+    matches!(&mount.source, Source::Filesystem { kind, .. } if !OF_THE_KERNEL.contains(&kind.as_str()))
 }
 
 pub fn propagate(mount: impl AsFd, to: Propagation) -> Result<()> {
@@ -156,19 +164,23 @@ impl<'a> Mounts<'a> {
         blueprint: &Blueprint,
         root: Slot,
         user: bool,
+        shortcuts: &mut Shortcuts,
     ) -> Compiled<Vec<Slot>> {
         let mut read_only_later = Vec::new();
         for (mount, tree) in self.0 {
+            let shortcut = shortcuts.to(&mount.target);
             match (tree, &mount.source) {
-                (Some(tree), _) => attach_bind(plan, &mount, tree, root)?,
+                (Some(tree), _) => attach_bind(plan, &mount, tree, root, shortcut)?,
                 (None, Source::Itself) => bind_itself(plan, &mount, root)?,
                 (None, Source::Remount { options }) => {
                     remount(plan, &mount, options.as_deref(), root)?
                 }
                 (None, _) => {
-                    read_only_later.extend(mount_new(plan, blueprint, &mount, root, user)?)
+                    let later = mount_new(plan, blueprint, &mount, root, user, shortcut)?;
+                    read_only_later.extend(later)
                 }
             }
+            shortcuts.pass(&mount);
         }
         Ok(read_only_later)
     }
@@ -200,12 +212,17 @@ fn gather(
         }
     };
     let (slot, name) = (mapped.unwrap_or_else(|| plan.slot()), text(path)?);
-    let (own, mut all) = (change(mount.attributes), change(mount.recursive_attributes));
+    let mut own = change(mount.attributes);
+    let mut all = change(mount.recursive_attributes);
     if is_private(mount.propagation) {
         all.propagation = libc::MS_PRIVATE;
     }
+    // With nothing below the mount, one call sets both.
+    if !recursive && mapped.is_none() && own.clear | all.clear == 0 {
+        all.set |= std::mem::take(&mut own.set);
+    }
     let maps = (passed.user_namespace).filter(|_| all.set & libc::MOUNT_ATTR_IDMAP != 0);
-    plan.step(format!("bind {path:?}"), move |context| {
+    plan.step_on("bind", path, move |context| {
         match (mapped, &base) {
             (Some(_), _) => {}
             (None, Some(base)) => {
@@ -249,17 +266,30 @@ fn in_childs_ids<'a>(option: &'a str, blueprint: &Blueprint) -> Cow<'a, str> {
     }
 }
 
-fn attach_bind(plan: &mut Plan, mount: &Mount, tree: Slot, root: Slot) -> Compiled {
+fn attach_bind(
+    plan: &mut Plan,
+    mount: &Mount,
+    tree: Slot,
+    root: Slot,
+    shortcut: Option<CString>,
+) -> Compiled {
     let target = text(&mount.target)?;
     let propagation = mount.propagation.filter(|&given| given != PRIVATE);
-    plan.step(format!("mount on {:?}", mount.target), move |context| {
+    plan.step_on("mount on", &mount.target, move |context| {
         let (root, tree) = (context.get(root), context.get(tree));
-        let kind = resolve::kind_of(tree)?;
-        let target = resolve::open_or_make(root, &target, kind)?;
-        match (kind, resolve::kind_of(&target)?) {
-            (Kind::Directory, Kind::File) => return Err(Errno::NOTDIR),
-            (Kind::File, Kind::Directory) => return Err(Errno::ISDIR),
-            _ => raw::attach(tree, target, c"")?,
+        let attached = match &shortcut {
+            Some(path) => raw::attach(tree, CWD, path),
+            None => resolve::open(root, &target).and_then(|target| raw::attach(tree, target, c"")),
+        };
+        // The target is missing, or of another kind.
+        if attached.is_err() {
+            let kind = resolve::kind_of(tree)?;
+            let target = resolve::open_or_make(root, &target, kind)?;
+            match (kind, resolve::kind_of(&target)?) {
+                (Kind::Directory, Kind::File) => return Err(Errno::NOTDIR),
+                (Kind::File, Kind::Directory) => return Err(Errno::ISDIR),
+                _ => raw::attach(tree, target, c"")?,
+            }
         }
         propagation.map_or(Ok(()), |to| propagate(tree, to))
     });
@@ -294,6 +324,7 @@ fn mount_new(
     mount: &Mount,
     root: Slot,
     user: bool,
+    shortcut: Option<CString>,
 ) -> Compiled<Option<Slot>> {
     let Source::Filesystem {
         kind,
@@ -334,7 +365,11 @@ fn mount_new(
         .collect();
     let (path, data) = (text(&mount.target)?, text(options.join(","))?);
     let (kind, device) = (text(kind)?, text(device)?);
+    let shortcut = shortcut.filter(|_| !revisit);
     plan.step(what, move |context| {
+        if let Some(target) = &shortcut {
+            return raw::mount(&device, target, &kind, flags, &data);
+        }
         let root = context.get(root);
         // A tmpfs takes on the mode of a directory that the root already has.
         let covered = if keeps_mode {

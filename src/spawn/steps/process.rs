@@ -2,7 +2,7 @@
 
 use std::{
     ffi::CStr,
-    os::fd::{AsRawFd, BorrowedFd},
+    os::fd::{BorrowedFd, IntoRawFd},
     sync::{Arc, OnceLock},
 };
 
@@ -67,15 +67,32 @@ pub fn prepare(plan: &mut Plan, process: &Process, options: &Options) -> Compile
         let file = c"/proc/self/attr/exec";
         write(plan, "set the SELinux label", file, label.clone());
     }
-    static CEILINGS: OnceLock<[u64; Ulimit::NAMES.len()]> = OnceLock::new();
-    let hard = |resource| prlimit(resource as u32, None).map_or(0, |[_, hard]| hard);
-    let ceilings = CEILINGS.get_or_init(|| std::array::from_fn(hard));
     for &limit in &process.rlimits {
-        if limit.soft > limit.hard || ceilings.get(limit.resource as usize) < Some(&limit.hard) {
+        let ceiling = inherited_limit(limit.resource).map(|[_, hard]| hard);
+        if limit.soft > limit.hard || ceiling < Some(limit.hard) {
             plan.step(describe(limit), move |_| raise_ceiling(limit));
         }
     }
     Ok(())
+}
+
+/// The soft and the hard limit that this process had at its first launch.
+fn inherited_limit(resource: u32) -> Option<[u64; 2]> {
+    static LIMITS: OnceLock<[Option<[u64; 2]>; Ulimit::NAMES.len()]> = OnceLock::new();
+    let read = |resource| prlimit(resource as u32, None).ok();
+    *LIMITS
+        .get_or_init(|| std::array::from_fn(read))
+        .get(resource as usize)?
+}
+
+/// Those of the process's limits that a child would not have anyway.
+pub fn limits_to_set(process: &Process) -> impl Iterator<Item = Rlimit> {
+    // An operator may change these with `prlimit` while the launcher runs.
+    const TUNED: [u32; 2] = [libc::RLIMIT_NOFILE, libc::RLIMIT_CORE];
+    process.rlimits.iter().copied().filter(|limit| {
+        TUNED.contains(&limit.resource)
+            || inherited_limit(limit.resource) != Some([limit.soft, limit.hard])
+    })
 }
 
 fn write(plan: &mut Plan, what: &'static str, file: &'static CStr, content: String) {
@@ -161,10 +178,11 @@ pub fn open_null_streams(plan: &mut Plan) {
     plan.step("open /dev/null", move |_| {
         let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
         let resolve = ResolveFlags::NO_MAGICLINKS;
-        let null = openat2(CWD, c"/dev/null", flags, Mode::empty(), resolve)?;
+        // The exec closes it.
+        let null = openat2(CWD, c"/dev/null", flags, Mode::empty(), resolve)?.into_raw_fd();
         let mut wanted = (0..3).filter(|&stream| streams[stream as usize]);
         // SAFETY: these streams hold a placeholder.
-        wanted.try_for_each(|stream| unsafe { raw::dup3(null.as_raw_fd(), stream, 0) })
+        wanted.try_for_each(|stream| unsafe { raw::dup3(null, stream, 0) })
     });
 }
 
@@ -184,7 +202,7 @@ pub fn restrict(
         Ok(())
     });
     if passed.init.is_none() {
-        for &limit in &process.rlimits {
+        for limit in limits_to_set(process) {
             let pair = [limit.soft, limit.hard];
             plan.step(describe(limit), move |_| {
                 prlimit(limit.resource, Some(&pair)).map(drop)
@@ -215,7 +233,9 @@ pub fn restrict(
         }
     });
     change_ids(plan, process, namespaces.is_own(Namespace::User));
-    plan.step("set the capabilities", move |_| set(capabilities));
+    plan.step("set the capabilities", move |_| {
+        set(capabilities, keeps_set)
+    });
     if process.no_new_privileges {
         plan.step("set no_new_privs", |_| {
             rustix::thread::set_no_new_privs(true)
@@ -272,15 +292,21 @@ fn change_ids(plan: &mut Plan, process: &Process, user_namespace: bool) {
             set => set?,
         }
         let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
-        rustix::thread::set_keep_capabilities(true)?;
+        if !uid.is_root() {
+            rustix::thread::set_keep_capabilities(true)?;
+        }
         set_thread_res_gid(gid, gid, gid)?;
         set_thread_res_uid(uid, uid, uid)
     });
 }
 
-/// No child can have a capability that its launcher lacks, so those are left out.
-fn set(capabilities: Capabilities) -> Result<()> {
-    let held = rustix::thread::capabilities(None)?.permitted;
+/// No child can have a capability that its launcher lacks, so those are left out. One that is not
+/// `of_launcher` has entered a user namespace, which has given it all, and none that is ambient.
+fn set(capabilities: Capabilities, of_launcher: bool) -> Result<()> {
+    let held = match of_launcher {
+        true => rustix::thread::capabilities(None)?.permitted,
+        false => CapabilitySet::from_bits_retain(u64::MAX),
+    };
     let within = |bits| CapabilitySet::from_bits_retain(bits) & held;
     let sets = CapabilitySets {
         effective: within(capabilities.effective & capabilities.permitted),
@@ -292,7 +318,9 @@ fn set(capabilities: Capabilities) -> Result<()> {
     let change = |how: i32, capability| unsafe {
         raw::prctl(libc::PR_CAP_AMBIENT, how as usize, capability)
     };
-    change(libc::PR_CAP_AMBIENT_CLEAR_ALL, 0)?;
+    if of_launcher {
+        change(libc::PR_CAP_AMBIENT_CLEAR_ALL, 0)?;
+    }
     let ambient = capabilities.ambient & (sets.permitted & sets.inheritable).bits();
     bits(ambient).try_for_each(|capability| change(libc::PR_CAP_AMBIENT_RAISE, capability))
 }

@@ -26,6 +26,7 @@ use super::{
     process,
     resolve::{self, Kind},
     root_source::{RootSource, open_directory, open_root},
+    shortcuts::Shortcuts,
     sysctls::{self, Sysctls},
     terminal::{self, send_descriptor},
 };
@@ -37,7 +38,7 @@ use crate::{
         raw::{self, MountChange},
         template,
     },
-    spec::blueprint::{Blueprint, Entry, Namespace, PropagationKind, Root},
+    spec::blueprint::{Blueprint, Entry, Mount, Namespace, PropagationKind, Root},
 };
 
 pub fn template_for(
@@ -80,10 +81,7 @@ impl<'a> Parts<'a> {
         if options.expose.is_some()
             || base.is_some_and(|base| matches!(base.root, Root::Overlay(_)))
         {
-            let slot = *parts.own.insert(plan.slot());
-            plan.step("open /proc/self", move |context| {
-                context.put(slot, open_directory(CWD, c"/proc/self")?)
-            });
+            parts.own = Some(open_own_proc(plan));
         }
         if let Some(base) = base {
             parts.source = Some(RootSource::gather(plan, &base.root, options, passed)?);
@@ -113,6 +111,7 @@ impl<'a> Parts<'a> {
         plan: &mut Plan,
         blueprint: &Blueprint,
         user: bool,
+        shortcuts: &mut Shortcuts,
     ) -> Compiled<(Slot, Vec<Slot>)> {
         let root = match self.source {
             Some(source) => {
@@ -127,7 +126,7 @@ impl<'a> Parts<'a> {
             let (path, content) = (path.clone(), content.as_bytes().into());
             add_entry(plan, root, &Entry::File { path, content })?;
         }
-        let read_only_later = self.mounts.attach(plan, blueprint, root, user)?;
+        let read_only_later = self.mounts.attach(plan, blueprint, root, user, shortcuts)?;
         self.nodes.make(plan, blueprint, root)?;
         Ok((root, read_only_later))
     }
@@ -143,9 +142,54 @@ pub fn make_base(
     parts.leave_host(plan, passed)?;
     namespaces::make_files_as_owner(plan, blueprint);
     let own = parts.own;
-    let (root, _) = parts.assemble(plan, blueprint, false)?;
+    let (root, _) = parts.assemble(plan, blueprint, false, &mut Shortcuts::default())?;
     expose(plan, options, passed, own, root);
     Ok(())
+}
+
+pub fn replace_in_base(
+    plan: &mut Plan,
+    blueprint: &Blueprint,
+    options: &Options,
+    passed: &Passed,
+) -> Compiled {
+    let own = open_own_proc(plan);
+    let mut source = RootSource::gather(plan, &blueprint.base.root, options, passed)?;
+    let base = passed.template;
+    let dev = plan.slot();
+    plan.step("unmount the old root", move |context| {
+        raw::setns(
+            context.get(base.ok_or(Errno::BADF)?),
+            libc::CLONE_NEWNS as u64,
+        )?;
+        context.put(
+            dev,
+            resolve::open(open_directory(CWD, template::ROOT)?, c"/dev")?,
+        )?;
+        raw::attach(context.get(dev), CWD, template::EMPTY)?;
+        raw::detach(template::ROOT)
+    });
+    source.hold_layers(plan)?;
+    namespaces::make_files_as_owner(plan, blueprint);
+    let root = source.attach(plan, Some(own), false)?;
+    plan.step("move /dev into the new root", move |context| {
+        raw::attach(
+            context.get(dev),
+            resolve::open(context.get(root), c"/dev")?,
+            c"",
+        )
+    });
+    expose(plan, options, passed, Some(own), root);
+    Ok(())
+}
+
+/// The host's `/proc/self`.
+fn open_own_proc(plan: &mut Plan) -> Slot {
+    let slot = plan.slot();
+    plan.step("open /proc/self", move |context| {
+        context.put(slot, open_directory(CWD, c"/proc/self")?)
+    });
+    slot
 }
 
 pub fn make(
@@ -178,9 +222,12 @@ pub fn make(
         detach_from_host(plan);
     }
     parts.leave_host(plan, passed)?;
-    namespaces::settle(plan, blueprint, namespaces);
+    let mut shortcuts = Shortcuts::new(options);
+    if may_make_files(blueprint, &shortcuts) {
+        namespaces::settle(plan, blueprint, namespaces);
+    }
     let own = parts.own;
-    let (root, read_only_later) = parts.assemble(plan, blueprint, user)?;
+    let (root, read_only_later) = parts.assemble(plan, blueprint, user, &mut shortcuts)?;
     if blueprint.open_network {
         sysctls::open_network(plan, blueprint, user, root);
     }
@@ -188,7 +235,7 @@ pub fn make(
     terminal::open(plan, blueprint, passed, root, true)?;
     make_working_directory(plan, blueprint, root)?;
     plan.gate(options, Gate::Mounted);
-    masks::add(plan, blueprint, root, !copied)?;
+    masks::add(plan, blueprint, root, !copied, &shortcuts)?;
     for mount in (read_only_later.into_iter()).chain(blueprint.root_read_only.then_some(root)) {
         plan.step("make a mount read-only", move |context| {
             MountChange::read_only().apply(context.get(mount), false)
@@ -213,10 +260,31 @@ pub fn make(
             mounts::propagate(context.get(root), propagation)
         });
     }
-    process::enter_directory(plan, &blueprint.process, root)
+    match starts_in_root(blueprint) {
+        true => Ok(()),
+        false => process::enter_directory(plan, &blueprint.process, root),
+    }
+}
+
+fn starts_in_root(blueprint: &Blueprint) -> bool {
+    blueprint.process.cwd.as_os_str() == "/"
+}
+
+/// False only if all that it mounts has a place already, and no owner.
+fn may_make_files(blueprint: &Blueprint, shortcuts: &Shortcuts) -> bool {
+    let is_ready =
+        |mount: &Mount| shortcuts.to(&mount.target).is_some() && !mounts::has_owner(mount);
+    blueprint.mounts.is_empty()
+        || !blueprint.mounts.iter().all(is_ready)
+        || !blueprint.files.is_empty()
+        || blueprint.process.terminal.is_some()
+        || !starts_in_root(blueprint)
 }
 
 fn make_working_directory(plan: &mut Plan, blueprint: &Blueprint, root: Slot) -> Compiled {
+    if starts_in_root(blueprint) {
+        return Ok(());
+    }
     let (cwd, process) = (text(&blueprint.process.cwd)?, &blueprint.process);
     let (uid, gid) = blueprint.ids_while_mounting(process.uid, process.gid);
     let owner = blueprint

@@ -336,7 +336,7 @@ impl CgroupView {
                 for (name, path) in own.iter().filter(|(name, _)| shows_all || is_named(name)) {
                     let aliases = name.split(',').filter(|alias| alias != name && !borrows);
                     let names = aliases.chain([name.as_str()]);
-                    all.extend(names.map(|name| like(top.join(name), bind(path))));
+                    all.extend(names.map(|name| like(top.join(name), alone(path))));
                 }
                 all
             }

@@ -10,7 +10,9 @@ const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
 pub fn payload() -> &'static str {
     static PATH: LazyLock<String> = LazyLock::new(|| {
         let source = format!("{REPOSITORY}/tests/payload/payload.rs");
-        let sum = crc32fast::hash(&fs::read(&source).unwrap());
+        let texts = [&source, &source.replace("payload.rs", "files.rs")]
+            .map(|path| fs::read(path).unwrap());
+        let sum = crc32fast::hash(&texts.concat());
         let path = format!("{}/payload-{sum:08x}", env!("CARGO_TARGET_TMPDIR"));
         if !Path::new(&path).exists() {
             let work = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();

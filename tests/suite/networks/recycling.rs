@@ -80,3 +80,40 @@ fn no_recycle_gives_every_container_a_new_namespace() {
     let server = rig.serve(&["--engines", "1", "--no-recycle"]);
     assert!(!is_passed_on(&server, json!({"command": ["true"]})));
 }
+
+#[test]
+fn a_bundle_leaves_no_changed_mode_in_proc_net() {
+    let rig = Rig::new();
+    let server = rig.serve(&["--engines", "1"]);
+    let bundle = rig.bundle(&["/bin/true"], |_| ());
+    let script = |text: &str| {
+        let status = finish(
+            &server,
+            json!({"bundle": bundle, "command": ["/bin/busybox", "sh", "-ec", text]}),
+        );
+        let is_used =
+            (status["recycled"].as_array().unwrap()).contains(&json!("network_namespace"));
+        (log(&status, "stdout"), is_used)
+    };
+    let look = "/bin/busybox stat -c '%a %u' /proc/net/dev /proc/net/stat /proc/net/stat/arp_cache 2>&1 || :";
+    let (fresh, _) = script(look);
+    assert_eq!(script(look), (fresh.clone(), true));
+    for file in ["dev", "stat", "stat/arp_cache"] {
+        script(&format!("/bin/busybox chmod 700 /proc/net/{file} || :"));
+        assert_eq!(script(look).0, fresh, "{file}");
+    }
+}
+
+#[test]
+fn low_ports_are_open_in_a_used_namespace() {
+    let rig = Rig::new();
+    let server = rig.serve(&["--engines", "1"]);
+    let listen = json!({"command": ["/payload", "listen", "127.0.0.1:80"], "user": "1000"});
+    finish(
+        &server,
+        json!({"command": ["true"], "tmpfs": [{"target": "/proc/sys"}]}),
+    );
+    for _ in 0..3 {
+        finish(&server, listen.clone());
+    }
+}
