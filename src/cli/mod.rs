@@ -25,7 +25,7 @@ mod tests;
 
 use std::{env, path::PathBuf, process::ExitCode};
 
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::{
     engine,
@@ -171,13 +171,33 @@ fn without_empty_variables(command: clap::Command) -> clap::Command {
         .mut_subcommands(without_empty_variables)
 }
 
+/// The command line with `run` as its only command.
+fn run_alone() -> clap::Command {
+    let run = run::Run::augment_args(clap::Command::new("run"));
+    Global::augment_args(clap::Command::new("sortie"))
+        .subcommand(run)
+        .subcommand_required(true)
+}
+
+/// A scheduler calls `run` for each job, and should not pay for building the flags of all the other
+/// commands. Help and mistakes always come from the whole tree.
+fn match_arguments() -> clap::error::Result<ArgMatches> {
+    let match_with = |command| without_empty_variables(command).try_get_matches();
+    if env::args_os().any(|word| word == "run")
+        && let Ok(matches) = match_with(run_alone())
+    {
+        return Ok(matches);
+    }
+    match_with(Cli::command())
+}
+
 /// The `sortie` program.
 pub fn main() -> ExitCode {
     // How sortie starts itself. It is no part of the interface, so the parser does not know it.
     if env::args_os().nth(1).is_some_and(|word| word == "__engine") {
         return engine::process_main();
     }
-    let matches = without_empty_variables(Cli::command()).try_get_matches();
+    let matches = match_arguments();
     let parse = |mut matches| {
         let program = hints::program_on_the_host(&matches);
         Cli::from_arg_matches_mut(&mut matches).map(|cli| (cli, program))

@@ -55,7 +55,10 @@ impl Arguments {
     }
 }
 
+// Only the flags of the command that is called are built. A doc comment on a struct of flags would
+// then replace the description that its command has here.
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Create a container, whose command waits for `start`
     Create(Create),
@@ -138,7 +141,7 @@ pub enum Format {
     Json,
 }
 
-/// How the caller is connected with a new process.
+// How the caller is connected with a new process.
 #[derive(Args)]
 pub struct Connections {
     /// A Unix socket that gets the master of the process's terminal

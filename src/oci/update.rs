@@ -17,7 +17,7 @@ use crate::spec::{
     text,
 };
 
-/// What is left out, or 0, stays as it is; -1 lifts a limit.
+// What is left out, or 0, stays as it is; -1 lifts a limit.
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Update {

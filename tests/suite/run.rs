@@ -180,6 +180,18 @@ fn many_runs_share_one_directory_and_one_wins_an_id() {
 }
 
 #[test]
+fn run_takes_global_flags_on_either_side_and_is_a_plain_word_elsewhere() {
+    let rig = Rig::new();
+    let script = "sortie --dir other run --keep --id run echo before &&
+        sortie run --dir other echo after && sortie --dir other logs run";
+    assert_eq!(rig.shell(script).ok(), "before\nafter\nbefore\n");
+    let help = rig.sortie(&["run", "--help"]).finish().ok();
+    assert!(help.starts_with("Run one container"), "{help}");
+    let help = rig.sortie(&["--help", "run"]).finish().ok();
+    assert!(help.contains("batch"), "{help}");
+}
+
+#[test]
 fn an_empty_variable_is_an_unset_one() {
     let rig = Rig::new();
     let script = "mkdir state && export XDG_STATE_HOME=$PWD/state && chmod 777 state && cp $(which sortie) . &&
