@@ -40,7 +40,9 @@ pub async fn of_this_process() -> io::Result<Vec<Membership>> {
 
 /// Its lines can be longer than half a page, so only an empty read is the end.
 async fn read_mount_table() -> io::Result<String> {
-    let table = file::open(Path::new("/proc/self/mountinfo"), OFlags::RDONLY)?;
+    // Without `O_NONBLOCK` the ring would start a worker thread, which the exit then waits for.
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK;
+    let table = file::open(Path::new("/proc/self/mountinfo"), flags)?;
     let (table, mut content) = (ring::Fd::from(table), Vec::new());
     loop {
         let chunk = table.read(64 << 10).await?;
