@@ -25,7 +25,7 @@ pub use cni::{Attachment, Cni, bridge_leases};
 pub use deferred::DeferredTeardown;
 pub use names::{Reach, write_names};
 pub use netlink::Route;
-pub use netns::Netns;
+pub use netns::{Netns, NetnsAhead};
 pub use pool::Pool;
 pub use ports::{Ports, Watch};
 pub use settings::Settings;

@@ -10,11 +10,17 @@ use std::{
 };
 
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::{
+    sync::{Semaphore, oneshot},
+    task::{JoinHandle, spawn_local},
+};
 
 use super::{bridge::Link, pool::Kit};
 use crate::{
-    spec::{Failure, Stage},
+    spec::{
+        Failure, Stage,
+        blueprint::{Blueprint, Namespace},
+    },
     sys::net,
 };
 
@@ -117,6 +123,31 @@ impl Netns {
     #[cfg(test)]
     pub fn sysfs(&self) -> Option<Arc<OwnedFd>> {
         self.kit.upgrade()?.sysfs.clone()
+    }
+}
+
+/// A namespace that is being made on another core, while its launch does the steps before it.
+pub struct NetnsAhead(JoinHandle<Result<Netns, Failure>>);
+
+impl NetnsAhead {
+    /// The work starts when the calling task next waits.
+    pub fn begin() -> Self {
+        Self(spawn_local(Netns::create()))
+    }
+
+    /// `None` unless the blueprint [can take](Self::suits) such a namespace.
+    pub fn begin_for(blueprint: &Blueprint) -> Option<Self> {
+        Self::suits(blueprint).then(Self::begin)
+    }
+
+    /// A container's own user namespace must own its network namespace, and so has to come first.
+    pub fn suits(blueprint: &Blueprint) -> bool {
+        blueprint.makes(Namespace::Network) && !blueprint.namespaces.contains_key(&Namespace::User)
+    }
+
+    /// `None` if it could not be made. The clone then makes its own, or says why it cannot.
+    pub async fn finish(self) -> Option<Netns> {
+        self.0.await.ok()?.ok()
     }
 }
 

@@ -12,9 +12,10 @@ use super::{
 };
 use crate::{
     launch::{Running, Sandbox},
+    network::NetnsAhead,
     rootfs,
     spawn::{Abort, Child, Gate, Keyring, Options, Signals},
-    spec::bundle::Bundle,
+    spec::{blueprint::Namespace, bundle::Bundle},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -68,6 +69,7 @@ impl Launch {
     ) -> Result<Self> {
         let (bundle, config) = Bundle::load_with_text(&create.bundle)?;
         let mut bundle = rootfs::complete_bundle(bundle)?;
+        let network = NetnsAhead::begin_for(&bundle.blueprint);
         bundle.warnings.iter().for_each(log::warn);
         let (rootfs, command) = (bundle.root().to_owned(), &mut bundle.blueprint.process);
         rootfs::add_home(command, &rootfs);
@@ -75,7 +77,7 @@ impl Launch {
         streams.hand_pipes_to(&bundle.blueprint, bundle.blueprint.process.uid);
         let bundle = Arc::new(bundle);
         let mut container = Container::claim(root, &create.id, &bundle, &config).await?;
-        let options = Options {
+        let mut options = Options {
             // For one container, an empty namespace to start from would cost as much as it saves.
             copy_mounts: true,
             no_pivot: create.no_pivot,
@@ -89,6 +91,11 @@ impl Launch {
         let abort = Abort::default();
         let start = async {
             let (cgroup, _placeholder) = cgroups::make(&mut container, &bundle, systemd).await?;
+            if let Some(network) = network
+                && let Some(netns) = network.finish().await
+            {
+                options.joins.insert(Namespace::Network, netns.fd().clone());
+            }
             let sandbox = Sandbox::of_bundle(&create.id, bundle.clone(), cgroup, options)?;
             let fifo = (mode == Mode::Held)
                 .then(|| container.make_fifo())
