@@ -27,6 +27,8 @@ pub(super) struct Shared {
     root: Parent,
     next_number: Cell<u64>,
     recycles: bool,
+    /// See [`Tree::give_whole_to_next`].
+    next_takes_whole: Cell<bool>,
     /// The v2 controllers that are known to be enabled for its children.
     pub enabled: RefCell<BTreeSet<Controller>>,
     pub pool: Pool,
@@ -49,6 +51,7 @@ impl Tree {
             root: parent.join(name),
             next_number: Cell::new(1),
             recycles: recycle && parent.can_recycle(),
+            next_takes_whole: Cell::new(false),
             enabled: RefCell::default(),
             pool: Pool::default(),
         }));
@@ -80,10 +83,27 @@ impl Tree {
         cgroup
     }
 
+    /// The tree's own directory, as a cgroup.
+    fn whole(&self, purpose: Purpose) -> Cgroup {
+        Cgroup::new(self.0.above.clone(), self.0.name.clone(), purpose)
+    }
+
+    /// For a tree that will hold one container and no helper. That container gets the tree's own
+    /// directory, so that the kernel makes and removes half as many cgroups.
+    pub fn give_whole_to_next(&self) {
+        self.0.next_takes_whole.set(true);
+    }
+
     /// Picks a name and makes nothing: record its [lease](Cgroup::lease), then
     /// [create](Cgroup::create) it. `reusable` is false for a container that could change its
     /// cgroup, which then neither gets a used one nor leaves one.
     pub fn reserve(&self, resources: Resources, reusable: bool) -> Cgroup {
+        if self.0.next_takes_whole.take() {
+            let mut cgroup = self.whole(Purpose::Container);
+            cgroup.resources = Rc::new(resources);
+            cgroup.joined.set(Some(Joined::default()));
+            return cgroup;
+        }
         // Huge pages stay charged, and a file that is named by the user can hold anything.
         let is_plain = resources.unified.is_empty() && resources.hugetlb.is_empty();
         let reusable = reusable && is_plain && self.0.recycles;
@@ -120,6 +140,9 @@ impl Tree {
 
     /// A recorded cgroup. Any part of it may be missing.
     pub fn open(&self, lease: &Lease) -> Cgroup {
+        if lease.name == self.0.name {
+            return self.whole(Purpose::Container);
+        }
         self.skip_past(&lease.name);
         let cgroup = self.0.cgroup(lease.name.clone(), Purpose::Container);
         cgroup.reuse.cpu_before_us.set(lease.cpu_before_us);
@@ -147,12 +170,7 @@ impl Tree {
     /// Kills all that is left in it and removes it, trying for at most `timeout`.
     pub async fn remove(&self, timeout: Duration) -> Result<(), Failure> {
         self.0.pool.clear();
-        let whole = Cgroup::new(
-            self.0.above.clone(),
-            self.0.name.clone(),
-            Purpose::Standalone,
-        );
-        whole.destroy(timeout).await
+        self.whole(Purpose::Standalone).destroy(timeout).await
     }
 }
 
