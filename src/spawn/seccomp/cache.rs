@@ -1,13 +1,19 @@
 //! The filters that an engine has compiled, shared by the containers that use them.
 
-use std::{collections::HashMap, fs, os::unix::fs::MetadataExt, path::Path, sync::Arc};
+use std::{
+    collections::HashMap,
+    fs,
+    os::unix::fs::MetadataExt,
+    path::Path,
+    sync::{Arc, LazyLock},
+};
 
 use super::{compile, default};
 use crate::spec::{
     SpecError,
     blueprint::Filter,
     bundle::{self, Profile},
-    from_json, text,
+    capability, from_json, text,
 };
 
 const MAX_FILTERS: usize = 256;
@@ -34,16 +40,25 @@ impl Cache {
         if let Some(filter) = self.filters.get(&key) {
             return Ok(Some(filter.clone()));
         }
-        let filter = Arc::new(match profile {
-            Some(path) => compile_file(path, capabilities)?,
-            None => compile(&default::profile(), capabilities)?,
-        });
+        let filter = match profile {
+            Some(path) => compile_file(path, capabilities)?.into(),
+            None if capabilities == capability::DEFAULT => default_filter()?,
+            None => compile(&default::profile(), capabilities)?.into(),
+        };
         if self.filters.len() == MAX_FILTERS {
             self.filters.clear();
         }
         self.filters.insert(key, filter.clone());
         Ok(Some(filter))
     }
+}
+
+/// The default profile for the default capabilities. All threads share it, so one can compile it
+/// ahead of another's launch.
+pub fn default_filter() -> Result<Arc<Filter>, SpecError> {
+    static COMPILED: LazyLock<Result<Arc<Filter>, SpecError>> =
+        LazyLock::new(|| compile(&default::profile(), capability::DEFAULT).map(Arc::new));
+    COMPILED.clone()
 }
 
 fn version(path: &Path) -> Result<Version, SpecError> {

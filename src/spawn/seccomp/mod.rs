@@ -10,7 +10,7 @@ mod spans;
 #[cfg(test)]
 mod tests;
 
-pub use cache::Cache;
+pub use cache::{Cache, default_filter};
 pub(super) use keyed::{key, with_key};
 pub use numbers::ABIS;
 pub use policy::{ACTIONS, FLAGS, OPERATORS};
