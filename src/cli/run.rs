@@ -164,7 +164,7 @@ pub async fn embedded(setup: Setup, id: &Id, spec: &Arc<Spec>) -> Result<Status>
             let _ = sender.send(record.status);
         }
     };
-    let engine = Engine::open(setup, on_change).await?;
+    let engine = Engine::open_for_one(setup, spec, on_change).await?;
     let status = match engine.launch_attached(id.clone(), spec.clone(), caller) {
         Ok(()) => tokio::select! {
             status = settled.recv() => status.ok_or("the engine gave no result".into()),

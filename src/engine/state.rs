@@ -21,9 +21,9 @@ use super::{
 use crate::{
     cgroup::Parent,
     journal::{Directory, EngineDirectory, EngineName, Record, Role},
-    launch::{Launcher, Places},
+    launch::{Launcher, Places, warm_caches},
     spawn,
-    spec::{Failure, Id, Stage},
+    spec::{Failure, Id, Spec, Stage},
 };
 
 /// In an engine's directory.
@@ -90,6 +90,18 @@ impl Engine {
             on_change,
         )
         .await
+    }
+
+    /// As [`open`](Self::open), for an engine that will launch `spec` and nothing else.
+    pub async fn open_for_one(
+        setup: Setup,
+        spec: &Spec,
+        on_change: impl Fn(Record) + 'static,
+    ) -> Result<Self, Failure> {
+        warm_caches(spec);
+        let engine = Self::open(setup, on_change).await?;
+        engine.launcher.expect_only(spec);
+        Ok(engine)
     }
 
     /// Without `cgroups` it can only recover.

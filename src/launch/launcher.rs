@@ -1,7 +1,7 @@
 //! What the launches of one engine share: stores, caches and pools.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -11,7 +11,7 @@ use crate::{
     cgroup::{Parent, Tree},
     files::{self, Files},
     image::{self, Image},
-    network::{self, Bridges, Cni, DeferredTeardown, Ports},
+    network::{self, Bridges, Cni, DeferredTeardown, NetnsAhead, Ports},
     rootfs::{self, ImageRoot, Roots},
     spec::{Failure, Publish, Recycled},
 };
@@ -58,6 +58,8 @@ pub struct Launcher {
     pub(super) files: Files,
     /// Those of bundles stay apart, because the host's root can change their files in `/proc/net`.
     pub(super) namespaces: [network::Pool; 2],
+    /// For the container that it [expects](Self::expect_only).
+    pub(super) netns_ahead: Cell<Option<NetnsAhead>>,
     pub(super) deferred: DeferredTeardown,
     pub(super) bridges: Bridges,
     pub(super) cni: Cni,
@@ -83,6 +85,7 @@ impl Launcher {
             surveyed: RefCell::default(),
             files: Files::new(places.directory, files),
             namespaces: [network::Pool::default(), network::Pool::for_hosts_root()],
+            netns_ahead: Cell::default(),
             deferred: DeferredTeardown::default(),
             bridges: Bridges::new(&network, places.directory),
             cni: Cni::new(&network, places.directory),

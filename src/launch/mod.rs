@@ -24,6 +24,7 @@ mod release;
 mod resources;
 mod running;
 mod sandbox;
+mod sole;
 mod transfer;
 
 pub use cgroups::create_at;
@@ -33,4 +34,5 @@ pub use provision::{Attached, AttachedTerminal, Provisioned};
 pub use resources::{EXIT_FILE, Inventory, Resources};
 pub use running::{Created, Running};
 pub use sandbox::Sandbox;
+pub use sole::warm_caches;
 pub use transfer::Gathered;

@@ -5,7 +5,7 @@ use std::{os::fd::AsFd, rc::Rc, sync::Arc, time::Duration};
 use super::{Acquired, Launcher, Observer, Provisioned, Resources, Sandbox, provision::Resolved};
 use crate::{
     cgroup::Cgroup,
-    network::{Attachment, Netns, Pool, Reach, write_names},
+    network::{Attachment, Netns, NetnsAhead, Pool, Reach, write_names},
     spawn::{Gate, Placement},
     spec::{
         Failure, Network, PortRange, Recycled, Stage,
@@ -93,6 +93,13 @@ impl Launcher {
     ) -> Result<(), Failure> {
         let blueprint = &resolved.layout.blueprint;
         let pool = self.namespaces_of(it);
+        if let Some(ahead) = self.netns_ahead.take()
+            && NetnsAhead::suits(blueprint)
+            && let Some(netns) = ahead.finish().await
+        {
+            (resolved.options.joins).insert(Namespace::Network, netns.fd().clone());
+            return Ok(());
+        }
         if !self.may_pass_on_namespace(resolved, it)
             || !blueprint.makes(Namespace::Network)
             || has_user_namespace(blueprint)

@@ -37,7 +37,7 @@ use std::{
 
 pub use bundles::{complete_bundle, confine};
 pub use disk::{Footprint, disk_usage, footprint, tree_usage};
-pub use ids::{DEFAULT_MAP, SHIFTED_ROOT};
+pub use ids::{DEFAULT_MAP, SHIFTED_ROOT, shifted as shifted_ids};
 pub use image::ImageRoot;
 pub use kept::KeptLayer;
 pub use layers::follow;

@@ -51,4 +51,5 @@ pub use steps::{
     process::grantable,
     terminal::{receive_descriptor, send_descriptor},
 };
+pub use template::namespace as template_namespace;
 pub use threads::{keep_a_thread, off_thread};

@@ -125,9 +125,31 @@ fn a_cgroup_parent_is_made_if_missing_and_refused_if_it_leads_out() {
 }
 
 #[test]
+fn a_run_makes_one_cgroup_in_each_hierarchy_and_has_its_limits_there() {
+    let rig = Rig::new();
+    let script = "echo ready; sleep 600";
+    let job = rig
+        .sortie(&["run", "-m", "64m", "sh", "-c", script])
+        .start();
+    job.wait_for_stdout("ready");
+    let made = rig.cgroups();
+    let parents = rig.cgroup_folders();
+    for cgroup in &made {
+        assert!(
+            parents.contains(&cgroup.parent().unwrap().into()),
+            "{cgroup:?}"
+        );
+    }
+    let limit = control_file(&made, &["memory.limit_in_bytes", "memory.max"]);
+    assert_eq!(fs::read_to_string(limit).unwrap(), "67108864\n");
+    job.signal(rustix::process::Signal::TERM);
+    job.finish().exits(143);
+}
+
+#[test]
 fn a_ceiling_on_cgroups_is_named_on_v2() {
     let rig = Rig::new();
-    fs::write(rig.cgroup_folders()[0].join("cgroup.max.descendants"), "1").unwrap();
+    fs::write(rig.cgroup_folders()[0].join("cgroup.max.descendants"), "0").unwrap();
     rig.run(&["true"])
         .fails(125, "raise cgroup.max.descendants");
 }
