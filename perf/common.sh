@@ -1,11 +1,11 @@
 # shellcheck shell=bash
 # What the scripts in this folder share. Each is `NAME LOADGEN-ARGUMENTS...`, and says in its
-# opening comment what it does. Settings: LOADGEN (target/release/loadgen), PERF_OUT (target/perf).
+# opening comment what it does. Settings: LOADGEN (target/profiling/loadgen), PERF_OUT (target/perf).
 set -euo pipefail
 
 repo=$(realpath "$(dirname "$0")/..")
 name=$(basename "$0")
-loadgen=${LOADGEN:-$repo/target/release/loadgen}
+loadgen=${LOADGEN:-$repo/target/profiling/loadgen}
 out=${PERF_OUT:-$repo/target/perf}
 
 die() { echo "$name: $*" >&2; exit 2; }
@@ -15,7 +15,7 @@ if [[ $# == 0 || $1 == -* ]]; then
   exit 2
 fi
 ((EUID == 0)) || die "needs root"
-[[ -x $loadgen ]] || die "there is no $loadgen: run cargo build --release --workspace, or set LOADGEN"
+[[ -x $loadgen ]] || die "there is no $loadgen: run cargo build --profile profiling --workspace, or set LOADGEN"
 hash perf 2>/dev/null || die "needs perf, from the package linux-perf"
 hash jq 2>/dev/null || die "needs jq"
 

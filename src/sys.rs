@@ -4,6 +4,7 @@ pub mod attributes;
 pub mod bpf;
 pub mod claim;
 pub mod clock;
+pub mod huge_pages;
 pub mod mount;
 pub mod net;
 pub mod quota;

@@ -193,6 +193,7 @@ fn match_arguments() -> clap::error::Result<ArgMatches> {
 
 /// The `sortie` program.
 pub fn main() -> ExitCode {
+    crate::sys::huge_pages::refuse_for_heap_only();
     // How sortie starts itself. It is no part of the interface, so the parser does not know it.
     if env::args_os().nth(1).is_some_and(|word| word == "__engine") {
         return engine::process_main();

@@ -2,7 +2,7 @@
 //! Only the spec and the status, whose forms are those of the API, and the small records that a
 //! resource defines for itself are used as they are.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +13,7 @@ use crate::{
     lifecycle::{self, Machine},
     network::{Attachment, Bridged},
     spawn::Identity,
-    spec::{Id, Limit, Signal, Spec, Status, blueprint},
+    spec::{self, Id, Limit, Signal, Spec, Status, blueprint},
 };
 
 /// A later entry replaces an earlier one of its kind and id.
@@ -49,21 +49,73 @@ pub enum Entry {
 
 #[derive(Serialize, Deserialize)]
 pub struct State {
-    /// With an empty spec.
+    /// Its spec is not stored here.
+    #[serde(with = "BriefStatus")]
     pub status: Status,
     pub intent: Intent,
     #[serde(rename = "holdings")]
     pub resources: Resources,
 }
 
+fn empty_spec() -> Arc<Spec> {
+    thread_local!(static EMPTY: Arc<Spec> = Arc::default());
+    EMPTY.with(Arc::clone)
+}
+
+/// A status without the fields that say nothing. A launch writes four of these.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Status")]
+struct BriefStatus {
+    id: Id,
+    state: spec::State,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    outcome: Option<spec::Outcome>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    exit_code: Option<i32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    signal: Option<i32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pid: Option<i32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    error: Option<spec::Failure>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    blocked_on: Option<spec::BlockedOn>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    oom: Option<spec::Oom>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    stdout_path: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    stderr_path: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    sandbox_path: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    usage: Option<spec::Usage>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    stopped_by: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    limits_hit: Vec<Limit>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    addresses: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    published: Vec<spec::Publish>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    port_violations: Vec<spec::PortViolation>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    recycled: Vec<spec::Recycled>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    collected: BTreeMap<String, spec::Content>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    paused: bool,
+    #[serde(skip, default = "empty_spec")]
+    spec: Arc<Spec>,
+    output_complete: bool,
+    times: BTreeMap<spec::State, spec::Timestamp>,
+}
+
 impl Entry {
     pub fn state(machine: &Machine, inventory: &Inventory, ephemeral: bool) -> Self {
-        thread_local!(static EMPTY: Arc<Spec> = Arc::default());
         Self::State(Box::new(State {
-            status: Status {
-                spec: EMPTY.with(Arc::clone),
-                ..machine.status().clone()
-            },
+            status: machine.status().clone(),
             intent: machine.intent().clone().into(),
             resources: Resources {
                 ephemeral,
@@ -146,9 +198,13 @@ macro_rules! stored {
 
 stored! {
     Resources for Inventory {
+        #[serde(skip_serializing_if = "Option::is_none")]
         cgroup: Option<Lease>,
+        #[serde(skip_serializing_if = "Option::is_none")]
         attachment: Option<Box<Attachment>>,
+        #[serde(skip_serializing_if = "Option::is_none")]
         process: Option<Identity>,
+        #[serde(skip_serializing_if = "Option::is_none")]
         stop_signal: Option<Signal>,
         #[serde(skip_serializing_if = "Option::is_none")]
         cgroup_at: Option<Handle>,
@@ -167,9 +223,13 @@ stored! {
     Intent for lifecycle::Intent {
         step: Step,
         entered: Duration,
+        #[serde(skip_serializing_if = "Option::is_none")]
         started: Option<Duration>,
+        #[serde(skip_serializing_if = "Option::is_none")]
         cause: Option<Cause>,
+        #[serde(skip_serializing_if = "Option::is_none")]
         signal: Option<Signal>,
+        #[serde(skip_serializing_if = "Option::is_none")]
         grace: Option<Duration>,
         #[serde(skip_serializing_if = "std::ops::Not::not")]
         held: bool,
@@ -183,18 +243,28 @@ stored! {
         uid: u32,
         gid: u32,
         groups: Vec<u32>,
+        #[serde(skip_serializing_if = "Option::is_none")]
         umask: Option<u32>,
         capabilities: Capabilities,
         rlimits: Vec<Rlimit>,
         no_new_privileges: bool,
+        #[serde(skip_serializing_if = "Option::is_none")]
         terminal: Option<TerminalSize>,
+        #[serde(skip_serializing_if = "Option::is_none")]
         oom_score_adj: Option<i32>,
+        #[serde(skip_serializing_if = "Option::is_none")]
         apparmor_profile: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
         selinux_label: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
         scheduler: Option<Scheduler>,
+        #[serde(skip_serializing_if = "Option::is_none")]
         io_priority: Option<u32>,
+        #[serde(skip_serializing_if = "Option::is_none")]
         personality: Option<u32>,
+        #[serde(skip_serializing_if = "Option::is_none")]
         cpu_affinity: Option<Vec<u32>>,
+        #[serde(skip_serializing_if = "Option::is_none")]
         memory_policy: Option<MemoryPolicy>,
     } - { seccomp }
     Capabilities for blueprint::Capabilities { bounding: u64, effective: u64, permitted: u64, inheritable: u64, ambient: u64, }

@@ -67,9 +67,7 @@ impl Directory {
                 let mut builder = DirBuilder::new();
                 (builder.recursive(true).mode(0o700)).create(path.join(folder))?;
             }
-            for folder in [CONTAINERS, ENGINES] {
-                crate::sys::spread::spread_subdirectories(&path.join(folder));
-            }
+            crate::sys::spread::spread_subdirectories(&path.join(ENGINES));
             Self::at(path)
         };
         open().map_err(|error| unusable(path, error))

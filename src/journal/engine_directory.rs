@@ -12,7 +12,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{AtFlags, Mode, OFlags},
+    fs::{AtFlags, Mode, OFlags, RenameFlags, renameat_with},
     io::Errno,
 };
 
@@ -21,6 +21,7 @@ use super::{
     ballast::Ballast,
     directory::{OWNER, RESULT},
     log,
+    nursery::Nursery,
 };
 use crate::spec::Id;
 
@@ -34,6 +35,7 @@ pub struct EngineDirectory {
     folder: File,
     lock: File,
     ballast: Ballast,
+    nursery: Nursery,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -74,12 +76,17 @@ impl EngineDirectory {
         if held.len() == 0 {
             lock.write_all_at(name.as_str().as_bytes(), 0)?;
         }
+        let nursery = Nursery::within(path.clone());
+        if held.len() > 0 {
+            nursery.clear()?;
+        }
         Ok(Some(Self {
             directory: directory.clone(),
             name: name.clone(),
             folder: File::open(&path)?,
             lock,
             ballast: Ballast::within(path),
+            nursery,
         }))
     }
 
@@ -99,24 +106,30 @@ impl EngineDirectory {
         self.folder.as_fd()
     }
 
-    /// Claims an id by making its folder. The journal must name the id first.
+    /// Claims an id by giving it a folder. The journal must name the id first.
     pub fn claim(&self, id: &Id) -> io::Result<Claim> {
-        let containers = self.directory.containers();
-        loop {
-            match rustix::fs::mkdirat(containers, id.as_str(), Mode::from_raw_mode(0o755)) {
-                Err(Errno::EXIST) => return Ok(Claim::Taken),
-                made => made?,
+        self.nursery.with_place(self.folder(), |place, name| {
+            rustix::fs::mkdirat(place, name, Mode::from_raw_mode(0o755))?;
+            let owner = format!("{name}/{OWNER}");
+            // A hard link, because it costs no inode.
+            let signed = rustix::fs::linkat(&self.folder, OWNER, place, &owner, AtFlags::empty());
+            let containers = self.directory.containers();
+            let rename = |flags| renameat_with(place, name, containers, id.as_str(), flags);
+            let moved = signed.and_then(|()| match rename(RenameFlags::NOREPLACE) {
+                // Without the flag, which NFS lacks, only an empty folder is replaced.
+                Err(Errno::INVAL) => rename(RenameFlags::empty()),
+                moved => moved,
+            });
+            if moved.is_err() {
+                let _ = rustix::fs::unlinkat(place, &owner, AtFlags::empty());
+                let _ = rustix::fs::unlinkat(place, name, AtFlags::REMOVEDIR);
             }
-            match self.sign(id) {
-                // A recovery took the empty folder for its own.
-                Err(error) if error.kind() == ErrorKind::NotFound && self.is_held() => {}
-                signed => return signed.inspect_err(|_| self.withdraw_claim(id)),
+            match moved {
+                Ok(()) => Ok(Claim::Won),
+                Err(Errno::EXIST | Errno::NOTEMPTY) => Ok(Claim::Taken),
+                Err(error) => Err(error.into()),
             }
-        }
-    }
-
-    fn is_held(&self) -> bool {
-        rustix::fs::statat(&self.folder, OWNER, AtFlags::empty()).is_ok()
+        })
     }
 
     /// Removes the folder of a claim that was cut short. One with anything in it stays.
@@ -124,7 +137,7 @@ impl EngineDirectory {
         let _ = rustix::fs::unlinkat(self.directory.containers(), id.as_str(), AtFlags::REMOVEDIR);
     }
 
-    /// A hard link, because it costs no inode.
+    /// For a folder that has lost its owner in a crash of the host.
     fn sign(&self, id: &Id) -> io::Result<Claim> {
         let (to, path) = (self.directory.containers(), format!("{id}/{OWNER}"));
         match rustix::fs::linkat(&self.folder, OWNER, to, path, AtFlags::empty()) {
@@ -219,6 +232,7 @@ impl EngineDirectory {
 
     /// Removes the directory, once nothing is left that its journal would be needed for.
     pub fn vacate(&self) -> io::Result<()> {
+        self.nursery.clear()?;
         // The lock goes last, or another could take the directory and find half a journal.
         Self::contents(&self.path())?
             .iter()

@@ -7,6 +7,7 @@ mod engine_directory;
 mod line;
 mod log;
 mod name;
+mod nursery;
 mod record;
 #[cfg(test)]
 mod tests;

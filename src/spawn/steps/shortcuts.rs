@@ -5,9 +5,9 @@
 //! made, and in the kernel's own file systems.
 
 use std::{
-    ffi::{CString, OsStr},
+    ffi::CString,
     os::unix::ffi::OsStrExt,
-    path::{Path, PathBuf},
+    path::{Component, Path, PathBuf},
 };
 
 use crate::{
@@ -27,9 +27,19 @@ pub struct Shortcuts {
 
 /// Until the child switches to its root, that is in the template.
 fn in_template(path: &Path) -> Option<CString> {
-    let path =
-        Path::new(OsStr::from_bytes(template::ROOT.to_bytes())).join(path.strip_prefix("/").ok()?);
-    CString::new(path.into_os_string().into_encoded_bytes()).ok()
+    let bytes = [
+        template::ROOT.to_bytes(),
+        path.as_os_str().as_bytes(),
+        b"\0",
+    ]
+    .concat();
+    CString::from_vec_with_nul(bytes).ok()
+}
+
+/// For paths without `.`, `..` or doubled slashes, and faster than comparing their components.
+fn is_within(path: &Path, top: &Path) -> bool {
+    let rest = (path.as_os_str().as_bytes()).strip_prefix(top.as_os_str().as_bytes());
+    matches!(rest, Some([] | [b'/', ..]))
 }
 
 impl Shortcuts {
@@ -52,8 +62,8 @@ impl Shortcuts {
 
     /// For a path in procfs or sysfs that is of sortie's own choosing, and so names no magic link.
     pub fn to_kernel_file(&self, path: &Path) -> Option<CString> {
-        let is_above = |top: &PathBuf| path.starts_with(top);
-        let is_known = self.kernel.iter().any(is_above) && !self.covered.iter().any(is_above);
+        let is_known = self.kernel.iter().any(|top| is_within(path, top))
+            && !self.covered.iter().any(|top| path.starts_with(top));
         is_known.then(|| in_template(path)).flatten()
     }
 
@@ -66,7 +76,9 @@ impl Shortcuts {
                 known.retain(|path| !path.starts_with(target));
             }
             self.kernel.extend(is_kernels.then(|| target.clone()));
-        } else if self.kernel.iter().any(|top| target.starts_with(top)) {
+        } else if self.kernel.iter().any(|top| is_within(target, top))
+            && !target.components().any(|part| part == Component::ParentDir)
+        {
             self.covered.push(target.clone());
         } else {
             // By way of a link it may have landed anywhere.
