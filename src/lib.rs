@@ -12,6 +12,7 @@ pub mod fuzz;
 mod image;
 mod journal;
 mod launch;
+mod lease;
 mod lifecycle;
 mod network;
 mod oci;

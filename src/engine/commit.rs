@@ -10,6 +10,7 @@ use crate::{
     cgroup::Controller,
     files::root::Root,
     image::{Base, Changes, Reference},
+    lease::Subject,
     lifecycle::Pause,
     spec::{Failure, Stage},
 };
@@ -62,8 +63,9 @@ async fn changes(engine: &Engine, container: &Container) -> Result<Changes, Refu
     let (spec, resources) = (container.spec(), container.resources());
     let refuse =
         |why| Reason::WrongState.because(format!("cannot commit {}: {why}", container.id()));
-    let base = match (&spec.image, &spec.rootfs) {
-        (Some(_), _) => Base::HeldBy(resources.folder().into()),
+    let leased = engine.launcher.leases().held_by(container.id());
+    let base = match (leased.first(), &spec.rootfs) {
+        (Some(Subject::Image(id)), _) => Base::Image(*id),
         (None, Some(rootfs)) => Base::Directory(rootfs.clone()),
         (None, None) => {
             return Err(refuse(

@@ -15,8 +15,10 @@ use super::{
 };
 use crate::{
     cgroup::Mode,
+    image,
     journal::{Claim, EngineDirectory, Lookup, Record},
     launch::EXIT_FILE,
+    lease,
     lifecycle::{End, Fact, Found, Machine, Step},
     spawn::{Child, Identity},
     spec::{Failure, Id, Signal, Stage, Status},
@@ -69,6 +71,7 @@ pub async fn recover(engine: &Engine, recovered: Recovered) -> Result<(), Failur
     let all: Vec<_> = containers.iter().map(|it| &**it.resources()).collect();
     let failures = engine.launcher.remove_strays(&all, STRAY_TIMEOUT).await;
     (engine.warnings.borrow_mut()).extend(failures.into_iter().map(|it| it.message));
+    settle_leases(engine)?;
 
     // What this cannot remove is met again when the engine ends.
     tokio::task::spawn_local(engine.run_folders.remove_all());
@@ -106,6 +109,31 @@ pub async fn recover(engine: &Engine, recovered: Recovered) -> Result<(), Failur
     containers
         .iter()
         .for_each(|it| driver::set_going(engine, it));
+    Ok(())
+}
+
+/// Leaves leases to the recovered containers, and to no others: the runs of the dead engine are gone.
+fn settle_leases(engine: &Engine) -> Result<(), Failure> {
+    let leases = engine.launcher.leases();
+    for holder in leases.holders() {
+        if engine.find(&holder).is_err() {
+            engine.launcher.release_leases(&holder)?;
+        }
+    }
+    if lease::is_complete(&engine.home.path()) {
+        return Ok(());
+    }
+    let taken_over = engine.all().iter().try_for_each(|container| {
+        image::take_over_hold(container.resources().folder(), container.id(), leases)
+    });
+    let marked = taken_over.and_then(|()| {
+        let marked = leases.mark_complete();
+        marked.map_err(Stage::Recovering.cannot("create the file of its leases"))
+    });
+    // On a full disk the containers are still adopted. The holds that are left go on counting.
+    if let Err(failure) = marked {
+        engine.warnings.borrow_mut().push(failure.message);
+    }
     Ok(())
 }
 
@@ -172,8 +200,8 @@ fn revive_unrecorded(engine: &Engine) -> io::Result<Vec<Id>> {
     }
     let directory = engine.home.directory();
     let mut ids = Vec::new();
-    for id in directory.ids()?.filter(|id| engine.find(id).is_err()) {
-        if matches!(directory.lookup(&id)?, Lookup::Live(Some(it)) if it == *engine.home.name()) {
+    for (id, found) in directory.scan_where(|id| engine.find(id).is_err())? {
+        if matches!(found?, Lookup::Live(Some(owner)) if owner == *engine.home.name()) {
             ids.push(id);
         }
     }

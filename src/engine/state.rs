@@ -22,6 +22,7 @@ use crate::{
     cgroup::Parent,
     journal::{Directory, EngineDirectory, EngineName, Record, Role},
     launch::{Launcher, Places, warm_caches},
+    lease::Leases,
     spawn,
     spec::{Failure, Id, Spec, Stage},
 };
@@ -121,6 +122,7 @@ impl Engine {
             scratch: home.path().join(SCRATCH),
             cgroups: &parent,
             subtree: format!("{}{}", directory.cgroup_prefix(), home.name()),
+            leases: Leases::open(&home.path()).map_err(Stage::Recovering.cannot("read the leases"))?,
         };
         let Settings {
             network,

@@ -12,7 +12,6 @@ use super::{
     Listing, Reference, Settings, install,
     layout::{self, Addition, Layer, Layout, Record},
     manifest::MAX_LAYERS,
-    usage,
 };
 use crate::files::{
     archive::{Budget, Tree, Walk, by_descriptor},
@@ -68,8 +67,8 @@ impl Changes {
 }
 
 pub enum Base {
-    /// The image that the container with this directory holds.
-    HeldBy(PathBuf),
+    /// The image on which the container has a lease.
+    Image(Digest),
     /// A plain root, which goes into the new image whole.
     Directory(PathBuf),
 }
@@ -83,12 +82,6 @@ pub struct Snapshot {
     below: Record,
 }
 
-fn held_by(container: &Path, layout: &Layout) -> Result<Record> {
-    let record = usage::held_by(container)?.map(|id| layout::read(&layout.record(id)));
-    let record = record.transpose()?.flatten().map(|(record, _)| record);
-    record.ok_or_else(|| failure("the container no longer holds its image"))
-}
-
 impl Snapshot {
     pub(super) fn take(
         changes: &Changes,
@@ -98,8 +91,9 @@ impl Snapshot {
         job: &Job,
     ) -> Result<Self> {
         let (mut below, lower) = match &changes.base {
-            Base::HeldBy(container) => {
-                let record = held_by(container, layout)?;
+            Base::Image(id) => {
+                let (record, _) = layout::read::<Record>(&layout.record(*id))?
+                    .ok_or_else(|| failure("the container no longer holds its image"))?;
                 let lower = layout.lower(&record);
                 (record, lower)
             }

@@ -5,6 +5,7 @@ mod commit;
 mod credential_helper;
 mod credentials;
 mod describe;
+mod holds;
 mod import;
 mod install;
 mod layout;
@@ -26,11 +27,12 @@ pub use self::{
     commit::{Base, Changes},
     credentials::Login,
     describe::Description,
+    holds::{RUNS, take_over_hold},
     import::Import,
     reference::Reference,
     settings::Settings,
     store::Store,
-    usage::{Listing, RUNS, release},
+    usage::Listing,
 };
 use crate::{files::digest::Digest, spec::Signal};
 

@@ -11,7 +11,7 @@ use std::{
 use super::{
     Changes, Description, Image, Import, Listing, Reference, Settings,
     commit::Snapshot,
-    describe,
+    describe, holds,
     layout::{self, Layout, Name, Record, Stamp},
     lookup::{self, Found},
     pull::pull,
@@ -26,7 +26,7 @@ use crate::files::{
     error::{Context, Result, failure, within},
     job::{COPIES, Job, PULLS, SharedJobs, locked},
 };
-use crate::spec::{Digest, Failure};
+use crate::{lease::{Lease, Leases, Subject}, spec::{Digest, Failure, Id}};
 
 const MAX_REMEMBERED: usize = 256;
 /// A name can be removed or moved between being read and being held.
@@ -61,13 +61,14 @@ impl Store {
         }
     }
 
-    /// Gives an image by its name or id, pulled if it is missing. It stays in the store until [`super::release`] of
-    /// `container`, an existing directory in `DIR/containers`, or until that is removed.
+    /// Gives an image by its name or id, pulled if it is missing. It stays in the store until
+    /// the lease that `holder` gets among `leases` is released.
     /// `report` is called a few times a second while a pull goes on.
     pub async fn acquire(
         &self,
         reference: &str,
-        container: &Path,
+        holder: &Id,
+        leases: &Leases,
         mut report: impl FnMut(&Progress),
     ) -> Result<Arc<Image>> {
         for _ in 0..ATTEMPTS {
@@ -77,11 +78,15 @@ impl Store {
                 known => known,
             };
             let Some(known) = known else { continue };
-            usage::hold(container, &known.name, known.image.id)?;
+            let lease = Lease {
+                subject: Subject::Image(known.image.id),
+                holder: holder.clone(),
+            };
+            leases.take(lease.clone()).cannot("lease", reference)?;
             if fs::metadata(&known.name).is_ok_and(|now| known.stamp == now.into()) {
                 return Ok(known.image.clone());
             }
-            usage::release(container)?;
+            leases.release(&lease).cannot("release", reference)?;
             locked(&self.known).remove(reference);
         }
         Err(failure(format!(
@@ -139,6 +144,7 @@ impl Store {
         let Some((record, _)) = layout::read::<Record>(&self.layout.record(id))? else {
             return Ok(None);
         };
+        holds::show_to_old_engines(&self.layout, id)?;
         let image = Arc::new(Image::new(id, self.layout.lower(&record), record.defaults));
         Ok(Some(Arc::new(Known { image, name, stamp })))
     }

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    os::unix::fs::{MetadataExt, symlink},
+    os::unix::fs::symlink,
     sync::atomic::AtomicBool,
     sync::atomic::Ordering::Relaxed,
     thread,
@@ -13,7 +13,9 @@ use serde_json::json;
 use super::{challenge::Challenge, credentials::Credentials, settings::Pull, *};
 use crate::{
     files::{archive::tests::tar, job::Job},
+    lease::Leases,
     ring::block_on,
+    spec::Id,
 };
 
 #[test]
@@ -143,15 +145,31 @@ impl Shelf {
         id_of(content)
     }
 
-    fn container(&self, id: &str) -> PathBuf {
-        let path = self.0.path().join("containers").join(id);
+    fn folder(&self, path: &str) -> PathBuf {
+        let path = self.0.path().join(path);
         fs::create_dir_all(&path).map(|()| path).unwrap()
     }
 
+    fn leases(&self, engine: &str) -> Leases {
+        Leases::open(&self.folder(&format!("engines/{engine}"))).unwrap()
+    }
+
+    /// Removes what is unused, and says how many images are left.
+    fn prune(&self) -> usize {
+        self.1.prune().unwrap();
+        fs::read_dir(&self.folder("images/v1/records")).unwrap().count()
+    }
+
     fn acquire(&self, image: &str) -> crate::files::error::Result<Digest> {
-        let acquired = block_on(self.1.acquire(image, &self.container("a"), |_| {}));
+        let leases = self.leases("serve-new");
+        leases.mark_complete().unwrap();
+        let acquired = block_on(self.1.acquire(image, &holder("a"), &leases, |_| {}));
         acquired.unwrap().map(|image| image.id)
     }
+}
+
+fn holder(id: &str) -> Id {
+    id.parse().unwrap()
 }
 
 fn id_of(content: u32) -> Digest {
@@ -184,35 +202,48 @@ fn the_start_of_an_id_yields_to_a_name_and_must_fit_only_one_image() {
 }
 
 #[test]
-fn a_hold_takes_no_inode_and_a_symbolic_link_holds_too() {
+fn the_holds_of_an_engine_without_leases_count_until_they_are_taken_over() {
     let shelf = Shelf::new();
-    let [new, old] = [shelf.add("new", 1), shelf.add("old", 2)];
-    assert_eq!(shelf.acquire("new"), Ok(new));
-    let hold = shelf.container("a").join("image").symlink_metadata();
-    assert_eq!(hold.unwrap().nlink(), 2);
-    symlink(old.hex(), shelf.container("b").join("image")).unwrap();
+    let names = ["leased", "linked", "of-a-run", "symlinked"];
+    let [leased, _, of_a_run, symlinked] = [0, 1, 2, 3].map(|n| shelf.add(names[n], n as u32));
+    let old_engine = shelf.folder("engines/serve-old");
+    let [linking, symlinking] = ["containers/b", "containers/c"].map(|path| shelf.folder(path));
+    fs::write(old_engine.join("owner"), "serve-old").unwrap();
+    fs::hard_link(old_engine.join("owner"), linking.join("owner")).unwrap();
+    let name_file = layout::Layout::new(shelf.0.path()).name(&"linked".parse().unwrap());
+    fs::hard_link(name_file, linking.join("image")).unwrap();
+    symlink(symlinked.hex(), symlinking.join("image")).unwrap();
+    let run = shelf.folder("engines/serve-old/runs/1f");
+    symlink(of_a_run.hex(), run.join("image")).unwrap();
+
+    assert_eq!(shelf.acquire("leased"), Ok(leased));
+    let shown = old_engine.join(format!("runs/_leased-{}/image", leased.hex()));
+    assert_eq!(fs::read_link(shown).unwrap(), PathBuf::from(leased.hex()));
     let listed = shelf.1.list().unwrap();
-    assert_eq!(
-        Vec::from_iter(listed.iter().map(|it| it.containers)),
-        [1, 1]
-    );
-    for name in ["new", "old"] {
+    assert!(listed.iter().all(|image| image.containers == 1));
+    for name in names {
         shelf.1.remove(&name.parse().unwrap()).unwrap();
     }
-    assert_eq!(shelf.1.prune(), Ok(Some(0)));
-    for (container, left) in [("a", 1), ("b", 0)] {
-        release(&shelf.container(container)).unwrap();
-        assert!(shelf.1.prune().unwrap() > Some(0));
-        let records = fs::read_dir(shelf.0.path().join("images/v1/records"));
-        assert_eq!(records.unwrap().count(), left);
-    }
+    assert_eq!(shelf.prune(), 4);
+
+    let successor = shelf.leases("serve-old");
+    take_over_hold(&linking, &holder("b"), &successor).unwrap();
+    take_over_hold(&symlinking, &holder("c"), &successor).unwrap();
+    successor.mark_complete().unwrap();
+    assert_eq!(shelf.prune(), 3);
+    successor.release_all(&holder("b")).unwrap();
+    assert_eq!(shelf.prune(), 2);
+    shelf.leases("serve-new").release_all(&holder("a")).unwrap();
+    assert_eq!(shelf.prune(), 1);
 }
 
 #[test]
 fn an_acquired_image_stays_whole_while_its_name_is_moved_and_removed() {
     let dir = tempfile::tempdir_in("/dev/shm").unwrap();
-    let container = dir.path().join("containers/one");
-    fs::create_dir_all(&container).unwrap();
+    let engine = dir.path().join("engines/serve-a");
+    fs::create_dir_all(&engine).unwrap();
+    let leases = Leases::open(&engine).unwrap();
+    leases.mark_complete().unwrap();
     let settings = Settings {
         pull: Pull::Never,
         ..Settings::default()
@@ -238,10 +269,10 @@ fn an_acquired_image_stays_whole_while_its_name_is_moved_and_removed() {
         let launches = async {
             let (store, mut seen) = (open(), std::collections::HashSet::new());
             while seen.len() < 100 && !churner.is_finished() {
-                if let Ok(image) = store.acquire(name, &container, |_| {}).await {
+                if let Ok(image) = store.acquire(name, &holder("one"), &leases, |_| {}).await {
                     thread::yield_now();
                     seen.insert(fs::read(image.lower[0].join("version"))?);
-                    release(&container).unwrap();
+                    leases.release_all(&holder("one"))?;
                 }
             }
             std::io::Result::Ok(())

@@ -1,85 +1,42 @@
 //! Which images are in use, and the removal of those that are not.
 //!
-//! A container holds its image with a hard link, in its own directory, to the file of the image's
-//! name. That needs no new inode, outlasts the engine, and goes with the directory. Where no such
-//! link can be made, the hold is a symbolic link whose text is the image's id.
-//!
-//! A launch makes the hold and then checks that the name is still there; a removal reads the names
-//! and then the holds. So one of the two always sees the other, and a launch takes no lock.
+//! An image stays for as long as it has a name or a [lease](crate::lease). A launch takes the lease
+//! and then checks that the name is still there; a removal reads the names and then the leases.
 
 use std::{
     collections::{HashMap, HashSet},
     fs,
-    io::ErrorKind,
-    os::unix::fs::symlink,
-    path::Path,
 };
 
 use serde::{Deserialize, Serialize};
 
-use super::layout::{self, Layout, Name, Record, entries, existing, names};
+use super::{
+    holds,
+    layout::{self, Layout, Name, Record, entries, existing, names},
+};
 use crate::{
     files::{
         digest::Digest,
         error::{Context, Result},
         lock,
     },
-    spec::Timestamp,
+    lease::{self, Lease, Subject},
+    spec::{Id, Timestamp},
 };
 
-const HOLD: &str = "image";
-/// In an engine's directory: the directories of the containers that are on no record.
-pub const RUNS: &str = "runs";
-
-/// `name` is the file of a name of the image `id`. The hold counts only if it still is afterwards.
-pub fn hold(container: &Path, name: &Path, id: Digest) -> Result<()> {
-    let path = container.join(HOLD);
-    // A file can have only so many links, and none in a directory with another disk quota.
-    let make = || fs::hard_link(name, &path).or_else(|_| symlink(id.hex(), &path));
-    match make() {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-            fs::remove_file(&path).and_then(|()| make())
-        }
-        made => made,
+/// The containers that use each image.
+fn users(layout: &Layout) -> Result<HashMap<Digest, HashSet<Id>>> {
+    // The holds come first, since a recovery takes the lease before it removes the hold.
+    let mut leases = holds::as_leases(layout)?;
+    for engine in entries(&layout.engines)? {
+        leases.extend(lease::in_folder(&engine).cannot("list", &engine)?);
     }
-    .cannot("create", &path)
-}
-
-/// Lets go of the image of the container with this directory, if it holds one.
-pub fn release(container: &Path) -> Result<()> {
-    let path = container.join(HOLD);
-    existing(fs::remove_file(&path))
-        .cannot("remove", &path)
-        .map(drop)
-}
-
-/// How many containers hold each image.
-fn holds(layout: &Layout) -> Result<HashMap<Digest, u64>> {
-    let mut holds = HashMap::new();
-    let mut containers = entries(&layout.containers)?;
-    for engine in entries(&layout.engines)?
-        .iter()
-        .filter(|path| path.is_dir())
-    {
-        containers.extend(entries(&engine.join(RUNS))?);
+    let mut users = HashMap::<Digest, HashSet<Id>>::new();
+    for Lease { subject, holder } in leases {
+        let Subject::Image(image) = subject;
+        users.entry(image).or_default().insert(holder);
     }
-    for container in containers {
-        if let Some(id) = held_by(&container)? {
-            *holds.entry(id).or_default() += 1;
-        }
-    }
-    Ok(holds)
-}
-
-pub fn held_by(container: &Path) -> Result<Option<Digest>> {
-    let hold = &container.join(HOLD);
-    match fs::read_link(hold) {
-        Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
-        Err(e) if e.kind() == ErrorKind::InvalidInput => {
-            Ok(layout::read::<Name>(hold)?.map(|(name, _)| name.id))
-        }
-        text => Ok(text.cannot("read", hold)?.to_string_lossy().parse().ok()),
-    }
+    Ok(users)
 }
 
 /// A line of `sortie image ls`.
@@ -111,11 +68,11 @@ impl Listing {
 }
 
 pub fn list(layout: &Layout) -> Result<Vec<Listing>> {
-    let holds = holds(layout)?;
+    let users = users(layout)?;
     let mut list = Vec::new();
     for name in names(layout)? {
         if let Some((record, _)) = layout::read::<Record>(&layout.record(name.id))? {
-            let containers = holds.get(&name.id).copied().unwrap_or(0);
+            let containers = users.get(&name.id).map_or(0, HashSet::len) as u64;
             list.push(Listing::of(name, &record, containers));
         }
     }
@@ -159,7 +116,7 @@ fn prune_records(layout: &Layout) -> Result<HashSet<std::path::PathBuf>> {
     let names = names(layout)?;
     let mut kept: HashSet<_> = names.iter().map(|name| layout.record(name.id)).collect();
     if records.iter().any(|record| !kept.contains(record)) {
-        kept.extend(holds(layout)?.into_keys().map(|id| layout.record(id)));
+        kept.extend(users(layout)?.into_keys().map(|id| layout.record(id)));
     }
     let mut needed = HashSet::new();
     for path in records {

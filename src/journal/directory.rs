@@ -15,11 +15,8 @@ use std::{
     sync::Arc,
 };
 
-use super::{EngineName, Record};
-use crate::{
-    ring::shortage,
-    spec::{Failure, Id, Stage, cause},
-};
+use super::EngineName;
+use crate::spec::{Failure, Id, Stage};
 
 /// In a live container's folder: holds the name of its engine.
 pub(super) const OWNER: &str = "owner";
@@ -40,17 +37,6 @@ const FOLDERS: [&str; 13] = [
 pub struct Directory {
     path: Arc<Path>,
     containers: Arc<File>,
-}
-
-/// What the directory says about an id.
-#[derive(Debug)]
-pub enum Lookup {
-    Absent,
-    /// That engine, or the one that recovers it, knows the rest. `None` in the moment of the claim.
-    Live(Option<EngineName>),
-    Finished(Box<Record>),
-    /// The id is taken, but its result cannot be read, for this reason.
-    Damaged(String),
 }
 
 impl Directory {
@@ -118,43 +104,13 @@ impl Directory {
     }
 
     /// Every id that is taken, in no order.
-    pub fn ids(&self) -> io::Result<impl Iterator<Item = Id> + use<>> {
+    pub(super) fn ids(&self) -> io::Result<impl Iterator<Item = Id> + use<>> {
         names(self.path.join(CONTAINERS))
     }
 
     /// Every engine, dead or alive.
     pub fn engines(&self) -> io::Result<Vec<EngineName>> {
         Ok(names(self.path.join(ENGINES))?.collect())
-    }
-
-    /// It fails only of a shortage, which must not pass for a free id or a damaged result.
-    pub fn lookup(&self, id: &Id) -> io::Result<Lookup> {
-        let folder = self.container(id);
-        // The result is whole before the owner goes, so this order never sees half of one.
-        let owner = || {
-            let name = shortage::apart(fs::read_to_string(folder.join(OWNER)))?;
-            io::Result::Ok(name.ok().map(|name| Lookup::Live(name.parse().ok())))
-        };
-        if let Some(live) = owner()? {
-            return Ok(live);
-        }
-        let path = folder.join(RESULT);
-        let stored = shortage::apart(fs::read(&path))?;
-        let reason = match stored.map(|bytes| Record::from_stored(&bytes)) {
-            Ok(Ok(record)) => return Ok(Lookup::Finished(record.into())),
-            Ok(Err(reason)) => reason.to_string(),
-            Err(error) if error.kind() != ErrorKind::NotFound => cause(&error),
-            Err(_) if folder.exists() => return Ok(Lookup::Live(None)),
-            Err(_) => return Ok(Lookup::Absent),
-        };
-        let damaged = || Lookup::Damaged(format!("cannot read {path:?}: {reason}"));
-        Ok(owner()?.unwrap_or_else(damaged))
-    }
-
-    /// [`lookup`](Self::lookup), with the failure in words for a user.
-    pub fn read(&self, id: &Id) -> Result<Lookup, Failure> {
-        let what = format_args!("cannot read the record of {id}");
-        (self.lookup(id)).map_err(|error| Failure::io(Stage::Recovering, what, error))
     }
 
     /// Frees an id in one step, and returns where its files now wait to be removed.

@@ -9,12 +9,14 @@ mod log;
 mod name;
 mod nursery;
 mod record;
+mod results;
 #[cfg(test)]
 mod tests;
 
-pub use directory::{Directory, Lookup};
+pub use directory::Directory;
 pub use engine_directory::{Claim, EngineDirectory};
 pub use line::{decode, encode};
 pub use log::{Journal, Replay};
 pub use name::{EngineName, Role};
 pub use record::Record;
+pub use results::Lookup;

@@ -57,6 +57,10 @@ impl Record {
     }
 
     pub(super) fn from_stored(bytes: &[u8]) -> Result<Self, Unreadable> {
+        // Sortie writes the version first, which saves reading the whole file for it.
+        if bytes.starts_with(format!("{{\"version\":{VERSION},").as_bytes()) {
+            return Ok(serde_json::from_slice(bytes)?);
+        }
         match serde_json::from_slice(bytes)? {
             Versioned { version: VERSION } => Ok(serde_json::from_slice(bytes)?),
             Versioned { version } => Err(Unreadable::Newer(version)),

@@ -12,8 +12,9 @@ use crate::{
     files::{self, Files},
     image::{self, Image},
     network::{self, Bridges, Cni, DeferredTeardown, NetnsAhead, Ports},
+    lease::Leases,
     rootfs::{self, ImageRoot, Roots},
-    spec::{Failure, Publish, Recycled},
+    spec::{Failure, Id, Publish, Recycled, Stage},
 };
 
 /// Two FIFOs, two logs, the pidfd, the OOM alarm, the network namespace and the exit status file.
@@ -45,6 +46,8 @@ pub struct Places<'a> {
     pub cgroups: &'a Parent,
     /// The name of its subtree below those.
     pub subtree: String,
+    /// Where its containers lease what they use.
+    pub leases: Leases,
 }
 
 pub struct Launcher {
@@ -53,6 +56,7 @@ pub struct Launcher {
     pub(super) roots: Arc<Roots>,
     pub(super) bases: rootfs::Pool,
     pub(super) images: image::Store,
+    pub(super) leases: Leases,
     /// What has been read from the images that were launched last.
     pub(super) surveyed: RefCell<Vec<(Arc<Image>, Arc<ImageRoot>)>>,
     pub(super) files: Files,
@@ -82,6 +86,7 @@ impl Launcher {
             roots: Arc::new(Roots::new(places.directory)),
             bases: rootfs::Pool::new(places.scratch, bases),
             images: image::Store::new(places.directory, images),
+            leases: places.leases,
             surveyed: RefCell::default(),
             files: Files::new(places.directory, files),
             namespaces: [network::Pool::default(), network::Pool::for_hosts_root()],
@@ -101,6 +106,15 @@ impl Launcher {
 
     pub fn images(&self) -> &image::Store {
         &self.images
+    }
+
+    pub fn leases(&self) -> &Leases {
+        &self.leases
+    }
+
+    pub fn release_leases(&self, holder: &Id) -> Result<(), Failure> {
+        let released = self.leases.release_all(holder);
+        released.map_err(Stage::Destroying.cannot("release a lease"))
     }
 
     pub fn cgroups(&self) -> &Parent {

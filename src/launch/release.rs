@@ -3,7 +3,6 @@
 
 use super::{Launcher, Observer, Resources, network::end_plugins};
 use crate::{
-    image,
     output::Report,
     rootfs,
     spawn::{self, Reach},
@@ -130,9 +129,7 @@ impl Launcher {
         if it.has_quota.get() {
             rootfs::quota::limit(&it.folder, None);
         }
-        if it.spec.image.is_some() {
-            image::release(&it.folder)?;
-        }
+        self.release_leases(&it.id)?;
         let (scratch, extras) = (it.inventory().scratch, it.inventory().extras.clone());
         match scratch {
             Some(number) => {
@@ -191,6 +188,7 @@ impl Launcher {
         }
         it.layer.take();
         it.inventory.take();
+        self.release_leases(&it.id)?;
         off_thread(move || own.iter().try_for_each(|path| rootfs::remove(path))).await
     }
 }

@@ -64,8 +64,8 @@ fn survey(directory: &Directory, past: &Past) -> io::Result<Survey> {
         logged: past.last_events(),
         ..Survey::default()
     };
-    for id in directory.ids()? {
-        let record = match directory.lookup(&id)? {
+    for (id, found) in directory.scan()? {
+        let record = match found? {
             Lookup::Finished(record) if record.served => record,
             Lookup::Damaged(reason) => {
                 tracing::warn!("{id}: {reason}");

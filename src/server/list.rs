@@ -63,23 +63,22 @@ fn page(
         let records = shortage::apart(engine::recorded(directory, &name))?.unwrap_or_default();
         live.extend(records.into_iter().map(View::new));
     }
+    let is_on_page = |id: &Id| Some(id) > filter.after.as_ref();
     let by_id = |view: Arc<View>| (view.status().id.clone(), view);
     let live: BTreeMap<_, _> = live.into_iter().map(by_id).collect();
-    let mut ids: Vec<Id> = live.keys().cloned().collect();
-    if filter.takes(State::Finished) {
-        ids.extend(directory.ids()?);
-    }
-    ids.retain(|id| Some(id) > filter.after.as_ref());
-    ids.sort_unstable();
-    ids.dedup();
-    let view = |id: &Id| match live.get(id) {
-        Some(view) => filter.matches(view.status()).then(|| Ok(view.clone())),
-        None => match directory.lookup(id) {
-            Ok(Lookup::Finished(it)) if filter.matches(&it.status) => Some(Ok(View::new(*it))),
-            found => found.err().map(Err),
-        },
+    let stored = match filter.takes(State::Finished) {
+        true => Some(directory.scan_where(|id| is_on_page(id) && !live.contains_key(id))?),
+        false => None,
     };
-    let mut views = ids.iter().filter_map(view).peekable();
+    let finished = stored.into_iter().flatten().filter_map(|(id, found)| match found {
+        Ok(Lookup::Finished(record)) if filter.matches(&record.status) => {
+            Some((id, Ok(View::new(*record))))
+        }
+        found => found.err().map(|error| (id, Err(error))),
+    });
+    let live = live.into_iter();
+    let live = live.filter(|(id, view)| is_on_page(id) && filter.matches(view.status()));
+    let mut views = merge_by_id(live.map(|(id, view)| (id, Ok(view))), finished).peekable();
     let (mut json, mut next) = (br#"{"containers":["#.to_vec(), "null".to_owned());
     for count in 1.. {
         let Some(view) = views.next().transpose()? else {
@@ -96,4 +95,18 @@ fn page(
     }
     json.extend_from_slice(format!("],\"next\":{next},\"cursor\":\"{cursor}\"}}\n").as_bytes());
     Ok(json)
+}
+
+/// Joins two sequences that are each in the order of their ids.
+fn merge_by_id<T>(
+    first: impl Iterator<Item = (Id, T)>,
+    second: impl Iterator<Item = (Id, T)>,
+) -> impl Iterator<Item = T> {
+    let mut first = first.peekable();
+    let mut second = second.peekable();
+    std::iter::from_fn(move || {
+        let comes_first = |(id, _): &(Id, T)| second.peek().is_none_or(|(other, _)| id < other);
+        let (_, next) = first.next_if(comes_first).or_else(|| second.next())?;
+        Some(next)
+    })
 }

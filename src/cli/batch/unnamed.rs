@@ -54,8 +54,8 @@ impl Unnamed {
             by_spec: HashMap::new(),
             is_pinned,
         };
-        for id in directory.ids()? {
-            if let Lookup::Finished(record) = directory.lookup(&id)?
+        for (id, found) in directory.scan()? {
+            if let Lookup::Finished(record) = found?
                 && record.first_spec().id.is_none()
                 && !record.status.is_queued_since(began)
                 && let Some(queued) = record.status.times.values().next()

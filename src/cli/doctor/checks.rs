@@ -166,15 +166,11 @@ pub fn records(directory: &Directory) -> Vec<Check> {
     let dead = dead.map(|name| {
         format!("engine {name} is not running: start sortie serve, which adopts its containers")
     });
-    let damaged =
-        directory
-            .ids()
-            .into_iter()
-            .flatten()
-            .filter_map(|id| match directory.lookup(&id) {
-                Ok(Lookup::Damaged(reason)) => Some(format!("{reason}; sortie rm {id} removes it")),
-                _ => None,
-            });
+    let stored = directory.scan().into_iter().flatten();
+    let damaged = stored.filter_map(|(id, found)| match found {
+        Ok(Lookup::Damaged(reason)) => Some(format!("{reason}; sortie rm {id} removes it")),
+        _ => None,
+    });
     dead.chain(damaged)
         .map(|message| Level::Warning.of("records", message))
         .collect()

@@ -164,8 +164,9 @@ fn leases(directory: &Directory) -> Vec<PathBuf> {
 
 fn sandboxes(directory: &Directory) -> Vec<PathBuf> {
     let is_live = |id: &Id| matches!(directory.lookup(id), Ok(Lookup::Live(_)));
-    let ids = directory.ids().into_iter().flatten();
-    let orphans = ids.filter(|id| is_live(id) && !is_owned(directory, id) && is_live(id));
+    let stored = directory.scan().into_iter().flatten();
+    let live = stored.filter_map(|(id, found)| matches!(found, Ok(Lookup::Live(_))).then_some(id));
+    let orphans = live.filter(|id| !is_owned(directory, id) && is_live(id));
     let mut folders = directory.discarded().unwrap_or_default();
     folders.retain(|folder| is_abandoned(directory, folder));
     folders.extend(orphans.map(|id| directory.container(&id)));

@@ -9,7 +9,7 @@ use crate::{
     cli::{Error, Global, Result, client::live, error::warn, print},
     engine,
     journal::{Directory, Lookup},
-    spec::{Outcome, Signal, State, Status, Timestamp},
+    spec::{Outcome, Signal, State, Status, Timestamp, cause},
 };
 
 const COMMAND_CHARS: usize = 40;
@@ -152,10 +152,8 @@ pub fn statuses<'a>(
 
 fn stored(directory: Directory) -> Result<impl Iterator<Item = Status>> {
     let cannot_list = |error| Error::io(format_args!("cannot list {:?}", directory.path()), error);
-    let (ids, engines) = (
-        directory.ids().map_err(cannot_list)?,
-        directory.engines().map_err(cannot_list)?,
-    );
+    let stored = directory.scan().map_err(cannot_list)?;
+    let engines = directory.engines().map_err(cannot_list)?;
     // An engine that has just ended has no journal any more, and its results are stored.
     let journals = engines
         .iter()
@@ -163,13 +161,13 @@ fn stored(directory: Directory) -> Result<impl Iterator<Item = Status>> {
     let mut live: HashMap<_, _> = (journals.flatten())
         .map(|record| (record.status.id.clone(), record.status))
         .collect();
-    Ok(ids.filter_map(move |id| {
-        match directory.read(&id) {
+    Ok(stored.filter_map(move |(id, found)| {
+        match found {
             Ok(Lookup::Finished(record)) => return Some(record.status),
             Ok(Lookup::Live(_)) => return live.remove(&id),
             Ok(Lookup::Absent) => return None,
             Ok(Lookup::Damaged(reason)) => warn(format_args!("{id}: {reason}")),
-            Err(failure) => warn(failure.message),
+            Err(error) => warn(format_args!("cannot read the record of {id}: {}", cause(&error))),
         }
         None
     }))
