@@ -1,5 +1,6 @@
 //! A container's stdout and stderr: their way into log files or to a caller, and back out.
 
+pub mod cached;
 mod capture;
 mod feed;
 mod fifo;

@@ -10,7 +10,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{Stream, segments};
+use super::{Stream, cached, segments};
 use crate::ring::bulk;
 
 const CHUNK_BYTES: u64 = 256 << 10;
@@ -139,7 +139,10 @@ impl Tail {
         if length == 0 {
             return Ok(None);
         }
-        let bytes = bulk::read_at(file, position, length as usize).await?;
+        let bytes = match cached::read_at(file, position, length) {
+            Some(bytes) => bytes,
+            None => bulk::read_at(file, position, length as usize).await?,
+        };
         self.offset = start + position + bytes.len() as u64;
         Ok((!bytes.is_empty()).then(|| bytes.into()))
     }

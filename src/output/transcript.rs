@@ -12,7 +12,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{Stream, Tail, log::Log, segments};
+use super::{Stream, Tail, cached, log::Log, segments};
 use crate::spec::{LogRotate, Size, Timestamp};
 
 const TIMES: &str = "times";
@@ -66,12 +66,14 @@ struct Cursor {
     /// Read and not yet taken, from `offset` on.
     ahead: Bytes,
     offset: u64,
+    /// Nothing follows what is ahead.
+    is_complete: bool,
 }
 
 impl Cursor {
     /// Says whether any bytes are ahead.
     async fn fill(&mut self) -> io::Result<bool> {
-        if self.ahead.is_empty() {
+        if self.ahead.is_empty() && !self.is_complete {
             let tail = match &mut self.tail {
                 Some(tail) => tail,
                 none => match Tail::of(self.log.clone(), self.offset, None) {
@@ -110,6 +112,7 @@ impl Transcript {
             tail: None,
             ahead: Bytes::new(),
             offset: 0,
+            is_complete: false,
         };
         Self {
             times: cursor(TIMES),
@@ -117,6 +120,19 @@ impl Transcript {
             piece: (0, 0),
             time: None,
         }
+    }
+
+    /// As [`new`](Self::new), for a container that has ended and whose logs are not rotated. Its
+    /// small files are read at once.
+    pub fn of_final_files(dir: &Path) -> Self {
+        let mut new = Self::new(dir);
+        for cursor in [&mut new.times].into_iter().chain(&mut new.streams) {
+            if let Some(bytes) = cached::read_whole(&cursor.log) {
+                cursor.ahead = bytes.into();
+                cursor.is_complete = true;
+            }
+        }
+        new
     }
 
     /// Only what is written from now on.

@@ -49,8 +49,12 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn folder(&self, run: u32) -> std::path::PathBuf {
-        self.docker.core.directory().container(&self.it.run_id(run))
+    fn open(&self, run: u32, is_live: bool) -> Transcript {
+        let folder = self.docker.core.directory().container(&self.it.run_id(run));
+        match is_live || self.it.definition().spec.log_rotate.is_some() {
+            true => Transcript::new(&folder),
+            false => Transcript::of_final_files(&folder),
+        }
     }
 
     async fn next(&mut self) -> io::Result<Option<Chunk>> {
@@ -59,8 +63,10 @@ impl<'a> Reader<'a> {
             let run = *self.runs.start();
             // Asked first, so that the last look comes after the last write.
             let is_live = states.borrow_and_update().is_in(run);
-            let folder = self.folder(run);
-            let transcript = self.current.get_or_insert_with(|| Transcript::new(&folder));
+            let transcript = match self.current {
+                Some(ref mut transcript) => transcript,
+                None => self.current.insert(self.open(run, is_live)),
+            };
             match (
                 transcript.next(!is_live).await?,
                 self.follow.filter(|_| is_live),
