@@ -11,14 +11,17 @@ use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     net::{UnixStream, unix::OwnedReadHalf},
     sync::{mpsc, oneshot},
-    task::spawn_local,
 };
 
 use super::{
+    Report,
     protocol::{Command, Greeting, Hello, Message, Reason, Reply, Request, VERSION},
     wire,
 };
-use crate::journal::{Directory, EngineName, Record};
+use crate::{
+    journal::{Directory, EngineName},
+    spec::State,
+};
 
 /// Sends commands, from any thread.
 #[derive(Clone)]
@@ -80,7 +83,8 @@ impl Connection {
             line: Vec::new(),
             waiting: waiting.clone(),
         };
-        let hello = match changes.read().await? {
+        changes.read_line().await?;
+        let hello = match serde_json::from_slice(&std::mem::take(&mut changes.line))? {
             Message::Hello(hello) if hello.protocol <= VERSION => hello,
             Message::Hello(hello) => {
                 let message = format!("the engine is of a newer sortie, {}", hello.version);
@@ -93,7 +97,7 @@ impl Connection {
             _ => return Err(io::Error::other("the engine did not say hello")),
         };
         let (requests, queue) = mpsc::unbounded_channel();
-        spawn_local(wire::write_lines(queue, writer));
+        tokio::spawn(wire::write_lines(queue, writer));
         let client = Client { requests, waiting };
         Ok(Self {
             hello,
@@ -107,11 +111,25 @@ impl Client {
     /// Sends the command now, whether or not the reply is awaited. The caller bounds how many
     /// are under way.
     pub fn call(&self, command: Command) -> impl Future<Output = Reply> + Send + use<> {
+        self.call_awaiting(command, None)
+    }
+
+    /// As [`call`](Self::call), with [`Request::awaits`].
+    pub fn call_awaiting(
+        &self,
+        command: Command,
+        awaits: Option<State>,
+    ) -> impl Future<Output = Reply> + Send + use<> {
         let (sender, reply) = oneshot::channel();
         let mut waiting = lock(&self.waiting);
         let number = waiting.next;
         waiting.next += 1;
-        if !waiting.closed && self.requests.send(Request { number, command }).is_ok() {
+        let request = Request {
+            number,
+            command,
+            awaits,
+        };
+        if !waiting.closed && self.requests.send(request).is_ok() {
             waiting.replies.insert(number, sender);
         }
         let died = || Err(Reason::Disconnected.because("the engine ended before it answered"));
@@ -120,34 +138,46 @@ impl Client {
 }
 
 impl Changes {
-    async fn read(&mut self) -> io::Result<Message> {
+    async fn read_line(&mut self) -> io::Result<()> {
         self.socket.read_until(b'\n', &mut self.line).await?;
         if !self.line.ends_with(b"\n") {
             let kind = io::ErrorKind::UnexpectedEof;
             return Err(io::Error::new(kind, "the engine has ended"));
         }
-        let message = serde_json::from_slice(&self.line);
-        self.line.clear();
-        self.line.shrink_to(64 << 10);
-        Ok(message?)
+        Ok(())
+    }
+
+    /// Gives the change that the line tells of. A reply is handed to its caller instead.
+    fn take_in_line(&self) -> io::Result<Option<Report>> {
+        if let Some(report) = Report::from_line(&self.line) {
+            return report.map(Some);
+        }
+        match serde_json::from_slice(&self.line)? {
+            Message::Changed(record) => Ok(Some(Report::of(&record))),
+            Message::Reply { number, reply } => {
+                if let Some(sender) = lock(&self.waiting).replies.remove(&number) {
+                    let _ = sender.send(reply);
+                }
+                Ok(None)
+            }
+            Message::Hello(_) => Err(io::ErrorKind::InvalidData.into()),
+        }
     }
 
     /// The next change, or `None` when the engine has ended. Nothing is lost if it is cancelled.
-    pub async fn next(&mut self) -> Option<Box<Record>> {
-        loop {
-            match self.read().await {
-                Ok(Message::Changed(record)) => return Some(record),
-                Ok(Message::Reply { number, reply }) => {
-                    if let Some(sender) = lock(&self.waiting).replies.remove(&number) {
-                        let _ = sender.send(reply);
-                    }
-                }
-                Ok(Message::Hello(_)) | Err(_) => {
-                    self.close();
-                    return None;
-                }
+    pub async fn next(&mut self) -> Option<Report> {
+        while self.read_line().await.is_ok() {
+            let change = self.take_in_line();
+            self.line.clear();
+            self.line.shrink_to(64 << 10);
+            match change {
+                Ok(Some(report)) => return Some(report),
+                Ok(None) => {}
+                Err(_) => break,
             }
         }
+        self.close();
+        None
     }
 
     fn close(&self) {

@@ -12,12 +12,14 @@ mod format;
 mod input;
 mod journal;
 mod launch;
+mod outbox;
 mod pods;
 mod process;
 pub mod protocol;
 mod recovery;
 #[cfg(test)]
 mod released;
+mod report;
 pub mod run;
 mod settings;
 mod state;
@@ -30,9 +32,10 @@ mod watch;
 mod wire;
 
 pub use boot::start;
-pub use client::{Client, Connection, greet};
+pub use client::{Changes, Client, Connection, greet};
 
 pub use process::process_main;
+pub use report::{Outline, Report};
 pub use settings::Settings;
 pub use state::{Engine, Setup};
 pub use steps::forget;

@@ -3,11 +3,11 @@
 use std::{cell::RefCell, fs::File, io, os::fd::AsFd, process::ExitCode, rc::Rc, time::Duration};
 
 use futures_util::FutureExt;
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     net::{UnixListener, UnixStream},
-    sync::mpsc::{UnboundedSender, unbounded_channel},
+    sync::watch,
     task::{JoinHandle, spawn_local},
     time::timeout,
 };
@@ -16,6 +16,7 @@ use super::{
     Engine, Setup,
     boot::{Orders, into_async},
     exec,
+    outbox::Outbox,
     protocol::{Command, Greeting, Message, Reason, Request, SOCKET},
     wire,
 };
@@ -52,7 +53,9 @@ pub fn process_main() -> ExitCode {
 
 /// The connection in control.
 struct Control {
-    messages: UnboundedSender<Message>,
+    outbox: Rc<Outbox>,
+    /// Each reply that is still being worked on holds a receiver.
+    replies: watch::Sender<()>,
     reader: JoinHandle<()>,
     writer: JoinHandle<io::Result<()>>,
 }
@@ -86,13 +89,15 @@ async fn serve() -> io::Result<()> {
     engine.until_done().await;
     engine.clone().close().await;
     if let Some(Control {
-        messages,
+        outbox,
+        replies,
         reader,
         writer,
     }) = current.take()
     {
         reader.abort();
-        drop(messages);
+        let _ = timeout(PEER_TIMEOUT, replies.closed()).await;
+        outbox.close();
         let _ = timeout(PEER_TIMEOUT, writer).await;
     }
     let _ = timeout(PEER_TIMEOUT, files::idle()).await;
@@ -109,7 +114,7 @@ async fn open(orders: Orders, current: Current) -> Result<Engine, Failure> {
     let listeners = current.clone();
     let engine = Engine::open(setup, move |record| {
         if let Some(control) = &*listeners.borrow() {
-            let _ = control.messages.send(Message::Changed(record.into()));
+            control.outbox.report(&record);
         }
     });
     let engine = engine.await?;
@@ -147,45 +152,65 @@ async fn accept(listener: UnixListener, engine: Engine, current: Current) {
 
 fn take_control(engine: &Engine, current: &Current, socket: UnixStream) {
     let (reader, writer) = socket.into_split();
-    let (messages, queue) = unbounded_channel();
-    let _ = messages.send(Message::Hello(engine.hello()));
+    let outbox = Rc::new(Outbox::default());
+    outbox.send(&Message::Hello(engine.hello()));
+    let replies = watch::Sender::new(());
+    let written = outbox.clone();
     let control = Control {
-        reader: spawn_local(obey(engine.clone(), reader, messages.clone())),
-        writer: spawn_local(wire::write_lines(queue, writer)),
-        messages,
+        reader: spawn_local(obey(
+            engine.clone(),
+            reader,
+            outbox.clone(),
+            replies.subscribe(),
+        )),
+        writer: spawn_local(async move { written.write_to(writer).await }),
+        outbox,
+        replies,
     };
     if let Some(earlier) = current.replace(Some(control)) {
         earlier.reader.abort();
         earlier.writer.abort();
+        earlier.outbox.close();
     }
 }
 
 async fn obey(
     engine: Engine,
     socket: impl tokio::io::AsyncRead + Unpin,
-    to: UnboundedSender<Message>,
+    outbox: Rc<Outbox>,
+    unanswered: watch::Receiver<()>,
 ) {
     let mut lines = BufReader::with_capacity(64 << 10, socket).lines();
     while let Ok(Some(line)) = lines.next_line().await {
-        let (number, mut reply) = match serde_json::from_str::<Request>(&line) {
-            Ok(request) => (request.number, engine.call(request.command)),
-            Err(error) => match serde_json::from_str::<Request<serde::de::IgnoredAny>>(&line) {
-                Ok(request) => {
-                    let message = format!("an engine of an earlier release cannot do it: {error}");
-                    (
-                        request.number,
-                        async { Err(Reason::Invalid.because(message)) }.boxed_local(),
-                    )
-                }
-                Err(_) => break,
-            },
+        let request = match serde_json::from_str::<Request>(&line) {
+            Ok(request) => request,
+            Err(error) => {
+                let Ok(unknown) = serde_json::from_str::<Request<IgnoredAny>>(&line) else {
+                    break;
+                };
+                let message = format!("an engine of an earlier release cannot do it: {error}");
+                outbox.reply(unknown.number, Err(Reason::Invalid.because(message)), None);
+                continue;
+            }
         };
-        let to = to.clone();
-        let answer = move |reply| drop(to.send(Message::Reply { number, reply }));
-        match (&mut reply).now_or_never() {
-            Some(reply) => answer(reply),
-            None => drop(spawn_local(reply.map(answer))),
+        let launched = match (&request.command, request.awaits) {
+            (Command::Launch { id, .. } | Command::Create { id, .. }, Some(state)) => {
+                outbox.hold_back_until(id.clone(), state);
+                Some(id.clone())
+            }
+            _ => None,
+        };
+        let mut reply = engine.call(request.command);
+        if let Some(reply) = (&mut reply).now_or_never() {
+            outbox.reply(request.number, reply, launched.as_ref());
+            continue;
         }
+        let outbox = outbox.clone();
+        let unanswered = unanswered.clone();
+        spawn_local(async move {
+            outbox.reply(request.number, reply.await, launched.as_ref());
+            drop(unanswered);
+        });
     }
     if !engine.serves() {
         let grace = Some(Span(Duration::ZERO));

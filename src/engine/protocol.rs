@@ -11,10 +11,13 @@ use serde::{Deserialize, Serialize};
 use crate::{
     image::Listing,
     journal::{EngineName, Record},
-    spec::{Base64, ExecSpec, Id, Signal, Span, Spec, Stats, Update, blueprint::TerminalSize},
+    spec::{
+        Base64, ExecSpec, Id, Signal, Span, Spec, State, Stats, Update, blueprint::TerminalSize,
+    },
 };
 
-pub const VERSION: u32 = 1;
+/// Version 2 sends a change as a [`Report`](super::Report), and has [`Request::awaits`].
+pub const VERSION: u32 = 2;
 /// In a server engine's folder.
 pub const SOCKET: &str = "engine.sock";
 
@@ -34,6 +37,10 @@ pub enum Greeting {
 pub struct Request<C = Command> {
     pub number: u64,
     pub command: C,
+    /// For a launch whose client only waits for this state. The engine may then delay the reply
+    /// and the earlier changes by a moment, to send them together.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub awaits: Option<State>,
 }
 
 /// Commands take effect in the order in which they were sent; their replies come in any order.
@@ -121,7 +128,8 @@ pub enum Message {
     /// Always the first, and sent only when recovery is complete.
     Hello(Hello),
     /// Sent when a container is accepted, running, changed by a command, slow in a step, settled
-    /// and finished. `times` has the states that were passed in between.
+    /// and finished. `times` has the states that were passed in between. Since version 2 a
+    /// [`Report`](super::Report) is sent in its place.
     Changed(Box<Record>),
     Reply {
         number: u64,

@@ -122,7 +122,8 @@ impl Engine {
             scratch: home.path().join(SCRATCH),
             cgroups: &parent,
             subtree: format!("{}{}", directory.cgroup_prefix(), home.name()),
-            leases: Leases::open(&home.path()).map_err(Stage::Recovering.cannot("read the leases"))?,
+            leases: Leases::open(&home.path())
+                .map_err(Stage::Recovering.cannot("read the leases"))?,
         };
         let Settings {
             network,

@@ -8,10 +8,11 @@ use tokio::{io::AsyncWriteExt, net::unix::OwnedWriteHalf, sync::mpsc};
 use super::protocol::SOCKET;
 
 /// Bounds one write.
-const BATCH_BYTES: usize = 256 << 10;
+pub const BATCH_BYTES: usize = 256 << 10;
 
 pub fn push_line(buffer: &mut Vec<u8>, value: &impl Serialize) -> io::Result<()> {
-    serde_json::to_writer(&mut *buffer, value)?;
+    let start = buffer.len();
+    serde_json::to_writer(&mut *buffer, value).inspect_err(|_| buffer.truncate(start))?;
     buffer.push(b'\n');
     Ok(())
 }

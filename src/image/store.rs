@@ -26,7 +26,10 @@ use crate::files::{
     error::{Context, Result, failure, within},
     job::{COPIES, Job, PULLS, SharedJobs, locked},
 };
-use crate::{lease::{Lease, Leases, Subject}, spec::{Digest, Failure, Id}};
+use crate::{
+    lease::{Lease, Leases, Subject},
+    spec::{Digest, Failure, Id},
+};
 
 const MAX_REMEMBERED: usize = 256;
 /// A name can be removed or moved between being read and being held.

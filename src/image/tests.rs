@@ -1,11 +1,7 @@
 //! Names, ids, logins and holds. Pulls and imports are in the integration tests.
 
 use std::{
-    fs,
-    os::unix::fs::symlink,
-    sync::atomic::AtomicBool,
-    sync::atomic::Ordering::Relaxed,
-    thread,
+    fs, os::unix::fs::symlink, sync::atomic::AtomicBool, sync::atomic::Ordering::Relaxed, thread,
 };
 
 use serde_json::json;
@@ -157,7 +153,9 @@ impl Shelf {
     /// Removes what is unused, and says how many images are left.
     fn prune(&self) -> usize {
         self.1.prune().unwrap();
-        fs::read_dir(&self.folder("images/v1/records")).unwrap().count()
+        fs::read_dir(&self.folder("images/v1/records"))
+            .unwrap()
+            .count()
     }
 
     fn acquire(&self, image: &str) -> crate::files::error::Result<Digest> {

@@ -9,10 +9,23 @@ pub fn encode(value: &impl Serialize, buffer: &mut Vec<u8>) -> serde_json::Resul
     let start = buffer.len();
     buffer.extend_from_slice(&[b' '; PREFIX_BYTES]);
     serde_json::to_writer(&mut *buffer, value).inspect_err(|_| buffer.truncate(start))?;
-    let sum = crc32fast::hash(&buffer[start + PREFIX_BYTES..]);
-    buffer[start..start + 8].copy_from_slice(format!("{sum:08x}").as_bytes());
-    buffer.push(b'\n');
+    end_line(buffer, start);
     Ok(())
+}
+
+/// As [`encode`], for a value that is JSON already: `parts`, one after the other.
+pub fn encode_json(parts: &[&[u8]], buffer: &mut Vec<u8>) {
+    let start = buffer.len();
+    buffer.extend_from_slice(&[b' '; PREFIX_BYTES]);
+    parts.iter().for_each(|part| buffer.extend_from_slice(part));
+    end_line(buffer, start);
+}
+
+fn end_line(buffer: &mut Vec<u8>, start: usize) {
+    let sum = crc32fast::hash(&buffer[start + PREFIX_BYTES..]);
+    hex::encode_to_slice(sum.to_be_bytes(), &mut buffer[start..start + 8])
+        .expect("four bytes are eight digits");
+    buffer.push(b'\n');
 }
 
 #[derive(Debug, thiserror::Error)]

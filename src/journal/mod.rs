@@ -15,7 +15,7 @@ mod tests;
 
 pub use directory::Directory;
 pub use engine_directory::{Claim, EngineDirectory};
-pub use line::{decode, encode};
+pub use line::{decode, encode, encode_json};
 pub use log::{Journal, Replay};
 pub use name::{EngineName, Role};
 pub use record::Record;

@@ -87,7 +87,11 @@ impl Launcher {
         }
         let explain = |progress: &Progress| observer.blocked_on(&progress.to_string());
         let image = match &spec.image {
-            Some(name) => Some(self.images.acquire(name, &it.id, &self.leases, explain).await?),
+            Some(name) => Some(
+                self.images
+                    .acquire(name, &it.id, &self.leases, explain)
+                    .await?,
+            ),
             None => None,
         };
         it.inventory.borrow_mut().stop_signal = image.as_ref().and_then(|it| it.stop_signal);

@@ -7,16 +7,17 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use super::{
     ANSWER_DEADLINE, ApiError, Code, Front, Phase, RECOVERY_TIMEOUT,
     fleet::Engine,
-    index::{Known, View, Watch},
+    index::{Known, Watch},
+    view::View,
 };
 use crate::{
     engine::{
-        self,
+        self, Outline,
         protocol::{Answer, Command, Reason},
     },
     journal::{Directory, EngineDirectory, EngineName, Lookup, Role},
     ring::shortage,
-    spec::{Failure, Id, Signal, Stage, Status},
+    spec::{Failure, Id, Signal, Stage},
 };
 
 /// Between two looks at the directory, where nothing announces a change.
@@ -181,7 +182,7 @@ impl Front {
     pub(super) async fn follow(
         &self,
         found: &mut Found,
-        is_done: impl Fn(&Status) -> bool,
+        is_done: impl Fn(&Outline) -> bool,
     ) -> Result<(), ApiError> {
         loop {
             if let Place::Live(_, watch) = &mut found.place
@@ -189,7 +190,7 @@ impl Front {
             {
                 found.view = view.clone();
             }
-            if found.view.status().is_settled() || is_done(found.view.status()) {
+            if found.view.outline().is_settled || is_done(found.view.outline()) {
                 return Ok(());
             }
             match &mut found.place {
@@ -200,7 +201,7 @@ impl Front {
                     Err(_) => sleep(POLL).await,
                 },
             }
-            *found = self.find(&found.view.status().id).await?;
+            *found = self.find(&found.view.outline().id).await?;
         }
     }
 }

@@ -10,11 +10,12 @@ use super::{
     api::{containers, extract},
     find::{Found, Ordered},
     index::Known,
+    launch::Mode,
 };
 use crate::{
-    cgroup::Mode,
+    cgroup,
     engine::{
-        Settings,
+        Outline, Settings,
         protocol::{Answer, Command},
     },
     files::root,
@@ -39,8 +40,13 @@ impl Followed {
         self.found.view.status()
     }
 
+    /// Cheaper than the whole status.
+    pub fn outline(&self) -> &Outline {
+        self.found.view.outline()
+    }
+
     /// Until `is_done` holds, or it is settled.
-    pub async fn until(&mut self, is_done: impl Fn(&Status) -> bool) -> Result<()> {
+    pub async fn until(&mut self, is_done: impl Fn(&Outline) -> bool) -> Result<()> {
         self.front.follow(&mut self.found, is_done).await
     }
 }
@@ -54,7 +60,7 @@ impl Handle {
         &self.0.setup.settings
     }
 
-    pub fn cgroup_mode(&self) -> Mode {
+    pub fn cgroup_mode(&self) -> cgroup::Mode {
         self.0.setup.cgroups.mode()
     }
 
@@ -83,8 +89,13 @@ impl Handle {
         }
     }
 
+    /// For a caller that goes on to wait until the container runs.
     pub async fn launch(&self, spec: Spec) -> Result<Followed> {
-        Ok(self.followed(self.0.launch(spec).await?.found))
+        let launched = self
+            .0
+            .launch(spec, Mode::start(Some(State::Running)))
+            .await?;
+        Ok(self.followed(launched.found))
     }
 
     pub async fn find(&self, id: &Id) -> Result<Option<Followed>> {

@@ -6,10 +6,11 @@ use std::{collections::HashMap, io, sync::Arc};
 use super::{
     Front,
     events::{Kind, Logged, Past},
-    index::{View, to_json},
     retention::Key,
+    view::{View, to_json},
 };
 use crate::{
+    engine::Outline,
     journal::{Directory, Lookup},
     spec::{Id, State, cause},
 };
@@ -34,25 +35,25 @@ pub async fn reconcile(front: &Front) {
     let mut index = front.index.lock();
     let touched = index.touched.take().unwrap_or_default();
     for view in survey.unlogged {
-        let status = view.status();
-        let queued = status.times.get(&State::Queued).copied();
-        if !touched.contains(&status.id) && !index.awaits(&status.id, queued) {
+        let outline = view.outline();
+        let queued = outline.times.get(&State::Queued).copied();
+        if !touched.contains(&outline.id) && !index.awaits(&outline.id, queued) {
             front.events.append(Kind::Finished, &view);
         }
     }
     for view in index
         .views()
-        .filter(|it| !touched.contains(&it.status().id))
+        .filter(|it| !touched.contains(&it.outline().id))
     {
-        let before = match survey.logged.get(&view.status().id) {
-            Some(logged) if logged.has_status(&view.redacted_json()) => continue,
+        let before = match survey.logged.get(&view.outline().id) {
+            Some(logged) if logged.has_status(view.redacted_json()) => continue,
             Some(logged) if logged.kind == Kind::Created => Some(State::Queued),
             Some(logged) if matches!(logged.kind, Kind::Started | Kind::Changed) => {
                 Some(State::Running)
             }
             _ => None,
         };
-        (front.events).append(Kind::of(before, view.status().state), &view);
+        (front.events).append(Kind::of(before, view.outline().state), &view);
     }
     front.events.trim();
     let untouched = |key: &Key| !touched.contains(&key.id);
@@ -74,7 +75,7 @@ fn survey(directory: &Directory, past: &Past) -> io::Result<Survey> {
             _ => continue,
         };
         let status = &record.status;
-        survey.retained.extend(Key::of(status));
+        survey.retained.extend(Key::of(&Outline::of(&record)));
         let is_logged = match survey.logged.remove(&id) {
             Some(last) => {
                 last.kind == Kind::Finished && last.has_status(&to_json(&status.redacted()))
@@ -85,7 +86,7 @@ fn survey(directory: &Directory, past: &Past) -> io::Result<Survey> {
             survey.unlogged.push(View::new(*record));
         }
     }
-    let finished = |view: &Arc<View>| view.status().times.get(&State::Finished).copied();
+    let finished = |view: &Arc<View>| view.outline().times.get(&State::Finished).copied();
     survey.unlogged.sort_by_key(finished);
     Ok(survey)
 }

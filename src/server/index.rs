@@ -1,74 +1,23 @@
 //! The live containers by id: the latest status of each, and those who wait for the next.
 
 use std::{
-    borrow::Cow,
     collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use serde_json::value::{RawValue, to_raw_value};
 use tokio::sync::watch;
 
-use super::fleet::{Engine, Tenancy};
-use crate::{
-    journal::Record,
-    spec::{BlockedOn, Id, State, Status, Timestamp},
+use super::{
+    fleet::{Engine, Tenancy},
+    view::View,
 };
+use crate::spec::{Id, State, Timestamp};
 
 /// A result is answered from memory for this long, since its client usually asks at once. After
 /// that the directory is asked, which other processes may change.
 const RECENT: Duration = Duration::from_secs(1);
 const RECENT_BYTES: usize = 256 << 10;
-
-/// A record with its status in JSON, which is written once for the event and every answer.
-pub struct View {
-    pub record: Record,
-    pub json: Box<RawValue>,
-}
-
-/// A status as JSON.
-pub fn to_json(status: &Status) -> Box<RawValue> {
-    // Only a path that is not UTF-8 could fail, and every status was read from JSON.
-    to_raw_value(status).expect("a status is valid JSON")
-}
-
-impl View {
-    pub fn new(record: Record) -> Arc<Self> {
-        let json = to_json(&record.status);
-        Arc::new(Self { record, json })
-    }
-
-    pub fn status(&self) -> &Status {
-        &self.record.status
-    }
-
-    /// As an event has it.
-    pub fn redacted_json(&self) -> Cow<'_, RawValue> {
-        match self.status().redacted() {
-            Cow::Borrowed(_) => Cow::Borrowed(&self.json),
-            Cow::Owned(status) => Cow::Owned(to_json(&status)),
-        }
-    }
-
-    /// With the time that it has been blocked brought up to date.
-    pub fn status_now(&self) -> Cow<'_, Status> {
-        let mut status = Cow::Borrowed(self.status());
-        if let Some(blocked) = &self.status().blocked_on {
-            let seconds = Timestamp::now().since(blocked.since).as_secs_f64();
-            let blocked = blocked.clone();
-            status.to_mut().blocked_on = Some(BlockedOn { seconds, ..blocked });
-        }
-        status
-    }
-
-    pub fn json_now(&self) -> Cow<'_, RawValue> {
-        match self.status_now() {
-            Cow::Borrowed(_) => Cow::Borrowed(&self.json),
-            Cow::Owned(status) => Cow::Owned(to_json(&status)),
-        }
-    }
-}
 
 /// Empty while the id is only held. It closes after the last status, or when a hold ends with none.
 pub type Watch = watch::Receiver<Option<Arc<View>>>;
@@ -183,14 +132,14 @@ impl Index {
 
     /// Takes a container's latest status, wakes its watchers, and returns the one before.
     pub fn update(&mut self, engine: &Arc<Engine>, view: &Arc<View>) -> Option<Arc<View>> {
-        let id = &view.status().id;
+        let id = &view.outline().id;
         self.touch(id);
         let entry = (self.live.entry(id.clone())).or_insert_with(|| Entry::new(Some(engine)));
         if !entry.is_in(engine) {
             entry.tenancy = Some(Tenancy::new(engine));
         }
         let before = entry.view.send_replace(Some(view.clone()));
-        if view.status().state == State::Finished {
+        if view.outline().state == State::Finished {
             self.live.remove(id);
             self.remember(view);
         }
@@ -203,7 +152,7 @@ impl Index {
             self.recent[0].clear();
             self.recent_bytes = 0;
         }
-        self.recent_bytes += view.json.get().len();
-        self.recent[0].insert(view.status().id.clone(), (Instant::now(), view.clone()));
+        self.recent_bytes += view.line().len();
+        self.recent[0].insert(view.outline().id.clone(), (Instant::now(), view.clone()));
     }
 }

@@ -12,7 +12,8 @@ use super::{
     admission::Permit,
     find::{Found, Place},
     fleet::Engine,
-    index::{View, Watch},
+    index::Watch,
+    view::View,
 };
 use crate::{
     engine::{
@@ -41,16 +42,29 @@ enum Sent {
     Again,
 }
 
-impl Front {
-    pub(super) async fn launch(self: &Arc<Self>, spec: Spec) -> Result<Launched, ApiError> {
-        self.create(spec, true).await
-    }
+/// How far a launch goes, and what its client waits for.
+#[derive(Clone, Copy)]
+pub struct Mode {
+    /// Otherwise the container stops in the state `created`.
+    pub starts: bool,
+    /// The client is not answered before this state, so earlier news need not hurry.
+    pub awaits: Option<State>,
+}
 
-    /// Unless it `starts`, the container stops in the state `created`.
-    pub(super) async fn create(
+impl Mode {
+    pub fn start(awaits: Option<State>) -> Self {
+        Self {
+            starts: true,
+            awaits,
+        }
+    }
+}
+
+impl Front {
+    pub(super) async fn launch(
         self: &Arc<Self>,
         mut spec: Spec,
-        starts: bool,
+        mode: Mode,
     ) -> Result<Launched, ApiError> {
         spec.validate()?;
         let id = spec.id.get_or_insert_with(Id::generate).clone();
@@ -61,7 +75,7 @@ impl Front {
             let is_known = self.index.lock().contains(&id);
             let sent = match is_known {
                 true => Ok(Sent::Again),
-                false => self.send(&id, &spec, starts).await,
+                false => self.send(&id, &spec, mode).await,
             };
             let refusal = match sent {
                 Ok(Sent::Recorded(found)) => {
@@ -88,7 +102,7 @@ impl Front {
         self: &Arc<Self>,
         id: &Id,
         spec: &Arc<Spec>,
-        starts: bool,
+        mode: Mode,
     ) -> Result<Sent, ApiError> {
         self.fleet.check_open()?;
         self.check_blobs(spec.blobs())?;
@@ -110,7 +124,7 @@ impl Front {
             _slot: slot,
         };
         // A task of its own, because the client may go away and the engine still has the launch.
-        tokio::spawn(flight.begin(&client, spec, starts, answer));
+        tokio::spawn(flight.begin(&client, spec, mode, answer));
         let answered = timeout(ANSWER_DEADLINE, answered).await;
         let reply = answered.map_err(|_| engine.silent())?;
         let refusal = reply.ok().and_then(Result::err);
@@ -186,18 +200,19 @@ impl Flight {
         mut self,
         client: &Client,
         spec: &Arc<Spec>,
-        starts: bool,
+        mode: Mode,
         answer: oneshot::Sender<Reply>,
     ) -> impl Future<Output = ()> + use<> {
         let hold = if may_hang(spec) { SHORT_HOLD } else { HOLD };
         self.engine.starting.fetch_add(1, Relaxed);
         self.front.fleet.container_sent(&self.engine);
         let (id, spec) = (self.id.clone(), spec.clone());
-        let reply = client.call(if starts {
+        let command = if mode.starts {
             Command::Launch { id, spec }
         } else {
             Command::Create { id, spec }
-        });
+        };
+        let reply = client.call_awaiting(command, mode.awaits);
         async move {
             let reply = reply.await;
             let refused = reply.as_ref().err().map(|refusal| refusal.reason);
@@ -220,16 +235,16 @@ fn may_hang(spec: &Spec) -> bool {
 }
 
 fn is_off_the_engine(view: &Option<Arc<View>>) -> bool {
-    let status = view.as_ref().map(|view| view.status());
-    status.is_some_and(|status| status.state >= State::Created || status.blocked_on.is_some())
+    let outline = view.as_ref().map(|view| view.outline());
+    outline.is_some_and(|outline| outline.state >= State::Created || outline.is_blocked)
 }
 
 fn check_same(known: &View, spec: &Spec) -> Result<(), ApiError> {
-    match known.record.first_spec().first_difference(spec) {
+    match known.record().first_spec().first_difference(spec) {
         None => Ok(()),
         Some(name) => Err(Code::SpecConflict.because(format!(
             "{} exists with another spec (`{name}` differs); remove it or choose another id",
-            known.status().id
+            known.outline().id
         ))),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io, sync::Arc};
 
-use super::{ApiError, Code, Front, Phase, events::Cursor, index::View};
+use super::{ApiError, Code, Front, Phase, events::Cursor, view::View};
 use crate::{
     engine,
     journal::{Directory, Lookup, Role},
@@ -35,6 +35,11 @@ impl Filter {
         };
         self.takes(status.state) && self.labels.iter().all(has)
     }
+
+    /// Reads the whole status only for its labels.
+    fn matches_view(&self, view: &View) -> bool {
+        self.takes(view.outline().state) && (self.labels.is_empty() || self.matches(view.status()))
+    }
 }
 
 impl Front {
@@ -64,20 +69,23 @@ fn page(
         live.extend(records.into_iter().map(View::new));
     }
     let is_on_page = |id: &Id| Some(id) > filter.after.as_ref();
-    let by_id = |view: Arc<View>| (view.status().id.clone(), view);
+    let by_id = |view: Arc<View>| (view.outline().id.clone(), view);
     let live: BTreeMap<_, _> = live.into_iter().map(by_id).collect();
     let stored = match filter.takes(State::Finished) {
         true => Some(directory.scan_where(|id| is_on_page(id) && !live.contains_key(id))?),
         false => None,
     };
-    let finished = stored.into_iter().flatten().filter_map(|(id, found)| match found {
-        Ok(Lookup::Finished(record)) if filter.matches(&record.status) => {
-            Some((id, Ok(View::new(*record))))
-        }
-        found => found.err().map(|error| (id, Err(error))),
-    });
+    let finished = stored
+        .into_iter()
+        .flatten()
+        .filter_map(|(id, found)| match found {
+            Ok(Lookup::Finished(record)) if filter.matches(&record.status) => {
+                Some((id, Ok(View::new(*record))))
+            }
+            found => found.err().map(|error| (id, Err(error))),
+        });
     let live = live.into_iter();
-    let live = live.filter(|(id, view)| is_on_page(id) && filter.matches(view.status()));
+    let live = live.filter(|(id, view)| is_on_page(id) && filter.matches_view(view));
     let mut views = merge_by_id(live.map(|(id, view)| (id, Ok(view))), finished).peekable();
     let (mut json, mut next) = (br#"{"containers":["#.to_vec(), "null".to_owned());
     for count in 1.. {
@@ -87,9 +95,9 @@ fn page(
         if count > 1 {
             json.push(b',');
         }
-        json.extend_from_slice(view.json_now().get().as_bytes());
+        json.extend_from_slice(view.line_now().trim_ascii_end());
         if (count >= filter.limit || json.len() > PAGE_BYTES) && views.peek().is_some() {
-            next = format!("\"{}\"", view.status().id);
+            next = format!("\"{}\"", view.outline().id);
             break;
         }
     }

@@ -14,7 +14,10 @@ use prometheus_client::{
 };
 
 use super::{Code, Front};
-use crate::spec::{Outcome, State, Status, Timestamp};
+use crate::{
+    engine::Outline,
+    spec::{Outcome, State, Timestamp},
+};
 
 /// The states that a container passes through, each of which is a stage with a length.
 pub const LIVE_STATES: [State; 7] = [
@@ -76,9 +79,9 @@ impl Metrics {
     }
 
     /// Counts what a container did since it was last seen, in state `before`.
-    pub fn observe(&self, before: Option<State>, status: &Status) {
-        let outcome = status.outcome.filter(|_| status.state == State::Finished);
-        self.count(before, &status.times, outcome);
+    pub fn observe(&self, before: Option<State>, outline: &Outline) {
+        let outcome = outline.outcome.filter(|_| outline.state == State::Finished);
+        self.count(before, &outline.times, outcome);
     }
 
     /// Counts the whole life of a container of a run.
@@ -123,13 +126,13 @@ impl Metrics {
     /// In the OpenMetrics text format.
     pub fn render(&self, front: &Front) -> String {
         let views: Vec<_> = front.index.lock().views().collect();
-        let statuses = || views.iter().map(|view| view.status());
+        let outlines = || views.iter().map(|view| view.outline());
         for state in LIVE_STATES {
-            let count = statuses().filter(|status| status.state == state).count();
+            let count = outlines().filter(|outline| outline.state == state).count();
             let label = [("state", state.to_string())];
             self.containers.get_or_create(&label).set(count as i64);
         }
-        let blocked = statuses().filter(|status| status.blocked_on.is_some());
+        let blocked = outlines().filter(|outline| outline.is_blocked);
         self.blocked.set(blocked.count() as i64);
         self.queued.set(front.admission.queued() as i64);
         self.retained.set(front.retention.count() as i64);

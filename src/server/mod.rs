@@ -2,6 +2,9 @@
 //!
 //! It owns nothing that it cannot rebuild from the engines and the directory, so it may be killed
 //! at any moment. All of it runs on one thread; what touches many files runs beside it.
+//!
+//! The tasks that a launch wakes come from `tokio::spawn`. Waking one from `spawn_local` costs a
+//! write to an eventfd and one more `epoll_wait`.
 
 mod admission;
 mod api;
@@ -26,6 +29,7 @@ mod socket;
 mod supervise;
 mod systemd;
 mod transfer;
+mod view;
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -40,11 +44,12 @@ use self::{
     admission::Admission,
     events::{Events, Kind},
     fleet::{Engine, Fleet},
-    index::{Index, View},
+    index::Index,
     metrics::Metrics,
     reaper::Reaper,
     retention::Retention,
     socket::Socket,
+    view::View,
 };
 pub use self::{
     api::reply,
@@ -59,7 +64,7 @@ pub use self::{
 use crate::{
     engine::Setup,
     files::Blobs,
-    journal::{Directory, Record},
+    journal::Directory,
     ring::shortage,
     spawn,
     spec::{Failure, Stage, State},
@@ -109,21 +114,20 @@ impl Front {
     }
 
     /// Makes a change that an engine reported known to everybody.
-    fn publish(&self, engine: &Arc<Engine>, record: Record) {
-        let view = View::new(record);
+    fn publish(&self, engine: &Arc<Engine>, view: Arc<View>) {
         let before = self.index.lock().update(engine, &view);
-        let status = view.status();
+        let outline = view.outline();
         if before
             .as_ref()
-            .is_some_and(|it| it.json.get() == view.json.get())
+            .is_some_and(|before| before.line() == view.line())
         {
             return;
         }
-        let before = before.map(|view| view.status().state);
-        self.events.append(Kind::of(before, status.state), &view);
-        self.metrics.observe(before, status);
-        if status.state == State::Finished {
-            self.retention.add(status);
+        let before = before.map(|view| view.outline().state);
+        self.events.append(Kind::of(before, outline.state), &view);
+        self.metrics.observe(before, outline);
+        if outline.state == State::Finished {
+            self.retention.add(outline);
             self.reaper.container_finished();
             self.fleet.container_finished(engine);
         }
@@ -202,7 +206,7 @@ pub async fn serve(
     front.blobs.remove_temporary();
     spawn_local(recover(front.clone()));
     spawn_local(retention::run(front.clone()));
-    spawn_local({
+    tokio::spawn({
         let front = front.clone();
         async move { front.events.keep_flushed().await }
     });

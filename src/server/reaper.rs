@@ -101,7 +101,10 @@ async fn reap(front: &Front) {
     }
     let live: HashSet<i32> = {
         let index = front.index.lock();
-        index.views().filter_map(|view| view.status().pid).collect()
+        index
+            .views()
+            .filter_map(|view| view.outline().pid)
+            .collect()
     };
     for pid in children.into_iter().filter(|pid| !live.contains(pid)) {
         if let Some(pid) = Pid::from_raw(pid) {

@@ -16,17 +16,13 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{
-    ApiError, Code, Config, Front, Phase, Shared,
-    events::Kind,
-    index::{View, Watch},
-};
+use super::{ApiError, Code, Config, Front, Phase, Shared, events::Kind, index::Watch, view::View};
 use crate::{
-    engine,
+    engine::{self, Outline},
     journal::{Directory, Lookup},
     ring::shortage::is_shortage,
     rootfs,
-    spec::{Failure, Id, Stage, State, Status, Timestamp},
+    spec::{Failure, Id, Stage, State, Timestamp},
 };
 
 /// How many are measured or removed in one go.
@@ -50,10 +46,10 @@ pub struct Key {
 
 impl Key {
     /// None if retention does not apply.
-    pub fn of(status: &Status) -> Option<Self> {
-        let finished = *status.times.get(&State::Finished)?;
-        let id = status.id.clone();
-        (!status.spec.keep).then_some(Self { finished, id })
+    pub fn of(outline: &Outline) -> Option<Self> {
+        let finished = *outline.times.get(&State::Finished)?;
+        let id = outline.id.clone();
+        (!outline.is_kept).then_some(Self { finished, id })
     }
 }
 
@@ -98,8 +94,8 @@ impl Retention {
         self.results.lock().sizes.len()
     }
 
-    pub fn add(&self, status: &Status) {
-        self.add_all(Key::of(status));
+    pub fn add(&self, outline: &Outline) {
+        self.add_all(Key::of(outline));
     }
 
     pub fn add_all(&self, keys: impl IntoIterator<Item = Key>) {
@@ -258,7 +254,7 @@ fn forget(
         }
         Lookup::Live(_) | Lookup::Damaged(_) => None,
     };
-    if only.is_some() && only != view.as_ref().and_then(|it| Key::of(it.status())).as_ref() {
+    if only.is_some() && only != view.as_ref().and_then(|it| Key::of(it.outline())).as_ref() {
         return Ok(None);
     }
     engine::forget(directory, id).map(|()| view)
@@ -297,7 +293,7 @@ impl Front {
         self.index.lock().release(id, hold);
         if let Some(view) = removed.inspect_err(|_| self.retention.littered.notify_one())? {
             self.index.lock().touch(id);
-            if let Some(key) = Key::of(view.status()) {
+            if let Some(key) = Key::of(view.outline()) {
                 self.retention.results.lock().remove(&key);
             }
             self.events.append(Kind::Removed, &view);

@@ -25,7 +25,6 @@ use hyper_util::{
 use tokio::{
     net::{UnixListener, UnixSocket, UnixStream},
     sync::{Semaphore, watch},
-    task::spawn_local,
     time::{sleep, timeout},
 };
 
@@ -93,7 +92,7 @@ impl Socket {
                 Ok((stream, _)) => {
                     let closing = self.closing.subscribe();
                     let talk = converse(front.clone(), router.clone(), stream, closing);
-                    spawn_local(async move { (talk.await, place).0 });
+                    tokio::spawn(async move { (talk.await, place).0 });
                 }
                 Err(error) => {
                     tracing::warn!("cannot accept a connection: {error}");

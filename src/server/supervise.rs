@@ -16,11 +16,11 @@ use tokio::{
 use super::{
     Front,
     fleet::{Engine, GIVE_UP_AFTER, Process, Resize},
-    index::View,
+    view::View,
 };
 use crate::{
     engine::{
-        self, Connection, Setup,
+        self, Changes, Connection, Setup,
         protocol::{Hello, this_binary},
     },
     journal::{EngineDirectory, EngineName, Lookup, Record, Role},
@@ -143,7 +143,7 @@ async fn keep_running(front: Arc<Front>, engine: Arc<Engine>) {
 
 fn is_settled(front: &Front, engine: &Arc<Engine>) -> bool {
     let containers = front.index.lock().of_engine(engine);
-    (containers.iter()).all(|(_, view)| view.as_ref().is_some_and(|it| it.status().is_settled()))
+    (containers.iter()).all(|(_, view)| view.as_ref().is_some_and(|it| it.outline().is_settled))
 }
 
 /// Reaches the engine's process, or starts one. `None` if its directory is gone.
@@ -210,11 +210,11 @@ fn is_outdated(front: &Front, hello: &Hello) -> bool {
 }
 
 /// Takes in what an engine holds, and then its changes until it ends.
-async fn follow(front: &Front, engine: &Arc<Engine>, connection: Connection) {
+async fn follow(front: &Arc<Front>, engine: &Arc<Engine>, connection: Connection) {
     let Connection {
         hello,
         client,
-        mut changes,
+        changes,
     } = connection;
     let retire = hello.retiring || is_outdated(front, &hello) || engine.link.lock().retiring;
     for warning in &hello.warnings {
@@ -226,7 +226,7 @@ async fn follow(front: &Front, engine: &Arc<Engine>, connection: Connection) {
         match is_first {
             // The reconciliation tells which of these the event log lacks.
             true => drop(front.index.lock().update(engine, &View::new(record))),
-            false => front.publish(engine, record),
+            false => front.publish(engine, View::new(record)),
         }
     }
     if let Some(shutdown) = front.fleet.shutdown() {
@@ -246,11 +246,16 @@ async fn follow(front: &Front, engine: &Arc<Engine>, connection: Connection) {
         engine.retire();
     }
     front.reaper.wake();
-    while let Some(record) = changes.next().await {
-        front.publish(engine, *record);
+    let publishing = tokio::spawn(publish_all(front.clone(), engine.clone(), changes));
+    publishing.await.expect("publishing does not panic");
+}
+
+async fn publish_all(front: Arc<Front>, engine: Arc<Engine>, mut changes: Changes) {
+    while let Some(report) = changes.next().await {
+        front.publish(&engine, View::of_report(report));
         tokio::task::consume_budget().await;
     }
-    front.fleet.change(engine, |link| link.client = None);
+    front.fleet.change(&engine, |link| link.client = None);
 }
 
 /// What the index has in `engine` and is not among `live` has finished, or was never recorded.
@@ -268,7 +273,7 @@ async fn settle_missing(front: &Front, engine: &Arc<Engine>, live: &[Record]) {
         if let Some(Lookup::Finished(record)) = found.next() {
             let queued = record.status.times.get(&State::Queued).copied();
             if front.index.lock().awaits(&id, queued) {
-                front.publish(engine, *record);
+                front.publish(engine, View::new(*record));
             }
         }
         front.index.lock().disown(&id, engine);

@@ -42,7 +42,8 @@ pub struct Status {
     /// Kernel objects that an earlier container had used.
     #[serde(default)]
     pub recycled: Vec<Recycled>,
-    /// The files that were collected `as` something, by their paths.
+    /// The files that were collected `as` something, by their paths. It stays the last field, which
+    /// the answer to a run writes by itself.
     #[serde(default)]
     pub collected: BTreeMap<String, Content>,
 }

@@ -34,6 +34,10 @@ impl Timestamp {
 
 /// humantime reads only UTC, so the offset is applied here.
 fn parse(text: &str) -> Option<SystemTime> {
+    // Sortie's own times need no copy.
+    if let Ok(time) = humantime::parse_rfc3339(text) {
+        return Some(time);
+    }
     let text = text.trim().to_ascii_uppercase().replacen(' ', "T", 1);
     if text.ends_with('Z') {
         return humantime::parse_rfc3339(&text).ok();

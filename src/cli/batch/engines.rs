@@ -13,7 +13,7 @@ use crate::{
         protocol::{Command, Reason, Refusal},
     },
     journal::{EngineName, Role},
-    spec::{Id, Spec, Status},
+    spec::{Id, Spec, State, Status},
 };
 
 pub enum Event {
@@ -79,9 +79,9 @@ impl Engines {
         });
         let events = self.events.clone();
         spawn_local(async move {
-            while let Some(record) = changes.next().await {
-                if record.status.is_settled() {
-                    let _ = events.send(Event::Settled(record.status.into()));
+            while let Some(report) = changes.next().await {
+                if report.outline.is_settled {
+                    let _ = events.send(Event::Settled(report.to_record().status.into()));
                 }
             }
             let _ = child.wait().await;
@@ -93,10 +93,11 @@ impl Engines {
     pub fn launch(&mut self, key: usize, id: Id, spec: Arc<Spec>) {
         let member = &mut self.members[key];
         member.live += 1;
-        let reply = member.client.call(Command::Launch {
+        let launch = Command::Launch {
             id: id.clone(),
             spec,
-        });
+        };
+        let reply = member.client.call_awaiting(launch, Some(State::Finished));
         let events = self.events.clone();
         spawn_local(async move {
             // What became of a launch whose engine died is found out after `Ended`.

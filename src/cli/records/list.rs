@@ -167,7 +167,10 @@ fn stored(directory: Directory) -> Result<impl Iterator<Item = Status>> {
             Ok(Lookup::Live(_)) => return live.remove(&id),
             Ok(Lookup::Absent) => return None,
             Ok(Lookup::Damaged(reason)) => warn(format_args!("{id}: {reason}")),
-            Err(error) => warn(format_args!("cannot read the record of {id}: {}", cause(&error))),
+            Err(error) => warn(format_args!(
+                "cannot read the record of {id}: {}",
+                cause(&error)
+            )),
         }
         None
     }))

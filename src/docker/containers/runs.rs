@@ -19,6 +19,7 @@ use crate::{
         records::{Definition, MountPoint, Phase, Restart},
         registry::{Container, Held, SHORT_ID},
     },
+    engine::Outline,
     server::{ApiError, Code, Followed},
     spec::{
         Endpoint, Exit, Mount, MountFrom, Network, Outcome, Spec, Stage, State, Status, Timestamp,
@@ -113,10 +114,6 @@ impl Definition {
     }
 }
 
-fn has_run(status: &Status) -> bool {
-    status.times.contains_key(&State::Running)
-}
-
 /// The exit code and the error of a run that never ran.
 fn start_failure(status: &Status) -> (i32, Error) {
     let Some(failure) = &status.error else {
@@ -183,7 +180,7 @@ impl Docker {
             Ok(followed) => followed,
             Err(error) => self.find_run(it).await.ok_or(error)?,
         };
-        follow(&mut followed, has_run).await;
+        follow(&mut followed, Outline::has_run).await;
         Ok(followed)
     }
 
@@ -213,7 +210,7 @@ impl Docker {
     }
 }
 
-async fn follow(run: &mut Followed, is_done: impl Fn(&Status) -> bool + Copy) {
+async fn follow(run: &mut Followed, is_done: impl Fn(&Outline) -> bool + Copy) {
     while let Err(ApiError {
         code: Code::Recovering,
         ..
@@ -226,7 +223,7 @@ async fn follow(run: &mut Followed, is_done: impl Fn(&Status) -> bool + Copy) {
 /// The caller has the container's turn, and it is not running.
 pub async fn start(docker: &App, it: &Held) -> Result<()> {
     let (code, error) = match docker.launch(it).await {
-        Ok(run) if has_run(run.status()) => {
+        Ok(run) if run.outline().has_run() => {
             began(docker, it, run);
             return Ok(());
         }
@@ -241,7 +238,7 @@ pub async fn start(docker: &App, it: &Held) -> Result<()> {
 }
 
 fn began(docker: &App, it: &Held, run: Followed) {
-    let started = run.status().times.get(&State::Running).copied();
+    let started = run.outline().times.get(&State::Running).copied();
     docker.note(it, |state| {
         let progress = &mut state.progress;
         (progress.phase, progress.is_starting, progress.started) = (Phase::Running, false, started);
@@ -253,10 +250,10 @@ fn began(docker: &App, it: &Held, run: Followed) {
 }
 
 fn attend(docker: &App, it: &Held, mut run: Followed) {
-    if run.status().is_settled() {
+    if run.outline().is_settled {
         return ended(docker, it, Some(run.status()));
     }
-    let checks = health::watch(docker.clone(), it.clone(), run.status().id.clone());
+    let checks = health::watch(docker.clone(), it.clone(), run.outline().id.clone());
     let (docker, it) = (docker.clone(), it.clone());
     tokio::spawn(async move {
         tokio::select! {
@@ -361,8 +358,8 @@ async fn resume(docker: App, it: Held) -> Result<()> {
             tokio::spawn(go_on(docker.clone(), it.clone()));
             return Ok(());
         };
-        follow(&mut run, has_run).await;
-        match has_run(run.status()) {
+        follow(&mut run, Outline::has_run).await;
+        match run.outline().has_run() {
             true => began(&docker, &it, run),
             false => {
                 let (code, error) = start_failure(run.status());

@@ -2,15 +2,20 @@
 
 use std::{fs, path::Path};
 
+use tokio::{io::AsyncWriteExt, net::UnixStream};
+
 use super::{
+    Connection,
     format::Entry,
     journal::Recovered,
-    protocol::{Greeting, Message, Request},
+    protocol::{Command, Greeting, Message, Request},
+    run::Notice,
 };
 use crate::{
     journal::{Directory, Lookup, Replay},
     lifecycle::Step,
-    spec::{Id, Size},
+    ring,
+    spec::{Id, Size, State},
 };
 
 const V1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/engine/released/v1");
@@ -76,13 +81,14 @@ fn entries_and_messages_are_written_as_version_1_wrote_them() {
         .lines()
         .skip(1)
         .for_each(|line| assert_keeps_its_form::<Entry>(&line[9..]));
-    for line in fs::read_to_string(format!("{V1}/protocol"))
-        .unwrap()
-        .lines()
-    {
+    // The second release added to the protocol, and kept its version.
+    let files = ["protocol", "protocol-additions"];
+    let samples = files.map(|name| fs::read_to_string(format!("{V1}/{name}")).unwrap());
+    for line in samples.concat().lines() {
         match line.split_once(' ').unwrap() {
             ("greeting", json) => assert_keeps_its_form::<Greeting>(json),
             ("request", json) => assert_keeps_its_form::<Request>(json),
+            ("notice", json) => assert_keeps_its_form::<Notice>(json),
             (_, json) => assert_keeps_its_form::<Message>(json),
         }
     }
@@ -101,4 +107,34 @@ fn a_version_1_result_opens() {
     assert_eq!(record.status.exit_code, Some(3));
     assert_eq!(record.status.spec.labels["k"], "v");
     assert!(record.served);
+}
+
+#[test]
+fn a_front_follows_an_engine_of_version_1() {
+    let sample = |file: &str, start: &str| {
+        let lines = fs::read_to_string(format!("{V1}/{file}")).unwrap();
+        let mut messages = lines
+            .lines()
+            .filter_map(|line| line.strip_prefix("message "));
+        format!(
+            "{}\n",
+            messages.find(|json| json.starts_with(start)).unwrap()
+        )
+    };
+    let said = [
+        sample("protocol", r#"{"hello""#),
+        sample("protocol", r#"{"reply""#),
+        sample("protocol-additions", r#"{"changed""#),
+    ];
+    let conversation = async {
+        let (front, mut engine) = UnixStream::pair().unwrap();
+        engine.write_all(said.concat().as_bytes()).await.unwrap();
+        let mut connection = Connection::over(front).await.unwrap();
+        let reply = connection.client.call(Command::Retire);
+        let report = connection.changes.next().await.unwrap();
+        assert!(reply.await.is_ok());
+        assert_eq!(report.outline.state, State::Finished);
+        assert_eq!(report.to_record().status.exit_code, Some(3));
+    };
+    ring::block_on(conversation).unwrap();
 }

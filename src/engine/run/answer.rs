@@ -4,7 +4,6 @@ use std::{cell::RefCell, io, ops::Range, sync::Arc, time::Duration};
 
 use base64::{Engine as _, engine::general_purpose::STANDARD};
 use serde::Serialize;
-use serde_json::Value;
 use tokio::{io::AsyncWriteExt, net::unix::WriteHalf, task::yield_now, time::timeout};
 
 use super::{Member, Notice, Summary};
@@ -17,6 +16,8 @@ use crate::{
 /// What is encoded at once. It is a multiple of three, so base64 needs no padding in between.
 const CHUNK_BYTES: u64 = 3 << 13;
 const PART_BYTES: usize = 48 << 10;
+/// How a status without collected files ends. An answer goes on in its place.
+const EMPTY_LAST_FIELD: &[u8] = br#","collected":{}}"#;
 /// An answer of which nothing is taken for so many seconds is given up.
 const STALL_SECONDS: u32 = 60;
 
@@ -157,11 +158,11 @@ impl<'a> Answer<'a> {
         let spec = Arc::make_mut(&mut status.spec);
         (spec.files, spec.stdin) = Default::default();
         status.id = spec.id.clone().unwrap_or(status.id);
-        self.push("{");
-        if let Value::Object(fields) = serde_json::to_value(&status)? {
-            let mut others = fields.iter().filter(|(name, _)| *name != "collected");
-            others.try_for_each(|(name, value)| self.field(name, value))?;
-        }
+        let collected = std::mem::take(&mut status.collected);
+        serde_json::to_writer(&mut self.json, &status)?;
+        let open = self.json.strip_suffix(EMPTY_LAST_FIELD);
+        let open = open.ok_or_else(|| io::Error::other("a status must end with `collected`"))?;
+        self.json.truncate(open.len());
         for (name, spool) in ["stdout", "stderr"]
             .into_iter()
             .zip(&member.gathered.streams)
@@ -182,8 +183,7 @@ impl<'a> Answer<'a> {
             .as_ref()
             .map(|(places, _)| places.clone())
             .unwrap_or_default();
-        let mut blobs = status
-            .collected
+        let mut blobs = collected
             .iter()
             .filter(|(name, _)| !inline.contains_key(*name));
         blobs.try_for_each(|(name, blob)| self.field(name, blob))?;

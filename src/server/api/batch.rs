@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     engine::protocol::Command,
-    server::{ApiError, Code, Front, admission::Permit, index::to_json},
+    server::{ApiError, Code, Front, admission::Permit, launch::Mode, view::to_json},
     spec::{
         self, Failure, Id, Spec, SpecError, Stage, Status,
         text::{Line, Splitter},
@@ -251,8 +251,11 @@ async fn run_line(
     unrecorded: OwnedRwLockReadGuard<()>,
 ) -> Result<Bytes, ApiError> {
     spec.id.get_or_insert_with(Id::generate);
+    // The lines of a pod wait until those before them are recorded.
+    let is_alone = !spec.pod && spec.parent.is_none();
+    let mode = Mode::start(is_alone.then_some(spec::State::Finished));
     let mut found = loop {
-        match front.launch(spec.clone()).await {
+        match front.launch(spec.clone(), mode).await {
             Ok(launched) => break launched.found,
             Err(error) if error.code.is_transient() => sleep(RETRY).await,
             Err(error) => {
@@ -263,7 +266,7 @@ async fn run_line(
     };
     drop((spec, unrecorded));
     front.follow(&mut found, |_| false).await?;
-    Ok(published(&found.view.status_now()))
+    Ok(found.view.redacted_json_now().into_owned().into())
 }
 
 /// For the parent of an essential line that does not run. Its other children would wait for ever.
@@ -285,9 +288,5 @@ fn refused(spec: Spec, number: u64, error: ApiError) -> Bytes {
     };
     let id = spec.id.clone().unwrap_or_else(Id::generate);
     let failure = Failure::new(stage, format!("line {number}: {error}"));
-    published(&Status::refused(id, spec.into(), failure))
-}
-
-fn published(status: &Status) -> Bytes {
-    String::from(Box::<str>::from(to_json(&status.redacted()))).into()
+    to_json(&Status::refused(id, spec.into(), failure).redacted()).into()
 }

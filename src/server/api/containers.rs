@@ -12,14 +12,18 @@ use super::{
     reply,
 };
 use crate::{
-    engine::protocol::{Answer, Command},
+    engine::{
+        Outline,
+        protocol::{Answer, Command},
+    },
     server::{
         ApiError, Code, Front, RECOVERY_TIMEOUT,
         find::{Found, Ordered, Place, finished},
-        index::View,
+        launch::Mode,
         list::Filter,
+        view::View,
     },
-    spec::{self, Id, Signal, Span, Spec, Status, Update},
+    spec::{self, Id, Signal, Span, Spec, Update},
 };
 
 type App = State<Arc<Front>>;
@@ -41,20 +45,30 @@ enum Until {
 }
 
 impl Until {
-    fn holds(self, status: &Status) -> bool {
+    fn holds(self, outline: &Outline) -> bool {
         match self {
             // One that failed to start is followed on, so that the answer says why.
-            Self::Running => status.times.contains_key(&spec::State::Running),
-            Self::Created => status.state == spec::State::Created || Self::Running.holds(status),
-            Self::Outcome => status.outcome.is_some(),
+            Self::Running => outline.has_run(),
+            Self::Created => outline.state == spec::State::Created || outline.has_run(),
+            Self::Outcome => outline.outcome.is_some(),
             Self::Finished => false,
+        }
+    }
+
+    /// The earliest state in which it can hold.
+    fn state(self) -> spec::State {
+        match self {
+            Self::Created => spec::State::Created,
+            Self::Running => spec::State::Running,
+            Self::Outcome => spec::State::Destroying,
+            Self::Finished => spec::State::Finished,
         }
     }
 }
 
 /// Answers with the status once it has come that far, or at the timeout.
 async fn answer(front: &Front, mut found: Found, until: Until, most: Option<Span>) -> Answered {
-    let following = front.follow(&mut found, |status| until.holds(status));
+    let following = front.follow(&mut found, |outline| until.holds(outline));
     match most {
         Some(most) => timeout(most.0, following).await.unwrap_or(Ok(()))?,
         None => following.await?,
@@ -63,7 +77,7 @@ async fn answer(front: &Front, mut found: Found, until: Until, most: Option<Span
 }
 
 fn status(view: &View) -> Response {
-    reply::json(view.json_now().get().as_bytes())
+    reply::typed(reply::JSON, view.line_now())
 }
 
 #[derive(Deserialize)]
@@ -83,11 +97,13 @@ pub struct Launch {
 
 pub async fn post(front: App, later: Params<Launch>, body: Json<Spec>) -> Answered {
     let (Params(later), Json(spec, memory)) = (later, body);
-    let launched = front
-        .create(spec, later.start.is_none_or(|flag| flag.0))
-        .await?;
+    let mode = Mode {
+        starts: later.start.is_none_or(|flag| flag.0),
+        awaits: later.wait.map(Until::state),
+    };
+    let launched = front.launch(spec, mode).await?;
     drop(memory);
-    let location = format!("/v1/containers/{}", launched.found.view.status().id);
+    let location = format!("/v1/containers/{}", launched.found.view.outline().id);
     let mut response = match later.wait {
         Some(until) => answer(&front, launched.found, until, later.timeout).await?,
         None => status(&launched.found.view),
@@ -119,8 +135,8 @@ pub async fn inspect(front: App, Container(id): Container) -> Answered {
         return Ok(status(&found.view));
     };
     // An engine does not report the short states before and after `running`.
-    let known = found.view.status();
-    let is_steady = known.state == spec::State::Running && known.blocked_on.is_none();
+    let known = found.view.outline();
+    let is_steady = known.state == spec::State::Running && !known.is_blocked;
     if is_steady && engine.client().is_some() {
         return Ok(status(&found.view));
     }
@@ -260,7 +276,7 @@ pub async fn remove(front: &Arc<Front>, id: &Id, force: bool) -> Result<(), ApiE
             Ok(found) if matches!(found.place, Place::Finished) => {}
             Ok(_) if force => destroy(front, id).await?,
             Ok(found) => {
-                let state = found.view.status().state;
+                let state = found.view.outline().state;
                 let message = format!("{id} is {state}; stop it first, or force the removal");
                 return Err(Code::WrongState.because(message));
             }

@@ -13,9 +13,9 @@ use super::{
 };
 use crate::{
     journal::Lookup,
-    output::{Stream, Tail},
+    output::{Stream, Tail, cached},
     server::{ApiError, Code, ErrorBody, Front, Phase, events::Cursor, find::Place},
-    spec::cause,
+    spec::{self, cause},
 };
 
 /// Where the bytes of a log really begin.
@@ -39,10 +39,21 @@ pub async fn logs(
 ) -> Result<Response, ApiError> {
     let stream = logs.stream.map_or(Ok(Stream::Stdout), |name| name.parse());
     let stream = stream.map_err(bad_query)?;
-    let is_live: Option<Box<dyn Fn() -> bool + Send>> = match front.find(&id).await?.place {
+    let found = front.find(&id).await?;
+    let folder = front.directory().container(&id);
+    let outline = found.view.outline();
+    let is_one_final_file = outline.state == spec::State::Finished && !outline.rotates_logs;
+    if is_one_final_file
+        && logs.offset == 0
+        && logs.tail.is_none()
+        && let Some(bytes) = cached::read_whole(&stream.path(&folder))
+    {
+        return Ok(log_from(0, bytes.into()));
+    }
+    let is_live: Option<Box<dyn Fn() -> bool + Send>> = match found.place {
         Place::Live(_, watch) if logs.follow.0 => Some(Box::new(move || {
             let view = watch.borrow().clone();
-            watch.has_changed().is_ok() && view.is_some_and(|it| !it.status().is_settled())
+            watch.has_changed().is_ok() && view.is_some_and(|it| !it.outline().is_settled)
         })),
         Place::Foreground if logs.follow.0 => {
             let (directory, id) = (front.directory().clone(), id.clone());
@@ -52,7 +63,6 @@ pub async fn logs(
         }
         _ => None,
     };
-    let folder = front.directory().container(&id);
     let opened = front.on_disk(move |_| {
         let earliest = logs
             .tail
@@ -64,9 +74,13 @@ pub async fn logs(
     })?;
     let start = tail.start();
     let bytes = unfold(tail, async |mut tail| Some((tail.next().await?, tail)));
-    let mut response = reply::typed(reply::BYTES, Body::from_stream(bytes));
-    response.headers_mut().insert(OFFSET, start.into());
-    Ok(response)
+    Ok(log_from(start, Body::from_stream(bytes)))
+}
+
+fn log_from(offset: u64, bytes: Body) -> Response {
+    let mut response = reply::typed(reply::BYTES, bytes);
+    response.headers_mut().insert(OFFSET, offset.into());
+    response
 }
 
 #[derive(Default, Deserialize)]

@@ -9,8 +9,6 @@ use std::{
     time::SystemTime,
 };
 
-use serde::Serialize;
-
 use super::Cursor;
 use crate::{journal, spec::cause};
 
@@ -106,7 +104,8 @@ impl Log {
         }
     }
 
-    pub fn append(&mut self, event: &impl Serialize) {
+    /// `event` is its JSON, in parts.
+    pub fn append(&mut self, event: &[&[u8]]) {
         if self.unwritten > UNWRITTEN_BYTES && !self.flush() {
             tracing::warn!("the event log starts over, since it cannot be written");
             self.roll();
@@ -117,10 +116,9 @@ impl Log {
             self.prune(self.max_bytes - self.max_bytes / PARTS);
         }
         let before = self.tail.len();
-        if journal::encode(event, &mut self.tail).is_ok() {
-            self.unwritten += self.tail.len() - before;
-            self.current.bytes += (self.tail.len() - before) as u64;
-        }
+        journal::encode_json(event, &mut self.tail);
+        self.unwritten += self.tail.len() - before;
+        self.current.bytes += (self.tail.len() - before) as u64;
     }
 
     fn roll(&mut self) {

@@ -13,8 +13,7 @@ mod tests;
 
 use std::{path::Path, time::Duration};
 
-use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
+use serde::Deserialize;
 use tokio::{
     sync::{Notify, watch},
     time::sleep,
@@ -25,14 +24,14 @@ pub use self::{
     cursor::Cursor,
     read::{Logged, Past},
 };
-use super::{Shared, index::View};
+use super::{Shared, view::View};
 use crate::spec::State;
 
 /// One write takes all the events of this long.
-const FLUSH_DELAY: Duration = Duration::from_millis(20);
+const FLUSH_DELAY: Duration = Duration::from_millis(100);
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     Created,
@@ -51,14 +50,24 @@ impl Kind {
             _ => Self::Changed,
         }
     }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Created => "created",
+            Self::Started => "started",
+            Self::Changed => "changed",
+            Self::Finished => "finished",
+            Self::Removed => "removed",
+        }
+    }
 }
 
 /// As it is stored. The cursor is added when it is read.
-#[derive(Serialize, Deserialize)]
-struct Event<S> {
+#[derive(Deserialize)]
+struct Event {
     #[serde(rename = "type")]
     kind: Kind,
-    status: S,
+    status: Box<serde_json::value::RawValue>,
 }
 
 pub struct Events {
@@ -80,8 +89,10 @@ impl Events {
     }
 
     pub fn append(&self, kind: Kind, view: &View) {
-        let status = &*view.redacted_json();
-        self.log.lock().append(&Event::<&RawValue> { kind, status });
+        let kind = kind.name().as_bytes();
+        let status = view.redacted_json();
+        let event = [br#"{"type":""#, kind, br#"","status":"#, status, b"}"];
+        self.log.lock().append(&event);
         self.appended.send_replace(());
         self.dirty.notify_one();
     }

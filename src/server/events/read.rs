@@ -9,7 +9,6 @@ use std::{
 };
 
 use serde::de::IgnoredAny;
-use serde_json::value::RawValue;
 
 use super::{Cursor, Event, Events, Kind, log::Source};
 use crate::{
@@ -119,8 +118,8 @@ pub struct Logged {
 }
 
 impl Logged {
-    pub fn has_status(&self, json: &RawValue) -> bool {
-        self.checksum == crc32fast::hash(json.get().as_bytes())
+    pub fn has_status(&self, json: &[u8]) -> bool {
+        self.checksum == crc32fast::hash(json)
     }
 }
 
@@ -140,7 +139,7 @@ impl Past {
 }
 
 fn summarize(line: &[u8]) -> Option<(Id, Logged)> {
-    let Event::<Box<RawValue>> { kind, status } = journal::decode(line).ok()?;
+    let Event { kind, status } = journal::decode(line).ok()?;
     // The id is a status's first field, and has nothing that JSON escapes.
     let id = status.get().strip_prefix("{\"id\":\"")?.split('"').next()?;
     let checksum = crc32fast::hash(status.get().as_bytes());

@@ -182,9 +182,15 @@ fn an_image_runs_by_its_id_or_the_start_of_that() {
 #[test]
 fn an_engine_takes_over_the_holds_of_a_release_without_leases() {
     let rig = rig();
-    let name = format!("{}/app", Image::of(&[busybox()]).serve(|_, reply| reply).host);
+    let name = format!(
+        "{}/app",
+        Image::of(&[busybox()]).serve(|_, reply| reply).host
+    );
     let mut server = rig.serve(&["--engines", "1"]);
-    server.launch("a", json!({"image": name, "command": ["/busybox", "sleep", "600"]}));
+    server.launch(
+        "a",
+        json!({"image": name, "command": ["/busybox", "sleep", "600"]}),
+    );
     server.kill_all();
     let as_it_was = format!(
         "cd {}; rm engines/*/lease*; ln images/v1/names/* containers/a/image",
@@ -196,7 +202,11 @@ fn an_engine_takes_over_the_holds_of_a_release_without_leases() {
 
     server.start();
     server.on("GET", "a", Value::Null);
-    assert!(!std::path::Path::new(&rig.dir).join("containers/a/image").exists());
+    assert!(
+        !std::path::Path::new(&rig.dir)
+            .join("containers/a/image")
+            .exists()
+    );
     image(&rig, &["prune"]).finish().ok();
     assert_eq!(layers(&rig), 1);
     server.on("POST", "a/kill", Value::Null);
