@@ -21,7 +21,8 @@ fn an_unknown_id_is_not_found_on_every_route() {
 fn a_stop_keeps_the_code_of_a_job_that_traps_it_and_is_harmless_afterwards() {
     let rig = Rig::new();
     let server = rig.serve(&[]);
-    let script = "trap 'exit 123' TERM; echo ready; sleep 600 & wait";
+    // A child that is forked after the signal would never get it.
+    let script = "trap 'exit 123' TERM; (echo ready; exec sleep 600) & wait";
     server.launch_script("job", script, json!({"stop_grace": 600}));
     server.on("POST", "job/stop", NONE).is(200);
     let status = server.wait("job");

@@ -107,6 +107,8 @@ fn clients_that_stall_or_vanish_hold_up_nobody_and_leave_nothing() {
         "echo ready; head -c 8000000 /dev/zero; sleep 600",
         json!({}),
     );
+    // The first large read starts a thread, which keeps its descriptors.
+    wait_until("the output", || server.log("job").len() > 8_000_000);
     let folder = format!("/proc/{}/fd", server.front().pid());
     let descriptors = || std::fs::read_dir(&folder).unwrap().count();
     let before = descriptors();
