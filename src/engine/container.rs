@@ -352,6 +352,10 @@ impl Observer for Owner<'_> {
         self.1.observe(self.0, fact);
     }
 
+    fn pace(&self) -> Duration {
+        self.0.journal.pace()
+    }
+
     async fn record(&self) -> Result<(), Failure> {
         let Self(engine, container) = self;
         let failure = |error| unrecorded(container.step().stage(), error);

@@ -181,10 +181,15 @@ impl Journal {
         Writer(self.writers.clone())
     }
 
-    pub async fn sync(&self) -> io::Result<()> {
+    /// The time between two syncs.
+    pub fn pace(&self) -> Duration {
         // Not counted are this share, the caller's, and one container that only overlaps with it.
         let others = Rc::strong_count(&self.writers).saturating_sub(3) as u32;
-        let interval = LONGEST_SYNC_INTERVAL.min(SYNC_INTERVAL_EACH * others);
+        LONGEST_SYNC_INTERVAL.min(SYNC_INTERVAL_EACH * others)
+    }
+
+    pub async fn sync(&self) -> io::Result<()> {
+        let interval = self.pace();
         shortage::retry(SYNC_TIMEOUT, || self.file.sync(interval)).await
     }
 

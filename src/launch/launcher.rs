@@ -11,8 +11,8 @@ use crate::{
     cgroup::{Parent, Tree},
     files::{self, Files},
     image::{self, Image},
-    network::{self, Bridges, Cni, DeferredTeardown, NetnsAhead, Ports},
     lease::Leases,
+    network::{self, Bridges, Cni, DeferredTeardown, NetnsAhead, Ports},
     rootfs::{self, ImageRoot, Roots},
     spec::{Failure, Id, Publish, Recycled, Stage},
 };
@@ -25,6 +25,8 @@ pub trait Observer {
     /// Says what the step waits for.
     fn blocked_on(&self, what: &str);
     fn acquired(&self, what: Acquired);
+    /// How long work may be put off so that more is done at once. Zero unless the owner is busy.
+    fn pace(&self) -> Duration;
     /// Returns when the container's [inventory](super::Inventory) would survive a crash of the host.
     async fn record(&self) -> Result<(), Failure>;
 }

@@ -1,6 +1,6 @@
 //! The first two steps: from a spec to a blueprint, and then the files and streams behind that.
 
-use std::{os::fd::OwnedFd, sync::Arc};
+use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
 
 use rustix::process::{Gid, Uid, getegid, geteuid};
 use tokio::sync::oneshot;
@@ -10,7 +10,7 @@ use crate::{
     cgroup::Controller,
     files::Progress,
     image::Image,
-    output::{Caller, Capture, Destination, FifoPlace},
+    output::{Caller, Capture, Destination, FifoPlace, Fifos},
     rootfs::{self, ImageRoot, Layout, Request, SANDBOX, SHIFTED_ROOT},
     spawn::{self, Keyring, Options, Plan, Shared},
     spec::{
@@ -256,7 +256,7 @@ impl Launcher {
                 Some(_) => FifoPlace::Spares(&options.scratch),
                 None => FifoPlace::BesideLogs,
             };
-            let [stdout, stderr] = it.capture_logs(fifos)?;
+            let [stdout, stderr] = it.capture_logs(fifos, observer.pace())?;
             options.stdio = [None, Some(stdout), Some(stderr)];
         }
         if let Some(project) = project {
@@ -326,13 +326,18 @@ impl Resources {
         self.attached.borrow().is_none() && self.gathered.get().is_none()
     }
 
-    fn capture_logs(&self, fifos: FifoPlace) -> Result<[Shared; 2], Failure> {
+    fn capture_logs(&self, place: FifoPlace, delay: Duration) -> Result<[Shared; 2], Failure> {
         let to = self.destination(true);
         let owner = match self.inventory().is_shifted {
             true => (Uid::from_raw(SHIFTED_ROOT), Gid::from_raw(SHIFTED_ROOT)),
             false => (geteuid(), getegid()),
         };
-        let (capture, ends) = Capture::create(&self.folder, fifos, owner, to.limit, to.rotate)?;
+        let fifos = Fifos {
+            place,
+            owner,
+            delay,
+        };
+        let (capture, ends) = Capture::create(&self.folder, fifos, to.limit, to.rotate)?;
         self.note_times(&self.capture.set(capture), false);
         Ok(ends)
     }

@@ -1,6 +1,6 @@
 //! The output of one container, from before its start until all is delivered.
 
-use std::{cell::RefCell, io, os::fd::OwnedFd, path::Path, rc::Rc, sync::Arc};
+use std::{cell::RefCell, io, os::fd::OwnedFd, path::Path, rc::Rc, sync::Arc, time::Duration};
 
 use smallvec::SmallVec;
 use tokio::task::JoinHandle;
@@ -31,6 +31,15 @@ pub struct Destination<'a> {
     pub logs: Option<&'a Path>,
     pub limit: Option<u64>,
     pub rotate: Option<LogRotate>,
+}
+
+/// The FIFOs that lead to a container's logs.
+#[derive(Clone, Copy)]
+pub struct Fifos<'a> {
+    pub place: Place<'a>,
+    pub owner: Owner,
+    /// How long the first bytes may wait in them. A job that ends meanwhile costs one wake-up.
+    pub delay: Duration,
 }
 
 /// Those who read a foreground container.
@@ -84,16 +93,16 @@ impl Capture {
     /// stdout and stderr.
     pub fn create(
         dir: &Path,
-        fifos: Place,
-        owner: Owner,
+        fifos: Fifos,
         limit: Option<u64>,
         rotate: Option<LogRotate>,
     ) -> Result<(Self, [Arc<OwnedFd>; 2]), Failure> {
         let capture = Self::new(limit);
         let connect = |stream: Stream| {
             let log = Log::new(stream.path(dir), rotate);
-            let (fifo, theirs) = Fifo::create(log, fifos, owner).map_err(cannot_prepare)?;
-            capture.start(fifo.copy(capture.meter.clone()));
+            let (fifo, theirs) =
+                Fifo::create(log, fifos.place, fifos.owner).map_err(cannot_prepare)?;
+            capture.start(fifo.copy(capture.meter.clone(), fifos.delay));
             Ok::<_, Failure>(theirs)
         };
         let ends = [connect(Stream::Stdout)?, connect(Stream::Stderr)?];
@@ -113,7 +122,7 @@ impl Capture {
             let (meter, path) = (&capture.meter, stream.path(dir));
             match Log::reopen(path.clone(), rotate).and_then(|log| Fifo::reopen(log, spares, meter))
             {
-                Ok(Some(fifo)) => capture.start(fifo.copy(meter.clone())),
+                Ok(Some(fifo)) => capture.start(fifo.copy(meter.clone(), Duration::ZERO)),
                 Ok(None) => {}
                 Err(error) => meter.fail(format!("cannot reopen {path:?}"), error),
             }

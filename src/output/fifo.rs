@@ -1,7 +1,8 @@
 //! A named FIFO between a container and a log.
 //!
 //! The container holds it open for reading too, so it outlives an engine with its bytes in it and
-//! the writer gets no SIGPIPE. Bytes move by splice alone: each is always in the FIFO or in the log.
+//! the writer gets no SIGPIPE. While the container lives, bytes move by splice alone: each is always in
+//! the FIFO or in the log.
 
 use std::{
     fs,
@@ -10,6 +11,7 @@ use std::{
     path::{Path, PathBuf},
     rc::Rc,
     sync::Arc,
+    time::Duration,
 };
 
 use rustix::{
@@ -17,7 +19,10 @@ use rustix::{
     io::Errno,
 };
 
-use super::{log::Log, meter::Meter};
+use super::{
+    log::{Log, SMALL_BYTES},
+    meter::Meter,
+};
 use crate::ring::Fd;
 
 /// What a pipe holds at first.
@@ -146,7 +151,11 @@ impl Fifo {
     }
 
     /// Copies until the writers are dead and it is empty, or the limit is passed.
-    pub async fn copy(mut self, meter: Rc<Meter>) {
+    /// It begins after `delay`, or at the end of the writers.
+    pub async fn copy(mut self, meter: Rc<Meter>, delay: Duration) {
+        if !delay.is_zero() {
+            let _ = tokio::time::timeout(delay, meter.until_ended()).await;
+        }
         let mut grown = false;
         while meter.await_bytes(&self.pipe).await {
             // Boxed, so that a silent container does not pay for the state of a copy.
@@ -177,6 +186,7 @@ impl Fifo {
         }
         let moved = match self.log.is_abandoned() {
             true => discard(&self.pipe, most).await,
+            false if meter.has_ended() && self.log.end() == 0 => self.move_by_read(most).await,
             false => self.log.splice_from(&self.pipe, most).await,
         };
         match moved {
@@ -191,6 +201,13 @@ impl Fifo {
             Err(error) => self.log.abandon(error, meter),
         }
         Some(0)
+    }
+
+    /// Most jobs print little and end. The ring needs a thread for a splice, and none for a read.
+    async fn move_by_read(&mut self, most: u32) -> io::Result<usize> {
+        let bytes = self.pipe.read(SMALL_BYTES.min(most as usize)).await?;
+        let count = bytes.len();
+        self.log.write(bytes).await.map(|()| count)
     }
 
     /// Fewer, larger splices. Off this thread, because a job can hold the lock of its pipe.

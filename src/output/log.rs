@@ -28,6 +28,8 @@ const ABANDONED_MODE: u32 = 0o444;
 /// Descriptors come free all the time, so a lack of them is waited out for this long.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(5);
 
+pub const SMALL_BYTES: usize = 4096;
+
 pub struct Log {
     path: PathBuf,
     rotate: Option<LogRotate>,
@@ -101,7 +103,16 @@ impl Log {
         while !bytes.is_empty() {
             let (file, room) = self.file_with_room().await?;
             let length = room.min(bytes.len() as u64);
-            file.write_all(bytes.split_to(length as usize)).await?;
+            let piece = bytes.split_to(length as usize);
+            // The ring hands a write to a thread on most file systems, which costs more than a small one.
+            if piece.len() <= SMALL_BYTES {
+                let written = rustix::io::retry_on_intr(|| rustix::io::write(file, &piece))?;
+                if written < piece.len() {
+                    file.write_all(piece.slice(written..)).await?;
+                }
+            } else {
+                file.write_all(piece).await?;
+            }
             self.size += length;
         }
         Ok(())

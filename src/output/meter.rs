@@ -102,6 +102,10 @@ impl Meter {
         }
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.ended_at.get().is_some()
+    }
+
     pub fn report(&self) -> Report {
         Report {
             complete: !self.incomplete.get(),

@@ -19,7 +19,7 @@ use std::{
     str::FromStr,
 };
 
-pub use capture::{Caller, Capture, Destination};
+pub use capture::{Caller, Capture, Destination, Fifos};
 pub use fifo::Place as FifoPlace;
 pub use meter::Report;
 pub use relay::Outlet;

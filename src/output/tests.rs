@@ -288,12 +288,16 @@ fn create(
     rotate: Option<LogRotate>,
 ) -> Result<(Capture, [OwnedFd; 2]), crate::spec::Failure> {
     Capture::make_logs(dir)?;
-    let (capture, ends) = Capture::create(dir, FifoPlace::BesideLogs, owner(), limit, rotate)?;
+    let (capture, ends) = Capture::create(dir, fifos(FifoPlace::BesideLogs), limit, rotate)?;
     Ok((capture, ends.map(|end| end.try_clone().unwrap())))
 }
 
-fn owner() -> super::fifo::Owner {
-    (rustix::process::geteuid(), rustix::process::getegid())
+fn fifos(place: FifoPlace) -> Fifos {
+    Fifos {
+        place,
+        owner: (rustix::process::geteuid(), rustix::process::getegid()),
+        delay: Duration::ZERO,
+    }
 }
 
 #[test]
@@ -301,7 +305,7 @@ fn a_spare_fifo_is_reused_unless_bytes_are_left_in_it() {
     run(async |dir| {
         let spares = tempfile::tempdir_in(dir).unwrap();
         let place = FifoPlace::Spares(spares.path());
-        let connect = || Capture::create(dir, place, owner(), Some(0), None).unwrap();
+        let connect = || Capture::create(dir, fifos(place), Some(0), None).unwrap();
         let inode = |end: &OwnedFd| rustix::fs::fstat(end).unwrap().st_ino;
         let (capture, [first, _]) = connect();
         capture.finish().await;

@@ -2,13 +2,17 @@
 
 use std::{io, os::fd::AsFd, sync::Arc, thread, time::Duration};
 
-use rustix::process::{Signal, WaitId, WaitIdOptions, pidfd_send_signal, waitid};
+use rustix::{
+    event::PollFlags,
+    process::{Signal, WaitId, WaitIdOptions, pidfd_send_signal, waitid},
+};
 
 use super::{
     clone::{Abort, Cloned, clone},
     plan::{Script, Start},
     threads::Queue,
 };
+use crate::ring::Fd;
 
 static CLONES: Queue = Queue::new(Duration::from_millis(200));
 
@@ -34,17 +38,33 @@ impl Drop for Unclaimed {
     }
 }
 
-pub async fn run(script: Arc<Script>, mut start: Start, abort: &Abort) -> io::Result<Cloned> {
+/// `report` is the pipe from the child, if it has one.
+pub async fn run(
+    script: Arc<Script>,
+    mut start: Start,
+    report: Option<&Fd>,
+    abort: &Abort,
+) -> io::Result<Cloned> {
+    // The clone has returned by the time that the child has something to say, or has closed it.
+    let child_has_reported = async {
+        if let Some(pipe) = report {
+            tokio::select! {
+                biased;
+                _ = pipe.poll(PollFlags::IN) => {}
+                () = abort.withdrawn() => {}
+            }
+        }
+    };
     let (inheritance, switch) = (start.inheritance.clone(), abort.clone());
     let mut waiting = Waiting(Some(abort));
-    let cloned = CLONES.run(inheritance, move |has_inherited| {
+    let work = move |has_inherited| {
         if switch.is_withdrawn() {
             return Err(rustix::io::Errno::CANCELED);
         }
         start.has_inherited = has_inherited;
         clone(&script, &start, &switch).map(|cloned| Unclaimed(Some(cloned)))
-    });
-    let cloned = cloned.await;
+    };
+    let cloned = CLONES.run(inheritance, work, child_has_reported).await;
     waiting.0 = None;
     cloned??.0.take().ok_or(io::ErrorKind::NotFound.into())
 }

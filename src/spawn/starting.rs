@@ -38,7 +38,8 @@ impl Starting {
     /// Makes the child. Until this returns, `abort` kills it; from then on, a signal does.
     pub async fn begin(plan: Plan, abort: &Abort) -> Result<Self, Failure> {
         let script = Arc::new(plan.script);
-        let cloned = spawner::run(script.clone(), plan.start, abort).await;
+        let report = plan.pipes.report.map(Fd::from);
+        let cloned = spawner::run(script.clone(), plan.start, report.as_ref(), abort).await;
         let cloned = cloned.map_err(|error| failure(CREATE, Kind::Create, error))?;
         let child = Child::new(cloned.pidfd, cloned.identity);
         if abort.is_wanted() {
@@ -48,7 +49,7 @@ impl Starting {
             child,
             script,
             early: cloned.failure,
-            report: plan.pipes.report.map(Fd::from),
+            report,
             resume: plan.pipes.resume,
             at_gate: None,
             executed: cloned.executed,

@@ -74,7 +74,9 @@ pub async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<T> {
     static BLOCKING: Queue = Queue::new(Duration::from_millis(50));
-    BLOCKING.run(Inheritance::default(), |_| work()).await
+    BLOCKING
+        .run(Inheritance::default(), |_| work(), async {})
+        .await
 }
 
 /// Starts the first thread, so that a lack of pids is told at once and later jobs can wait their turn.
@@ -94,11 +96,13 @@ impl Queue {
         }
     }
 
-    /// `work` is told whether its thread has `wanted`.
+    /// `work` is told whether its thread has `wanted`. Its result is not looked for before `sign`,
+    /// which spares the caller a wake-up if that follows the work anyway.
     pub async fn run<T: Send + 'static>(
         &'static self,
         wanted: Inheritance,
         work: impl FnOnce(bool) -> T + Send + 'static,
+        sign: impl Future<Output = ()>,
     ) -> io::Result<T> {
         let turn = self.turns.acquire().await.map_err(io::Error::other)?;
         let place = self.threads.acquire().await.map_err(io::Error::other)?;
@@ -129,7 +133,11 @@ impl Queue {
         let gone = || io::Error::other("a worker thread has ended");
         thread.send(job).map_err(|_| gone())?;
         let mut done = pin!(done);
-        let result = match tokio::time::timeout(self.turn, &mut done).await {
+        let after_sign = async {
+            sign.await;
+            (&mut done).await
+        };
+        let result = match tokio::time::timeout(self.turn, after_sign).await {
             Ok(result) => result,
             Err(_) => {
                 drop(turn);

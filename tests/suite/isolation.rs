@@ -288,3 +288,14 @@ fn a_container_gets_the_launchers_program_only_read_only() {
     let server = rig.serve(&[]);
     assert!(server.engine_pids().into_iter().all(is_read_only));
 }
+
+#[test]
+fn a_job_may_use_huge_pages_as_the_host_does() {
+    let rig = Rig::new();
+    let on_host = rig.shell("grep THP_enabled /proc/self/status || true").ok();
+    for init in [true, false] {
+        let command = ["sh", "-c", "grep THP_enabled /proc/self/status || true"];
+        let status = rig.launch(json!({"command": command, "init": init}));
+        assert_eq!(log(&status, "stdout"), on_host);
+    }
+}
