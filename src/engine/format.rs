@@ -1,4 +1,4 @@
-//! The entries of a journal, version 1. Every name here is stored on disk, so none may change.
+//! The entries of a journal. Every name here is stored on disk, so none may change.
 //! Only the spec and the status, whose forms are those of the API, and the small records that a
 //! resource defines for itself are used as they are.
 

@@ -22,7 +22,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use super::{EngineDirectory, line};
 use crate::{ring::Fd, spec::Timestamp};
 
-const VERSION: u32 = 1;
+/// Version 2 leaves out fields that a reader of version 1 needs.
+const VERSION: u32 = 2;
 const CURRENT: &str = "journal";
 const PREVIOUS: &str = "journal.old";
 /// In the directory: copies of journals with a line that could not be read.

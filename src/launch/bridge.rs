@@ -5,7 +5,7 @@ use super::{
 };
 use crate::{
     network::{Bridged, Netns},
-    spec::{Endpoint, Failure, Network, Spec, Stage, blueprint::Namespace},
+    spec::{Endpoint, Failure, Network, Recycled, Spec, Stage, blueprint::Namespace},
 };
 
 impl Launcher {
@@ -36,9 +36,9 @@ impl Launcher {
         }
         let (netns, bridged, is_used) = self.bridges.take_spare().await?;
         if is_used {
-            resolved.note_used_namespace(observer);
+            observer.acquired(Acquired::Recycled(Recycled::NetworkNamespace));
         }
-        (resolved.options.joins).insert(Namespace::Network, netns.fd().clone());
+        resolved.join_pooled(&netns, &it.spec);
         it.netns
             .replace(Some((netns, self.may_pass_on_namespace(resolved, it))));
         self.publish(bridged, it, observer).await

@@ -8,7 +8,7 @@ use crate::{
     network::{Attachment, Netns, NetnsAhead, Pool, Reach, write_names},
     spawn::{Gate, Placement},
     spec::{
-        Failure, Network, PortRange, Recycled, Stage,
+        Failure, Network, PortRange, Recycled, Spec, Stage,
         blueprint::{Blueprint, Namespace},
     },
 };
@@ -35,10 +35,19 @@ impl Drop for Lent<'_> {
 }
 
 impl Resolved {
-    /// Its network namespace has the settings that the first container in it has made.
-    pub(super) fn note_used_namespace(&mut self, observer: &impl Observer) {
-        self.layout.blueprint.open_network = false;
-        observer.acquired(Acquired::Recycled(Recycled::NetworkNamespace));
+    /// Puts the container in a namespace that passes from one container to the next.
+    pub(super) fn join_pooled(&mut self, netns: &Netns, spec: &Spec) {
+        let blueprint = &mut self.layout.blueprint;
+        blueprint.open_network &= !netns.has_open_ports();
+        // Any of these mounts could cover the sysctls, if only through a link in the image.
+        let has_own_mounts = !spec.mounts.is_empty()
+            || !spec.tmpfs.is_empty()
+            || !spec.devices.is_empty()
+            || spec.blobs().next().is_some();
+        if blueprint.open_network && !has_own_mounts {
+            netns.note_open_ports();
+        }
+        (self.options.joins).insert(Namespace::Network, netns.fd().clone());
     }
 }
 
@@ -108,12 +117,12 @@ impl Launcher {
         }
         let netns = match pool.take() {
             Some(used) => {
-                resolved.note_used_namespace(observer);
+                observer.acquired(Acquired::Recycled(Recycled::NetworkNamespace));
                 used
             }
             None => pool.make().await?,
         };
-        (resolved.options.joins).insert(Namespace::Network, netns.fd().clone());
+        resolved.join_pooled(&netns, &it.spec);
         it.netns.replace(Some((netns, true)));
         Ok(())
     }

@@ -6,7 +6,10 @@ use std::{
     io,
     os::fd::{AsFd, AsRawFd, OwnedFd},
     path::PathBuf,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -37,6 +40,7 @@ pub struct Netns {
     pub(super) link: Option<Arc<Link>>,
     /// Whether a container has had such a one.
     pub(super) is_used: bool,
+    has_open_ports: Arc<AtomicBool>,
 }
 
 impl From<OwnedFd> for Netns {
@@ -46,11 +50,21 @@ impl From<OwnedFd> for Netns {
             kit: Weak::new(),
             link: None,
             is_used: false,
+            has_open_ports: Arc::default(),
         }
     }
 }
 
 impl Netns {
+    /// Whether an earlier container has opened its low ports to every user.
+    pub fn has_open_ports(&self) -> bool {
+        self.has_open_ports.load(Relaxed)
+    }
+
+    pub fn note_open_ports(&self) {
+        self.has_open_ports.store(true, Relaxed);
+    }
+
     /// A new one with loopback up, for use by one container.
     pub async fn create() -> Result<Self, Failure> {
         Ok(Self::create_with(|| ()).await?.0)

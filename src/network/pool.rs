@@ -105,15 +105,8 @@ impl Pool {
                 _ => false,
             }
         };
-        // The first container in a namespace sets its defaults, through its own `/proc`.
-        let covers_settings = |mount: &Mount| {
-            let is_proc =
-                matches!(&mount.source, Source::Filesystem { kind, .. } if kind == "proc");
-            mount.target.starts_with("/proc") && !is_proc
-        };
         held & SPOILING == 0
             && blueprint.sysctls.is_empty()
-            && !blueprint.mounts.iter().any(covers_settings)
             && !blueprint.mounts.iter().any(opens_settings)
     }
 

@@ -105,7 +105,12 @@ pub fn isolate(
     blueprint.base.mounts = vec![
         filesystem("tmpfs", "/dev", NOSUID | NOATIME, &["mode=755", "size=64m"]),
         filesystem("devpts", "/dev/pts", NOSUID | NOEXEC | NOATIME, &terminals),
-        filesystem("tmpfs", "/dev/shm", INERT, &["mode=1777", "size=64m"]),
+        filesystem(
+            "tmpfs",
+            "/dev/shm",
+            INERT | NOATIME,
+            &["mode=1777", "size=64m"],
+        ),
     ];
     blueprint.mounts = vec![
         filesystem("proc", "/proc", INERT, &[]),

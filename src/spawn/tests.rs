@@ -280,7 +280,7 @@ fn a_prepared_base_and_a_user_namespace_entered_last_give_the_same_container() {
     assert_eq!(ring::block_on(made).unwrap().unwrap(), Exit::Code(0));
     let prepared = PreparedBase {
         namespace: receive_descriptor(ours).unwrap().into(),
-        plain_paths: ["/proc".into()].into(),
+        plain_paths: ["/dev/null".into()].into(),
     };
     for base in [None, Some(prepared.clone()), Some(prepared)] {
         let options = Options {

@@ -229,6 +229,10 @@ pub fn describe(path: &Path) {
     let Ok(found) = fs::symlink_metadata(path) else {
         return println!("{path:?} is missing");
     };
+    // It is always new, and its number of links follows the host's processes.
+    if path == Path::new("/proc") {
+        return;
+    }
     let is_backdated = found.mtime().min(found.atime()) < TELLTALE_SECONDS;
     print!(
         "{path:?} {:o} {}:{} links {} size {} backdated {is_backdated} xattrs {} {:?}",
@@ -254,7 +258,7 @@ pub fn describe(path: &Path) {
         print!(" {:?}", fs::read(path).unwrap().escape_ascii().to_string());
     }
     println!();
-    let is_skipped = ["/proc", "/sys", "/bin", "/usr"].iter().any(|top| path == Path::new(top));
+    let is_skipped = ["/sys", "/bin", "/usr"].iter().any(|top| path == Path::new(top));
     if found.is_dir() && !is_skipped {
         let mut entries = Vec::from_iter(fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path()));
         entries.sort();

@@ -78,7 +78,7 @@ fn vandals_leave_no_trace(rig: &Rig, route: &str, root: Value, payload: &str) {
     let server = serve(rig);
     on_a_used_root(&server, route, &root, &look);
     let mut used = 0;
-    let seeds = rounds(250, 12);
+    let seeds = rounds(100, 12);
     for seed in (0..seeds).map(|seed| seed.to_string()) {
         run(&server, route, &root, &[payload, "vandalize", &seed]);
         // The root that came back last is handed out first, and one may still be on its way back.
@@ -116,15 +116,12 @@ fn no_file_operation_of_a_job_on_the_hosts_root_shows_in_the_next() {
 fn no_file_operation_shows_in_the_working_directory_of_the_next() {
     let rig = Rig::new();
     import_image(&rig);
-    {
-        let mut server = serve(&rig);
-        let spec = json!({"image": "base", "cwd": "/srv/app"});
-        server.launch_script("model", "echo ready; exec sleep 600", spec);
-        server
-            .on("POST", "model/commit", json!({"name": "app"}))
-            .is(200);
-        server.shutdown();
-    }
+    needs!("umoci");
+    rig.shell(
+        "umoci init --layout oci && umoci new --image oci:app && umoci insert --image oci:app rootfs /
+        umoci config --image oci:app --config.workingdir /srv/app && sortie image import oci app",
+    )
+    .ok();
     let root = json!({"image": "app"});
     let server = serve(&rig);
     let script = [

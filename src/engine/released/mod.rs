@@ -65,22 +65,35 @@ fn remove_later_fields(value: &mut serde_json::Value) {
 fn assert_keeps_its_form<T: serde::Serialize + serde::de::DeserializeOwned>(json: &str) {
     let mut again = serde_json::to_value(serde_json::from_str::<T>(json).unwrap()).unwrap();
     remove_later_fields(&mut again);
-    let mut released: serde_json::Value = serde_json::from_str(json).unwrap();
-    // It was always null, and is read as that when it is absent.
-    let process = released
-        .pointer_mut("/process/process")
-        .and_then(|it| it.as_object_mut());
-    process.map(|process| process.remove("seccomp"));
+    let released: serde_json::Value = serde_json::from_str(json).unwrap();
     assert_eq!(again, released);
 }
 
+/// Version 2 of the journal leaves out the fields that hold their defaults.
+fn remove_defaults(value: &mut serde_json::Value) {
+    use serde_json::json;
+    if let Some(fields) = value.as_object_mut() {
+        let defaults = [json!(null), json!(false), json!([]), json!({})];
+        fields.retain(|_, value| !defaults.contains(value));
+        fields.values_mut().for_each(remove_defaults);
+    }
+}
+
 #[test]
-fn entries_and_messages_are_written_as_version_1_wrote_them() {
+fn an_entry_of_version_1_loses_nothing_when_it_is_written_again() {
     let journal = fs::read_to_string(format!("{V1}/journal")).unwrap();
-    journal
-        .lines()
-        .skip(1)
-        .for_each(|line| assert_keeps_its_form::<Entry>(&line[9..]));
+    for json in journal.lines().skip(1).map(|line| &line[9..]) {
+        let entry: Entry = serde_json::from_str(json).unwrap();
+        let mut again = serde_json::to_value(entry).unwrap();
+        let mut released = serde_json::from_str(json).unwrap();
+        remove_defaults(&mut again);
+        remove_defaults(&mut released);
+        assert_eq!(again, released);
+    }
+}
+
+#[test]
+fn messages_are_written_as_version_1_wrote_them() {
     // The second release added to the protocol, and kept its version.
     let files = ["protocol", "protocol-additions"];
     let samples = files.map(|name| fs::read_to_string(format!("{V1}/{name}")).unwrap());

@@ -17,7 +17,7 @@ const BUILD: &str = "set -e
     umoci repack --image oci:app bundle
     mkdir sub && echo last >sub/last && umoci insert --opaque --image oci:app sub /data/sub
     umoci config --image oci:app --config.entrypoint sh --config.entrypoint -c \
-        --config.cmd 'echo $(find /data /gone -type f 2>&- | sort) $(stat -c %h:%u /data/link .)
+        --config.cmd 'echo $(find /data /gone -type f 2>&- | sort) $(stat -c %h:%u /data/link) $(stat -c %u .)
             echo $GREETING $PWD $(id -u):$(id -g)' \
         --config.env GREETING=hello --config.user me --config.workingdir /home/me";
 
@@ -25,7 +25,7 @@ const BUILD: &str = "set -e
 fn assert_runs(rig: &Rig, name: &str) {
     assert_eq!(
         rig.run(&["--pull=never", "--image", name]).ok(),
-        "/data/kept /data/link /data/new /data/sub/last 2:0 2:1000\nhello /home/me 1000:1001\n"
+        "/data/kept /data/link /data/new /data/sub/last 2:0 1000\nhello /home/me 1000:1001\n"
     );
     image(rig, &["rm", name]).finish().ok();
     assert_store_is_empty(rig);
