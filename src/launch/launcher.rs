@@ -3,6 +3,7 @@
 use std::{
     cell::{Cell, RefCell},
     path::{Path, PathBuf},
+    rc::Rc,
     sync::Arc,
     time::Duration,
 };
@@ -63,7 +64,7 @@ pub struct Launcher {
     pub(super) surveyed: RefCell<Vec<(Arc<Image>, Arc<ImageRoot>)>>,
     pub(super) files: Files,
     /// Those of bundles stay apart, because the host's root can change their files in `/proc/net`.
-    pub(super) namespaces: [network::Pool; 2],
+    pub(super) namespaces: Rc<[network::Pool; 2]>,
     /// For the container that it [expects](Self::expect_only).
     pub(super) netns_ahead: Cell<Option<NetnsAhead>>,
     pub(super) deferred: DeferredTeardown,
@@ -82,6 +83,7 @@ impl Launcher {
         descriptors: u64,
     ) -> Self {
         let bases = rootfs::Pool::capacity(descriptors);
+        let namespaces = Rc::new([network::Pool::default(), network::Pool::for_hosts_root()]);
         Self {
             cgroups: Tree::new(places.cgroups, &places.subtree, recycles),
             recycles,
@@ -91,9 +93,9 @@ impl Launcher {
             leases: places.leases,
             surveyed: RefCell::default(),
             files: Files::new(places.directory, files),
-            namespaces: [network::Pool::default(), network::Pool::for_hosts_root()],
+            namespaces: namespaces.clone(),
             netns_ahead: Cell::default(),
-            deferred: DeferredTeardown::default(),
+            deferred: DeferredTeardown::new(namespaces),
             bridges: Bridges::new(&network, places.directory),
             cni: Cni::new(&network, places.directory),
             ports: Ports::new(&network),

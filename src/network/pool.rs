@@ -117,6 +117,10 @@ impl Pool {
         Some(netns)
     }
 
+    pub(super) fn drop_idle(&self) {
+        self.idle.take();
+    }
+
     pub(super) fn idle(&self) -> usize {
         self.idle.borrow().len()
     }

@@ -1,8 +1,11 @@
 //! Paths that are made read-only, and paths that are covered up.
 
 use std::{
-    ffi::CStr,
-    os::fd::{AsFd, OwnedFd},
+    ffi::OsStr,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
 };
 
 use rustix::{
@@ -49,10 +52,13 @@ pub fn add(
         (shortcuts.to("/dev/null".as_ref())).filter(|_| blueprint.base.nodes.iter().any(is_null));
     for path in &blueprint.masked_paths {
         if let Some((target, null)) = shortcuts.to_kernel_file(path).zip(known_null.clone()) {
+            // With the slash a file is refused at once. Without it the kernel makes the mount first,
+            // and then waits for every processor to take it back.
+            let as_folder = text(OsStr::from_bytes(&[target.to_bytes(), b"/"].concat()))?;
             plan.step_on("mask", path, move |_| {
-                let cover = |with: &CStr| raw::mount(with, &target, c"", MountFlags::BIND, c"");
-                match cover(template::EMPTY) {
-                    Err(Errno::NOTDIR) => cover(&null),
+                let cover = |with, target| raw::mount(with, target, c"", MountFlags::BIND, c"");
+                match cover(template::EMPTY, &as_folder) {
+                    Err(Errno::NOTDIR) => cover(&null, &target),
                     covered => raw::allowing(Errno::NOENT, covered),
                 }
             });
