@@ -1,9 +1,9 @@
 //! A Linux container launcher. The stable interfaces are the command lines, the HTTP API and the
 //! stored formats; this library only carries the two programs.
 
+mod api;
 mod cgroup;
 mod cli;
-mod docker;
 mod engine;
 mod files;
 #[cfg(any(test, feature = "internals"))]
@@ -20,6 +20,7 @@ mod output;
 mod ring;
 mod rootfs;
 mod server;
+mod service;
 mod spawn;
 mod spec;
 mod sys;

@@ -23,6 +23,10 @@ use super::{
     print,
 };
 use crate::{
+    api::{
+        PathStat,
+        transfer::{BodyReader, written_by},
+    },
     files::{
         Owner, Settings,
         archive::{self, Budget, Ending, Entry, IdMaps, Packer, Sink, Tree, Walk},
@@ -32,7 +36,6 @@ use crate::{
         root::name_in_archive,
     },
     image::Listing,
-    server::{BodyReader, PathStat, written_by},
     spec::{Id, ValueError},
 };
 

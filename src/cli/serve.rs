@@ -15,8 +15,8 @@ use crate::{
     cgroup,
     engine::{Settings, Setup},
     journal::{EngineName, Role},
-    ring,
-    server::{self, Config},
+    ring, server,
+    service::Config,
     spec::{spelling, text},
 };
 
@@ -69,7 +69,7 @@ impl Serve {
                 cgroups: cgroup::Parent::discover(engine.cgroup_parent.as_deref()).await?,
                 settings: engine,
             };
-            server::serve(server, setup, crate::docker::open).await
+            server::serve(server, setup).await
         })??;
         Ok(ExitCode::SUCCESS)
     }

@@ -64,8 +64,12 @@ async fn changes(engine: &Engine, container: &Container) -> Result<Changes, Refu
     let refuse =
         |why| Reason::WrongState.because(format!("cannot commit {}: {why}", container.id()));
     let leased = engine.launcher.leases().held_by(container.id());
-    let base = match (leased.first(), &spec.rootfs) {
-        (Some(Subject::Image(id)), _) => Base::Image(*id),
+    let image = leased.into_iter().find_map(|subject| match subject {
+        Subject::Image(id) => Some(id),
+        _ => None,
+    });
+    let base = match (image, &spec.rootfs) {
+        (Some(id), _) => Base::Image(id),
         (None, Some(rootfs)) => Base::Directory(rootfs.clone()),
         (None, None) => {
             return Err(refuse(

@@ -90,6 +90,8 @@ pub struct Layout {
     pub layers: PathBuf,
     pub tmp: PathBuf,
     pub lock: PathBuf,
+    /// Sortie's own.
+    pub directory: PathBuf,
     pub containers: PathBuf,
     pub engines: PathBuf,
     /// See [`Settings::displaced`](super::Settings::displaced).
@@ -108,6 +110,7 @@ impl Layout {
             lock: root.join("lock"),
             containers: dir.join("containers"),
             engines: dir.join("engines"),
+            directory: dir,
             displaced: None,
         }
     }

@@ -28,13 +28,12 @@ use crate::{
 fn users(layout: &Layout) -> Result<HashMap<Digest, HashSet<Id>>> {
     // The holds come first, since a recovery takes the lease before it removes the hold.
     let mut leases = holds::as_leases(layout)?;
-    for engine in entries(&layout.engines)? {
-        leases.extend(lease::in_folder(&engine).cannot("list", &engine)?);
-    }
+    leases.extend(lease::all(&layout.directory).cannot("list the leases in", &layout.directory)?);
     let mut users = HashMap::<Digest, HashSet<Id>>::new();
     for Lease { subject, holder } in leases {
-        let Subject::Image(image) = subject;
-        users.entry(image).or_default().insert(holder);
+        if let Subject::Image(image) = subject {
+            users.entry(image).or_default().insert(holder);
+        }
     }
     Ok(users)
 }

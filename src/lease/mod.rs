@@ -1,9 +1,9 @@
 //! Leases: what is in use, and who uses it. Only what has no lease may be deleted.
 //!
 //! A lease is a directory entry named `lease=KIND=KEY=HOLDER`, in the folder of the process that
-//! answers for the holder, which today is an engine. So it is seen by every process, outlasts the
-//! one that took it, and goes with that folder. The entry is a hard link to the empty file `leases`
-//! beside it, and needs no inode of its own.
+//! answers for the holder: an engine's, or the service's. So it is seen by every process, and outlasts
+//! the one that took it. The entry is a hard link to the empty file `leases` beside it, and needs no
+//! inode of its own.
 //!
 //! Nobody takes a lock. A user takes its lease and then checks that the thing can still be found.
 //! A remover makes the thing impossible to find and then reads the leases. One of the two always
@@ -13,12 +13,12 @@
 mod tests;
 
 use std::{
-    cell::RefCell,
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     fmt,
     fs::{self, File},
     io::{self, ErrorKind},
     path::Path,
+    sync::{Mutex, MutexGuard, PoisonError},
 };
 
 use rustix::{
@@ -31,10 +31,27 @@ use crate::spec::{Digest, Id};
 /// The file that every lease of a folder is a link to.
 const ANCHOR: &str = "leases";
 
-/// A thing that can be leased.
+/// In sortie's directory: the folders that have leases.
+pub const SERVICE_FOLDER: &str = "service";
+const ENGINES_FOLDER: &str = "engines";
+
+/// A thing that can be leased. A name is kept as its digest, so that it fits into a file name beside
+/// the holder's.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Subject {
     Image(Digest),
+    Layer(Digest),
+    Volume(Digest),
+}
+
+impl Subject {
+    pub fn layer(name: &Id) -> Self {
+        Self::Layer(Digest::of(name.as_str()))
+    }
+
+    pub fn volume(name: &Id) -> Self {
+        Self::Volume(Digest::of(name.as_str()))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -51,6 +68,8 @@ impl Lease {
         let (key, holder) = rest.split_once('=')?;
         let subject = match kind {
             "image" => Subject::Image(key.parse().ok()?),
+            "layer" => Subject::Layer(key.parse().ok()?),
+            "volume" => Subject::Volume(key.parse().ok()?),
             _ => return None,
         };
         let holder = holder.parse().ok()?;
@@ -61,10 +80,33 @@ impl Lease {
 /// The name of its entry, which is a stored format.
 impl fmt::Display for Lease {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match &self.subject {
-            Subject::Image(id) => write!(f, "lease=image={}={}", id.hex(), self.holder),
-        }
+        let (kind, key) = match &self.subject {
+            Subject::Image(id) => ("image", id),
+            Subject::Layer(name) => ("layer", name),
+            Subject::Volume(name) => ("volume", name),
+        };
+        write!(f, "lease={kind}={}={}", key.hex(), self.holder)
     }
+}
+
+/// Every lease in sortie's `directory`.
+pub fn all(directory: &Path) -> io::Result<Vec<Lease>> {
+    let mut leases = in_folder(&directory.join(SERVICE_FOLDER))?;
+    let engines = match fs::read_dir(directory.join(ENGINES_FOLDER)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(leases),
+        engines => engines?,
+    };
+    for engine in engines {
+        leases.extend(in_folder(&engine?.path())?);
+    }
+    Ok(leases)
+}
+
+/// The containers that use `subject`.
+pub fn holders(directory: &Path, subject: &Subject) -> io::Result<BTreeSet<Id>> {
+    let leases = all(directory)?.into_iter();
+    let fitting = leases.filter(|lease| lease.subject == *subject);
+    Ok(fitting.map(|lease| lease.holder).collect())
 }
 
 /// The leases in one folder, whoever has it. A folder that has gone has none.
@@ -90,7 +132,7 @@ pub fn is_complete(folder: &Path) -> bool {
 /// The leases of one folder, for the one process that has locked it.
 pub struct Leases {
     folder: File,
-    by_holder: RefCell<HashMap<Id, Vec<Subject>>>,
+    by_holder: Mutex<HashMap<Id, Vec<Subject>>>,
 }
 
 impl Leases {
@@ -104,6 +146,12 @@ impl Leases {
             folder: File::open(folder)?,
             by_holder: by_holder.into(),
         })
+    }
+
+    fn by_holder(&self) -> MutexGuard<'_, HashMap<Id, Vec<Subject>>> {
+        self.by_holder
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Makes [`is_complete`] true for this folder.
@@ -127,7 +175,7 @@ impl Leases {
             // The anchor is not made yet, or has all the links that its file system allows.
             Err(_) => self.make_empty_file(&name)?,
         }
-        let mut by_holder = self.by_holder.borrow_mut();
+        let mut by_holder = self.by_holder();
         let subjects = by_holder.entry(lease.holder).or_default();
         if !subjects.contains(&lease.subject) {
             subjects.push(lease.subject);
@@ -136,12 +184,12 @@ impl Leases {
     }
 
     pub fn held_by(&self, holder: &Id) -> Vec<Subject> {
-        let by_holder = self.by_holder.borrow();
+        let by_holder = self.by_holder();
         by_holder.get(holder).cloned().unwrap_or_default()
     }
 
     pub fn holders(&self) -> Vec<Id> {
-        self.by_holder.borrow().keys().cloned().collect()
+        self.by_holder().keys().cloned().collect()
     }
 
     /// Gives up one lease. It may be repeated.
@@ -150,7 +198,7 @@ impl Leases {
             Ok(()) | Err(Errno::NOENT) => {}
             Err(error) => return Err(error.into()),
         }
-        let mut by_holder = self.by_holder.borrow_mut();
+        let mut by_holder = self.by_holder();
         if let Some(subjects) = by_holder.get_mut(&lease.holder) {
             subjects.retain(|subject| *subject != lease.subject);
             if subjects.is_empty() {

@@ -16,7 +16,7 @@ use std::{
 use axum::Router;
 use hyper::{
     server::conn::http1,
-    service::{Service, service_fn},
+    service::{Service as _, service_fn},
 };
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
@@ -28,9 +28,9 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Code, Config, Front};
 use crate::{
     journal::Directory,
+    service::{Code, Config, Service},
     spec::{Failure, Stage},
 };
 
@@ -77,7 +77,7 @@ impl Socket {
     /// Serves connections, as many at once as leave the front descriptors for its own work.
     pub async fn accept(
         &self,
-        front: &Arc<Front>,
+        service: &Arc<Service>,
         routers: [Router; 2],
         descriptors: usize,
     ) -> Infallible {
@@ -91,7 +91,7 @@ impl Socket {
             match accepted {
                 Ok((stream, _)) => {
                     let closing = self.closing.subscribe();
-                    let talk = converse(front.clone(), router.clone(), stream, closing);
+                    let talk = converse(service.clone(), router.clone(), stream, closing);
                     tokio::spawn(async move { (talk.await, place).0 });
                 }
                 Err(error) => {
@@ -115,13 +115,13 @@ impl Socket {
 }
 
 async fn converse(
-    front: Arc<Front>,
+    service: Arc<Service>,
     router: Router,
     stream: UnixStream,
     mut closing: watch::Receiver<()>,
 ) {
-    let (routes, metrics) = (TowerToHyperService::new(router), &front.metrics);
-    let service = service_fn(|request| {
+    let (routes, metrics) = (TowerToHyperService::new(router), &service.metrics);
+    let answering = service_fn(|request| {
         let answer = routes.call(request);
         async move {
             answer.await.inspect(|response| {
@@ -136,7 +136,7 @@ async fn converse(
         .header_read_timeout(IDLE)
         .max_buf_size(BUFFER_BYTES)
         .auto_date_header(false)
-        .serve_connection(TokioIo::new(stream), service)
+        .serve_connection(TokioIo::new(stream), answering)
         .with_upgrades();
     tokio::pin!(connection);
     // A connection's error is its client's to see.

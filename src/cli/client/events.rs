@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::http::{Retry, Server, Trouble, escape, next_piece};
 use crate::{
     cli::{Result, print},
-    server::ErrorBody,
+    service::ErrorBody,
     spec::{Status, text::printable},
 };
 

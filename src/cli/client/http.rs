@@ -22,7 +22,7 @@ use tokio::net::UnixStream;
 
 use crate::{
     cli::Error,
-    server::{ApiError, ErrorBody, SOCKET},
+    service::{ApiError, ErrorBody, SOCKET},
     spec::cause,
 };
 

@@ -22,7 +22,7 @@ use super::{
     print,
 };
 use crate::{
-    server::{ApiError, Code},
+    service::{ApiError, Code},
     spec::{Id, Outcome, Signal, Span, State, Stats, Status, Stopper, Timestamp, Update},
 };
 

@@ -1,0 +1,254 @@
+//! Binds, volumes and tmpfs, in each of the ways that Docker has to ask for them.
+
+use std::{
+    collections::BTreeMap,
+    path::{Component, Path, PathBuf},
+};
+
+use super::Draft;
+use crate::{
+    api::docker::{
+        Error, Result,
+        http::{Fields, Object},
+        records::MountPoint,
+    },
+    spec::{Id, Propagation, Spec, Tmpfs},
+};
+
+/// A mount whose volume or folder may have yet to be made.
+#[derive(Debug, Default)]
+pub struct Wanted {
+    /// That of a volume has no source yet.
+    pub point: MountPoint,
+    /// An empty volume is filled from the image.
+    pub prepare: bool,
+    pub labels: BTreeMap<String, String>,
+    /// It is only there unless another mount has its target.
+    pub yields: bool,
+}
+
+fn target(text: &str) -> Result<PathBuf> {
+    match Path::new(text) {
+        path if path.is_absolute() && path.parent().is_some() => Ok(path.components().collect()),
+        _ => Err(Error::invalid(format_args!(
+            "invalid mount path: '{text}' mount path must be absolute, and not '/'"
+        ))),
+    }
+}
+
+fn volume(name: Option<String>, target: PathBuf) -> Wanted {
+    let anonymous = name.is_none();
+    let volume = Some(name.unwrap_or_else(|| Id::generate_long().to_string()));
+    Wanted {
+        point: MountPoint {
+            volume,
+            target,
+            anonymous,
+            ..MountPoint::default()
+        },
+        prepare: true,
+        ..Wanted::default()
+    }
+}
+
+fn bind(source: &str, target: PathBuf, makes_source: bool) -> Wanted {
+    Wanted {
+        point: MountPoint {
+            source: source.into(),
+            target,
+            makes_source,
+            ..MountPoint::default()
+        },
+        ..Wanted::default()
+    }
+}
+
+pub fn hosts_shared_memory() -> Wanted {
+    Wanted {
+        yields: true,
+        ..bind("/dev/shm", "/dev/shm".into(), false)
+    }
+}
+
+/// `[SOURCE:]TARGET[:OPTIONS]`
+fn short_form(text: &str) -> Result<Wanted> {
+    let (source, place, mode) = match *Vec::from_iter(text.split(':')) {
+        [place] => ("", place, ""),
+        [source, place] => (source, place, ""),
+        [source, place, mode] => (source, place, mode),
+        _ => {
+            return Err(Error::invalid(format_args!(
+                "invalid volume specification: '{text}'"
+            )));
+        }
+    };
+    let mut wanted = match source {
+        "" => volume(None, target(place)?),
+        path if path.starts_with('/') => bind(path, target(place)?, true),
+        name => volume(Some(name.into()), target(place)?),
+    };
+    for option in mode.split(',') {
+        match option {
+            "ro" => wanted.point.read_only = true,
+            _ if wanted.point.volume.is_none() && Propagation::named(option).is_some() => {
+                wanted.point.propagation = Propagation::named(option)
+            }
+            "nocopy" if wanted.point.volume.is_some() => wanted.prepare = false,
+            // As in Docker without SELinux, and on Linux.
+            "" | "rw" | "z" | "Z" | "private" | "rprivate" | "cached" | "delegated"
+            | "consistent" => {}
+            _ => {
+                return Err(Error::unsupported(format_args!(
+                    "the option {option:?} in HostConfig.Binds"
+                )));
+            }
+        }
+    }
+    wanted.point.mode = mode.into();
+    Ok(wanted)
+}
+
+/// `None` for a tmpfs, which goes into `spec`.
+fn long_form(mut mount: Fields, spec: &mut Spec) -> Result<Option<Wanted>> {
+    let (place, source, read_only) = (
+        target(&mount.take::<String>("Target")?)?,
+        mount.given::<String>("Source")?,
+        mount.take("ReadOnly")?,
+    );
+    mount.pass(&["Consistency"]);
+    let (mut wanted, options) = match &*mount.take::<String>("Type")? {
+        "bind" => {
+            let mut options = mount.nested("BindOptions")?;
+            let mut wanted = bind(
+                &source.unwrap_or_default(),
+                place,
+                options.take("CreateMountpoint")?,
+            );
+            wanted.point.propagation = match &*options.take::<String>("Propagation")? {
+                "" | "private" | "rprivate" => None,
+                other => Some(
+                    Propagation::named(other)
+                        .ok_or_else(|| options.refuse("Propagation", other))?,
+                ),
+            };
+            options.pass(&["ReadOnlyForceRecursive"]);
+            (Some(wanted), options)
+        }
+        "volume" => {
+            let (mut options, mut wanted) = (mount.nested("VolumeOptions")?, volume(source, place));
+            let mut driver = options.nested("DriverConfig")?;
+            driver
+                .allow("Name", &["local"])
+                .and_then(|()| driver.finish())?;
+            (wanted.labels, wanted.point.subpath) =
+                (options.take("Labels")?, options.given("Subpath")?);
+            if !wanted
+                .point
+                .subpath
+                .iter()
+                .flat_map(|path| path.components())
+                .all(|part| matches!(part, Component::Normal(_)))
+            {
+                return Err(Error::invalid(
+                    "subpath must be a relative path within the volume",
+                ));
+            }
+            wanted.prepare = !options.take::<bool>("NoCopy")? && wanted.point.subpath.is_none();
+            (Some(wanted), options)
+        }
+        "tmpfs" => {
+            let mut options = mount.nested("TmpfsOptions")?;
+            let mut words = Vec::from_iter(
+                options
+                    .take::<Vec<Vec<String>>>("Options")?
+                    .iter()
+                    .map(|parts| parts.join("=")),
+            );
+            words.extend(
+                options
+                    .given::<u64>("SizeBytes")?
+                    .map(|size| format!("size={size}")),
+            );
+            words.extend(
+                options
+                    .given::<u32>("Mode")?
+                    .map(|mode| format!("mode={mode:o}")),
+            );
+            words.extend(bool::then(read_only, || "ro".into()));
+            spec.tmpfs.push(Tmpfs {
+                target: place,
+                options: words,
+            });
+            (None, options)
+        }
+        other => return Err(mount.refuse("Type", other)),
+    };
+    wanted
+        .iter_mut()
+        .for_each(|it| it.point.read_only = read_only);
+    options.finish().and(mount.finish()).map(|()| wanted)
+}
+
+pub fn read(draft: &mut Draft, config: &mut Fields, host: &mut Fields) -> Result<()> {
+    let (spec, mounts) = (&mut draft.definition.spec, &mut draft.mounts);
+    for text in host.take::<Vec<String>>("Binds")? {
+        mounts.push(short_form(&text)?);
+    }
+    for mount in host.list("Mounts")? {
+        mounts.extend(long_form(mount, spec)?);
+    }
+    for (place, options) in host.take::<BTreeMap<String, String>>("Tmpfs")? {
+        spec.tmpfs.push(Tmpfs {
+            target: target(&place)?,
+            options: options.split_terminator(',').map(Into::into).collect(),
+        });
+    }
+    spec.tmpfs
+        .extend(host.given("ShmSize")?.map(Tmpfs::shared_memory));
+    for text in host.take::<Vec<String>>("VolumesFrom")? {
+        draft
+            .volumes_from
+            .push(match text.split_once(':').unwrap_or((&text, "rw")) {
+                (name, mode @ ("ro" | "rw")) => (name.into(), mode == "ro"),
+                _ => return Err(host.refuse("VolumesFrom", &text)),
+            });
+    }
+    for place in config.take::<Object>("Volumes")?.keys() {
+        let place = target(&Path::new("/").join(place).to_string_lossy())?;
+        mounts.push(Wanted {
+            yields: true,
+            ..volume(None, place)
+        });
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_short_form_gives_an_absolute_target_or_an_error() {
+        let (mut random, words) = (
+            fastrand::Rng::with_seed(1),
+            ["/a", "b", ":", ":", "ro", ",", "/", "é", ""],
+        );
+        for _ in 0..3000 {
+            let text: String = (0..random.usize(..7))
+                .map(|_| words[random.usize(..words.len())])
+                .collect();
+            if let Ok(Wanted { point, .. }) = short_form(&text) {
+                assert!(
+                    point.target.is_absolute()
+                        && (point.volume.is_some() != point.source.is_absolute()),
+                    "{text}"
+                );
+            }
+        }
+        assert!(short_form("data:/a:ro,z").unwrap().point.read_only);
+        let shared = short_form("/a:/b:rshared").unwrap().point;
+        assert_eq!(shared.propagation, Some(Propagation::Rshared));
+        let refusal = short_form("/a:/b:sometimes").unwrap_err();
+        assert!(refusal.message.contains("sometimes"));
+    }
+}

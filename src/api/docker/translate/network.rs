@@ -1,0 +1,173 @@
+//! A container's networks, ports and names.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use super::Draft;
+use crate::{
+    api::docker::{
+        Error, Result,
+        http::{Fields, Object},
+    },
+    spec::{Dns, Endpoint, Network, PortRange, Publish},
+};
+
+/// `NAME[:ALIAS]`, as the alias and the name.
+fn link(text: &str) -> (String, String) {
+    let (name, alias) = text.split_once(':').unwrap_or((text, text));
+    (
+        alias.rsplit('/').next().unwrap_or(alias).into(),
+        name.trim_start_matches('/').into(),
+    )
+}
+
+/// Its network is yet to be filled in.
+pub fn endpoint(mut settings: Fields) -> Result<Endpoint> {
+    let mut addresses = settings.nested("IPAMConfig")?;
+    let endpoint = Endpoint {
+        aliases: settings.take("Aliases")?,
+        links: settings
+            .take::<Vec<String>>("Links")?
+            .iter()
+            .map(|text| link(text))
+            .collect(),
+        mac: settings.given("MacAddress")?,
+        address: addresses.given("IPv4Address")?,
+        address6: addresses.given("IPv6Address")?,
+        ..Endpoint::default_bridge()
+    };
+    // Only answers have these, and some clients send an answer's settings back.
+    settings.pass(&[
+        "NetworkID",
+        "EndpointID",
+        "Gateway",
+        "IPAddress",
+        "IPPrefixLen",
+        "DNSNames",
+        "IPv6Gateway",
+        "GlobalIPv6Address",
+        "GlobalIPv6PrefixLen",
+    ]);
+    addresses.finish().and(settings.finish()).map(|()| endpoint)
+}
+
+fn ports(config: &mut Fields, host: &mut Fields) -> Result<Vec<Publish>> {
+    let any_port = |port: &str| {
+        format!("0:{port}")
+            .parse::<Publish>()
+            .map_err(|_| Error::invalid(format_args!("invalid port specification: {port:?}")))
+    };
+    let (mut published, mut bindings) = (Vec::new(), host.nested("PortBindings")?);
+    for port in bindings.to_object().keys() {
+        for mut binding in bindings.list(port)? {
+            let host_ip = binding
+                .given::<IpAddr>("HostIp")?
+                .filter(|it| !it.is_unspecified());
+            let host_port = match binding
+                .given::<String>("HostPort")?
+                .filter(|text| text != "0")
+            {
+                None => 0,
+                Some(text) => match text.parse()? {
+                    PortRange { first, last } if first == last => first,
+                    _ => return Err(binding.refuse("HostPort", &text)),
+                },
+            };
+            let publish = Publish {
+                host_ip,
+                host_port,
+                ..any_port(port)?
+            };
+            published.extend((!published.contains(&publish)).then_some(publish));
+            binding.finish()?;
+        }
+    }
+    let exposed: Object = config.take("ExposedPorts")?;
+    if host.take("PublishAllPorts")? {
+        for port in exposed.keys() {
+            let port = any_port(port)?;
+            let is_bound = published
+                .iter()
+                .any(|it| (it.container_port, it.protocol) == (port.container_port, port.protocol));
+            published.extend((!is_bound).then_some(port));
+        }
+    }
+    Ok(published)
+}
+
+pub fn read(
+    draft: &mut Draft,
+    config: &mut Fields,
+    host: &mut Fields,
+    networking: &mut Fields,
+) -> Result<()> {
+    let definition = &mut draft.definition;
+    let spec = &mut definition.spec;
+    spec.dns = Dns {
+        servers: host.take("Dns")?,
+        search: host.take("DnsSearch")?,
+        options: host.take("DnsOptions")?,
+    };
+    for entry in host.take::<Vec<String>>("ExtraHosts")? {
+        match entry.split_once([':', '=']) {
+            Some((name, "host-gateway")) => definition.gateway_names.push(name.into()),
+            _ => spec.extra_hosts.push(entry.parse()?),
+        }
+    }
+    draft.links = host
+        .take::<Vec<String>>("Links")?
+        .iter()
+        .map(|text| link(text))
+        .collect();
+    let published = ports(config, host)?;
+    let mut mode: String = host.take("NetworkMode")?;
+    if config.take("NetworkDisabled")? {
+        mode = "none".into();
+    }
+    let canonical = |name: &str| {
+        if ["", "default"].contains(&name) {
+            Network::BRIDGE.to_owned()
+        } else {
+            name.into()
+        }
+    };
+    let mut endpoints = BTreeMap::new();
+    for (name, settings) in networking.take::<Object>("EndpointsConfig")? {
+        endpoints.insert(
+            canonical(&name),
+            endpoint(Fields::of("EndpointsConfig", settings)?)?,
+        );
+    }
+    if canonical(&mode) != mode && !endpoints.contains_key(Network::BRIDGE) {
+        mode = endpoints.keys().next().cloned().unwrap_or(mode);
+    }
+    let mode = canonical(&mode);
+    definition
+        .host_config
+        .insert("NetworkMode".into(), mode.clone().into());
+    let mut first = endpoints
+        .remove(&mode)
+        .unwrap_or_else(Endpoint::default_bridge);
+    first.mac = config.given("MacAddress")?.or(first.mac);
+    match (&*mode, mode.strip_prefix("container:")) {
+        // As in Docker, published ports mean nothing with these two.
+        ("none", _) => {}
+        ("host", _) => spec.network = Network::Host,
+        (_, Some(_)) if !published.is_empty() => {
+            return Err(Error::invalid(
+                "conflicting options: port publishing and the container type network mode",
+            ));
+        }
+        (_, Some(name)) => draft.network_of = Some(name.into()),
+        _ => {
+            (spec.network, spec.publish) = (Network::Cni(Network::BRIDGE.into()), published);
+            draft.endpoints = [(mode, first)].into_iter().chain(endpoints).collect();
+            return Ok(());
+        }
+    }
+    match endpoints.is_empty() && first == Endpoint::default_bridge() && draft.links.is_empty() {
+        true => Ok(()),
+        false => Err(Error::invalid(format_args!(
+            "conflicting options: the network mode {mode} takes no endpoint settings, links or other networks"
+        ))),
+    }
+}

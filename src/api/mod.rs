@@ -1,0 +1,11 @@
+//! The two HTTP APIs. They translate requests into calls of the [service](crate::service), and keep no
+//! state.
+
+pub mod body;
+pub mod docker;
+pub mod native;
+mod path_stat;
+pub mod reply;
+pub mod transfer;
+
+pub use path_stat::PathStat;
