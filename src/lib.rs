@@ -24,6 +24,7 @@ mod service;
 mod spawn;
 mod spec;
 mod sys;
+mod volume;
 
 pub use cli::main;
 pub use oci::main as oci_main;

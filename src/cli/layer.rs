@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::{Error, Global, Result, print, records::for_each};
 use crate::{
+    lease::{self, Subject},
     rootfs::{self, KeptLayer},
     spec::Id,
 };
@@ -49,9 +50,19 @@ impl Layer {
             return Ok(ExitCode::SUCCESS);
         };
         for_each(names, |name| {
-            let path = KeptLayer::new(&directory, name)
-                .find()
-                .ok_or_else(|| format!("the layer {name} is empty or in use"))?;
+            let layer = KeptLayer::new(&directory, name);
+            let unused = || format!("the layer {name} is empty or in use");
+            layer.find().ok_or_else(unused)?;
+            let _claim = layer.claim()?;
+            let users = lease::holders(&directory, &Subject::layer(name))
+                .map_err(|error| Error::io("cannot read the leases", error))?;
+            if let Some(user) = users.first() {
+                return Err(format!(
+                    "the layer {name} has the files of the container {user} (remove that)"
+                )
+                .into());
+            }
+            let path = layer.find().ok_or_else(unused)?;
             rootfs::remove(
                 &global
                     .directory()?

@@ -22,6 +22,7 @@ mod signals;
 mod terminal;
 #[cfg(test)]
 mod tests;
+mod volume;
 
 use std::{env, path::PathBuf, process::ExitCode};
 
@@ -84,6 +85,9 @@ enum Command {
     /// List and remove the writable layers that --layer has kept
     #[command(subcommand)]
     Layer(layer::Layer),
+    /// Create, list and remove named volumes
+    #[command(subcommand)]
+    Volume(volume::Volume),
     /// Pass stdin to a container that was launched with -i, print its logs, and exit as it does
     Attach(attach::Attach),
     /// Create, list and remove bridge networks
@@ -241,6 +245,7 @@ fn dispatch(command: Command, global: &Global) -> Result<ExitCode> {
         Command::Pull(pull) => image::Image::Pull(pull).run(global),
         Command::Rmi(remove) => image::Image::Rm(remove).run(global),
         Command::Layer(command) => command.run(global),
+        Command::Volume(command) => command.run(global),
         Command::Attach(command) => command.run(global),
         Command::Network(command) => command.run(global),
         Command::Doctor(command) => command.run(global),

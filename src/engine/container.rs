@@ -292,6 +292,14 @@ impl Container {
         self.send(engine, Event::Observed(fact));
     }
 
+    /// For a recovery that has found the command of an interrupted spawn to have begun.
+    pub fn note_start(&self, pid: i32, began: crate::spec::Timestamp) {
+        let now = now();
+        self.machine
+            .borrow_mut()
+            .note_start(pid, now.wall.since(began), now);
+    }
+
     /// Has its machine go on from what a recovery has `found`.
     pub fn resume(&self, engine: &Engine, found: Found) {
         let actions = self.machine.borrow_mut().resume(found, now());

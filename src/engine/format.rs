@@ -216,6 +216,8 @@ stored! {
         is_shifted: bool,
         #[serde(skip_serializing_if = "Option::is_none")]
         extras: Option<Arc<Extras>>,
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        writes_start_note: bool,
     } + {
         #[serde(rename = "fleeting")]
         ephemeral: bool,

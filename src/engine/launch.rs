@@ -46,7 +46,10 @@ impl Engine {
         }
         let parent = spec.parent.as_ref().map(|id| pods::find_parent(self, id));
         let parent = parent.transpose()?;
-        self.check_room(parent.is_some())?;
+        if let Some(owner) = spec.network.container() {
+            pods::find_network_owner(self, owner)?;
+        }
+        self.check_room(spec.engine_mate().is_some())?;
 
         let is_ephemeral = attached.as_ref().is_some_and(|it| !it.keeps_logs);
         let now = now();

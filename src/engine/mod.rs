@@ -10,6 +10,7 @@ mod driver;
 pub mod exec;
 mod format;
 mod input;
+mod interrupted_spawn;
 mod journal;
 mod launch;
 mod outbox;

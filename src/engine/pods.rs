@@ -13,6 +13,7 @@ use super::{
     steps,
 };
 use crate::{
+    launch::SharedNetwork,
     lifecycle::{Event, Step, Stop},
     spec::{Failure, Id, Stage},
 };
@@ -83,11 +84,37 @@ pub fn find_parent(engine: &Engine, id: &Id) -> Result<Rc<Container>, Refusal> {
     let parent = parent.filter(|parent| parent.step() <= Step::Run);
     let parent = parent.ok_or_else(|| Reason::ParentNotRunning.because(not_running(id)))?;
     parent.require_thawed(Reason::ParentNotRunning)?;
+    if let Some(owner) = parent.spec().network.container() {
+        let message = format!("{id} shares the network of {owner}, and so cannot be a parent");
+        return Err(Reason::Invalid.because(message));
+    }
     if parent.ancestors().count() >= MAX_DEPTH {
         let message = format!("containers nest at most {MAX_DEPTH} deep (pick a higher parent)");
         return Err(Reason::Invalid.because(message));
     }
     Ok(parent)
+}
+
+/// The container whose network another is to share. It may still be on its way.
+pub fn find_network_owner(engine: &Engine, id: &Id) -> Result<Rc<Container>, Refusal> {
+    if !engine.serves() {
+        return Err(Reason::Invalid
+            .because("network: only the server's containers can share one (use sortie launch)"));
+    }
+    let owner = engine
+        .find(id)
+        .ok()
+        .filter(|owner| owner.step() <= Step::Run && !owner.is_ephemeral());
+    owner.ok_or_else(|| {
+        Reason::ParentNotRunning.because(format!("{id}, whose network it shares, is not running"))
+    })
+}
+
+pub async fn await_network(engine: &Engine, owner: &Id) -> Result<SharedNetwork, Failure> {
+    let owner = find_network_owner(engine, owner)
+        .map_err(|refusal| Failure::new(Stage::Queued, refusal.to_string()))?;
+    owner.until(|owner| owner.step() >= Step::Run).await;
+    SharedNetwork::of(owner.resources())
 }
 
 pub fn link(parent: &Rc<Container>, child: &Rc<Container>) {

@@ -8,7 +8,7 @@ use futures_util::{StreamExt, stream};
 use super::{
     Engine,
     container::{Container, now, unrecorded},
-    driver,
+    driver, interrupted_spawn,
     journal::{Recovered, Saved},
     pods, steps,
     watch::{self, lost},
@@ -21,7 +21,7 @@ use crate::{
     lease,
     lifecycle::{End, Fact, Found, Machine, Step},
     spawn::{Child, Identity},
-    spec::{Failure, Id, Signal, Stage, Status},
+    spec::{Failure, Id, Signal, Spec, Stage, Status},
 };
 
 /// A stray that takes longer is left to the engine's end.
@@ -167,7 +167,19 @@ fn revive(engine: &Engine, id: Id, saved: Saved, trust: Trust) -> io::Result<()>
         engine.journal.drop_id(id);
         return Ok(());
     }
-    let (spec, submitted) = saved.specs.unwrap_or_default();
+    let (spec, submitted) = saved.specs.unwrap_or_else(|| {
+        // All that a release needs of a lost spec is where to keep the layer.
+        let scratch = state.resources.scratch;
+        let layer = scratch.and_then(|number| engine.launcher.layer_in(number).ok()?);
+        (
+            Spec {
+                layer,
+                ..Spec::default()
+            }
+            .into(),
+            None,
+        )
+    });
     state.status.spec = spec;
     let machine = Machine::restore(state.status, submitted, state.intent.into(), now());
     let container = Container::new(engine, machine, None, state.resources.ephemeral);
@@ -235,6 +247,14 @@ async fn find(engine: &Engine, container: &Container, trust: Trust) -> io::Resul
         _ if exit_file.exists() => Some("its record is cut short"),
         _ => return Ok(Found::Nothing),
     };
+    let inventory = container.resources().inventory().clone();
+    if unknown.is_none()
+        && inventory.writes_start_note
+        && inventory.process.is_none()
+        && engine.launcher.cgroups().mode() != Mode::None
+    {
+        return interrupted_spawn::find(engine, container).await;
+    }
     let child = match trust {
         Trust::Rebooted => None,
         _ => adopt(container).await?,

@@ -118,7 +118,7 @@ impl Engine {
         let (parent, moved) = choose_parent(&recovered, cgroups).await?;
         let directory = home.directory().clone();
         let places = Places {
-            directory: directory.path(),
+            directory: &directory,
             scratch: home.path().join(SCRATCH),
             cgroups: &parent,
             subtree: format!("{}{}", directory.cgroup_prefix(), home.name()),

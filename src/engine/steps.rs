@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     journal::{Directory, EngineDirectory},
-    launch::{EXIT_FILE, Provisioned, Sandbox},
+    launch::{EXIT_FILE, Provisioned, Sandbox, SharedNetwork},
     lifecycle::{Cause, Event, Fact, Measured, Step},
     ring::shortage,
     rootfs,
@@ -29,6 +29,7 @@ const BACKSTOP: Duration = Duration::from_millis(500);
 pub struct Progress(Cell<Option<Made>>);
 
 enum Made {
+    SharedNetwork(SharedNetwork),
     Provisioned(Box<Provisioned>),
     Sandbox(Box<Sandbox>),
 }
@@ -64,14 +65,24 @@ pub fn work_on<'a>(
             launcher
                 .undo(
                     resources,
-                    files.map_err(Stage::Recovering.cannot("list its files"))?,
+                    files.map_err(Stage::Queued.cannot("list its files"))?,
                     &owner,
                 )
                 .await
         }),
-        (Step::Queue, _) => to_done(pods::await_parent(it)),
-        (Step::Provision, _) => to_done(async move {
-            let resolved = launcher.resolve(resources, &owner).await?;
+        (Step::Queue, _) => to_done(async move {
+            if let Some(id) = it.spec().network.container() {
+                let shared = pods::await_network(engine, id).await?;
+                progress.0.set(Some(Made::SharedNetwork(shared)));
+            }
+            pods::await_parent(it).await
+        }),
+        (Step::Provision, made) => to_done(async move {
+            let shared = match made {
+                Some(Made::SharedNetwork(shared)) => Some(shared),
+                _ => None,
+            };
+            let resolved = launcher.resolve(shared, resources, &owner).await?;
             let provisioned = launcher.provision(resolved, resources, &owner).await?;
             progress.0.set(Some(Made::Provisioned(provisioned.into())));
             Ok(())

@@ -111,6 +111,13 @@ pub fn lost(why: &str) -> End {
     ))
 }
 
+/// The only end that is a `start_failed` in the stage `recovering`. A client may rely on that, and
+/// launch the command again.
+pub fn never_ran() -> End {
+    let message = "its engine died before the command began (launch it again)";
+    End::NeverRan(Failure::new(Stage::Recovering, message))
+}
+
 /// Puts together the first process's `exit` and the init's exit status file. `gone` says that the process has
 /// ended since this boot, so that only a kill can have kept an init from writing.
 pub fn interpret(
@@ -143,8 +150,7 @@ pub fn interpret(
         (Some(InitStatus::Blank), None | Some(Exit::Code(125..=127)))
             if gone && may_not_have_run =>
         {
-            let message = "its engine died before the command began (launch it again)";
-            End::NeverRan(Failure::new(Stage::Starting, message))
+            never_ran()
         }
         (_, Some(exit)) => End::Exit(exit),
         (Some(InitStatus::Started), None) if gone => End::Exit(Exit::Signal(libc::SIGKILL)),

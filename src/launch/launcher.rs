@@ -2,7 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    path::{Path, PathBuf},
+    path::PathBuf,
     rc::Rc,
     sync::Arc,
     time::Duration,
@@ -10,12 +10,14 @@ use std::{
 
 use crate::{
     cgroup::{Parent, Tree},
-    files::{self, Files},
+    files::{self, Files, http::Bound},
     image::{self, Image},
+    journal::Directory,
     lease::Leases,
     network::{self, Bridges, Cni, DeferredTeardown, NetnsAhead, Ports},
     rootfs::{self, ImageRoot, Roots},
-    spec::{Failure, Id, Publish, Recycled, Stage},
+    spec::{Failure, Id, Publish, Recycled, Size, Stage},
+    volume::Volumes,
 };
 
 /// Two FIFOs, two logs, the pidfd, the OOM alarm, the network namespace and the exit status file.
@@ -42,8 +44,7 @@ pub enum Acquired {
 
 /// Where a launcher keeps things.
 pub struct Places<'a> {
-    /// Sortie's directory.
-    pub directory: &'a Path,
+    pub directory: &'a Directory,
     /// For scratch folders, and its alone.
     pub scratch: PathBuf,
     pub cgroups: &'a Parent,
@@ -60,6 +61,9 @@ pub struct Launcher {
     pub(super) bases: rootfs::Pool,
     pub(super) images: image::Store,
     pub(super) leases: Leases,
+    pub(super) volumes: Volumes,
+    /// The most that an image may copy into a volume.
+    pub(super) image_bound: Bound<Size>,
     /// What has been read from the images that were launched last.
     pub(super) surveyed: RefCell<Vec<(Arc<Image>, Arc<ImageRoot>)>>,
     pub(super) files: Files,
@@ -82,22 +86,25 @@ impl Launcher {
         recycles: bool,
         descriptors: u64,
     ) -> Self {
+        let directory = places.directory.path();
         let bases = rootfs::Pool::capacity(descriptors);
         let namespaces = Rc::new([network::Pool::default(), network::Pool::for_hosts_root()]);
         Self {
             cgroups: Tree::new(places.cgroups, &places.subtree, recycles),
             recycles,
-            roots: Arc::new(Roots::new(places.directory)),
+            roots: Arc::new(Roots::new(directory)),
             bases: rootfs::Pool::new(places.scratch, bases),
-            images: image::Store::new(places.directory, images),
+            volumes: Volumes::new(places.directory),
+            image_bound: images.size_bound(),
+            images: image::Store::new(directory, images),
             leases: places.leases,
             surveyed: RefCell::default(),
-            files: Files::new(places.directory, files),
+            files: Files::new(directory, files),
             namespaces: namespaces.clone(),
             netns_ahead: Cell::default(),
             deferred: DeferredTeardown::new(namespaces),
-            bridges: Bridges::new(&network, places.directory),
-            cni: Cni::new(&network, places.directory),
+            bridges: Bridges::new(&network, directory),
+            cni: Cni::new(&network, directory),
             ports: Ports::new(&network),
             capacity: capacity(descriptors - bases * rootfs::Pool::DESCRIPTORS_EACH),
         }

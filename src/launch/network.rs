@@ -62,14 +62,21 @@ impl Launcher {
         let cgroup = self.make_cgroup(&mut resolved, it, observer).await?;
         match (it.parent.get(), &it.spec.network) {
             (Some(parent), _) => join_pod(parent, &mut resolved)?,
-            (None, Network::Host) => {}
+            (None, Network::Host | Network::Container(_)) => {}
             (None, Network::None) => self.take_namespace(&mut resolved, it, observer).await?,
             (None, Network::Cni(name)) => self.attach(name, &mut resolved, it, observer).await?,
         }
         let Resolved {
-            layout, options, ..
+            layout,
+            mut options,
+            shared_network,
+            ..
         } = resolved;
-        write_name_files(it, &layout.blueprint.hostname)?;
+        match shared_network {
+            Some(shared) => options.joins = shared.join(&it.folder, &layout.blueprint.process)?,
+            None => write_name_files(it, &layout.blueprint.hostname)?,
+        }
+        it.inventory.borrow_mut().writes_start_note = !it.spec.has_init();
         self.watch_ports(it, it.spec.ports.as_deref())?;
         it.process.set(layout.blueprint.process.clone());
         Ok(Sandbox {

@@ -5,16 +5,17 @@ use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
 use rustix::process::{Gid, Uid, getegid, geteuid};
 use tokio::sync::oneshot;
 
-use super::{Acquired, Launcher, Observer, Resources, bundle::Extras};
+use super::{Acquired, Launcher, Observer, Resources, SharedNetwork, bundle::Extras, volumes};
 use crate::{
     cgroup::Controller,
     files::Progress,
     image::Image,
+    lease::{Lease, Subject},
     output::{Caller, Capture, Destination, FifoPlace, Fifos},
     rootfs::{self, ImageRoot, Layout, Request, SANDBOX, SHIFTED_ROOT},
     spawn::{self, Keyring, Options, Plan, Shared},
     spec::{
-        Failure, Recycled, Spec, Stage,
+        Failure, Mount, Network, Recycled, Spec, Stage,
         blueprint::{IdMap, TerminalSize},
         resources,
     },
@@ -45,6 +46,7 @@ pub struct Resolved {
     pub(super) layout: Layout,
     pub(super) limits: resources::Resources,
     pub(super) options: Options,
+    pub(super) shared_network: Option<SharedNetwork>,
 }
 
 /// Its root's folders, its sandbox and its streams exist.
@@ -54,6 +56,7 @@ impl Launcher {
     /// Pulls the image if it is missing. A path that hangs holds up only this launch.
     pub async fn resolve(
         &self,
+        shared_network: Option<SharedNetwork>,
         it: &Resources,
         observer: &impl Observer,
     ) -> Result<Resolved, Failure> {
@@ -67,7 +70,7 @@ impl Launcher {
         if spec.bundle.is_none() {
             make_logs(spec.tty)?;
         }
-        let resolved = self.resolve_spec(it, observer).await;
+        let resolved = self.resolve_spec(shared_network, it, observer).await;
         if spec.bundle.is_some() {
             make_logs(resolved.as_ref().map_or(spec.tty, |it| {
                 it.layout.blueprint.process.terminal.is_some()
@@ -78,6 +81,7 @@ impl Launcher {
 
     async fn resolve_spec(
         &self,
+        shared_network: Option<SharedNetwork>,
         it: &Resources,
         observer: &impl Observer,
     ) -> Result<Resolved, Failure> {
@@ -95,12 +99,29 @@ impl Launcher {
             None => None,
         };
         it.inventory.borrow_mut().stop_signal = image.as_ref().and_then(|it| it.stop_signal);
+        for (name, _) in spec.mounts.iter().filter_map(Mount::volume) {
+            let lease = Lease {
+                subject: Subject::volume(&name),
+                holder: it.id.clone(),
+            };
+            self.leases
+                .take(lease)
+                .map_err(Stage::Provisioning.cannot("lease a volume"))?;
+        }
         let request = Request {
+            volumes: volumes::prepare(&self.volumes, spec, image.as_deref(), self.image_bound)
+                .await?,
             id: spec.id.as_ref().unwrap_or(&it.id).clone(),
             spec: spec.clone(),
             folder: it.folder.clone(),
             image: image.map(|image| self.root_of(image)),
-            network: it.top().spec.network.clone(),
+            network: match &shared_network {
+                Some(shared) if shared.is_hosts() => Network::Host,
+                _ => it.top().spec.network.clone(),
+            },
+            hostname: shared_network
+                .as_ref()
+                .map(|shared| shared.hostname.clone()),
             parent: it.parent.get().map(|parent| rootfs::Parent {
                 spec: parent.spec.clone(),
                 sandbox: Some(parent.folder.join(SANDBOX)).filter(|path| path.exists()),
@@ -116,7 +137,7 @@ impl Launcher {
         };
         let (trees, layout) = match self.roots.is_quick(spec) {
             true => resolve(),
-            false => spawn::off_thread(resolve)
+            false => spawn::on_host_paths(spec.host_paths().cloned().collect(), resolve)
                 .await
                 .map_err(Stage::Provisioning.cannot("start a thread"))?,
         }?;
@@ -147,6 +168,7 @@ impl Launcher {
             limits: self.limits(spec, &layout)?,
             layout,
             options,
+            shared_network,
         })
     }
 
@@ -159,19 +181,7 @@ impl Launcher {
         {
             return root.clone();
         }
-        let root = Arc::new(ImageRoot {
-            lower: image.lower.clone(),
-            entrypoint: image.entrypoint.clone(),
-            cmd: image.cmd.clone(),
-            env: image
-                .env
-                .iter()
-                .map(|(key, value)| format!("{key}={value}"))
-                .collect(),
-            user: image.user.clone(),
-            cwd: image.cwd.clone(),
-            ..ImageRoot::default()
-        });
+        let root = Arc::new(image_root(&image));
         surveyed.truncate(MAX_SURVEYED - 1);
         surveyed.insert(0, (image, root.clone()));
         root
@@ -240,8 +250,11 @@ impl Launcher {
         let reserved = self.bases.reserve(layout, prepared);
         it.inventory.borrow_mut().scratch = Some(reserved.number);
         self.bases.fill(reserved.number, layout)?;
+        if let Some(layer) = self.roots.layer(spec) {
+            layer.mark(&self.bases.path(reserved.number), layout.is_shifted)?;
+        }
         if let Some(layer) = layer {
-            // A recovery removes a scratch folder that no record names.
+            // After a power cut the marker may be missing, and only the record says where the layer is.
             observer.record().await?;
             layer.lend(&self.bases.path(reserved.number), layout.is_shifted)?;
         }
@@ -302,6 +315,22 @@ impl Launcher {
             it.give_to_root(options.stdio[1..].iter().flatten());
         }
         Ok(Provisioned(resolved))
+    }
+}
+
+pub(super) fn image_root(image: &Image) -> ImageRoot {
+    ImageRoot {
+        lower: image.lower.clone(),
+        entrypoint: image.entrypoint.clone(),
+        cmd: image.cmd.clone(),
+        env: image
+            .env
+            .iter()
+            .map(|(key, value)| format!("{key}={value}"))
+            .collect(),
+        user: image.user.clone(),
+        cwd: image.cwd.clone(),
+        ..ImageRoot::default()
     }
 }
 

@@ -38,6 +38,9 @@ pub struct Inventory {
     /// See [`rootfs::Layout::is_shifted`].
     pub is_shifted: bool,
     pub extras: Option<Arc<Extras>>,
+    /// It has no init, and its command cannot run before the exit status file has a
+    /// [start note](spawn::Options::start_note). Engines of release 0.2 wrote none.
+    pub writes_start_note: bool,
 }
 
 impl Inventory {
@@ -242,6 +245,12 @@ impl Launcher {
             footprint
         };
         spawn::off_thread(move || all.into_iter().map(measure).collect()).await
+    }
+
+    /// The name of the kept layer that is written in a scratch folder.
+    pub fn layer_in(&self, scratch: u64) -> Result<Option<Id>, Failure> {
+        let marked = rootfs::KeptLayer::marked_in(&self.bases.path(scratch))?;
+        Ok(marked.map(|(layer, _)| layer.name().clone()))
     }
 
     /// Takes up what a dead engine has recorded.

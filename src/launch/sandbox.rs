@@ -185,11 +185,15 @@ impl Launcher {
     ) -> Result<(i32, Option<Failure>), Failure> {
         let options = &mut sandbox.options;
         options.die_with_parent = tied;
-        if it.spec.has_init() {
-            options.init = Some(
-                it.create_exit_file()
-                    .map_err(Stage::Starting.cannot("create a file"))?,
-            );
+        // A container that dies with its engine is never looked for.
+        if it.spec.has_init() || !tied {
+            let file = it
+                .create_exit_file()
+                .map_err(Stage::Starting.cannot("create a file"))?;
+            match it.spec.has_init() {
+                true => options.init = Some(file),
+                false => options.start_note = Some(file),
+            }
         }
         let terminal = (sandbox.blueprint.process.terminal)
             .map(|_| socket_pair())

@@ -346,11 +346,19 @@ impl Machine {
         self.status.times.entry(state).or_insert(began);
     }
 
+    /// Notes that the command began so long `ago`. A recovery calls it before [`resume`](Self::resume)
+    /// if it has found that out about a spawn which never reported back.
+    pub fn note_start(&mut self, pid: i32, ago: Duration, now: Now) {
+        self.status.pid = Some(pid);
+        self.intent
+            .started
+            .get_or_insert(now.clock.saturating_sub(ago));
+        self.date(State::Running, now.wall.earlier_by(ago));
+    }
+
     pub(super) fn started(&mut self, pid: i32, ago: Duration, now: Now) {
         if self.step() == Step::Spawn {
-            self.status.pid = Some(pid);
-            self.intent.started = Some(now.clock.saturating_sub(ago));
-            self.date(State::Running, now.wall.earlier_by(ago));
+            self.note_start(pid, ago, now);
             let next = match self.intent.cause {
                 None => Step::Run,
                 Some(Cause::Stopped) if !self.is_aborted() => Step::Dismiss,

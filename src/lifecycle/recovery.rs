@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{Action, Actions, End, Machine, Now, Step, verdict::Cause};
-use crate::spec::{Failure, Spec, State, Status, Timestamp};
+use crate::spec::{Failure, Spec, Stage, State, Status, Timestamp};
 
 /// What became of a recorded container's process.
 #[derive(Clone, Debug)]
@@ -43,7 +43,7 @@ impl Machine {
             _ if step > Step::Kill => self.enter(step, now),
             Found::Nothing if step < Step::Spawn => self.enter(Step::Undo, now),
             Found::Nothing => {
-                let failure = Failure::new(Step::Undo.stage(), "its process was not found");
+                let failure = Failure::new(Stage::Recovering, "its process was not found");
                 self.give_up(Cause::Lost, failure, now);
             }
             Found::Alive { pid } if step == Step::Spawn => self.started(pid, Duration::ZERO, now),

@@ -54,8 +54,7 @@ impl Step {
 
     pub fn stage(self) -> Stage {
         match self {
-            Self::Undo => Stage::Recovering,
-            Self::Queue => Stage::Queued,
+            Self::Undo | Self::Queue => Stage::Queued,
             Self::Provision => Stage::Provisioning,
             Self::Isolate => Stage::Isolating,
             Self::Created | Self::Spawn => Stage::Starting,

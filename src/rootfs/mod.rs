@@ -44,7 +44,7 @@ pub use layers::follow;
 pub use layout::Layout;
 pub use pool::Pool;
 pub use process::{add_home, exec_process};
-pub use roots::{Parent, Request, Roots};
+pub use roots::{NAME_FILES, Parent, Request, Roots, hostname};
 pub use scratch::{SANDBOX, clear, holds_upper, make_sandbox, remove};
 pub use stdin::stdin;
 pub use tree::remove_tree;

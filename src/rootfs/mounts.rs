@@ -3,12 +3,12 @@
 use std::{
     fs,
     os::unix::fs::{FileTypeExt, MetadataExt},
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
-use super::{failure, refusal};
+use super::{Request, failure, refusal};
 use crate::spec::{
-    self, Device, Failure, MountFrom, Spec, Tmpfs,
+    self, Device, Failure, MountFrom, Tmpfs,
     blueprint::{Attributes, Blueprint, Mount, Node, Propagation, PropagationKind, Source},
     resources::{DeviceKind, DeviceRule},
 };
@@ -62,14 +62,14 @@ pub fn filesystem(
 /// `idmap` is [`IDMAP`] or 0, for the volumes.
 pub fn add(
     blueprint: &mut Blueprint,
-    spec: &Spec,
-    parent_sandbox: Option<&Path>,
+    request: &Request,
     idmap: u64,
 ) -> Result<Vec<DeviceRule>, Failure> {
+    let spec = &request.spec;
     let volumes = spec
         .mounts
         .iter()
-        .map(|asked| volume(asked, parent_sandbox, idmap));
+        .map(|asked| volume(asked, request, idmap));
     let asked = volumes.chain(spec.tmpfs.iter().map(|asked| Ok(tmpfs(asked))));
     let mut asked = asked.collect::<Result<Vec<_>, _>>()?;
     asked.sort_by_key(|mount| mount.target.components().count());
@@ -95,28 +95,62 @@ pub fn add(
     Ok(rules)
 }
 
-fn volume(
-    asked: &spec::Mount,
-    parent_sandbox: Option<&Path>,
-    idmap: u64,
-) -> Result<Mount, Failure> {
-    let (path, target) = (asked.source.clone(), asked.target.clone());
+fn volume(asked: &spec::Mount, request: &Request, idmap: u64) -> Result<Mount, Failure> {
+    let spec::Mount { source, target, .. } = asked;
     let attributes = idmap | if asked.read_only { READ_ONLY } else { 0 };
+    if let Some((name, path)) = asked.volume() {
+        let base = request.volumes[&name].clone();
+        if path.as_os_str().is_empty() {
+            return Ok(bind(base, target, attributes));
+        }
+        return Ok(mount(
+            Source::Beneath {
+                base,
+                path: path.into(),
+            },
+            target.clone(),
+            0,
+            attributes,
+        ));
+    }
     if asked.from == MountFrom::Host {
-        fs::metadata(&path)
-            .map_err(|error| failure(format!("cannot mount {path:?} on {target:?}"), error))?;
+        fs::metadata(source)
+            .map_err(|error| failure(format!("cannot mount {source:?} on {target:?}"), error))?;
         return Ok(Mount {
             propagation: asked.propagation.map(Into::into),
-            ..bind(path, target, attributes)
+            ..bind(source.clone(), target, attributes)
         });
     }
-    let base = parent_sandbox.map(Path::to_owned).ok_or_else(|| {
+    let sandbox = request
+        .parent
+        .as_ref()
+        .and_then(|parent| parent.sandbox.clone());
+    let base = sandbox.ok_or_else(|| {
         refusal(format!(
-            "cannot mount {path:?} from the parent: give a parent that has a sandbox"
+            "cannot mount {source:?} from the parent: give a parent that has a sandbox"
         ))
     })?;
-    let source = Source::Beneath { base, path };
-    Ok(mount(source, target, 0, attributes | NOSUID | NODEV))
+    let source = Source::Beneath {
+        base,
+        path: source.clone(),
+    };
+    Ok(mount(
+        source,
+        target.clone(),
+        0,
+        attributes | NOSUID | NODEV,
+    ))
+}
+
+/// Makes the missing sources on the host that the spec wants made.
+pub fn create_sources(spec: &spec::Spec) -> Result<(), Failure> {
+    for spec::Mount { source, create, .. } in &spec.mounts {
+        if *create && !source.exists() {
+            fs::create_dir_all(source)
+                .map_err(|error| failure(format!("cannot create {source:?}"), error))?;
+        }
+    }
+    Ok(())
 }
 
 fn tmpfs(asked: &Tmpfs) -> Mount {

@@ -64,6 +64,8 @@ struct State {
     tasks: Cell<usize>,
     task_ended: Notify,
     has_janitor: Cell<bool>,
+    /// A scratch folder without a record holds a kept layer that could not be taken out.
+    holds_lost_layer: Cell<bool>,
 }
 
 impl Pool {
@@ -86,6 +88,7 @@ impl Pool {
             tasks: Cell::new(0),
             task_ended: Notify::new(),
             has_janitor: Cell::new(false),
+            holds_lost_layer: Cell::new(false),
         }))
     }
 
@@ -249,7 +252,8 @@ impl Pool {
         match self.0.lent.borrow_mut().get_mut(&number) {
             Some(pooled) => pooled.base.keep_layer(layer, is_shifted),
             None => layer.take_back(&self.path(number), is_shifted),
-        }
+        }?;
+        layer.unmark(&self.path(number))
     }
 
     /// For a container whose processes have all ended. With `reusable`, its base is kept. It may be
@@ -297,7 +301,7 @@ impl Pool {
         });
     }
 
-    /// Removes what a dead engine has left, but for the folders that its records name.
+    /// Removes what a dead engine has left, but for kept layers and the folders that its records name.
     pub fn recover(&self, recorded: &[u64]) -> Result<(), Failure> {
         let entries = match fs::read_dir(&self.0.folder) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => None,
@@ -315,10 +319,26 @@ impl Pool {
             .next_number
             .set(highest.map_or(1, |number| number + 1));
         found.retain(|number| !recorded.contains(number));
+        let mut rescued = Ok(());
+        found.retain(|&number| {
+            let failure = self
+                .rescue_layer(number)
+                .map_err(|failure| rescued = Err(failure));
+            failure.is_ok()
+        });
+        self.0.holds_lost_layer.set(rescued.is_err());
         if !found.is_empty() {
             self.discard_later(found, Vec::new());
         }
-        Ok(())
+        rescued
+    }
+
+    /// Takes a kept layer out of a scratch folder that no record names.
+    fn rescue_layer(&self, number: u64) -> Result<(), Failure> {
+        match KeptLayer::marked_in(&self.path(number))? {
+            Some((layer, is_shifted)) => self.keep_layer(number, &layer, is_shifted),
+            None => Ok(()),
+        }
     }
 
     /// For an engine that has no container left.
@@ -329,6 +349,13 @@ impl Pool {
         let bases = self.0.idle.take();
         if !bases.is_empty() {
             self.discard(Vec::new(), bases).await?;
+        }
+        if self.0.holds_lost_layer.get() {
+            let message = format!(
+                "{:?} still has a kept layer; the next engine takes it out",
+                self.0.folder
+            );
+            return Err(Failure::new(Stage::Destroying, message));
         }
         scratch::remove(&self.0.folder)
     }

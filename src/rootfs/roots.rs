@@ -5,6 +5,7 @@
 
 use std::{
     cell::RefCell,
+    collections::BTreeMap,
     fs::{self, File},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
@@ -45,7 +46,7 @@ const SURVEY_INTERVAL: Duration = Duration::from_secs(5);
 /// What one label of a DNS name holds.
 const MAX_HOSTNAME: usize = 63;
 /// In a container's folder, where its network has them written.
-const NAME_FILES: [&str; 3] = ["hosts", "hostname", "resolv.conf"];
+pub const NAME_FILES: [&str; 3] = ["hosts", "hostname", "resolv.conf"];
 
 pub struct Request {
     pub id: Id,
@@ -53,8 +54,12 @@ pub struct Request {
     /// The container's own.
     pub folder: PathBuf,
     pub image: Option<Arc<ImageRoot>>,
-    /// For a child, that of its pod.
+    /// For a child, that of its pod. `Host` also if it shares the network of a container that is there.
     pub network: Network,
+    /// The name that it takes from the container whose network it shares.
+    pub hostname: Option<String>,
+    /// The folder of each volume that the spec mounts.
+    pub volumes: BTreeMap<Id, PathBuf>,
     pub parent: Option<Parent>,
     /// The first size of its terminal, if it has one and the caller knows better than the spec.
     pub terminal_size: Option<TerminalSize>,
@@ -117,6 +122,7 @@ impl Roots {
     /// It may block, unless it [is quick](Self::is_quick).
     pub fn resolve(&self, request: &Request) -> Result<Layout, Failure> {
         let spec = &*request.spec;
+        mounts::create_sources(spec)?;
         let mut layout = match &spec.bundle {
             Some(bundle) => self.bundle(bundle, request)?,
             None => self.standard(request)?,
@@ -160,8 +166,7 @@ impl Roots {
             };
             blueprint.mounts.extend(NAME_FILES.map(bind));
         }
-        let parent_sandbox = request.parent.as_ref().and_then(|it| it.sandbox.as_deref());
-        let rules = mounts::add(blueprint, spec, parent_sandbox, idmap)?;
+        let rules = mounts::add(blueprint, request, idmap)?;
         layout.device_rules.extend(rules);
         layout
             .origin
@@ -200,14 +205,10 @@ impl Roots {
                 "this file system cannot keep a writable layer (put --dir on ext4, XFS, Btrfs or tmpfs)",
             ));
         }
-        let of_host = spec.host_namespaces.contains(&HostNamespace::Uts).then(|| {
-            rustix::system::uname()
-                .nodename()
-                .to_string_lossy()
-                .into_owned()
-        });
-        let id = of_host.as_deref().unwrap_or(request.id.as_str());
-        let hostname = (spec.hostname.as_deref()).unwrap_or(&id[..id.len().min(MAX_HOSTNAME)]);
+        let hostname = &match &request.hostname {
+            Some(shared) if spec.hostname.is_none() => shared.clone(),
+            _ => hostname(spec, &request.id),
+        };
         let mut layout = Layout {
             device_rules: standard::device_rules(),
             ..Layout::default()
@@ -350,7 +351,10 @@ impl Roots {
         }
         let process = &blueprint.process;
         let from_host = spec.mounts.iter().filter(|it| it.from == MountFrom::Host);
-        let mut paths = from_host.map(|it| &it.source).chain(&spec.rootfs);
+        let mut paths = from_host
+            .map(|it| &it.source)
+            .chain(&spec.rootfs)
+            .chain(request.volumes.values());
         let shifted = shifted.filter(|&namespace| {
             !adds_capabilities(spec)
                 // Only the host's root may listen on the host's low ports, or go past `nproc`.
@@ -447,6 +451,17 @@ impl Roots {
     }
 }
 
+/// The host name of a container that is no bundle.
+pub fn hostname(spec: &Spec, id: &Id) -> String {
+    match &spec.hostname {
+        Some(given) => given.clone(),
+        None if spec.host_namespaces.contains(&HostNamespace::Uts) => {
+            rustix::system::uname().nodename().to_string_lossy().into()
+        }
+        None => format!("{id:.MAX_HOSTNAME$}"),
+    }
+}
+
 /// Whether the job can neither reconfigure a mount, nor pass a descriptor of one to a process that
 /// outlives it and would then see the next container's files.
 fn keeps_to_itself(blueprint: &Blueprint, request: &Request) -> bool {
@@ -460,7 +475,7 @@ fn keeps_to_itself(blueprint: &Blueprint, request: &Request) -> bool {
         && [Namespace::Pid, Namespace::Network]
             .into_iter()
             .all(|kind| blueprint.makes(kind))
-        && !(spec.pod || spec.parent.is_some() || process.terminal.is_some())
+        && !(spec.pod || spec.engine_mate().is_some() || process.terminal.is_some())
         && blueprint.mounts.iter().all(is_closed)
 }
 

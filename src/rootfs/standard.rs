@@ -84,7 +84,8 @@ pub fn isolate(
         .hostname
         .take_if(|_| !blueprint.namespaces.contains_key(&Uts));
     blueprint.sysctls = request.spec.sysctls.clone();
-    blueprint.open_network = !host_network;
+    // The settings of a shared network are for its owner to choose.
+    blueprint.open_network = !host_network && request.network.container().is_none();
     blueprint.masked_paths = MASKED.map(PathBuf::from).into();
     let owns_namespaces = blueprint.namespaces.contains_key(&User);
     if launcher.is_root() && blueprint.can_be_hosts_root() {
@@ -118,7 +119,7 @@ pub fn isolate(
         filesystem("sysfs", "/sys", INERT | READ_ONLY, &[]),
     ];
     // In a network namespace that is not its own it is lent the host's `/sys`, mounts and all.
-    if owns_namespaces && (host_network || request.parent.is_some()) {
+    if owns_namespaces && (host_network || request.spec.engine_mate().is_some()) {
         blueprint.masked_paths.push(CGROUPS.into());
     } else if cgroup2 || (launcher.is_root() && is_limited(request)) {
         // Runtimes size their heaps and pools by it. On v1 it takes a mount for each hierarchy.

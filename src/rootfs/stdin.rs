@@ -64,11 +64,12 @@ async fn open_when_written(
     dir: PathBuf,
     idmap: Option<Shared>,
 ) -> io::Result<OwnedFd> {
+    let named = path.clone();
     let open = move || {
         let fd = from_path(&path, &dir, idmap.as_ref())?;
         io::Result::Ok((FileType::from_raw_mode(fs::fstat(&fd)?.st_mode), fd))
     };
-    let (kind, fd) = spawn::off_thread(open).await??;
+    let (kind, fd) = spawn::on_host_path(&named, open).await??;
     if kind == FileType::Fifo {
         await_writer(fd.try_clone()?.into()).await?;
     }

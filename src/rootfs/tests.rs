@@ -39,6 +39,8 @@ fn prepare(spec: Value, image: Option<ImageRoot>) -> Result<(Layout, TempDir), F
         spec: spec.into(),
         folder: top.path().join("job-7"),
         image: image.map(Into::into),
+        hostname: None,
+        volumes: Default::default(),
         parent: None,
         terminal_size: None,
     };

@@ -107,7 +107,7 @@ impl Service {
         self.fleet.check_open()?;
         self.check_blobs(spec.blobs())?;
         let slot = self.admission.enter().await?;
-        let (engine, client) = match &spec.parent {
+        let (engine, client) = match spec.engine_mate() {
             Some(parent) => self.engine_of_parent(parent).await?,
             None => self.fleet.choose().await?,
         };
@@ -131,7 +131,7 @@ impl Service {
         let reason = refusal.as_ref().map(|refusal| refusal.reason);
         match (refusal, reason) {
             (_, Some(Reason::IdTaken)) => return Ok(Sent::Again),
-            (_, Some(Reason::EngineFull)) if spec.parent.is_none() => {
+            (_, Some(Reason::EngineFull)) if spec.engine_mate().is_none() => {
                 self.fleet.change(&engine, |link| link.full = true);
                 return Ok(Sent::Again);
             }
@@ -231,7 +231,7 @@ impl Flight {
 
 fn may_hang(spec: &Spec) -> bool {
     let is_cni = matches!(spec.network, Network::Cni(_));
-    is_cni || spec.image.is_some() || spec.parent.is_some() || !spec.fetch.is_empty()
+    is_cni || spec.image.is_some() || spec.engine_mate().is_some() || !spec.fetch.is_empty()
 }
 
 fn is_off_the_engine(view: &Option<Arc<View>>) -> bool {

@@ -127,6 +127,11 @@ impl Child {
         is_readable(self)
     }
 
+    /// Whether it has got as far as its exec. A zombie still tells, and `None` means that it is gone.
+    pub async fn has_executed(&self) -> io::Result<Option<bool>> {
+        Ok(self.identity.stat().await?.map(|stat| stat.has_executed))
+    }
+
     pub fn output<'a>(&'a self, stream: &'a Fd) -> Output<'a> {
         Output {
             child: self,

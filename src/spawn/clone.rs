@@ -155,7 +155,9 @@ fn clone_onto(script: &Script, start: &Start, abort: &Abort, stack: &Stack) -> R
         arguments.cgroup = cgroup.as_raw_fd() as u64;
     }
     arguments.pidfd = abort.0.pidfd.as_ptr() as u64;
-    arguments.exit_signal = libc::SIGCHLD as u64;
+    if !start.is_silent {
+        arguments.exit_signal = libc::SIGCHLD as u64;
+    }
     (arguments.stack, arguments.stack_size) = stack.bounds();
     let call = [
         raw::address(&arguments),

@@ -21,6 +21,8 @@ pub struct Identity {
 /// What `/proc/PID/stat` says.
 pub(super) struct Stat {
     started: u64,
+    /// It has executed a program since it was cloned.
+    pub has_executed: bool,
     /// Of a zombie.
     pub exit: Option<Exit>,
 }
@@ -49,6 +51,7 @@ impl Stat {
         let status = field(52)?.parse().ok()?;
         Some(Self {
             started: field(22)?.parse().ok()?,
+            has_executed: field(9)?.parse::<i32>().ok()? & libc::PF_FORKNOEXEC == 0,
             exit: (field(3)? == "Z").then(|| Exit::from_wait_status(status)),
         })
     }
@@ -62,6 +65,16 @@ impl Identity {
 
     pub(super) fn successor(self, pid: i32) -> Self {
         Self::born_since(pid, self.born.0)
+    }
+
+    /// Of the child that has written this [note](super::Options::start_note).
+    pub fn from_start_note(note: &str) -> Option<Self> {
+        let pid = note.split(' ').next()?.parse().ok()?;
+        let started = Stat::parse(note)?.started;
+        Some(Self {
+            pid,
+            born: (started, started),
+        })
     }
 
     /// Of whichever process has this pid now.

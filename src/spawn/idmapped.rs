@@ -46,6 +46,8 @@ pub fn user_namespace(uid_map: &[IdMap], gid_map: &[IdMap]) -> io::Result<Shared
 fn make_user_namespace(uid_map: &[IdMap], gid_map: &[IdMap]) -> io::Result<OwnedFd> {
     let mut plan = Plan::default();
     plan.start.namespaces = libc::CLONE_NEWUSER as u64;
+    // Otherwise a subreaper could take the zombie before its maps are written.
+    plan.start.is_silent = true;
     plan.step("exit", |_| raw::exit(0));
     let mask = raw::set_signal_mask(u64::MAX)?;
     let child = clone(&plan.script, &plan.start, &Abort::default());
@@ -55,7 +57,11 @@ fn make_user_namespace(uid_map: &[IdMap], gid_map: &[IdMap]) -> io::Result<Owned
     let namespace = fs::write(file("uid_map"), lines(uid_map))
         .and_then(|()| fs::write(file("gid_map"), lines(gid_map)))
         .and_then(|()| File::open(file("ns/user")));
-    waitid(WaitId::PidFd(child.pidfd.as_fd()), WaitIdOptions::EXITED)?;
+    let any_child = WaitIdOptions::from_bits_retain(libc::__WALL as u32);
+    waitid(
+        WaitId::PidFd(child.pidfd.as_fd()),
+        WaitIdOptions::EXITED | any_child,
+    )?;
     Ok(namespace?.into())
 }
 

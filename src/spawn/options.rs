@@ -27,6 +27,9 @@ pub struct Options {
     pub expose: Option<(Shared, &'static [&'static CStr])>,
     /// Run the command under the init, which leaves its [status](super::InitStatus) in this empty file.
     pub init: Option<Shared>,
+    /// An empty file in which the child says [who it is](super::Identity::from_start_note), before it
+    /// can execute the command. Without an init, nothing else tells that to whoever comes after a dead parent.
+    pub start_note: Option<Shared>,
     /// The seccomp filter may deny what the init needs, so it is to bind only the command.
     pub spare_the_init: bool,
     /// The seccomp filter is the default one, under which a thread of the launcher can work.

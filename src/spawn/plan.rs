@@ -78,6 +78,8 @@ pub(super) struct Start {
     /// `CLONE_NEW*` bits.
     pub namespaces: u64,
     pub gated: bool,
+    /// The child's end raises no `SIGCHLD`, and only a wait with `__WALL` finds it.
+    pub is_silent: bool,
     /// What the child may as well inherit.
     pub inheritance: Inheritance,
     /// It does inherit it.
@@ -159,6 +161,7 @@ impl Plan {
         steps::process::prepare(&mut plan, process, options)?;
         let sysctls = steps::namespaces::enter(&mut plan, blueprint, &namespaces, &passed)?;
         plan.gate(options, Gate::Namespaces);
+        steps::process::write_start_note(&mut plan, &passed);
         steps::root::make(&mut plan, blueprint, options, &namespaces, &passed, sysctls)?;
         steps::process::restrict(&mut plan, blueprint, options, &namespaces, &passed)?;
         steps::command::execute(&mut plan, process, options, &passed)?;
@@ -177,6 +180,18 @@ impl Plan {
             None => steps::root::make_base(&mut plan, blueprint, options, &passed)?,
             Some(_) => steps::root::replace_in_base(&mut plan, blueprint, options, &passed)?,
         }
+        plan.step("exit", |_| super::raw::exit(0));
+        Ok(plan)
+    }
+
+    /// A plan for a child that makes all of the blueprint's mounts, [exposes](Options::expose) them, and exits.
+    pub fn mounts_only(blueprint: &Blueprint, options: &Options) -> Compiled<Self> {
+        let namespaces = Namespaces::of(blueprint, options);
+        let mut plan = Self::begin(options, Mode::of(&blueprint.process, options, &namespaces))?;
+        let passed = steps::Passed::pass(&mut plan, blueprint, options, &namespaces)?;
+        steps::process::clear_umask(&mut plan);
+        let sysctls = steps::namespaces::enter(&mut plan, blueprint, &namespaces, &passed)?;
+        steps::root::make(&mut plan, blueprint, options, &namespaces, &passed, sysctls)?;
         plan.step("exit", |_| super::raw::exit(0));
         Ok(plan)
     }

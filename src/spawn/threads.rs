@@ -1,5 +1,5 @@
-//! Threads for what may block: a clone, which suspends its caller, and any use of a path that a
-//! user has named. A job that hangs keeps its thread, and the next job gets another.
+//! Threads for what may block: a clone, which suspends its caller, and slow work on
+//! files. A job that hangs keeps its thread, and the next job gets another.
 //!
 //! They never end, because a child's parent-death signal follows the thread that made it.
 

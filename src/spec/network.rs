@@ -4,7 +4,7 @@ use std::{fmt, net::IpAddr, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Id, ValueError, text_form::serde_as_text};
+use super::{Id, Spec, ValueError, text_form::serde_as_text};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Network {
@@ -14,17 +14,36 @@ pub enum Network {
     Host,
     /// A bridge network or a CNI network.
     Cni(String),
+    /// The network of another running container.
+    Container(Id),
+}
+
+impl Spec {
+    /// The container that this one needs in its own engine: its parent, or the one whose network it shares.
+    pub fn engine_mate(&self) -> Option<&Id> {
+        self.parent.as_ref().or(self.network.container())
+    }
 }
 
 impl Network {
     /// The name of the default bridge network.
     pub const BRIDGE: &str = "bridge";
+
+    pub fn container(&self) -> Option<&Id> {
+        match self {
+            Self::Container(id) => Some(id),
+            _ => None,
+        }
+    }
 }
 
 impl FromStr for Network {
     type Err = ValueError;
 
     fn from_str(text: &str) -> Result<Self, ValueError> {
+        if let Some(id) = text.trim().strip_prefix("container:") {
+            return id.parse().map(Self::Container);
+        }
         match text.trim() {
             "none" => Ok(Self::None),
             "host" => Ok(Self::Host),
@@ -41,6 +60,7 @@ impl fmt::Display for Network {
             Self::None => "none",
             Self::Host => "host",
             Self::Cni(name) => name,
+            Self::Container(id) => return write!(f, "container:{id}"),
         })
     }
 }
@@ -154,6 +174,6 @@ impl fmt::Display for Publish {
     }
 }
 
-serde_as_text!(Network, "none, host or the name of a CNI network");
+serde_as_text!(Network, "none, host, container:ID or the name of a network");
 serde_as_text!(PortRange, "a port or a range such as \"31000-31005\"");
 serde_as_text!(Publish, "a mapping such as \"8080:80/tcp\"");

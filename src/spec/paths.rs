@@ -39,6 +39,24 @@ impl Limits {
 }
 
 impl Spec {
+    /// The paths of the host that are read to make its blueprint.
+    pub fn host_paths(&self) -> impl Iterator<Item = &PathBuf> {
+        let profile = self
+            .seccomp
+            .iter()
+            .filter(|path| path.as_os_str() != Self::UNCONFINED);
+        let binds = self
+            .mounts
+            .iter()
+            .filter(|mount| mount.from == MountFrom::Host);
+        self.rootfs
+            .iter()
+            .chain(&self.bundle)
+            .chain(profile)
+            .chain(binds.map(|mount| &mount.source))
+            .chain(self.devices.iter().map(|device| &device.source))
+    }
+
     /// Takes each relative host path as starting from `base`.
     pub fn make_absolute(&mut self, base: &Path) {
         let profile = self.seccomp.iter_mut();

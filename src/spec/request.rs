@@ -1,6 +1,10 @@
 //! The spec: the one type that flags, batch lines and API bodies all become.
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -193,7 +197,7 @@ pub enum Stdin {
     Content(Content),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Mount {
     pub source: PathBuf,
@@ -205,6 +209,21 @@ pub struct Mount {
     /// None unless given.
     #[serde(default, skip_serializing_if = "is_default")]
     pub propagation: Option<Propagation>,
+    /// Make a missing source on the host, as a directory.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub create: bool,
+    /// Do not fill an empty volume with what the image has at the target.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub no_copy: bool,
+}
+
+impl Mount {
+    /// The name of the volume that it mounts, and the path below the volume's top, which may be empty.
+    pub fn volume(&self) -> Option<(Id, &Path)> {
+        let mut parts = (self.from == MountFrom::Volume).then(|| self.source.iter())?;
+        let name = parts.next()?.to_str()?.parse().ok()?;
+        Some((name, parts.as_path()))
+    }
 }
 
 /// Where a mount's source is looked up.
@@ -215,6 +234,8 @@ pub enum MountFrom {
     Host,
     /// In the parent's sandbox.
     Parent,
+    /// In a named volume. The source is `NAME` or `NAME/sub/path`.
+    Volume,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

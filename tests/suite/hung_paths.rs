@@ -96,3 +96,25 @@ fn others_start_hit_their_limits_and_stop_beside_launches_that_hang_and_those_ca
         assert_has(&server.wait(id), expected);
     }
 }
+
+#[test]
+fn hundreds_of_binds_that_hang_take_a_few_threads_and_hold_up_no_other_bind() {
+    let rig = Rig::new();
+    let mut server = rig.serve(&["--engines", "1"]);
+    let hung = rig.hung();
+    std::os::unix::fs::symlink("hung/below", rig.path("link")).unwrap();
+    let bind = |source: String| json!({"command": ["true"], "mounts": [{"source": source, "target": "/v", "create": true}]});
+    for number in 0..rounds(520, 40) {
+        let source = match number % 2 {
+            0 => format!("{}/{number}", hung.path),
+            _ => rig.path(&format!("link/{number}")),
+        };
+        server.on("PUT", &number.to_string(), bind(source)).is(201);
+    }
+    let other = server.on("PUT", "other?wait=finished", bind(rig.path("fine")));
+    assert_has(&other.is(201), json!({"outcome": "exited", "exit_code": 0}));
+    let threads = std::fs::read_dir(format!("/proc/{}/task", server.engine_pids()[0]));
+    let threads = threads.unwrap().count();
+    assert!(threads < 40, "{threads} threads");
+    server.shutdown();
+}

@@ -2,6 +2,7 @@
 
 mod environment;
 mod limits;
+mod mount;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -15,6 +16,8 @@ use clap::{ArgAction, Args, ValueHint};
 
 pub use environment::EnvFlags;
 pub use limits::LimitFlags;
+use mount::MountFlag;
+pub use values::label;
 
 use super::Result;
 use crate::spec::{
@@ -136,6 +139,10 @@ struct FileFlags {
     /// the parent's sandbox; repeatable
     #[arg(short, long, value_name = "SOURCE:TARGET[:OPTIONS]", value_parser = values::volume)]
     volume: Vec<Mount>,
+    /// Mount a named volume, a host path or a tmpfs, such as type=volume,source=data,target=/data;
+    /// repeatable
+    #[arg(long, value_name = "KEY=VALUE,...", value_parser = mount::parse)]
+    mount: Vec<MountFlag>,
     /// Mount a tmpfs, such as /cache:size=64m; repeatable
     #[arg(long, value_name = "TARGET[:OPTIONS]", value_parser = values::tmpfs)]
     tmpfs: Vec<Tmpfs>,
@@ -158,7 +165,7 @@ struct FileFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Network and pod")]
 struct NetworkFlags {
-    /// none, host, bridge, one from `sortie network create`, or the name of a CNI network
+    /// none, host, bridge, container:ID, one from `sortie network create`, or the name of a CNI network
     #[arg(long, alias = "net", value_name = "NAME", default_value_t)]
     network: Network,
     /// A name beside its id by which others on a created network find it; repeatable
@@ -262,22 +269,30 @@ impl SpecFlags {
 
     /// As the flags have it, unchecked.
     pub fn assemble(self) -> Result<Spec> {
-        let (process, files) = (self.process, self.files);
-        let (network, privileges) = (self.network, self.privileges);
+        let Self {
+            process,
+            mut files,
+            network,
+            privileges,
+            ..
+        } = self;
         let Update { limits, ports, .. } = self.limits.into_update()?;
-        let plain = Endpoint::on(
-            network
-                .network
-                .to_string()
-                .parse()
-                .map_err(|error| format!("{error}"))?,
-        );
-        let endpoint = Endpoint {
-            aliases: network.network_alias,
-            address: network.ip,
-            address6: network.ip6,
-            ..plain.clone()
-        };
+        for flag in files.mount {
+            match flag {
+                MountFlag::Mount(mount) => files.volume.push(mount),
+                MountFlag::Tmpfs(tmpfs) => files.tmpfs.push(tmpfs),
+            }
+        }
+        let mut endpoints = None;
+        if !network.network_alias.is_empty() || network.ip.is_some() || network.ip6.is_some() {
+            let name = network.network.to_string().parse();
+            endpoints = Some(vec![Endpoint {
+                aliases: network.network_alias,
+                address: network.ip,
+                address6: network.ip6,
+                ..Endpoint::on(name.map_err(|_| "only a bridge network has aliases and addresses")?)
+            }]);
+        }
         let one_word = |word: String| Vec::from_iter((!word.is_empty()).then_some(word));
         let shared = [
             (privileges.pid, HostNamespace::Pid),
@@ -321,7 +336,7 @@ impl SpecFlags {
             }),
             log_times: false,
             network: network.network,
-            endpoints: (endpoint != plain).then(|| vec![endpoint]),
+            endpoints,
             extra_hosts: network.add_host,
             dns: Dns {
                 servers: network.dns,

@@ -19,20 +19,26 @@ pub enum FlagError {
     UnequalRanges,
     #[error("{0:?} is not ro, rw, parent, slave, rslave, shared or rshared")]
     VolumeOption(String),
+    #[error("{0:?} is not bind, volume or tmpfs")]
+    MountType(String),
+    #[error("{0:?} is no option of this type of mount")]
+    MountOption(String),
+    #[error("{0:?} is not true or false")]
+    Switch(String),
     #[error("it has too many parts")]
     TooManyParts,
     #[error("write three numbers, such as 0:100000:65536")]
     IdMap,
 }
 
-type Parsed<T> = Result<T, FlagError>;
+pub type Parsed<T> = Result<T, FlagError>;
 
 /// What can be a part of a value.
 pub trait Part: FromStr<Err: Into<Box<dyn Error + Send + Sync>>> {}
 
 impl<T: FromStr<Err: Into<Box<dyn Error + Send + Sync>>>> Part for T {}
 
-fn part<T: Part>(text: &str) -> Parsed<T> {
+pub fn part<T: Part>(text: &str) -> Parsed<T> {
     text.trim()
         .parse::<T>()
         .map_err(|error| FlagError::Part(error.into()))
@@ -82,9 +88,7 @@ pub fn volume(text: &str) -> Parsed<Mount> {
     let mut mount = Mount {
         source: source.into(),
         target: target.into(),
-        read_only: false,
-        from: MountFrom::Host,
-        propagation: None,
+        ..Mount::default()
     };
     for option in options.split(',') {
         match option.trim() {

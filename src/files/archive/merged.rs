@@ -30,27 +30,25 @@ fn enter(layers: &[PathBuf], path: &Path) -> Lower {
 
 /// Gives the directory `to` the contents, owner and mode of the directory `path` in `layers`, which
 /// are topmost first. `path` is relative, and has no link in it.
-pub async fn copy_merged(
-    layers: Vec<PathBuf>,
-    path: PathBuf,
-    to: PathBuf,
+pub fn copy_merged(
+    layers: &[PathBuf],
+    path: &Path,
+    to: &Path,
     bound: Bound<Size>,
+    job: &Job,
 ) -> Result<()> {
-    let work = move |job: &Job| {
-        let (merged, ids, mut budget) =
-            (enter(&layers, &path), IdMaps::default(), Budget::new(bound));
-        let Some((top, below)) = merged.0.split_first() else {
-            return Ok(());
-        };
-        let mut tree = Tree::layer(&to, &[], &mut budget, job)?;
-        Walk::new(&mut tree, &ids, job).layer(top, below, true)?;
-        tree.finish()?;
-        let attributes = Attributes::of(top, &fs::metadata(top).cannot("read", top)?);
-        attributes
-            .apply(&File::open(&to).cannot("open", &to)?, 0o700)
-            .cannot("set the attributes of", &to)
+    let merged = enter(layers, path);
+    let Some((top, below)) = merged.0.split_first() else {
+        return Ok(());
     };
-    COPIES.run(work, |_| {}).await
+    let mut budget = Budget::new(bound);
+    let mut tree = Tree::layer(to, &[], &mut budget, job)?;
+    Walk::new(&mut tree, &IdMaps::default(), job).layer(top, below, true)?;
+    tree.finish()?;
+    let attributes = Attributes::of(top, &fs::metadata(top).cannot("read", top)?);
+    attributes
+        .apply(&File::open(to).cannot("open", to)?, 0o700)
+        .cannot("set the attributes of", to)
 }
 
 struct Differences<'a> {

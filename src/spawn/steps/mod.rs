@@ -45,6 +45,7 @@ pub struct Passed {
     listener_socket: Option<Slot>,
     expose_socket: Option<Slot>,
     hold: Option<Slot>,
+    start_note: Option<Slot>,
     trees: BTreeMap<usize, Slot>,
     layers: Option<Slot>,
 }
@@ -85,6 +86,7 @@ impl Passed {
             listener_socket: pass(options.listener_socket.as_ref()),
             expose_socket: pass(options.expose.as_ref().map(|(socket, _)| socket)),
             hold: pass(options.hold.as_ref()),
+            start_note: pass(options.start_note.as_ref()),
             layers: pass(options.trees.layers.as_ref()),
         })
     }

@@ -76,6 +76,22 @@ pub fn prepare(plan: &mut Plan, process: &Process, options: &Options) -> Compile
     Ok(())
 }
 
+/// See [`Options::start_note`]. The host's `/proc` gives the pid as the host counts it.
+pub fn write_start_note(plan: &mut Plan, passed: &Passed) {
+    let Some(note) = passed.start_note else {
+        return;
+    };
+    plan.step("note the start", move |context| {
+        let mut stat = [b'?'; 1024];
+        let opened = rustix::fs::open(c"/proc/self/stat", OFlags::CLOEXEC, Mode::empty());
+        // A note that names nobody still says that the command may have run.
+        let length = opened
+            .and_then(|file| rustix::io::read(file, &mut stat[..]))
+            .unwrap_or(1);
+        rustix::io::write(context.get(note), &stat[..length]).map(drop)
+    });
+}
+
 /// The soft and the hard limit that this process had at its first launch.
 fn inherited_limit(resource: u32) -> Option<[u64; 2]> {
     static LIMITS: OnceLock<[Option<[u64; 2]>; Ulimit::NAMES.len()]> = OnceLock::new();

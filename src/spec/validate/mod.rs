@@ -115,14 +115,7 @@ impl Spec {
             let reason = format_args!("{target:?} is given twice");
             require(targets.insert(target), "mounts.target", reason)?;
         }
-        each("mounts", &self.mounts, |mount| {
-            target("mounts.target", &mount.target)?;
-            if mount.from == MountFrom::Host {
-                return absolute("mounts.source", &mount.source);
-            }
-            require(self.parent.is_some(), "mounts.from", "there is no parent")?;
-            below("mounts.source", &mount.source)
-        })?;
+        each("mounts", &self.mounts, |mount| self.check_mount(mount))?;
         each("tmpfs", &self.tmpfs, |tmpfs| {
             target("tmpfs.target", &tmpfs.target)?;
             let field = "tmpfs.options";
@@ -136,6 +129,36 @@ impl Spec {
                 (1..=3).contains(&letters.len()) && letters.chars().all(|c| "rwm".contains(c));
             require(known, "devices.permissions", "write some of r, w and m")
         })
+    }
+
+    fn check_mount(&self, mount: &Mount) -> Checked {
+        target("mounts.target", &mount.target)?;
+        let is_bind = mount.from == MountFrom::Host;
+        require(
+            is_bind || !mount.create,
+            "mounts.create",
+            "only a path of the host has it",
+        )?;
+        let is_volume = mount.from == MountFrom::Volume;
+        require(
+            is_volume || !mount.no_copy,
+            "mounts.no_copy",
+            "only a volume has it",
+        )?;
+        match mount.from {
+            MountFrom::Host => return absolute("mounts.source", &mount.source),
+            MountFrom::Parent => {
+                require(self.parent.is_some(), "mounts.from", "there is no parent")?
+            }
+            MountFrom::Volume => {
+                let reason = format_args!(
+                    "{:?} does not start with the name of a volume",
+                    mount.source
+                );
+                require(mount.volume().is_some(), "mounts.source", reason)?;
+            }
+        }
+        below("mounts.source", &mount.source)
     }
 
     fn check_files(&self) -> Checked {
@@ -159,6 +182,16 @@ impl Spec {
         let reason = "it needs a CNI network or a bridge: set network to bridge";
         require(cni || self.endpoints.is_none(), "endpoints", reason)?;
         self.check_names()?;
+        if let Some(other) = self.network.container() {
+            require(
+                Some(other) != self.id.as_ref(),
+                "network",
+                "it names the container itself",
+            )?;
+            let reason =
+                format_args!("the names are those of {other}: set extra_hosts and dns there");
+            require(!self.sets_names(), "network", reason)?;
+        }
         require(cni || self.publish.is_empty(), "publish", reason)?;
         require(cni || self.network_args.is_empty(), "network_args", reason)?;
         each("publish", &self.publish, |_| Ok(()))?;

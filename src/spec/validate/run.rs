@@ -14,6 +14,7 @@ impl Spec {
             ("log_rotate", self.log_rotate.is_some()),
             ("log_times", self.log_times),
             ("open_stdin", self.open_stdin.is_some()),
+            ("network", self.network.container().is_some()),
             ("parent", self.parent.is_some()),
             ("pod", self.pod),
         ] {

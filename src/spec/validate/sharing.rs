@@ -41,7 +41,9 @@ impl Spec {
         each("sysctls", &self.sysctls, |(setting, value)| {
             name("sysctls", setting, MAX_NAME_BYTES)?;
             let is_own = match namespace_of(setting) {
-                Ok(Namespace::Network) => self.network != Network::Host && self.parent.is_none(),
+                Ok(Namespace::Network) => {
+                    self.network != Network::Host && self.engine_mate().is_none()
+                }
                 Ok(Namespace::Ipc) => !shares(HostNamespace::Ipc) && self.parent.is_none(),
                 Ok(Namespace::Uts) => !shares(HostNamespace::Uts),
                 _ => false,

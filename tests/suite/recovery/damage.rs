@@ -178,3 +178,31 @@ fn a_repeated_launch_that_was_refused_is_not_started_by_a_recovery() {
     assert_eq!(shared.read("starts").unwrap(), "\n\n");
     server.launch("unsigned", sleeper());
 }
+
+#[test]
+fn a_kept_layer_survives_the_loss_of_its_containers_records() {
+    let rig = Rig::new();
+    rig.import_base();
+    let mut server = rig.serve(&ONE_ENGINE);
+    let layer = json!({"image": "base", "layer": "work"});
+    let lost_lines = [r#"{"spec""#, r#"{"state""#, "{"];
+    for (round, start) in lost_lines.into_iter().enumerate() {
+        let id = format!("victim-{round}");
+        server.launch_script(&id, "echo >>/lines; echo ready; sleep 600", layer.clone());
+        server.kill_all();
+        let damage = |line: &str| match line.contains(&id) && line[9..].starts_with(start) {
+            true => line.replace("victim", "v1ctim"),
+            false => line.into(),
+        };
+        let text = fs::read_to_string(journal(&rig)).unwrap();
+        fs::write(
+            journal(&rig),
+            String::from_iter(text.split_inclusive('\n').map(damage)),
+        )
+        .unwrap();
+        server.start();
+        assert_eq!(server.wait(&id)["outcome"], "lost");
+        let kept = rig.run(&["--image", "base", "--layer", "work", "cat", "/lines"]);
+        assert_eq!(kept.ok(), "\n".repeat(round + 1));
+    }
+}

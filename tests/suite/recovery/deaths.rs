@@ -347,3 +347,49 @@ fn launches_that_are_repeated_through_random_deaths_run_once() {
         assert_eq!(types(&events, &id).last().unwrap(), "finished", "{id}");
     }
 }
+
+#[test]
+fn without_an_init_a_start_that_its_engine_does_not_survive_has_its_true_result() {
+    let rig = Rig::new();
+    let server = rig.serve(&ONE_ENGINE);
+    let shared = Shared::new(&rig);
+    for round in 0..rounds(8, 1) {
+        let ids = Vec::from_iter((0..24).map(|job| format!("{round}-{job}")));
+        for id in &ids {
+            let mut spec = shared.spec(&format!("echo >>/shared/{id}; exit 7"));
+            spec["init"] = false.into();
+            server
+                .on("PUT", &format!("{id}?start=false&wait=created"), spec)
+                .is(201);
+        }
+        let engine = server.engine_pids()[0];
+        let _starts = Vec::from_iter(ids.iter().map(|id| {
+            server
+                .begin("POST", &format!("/v1/containers/{id}/start"), 0)
+                .unwrap()
+        }));
+        wait_until("a command to run", || {
+            ids.iter().any(|id| shared.read(id).is_some())
+        });
+        kill_and_wait(engine);
+        for id in &ids {
+            // The engine may have died before it heard of the start.
+            wait_until("the start to be taken", || {
+                server.on("POST", &format!("{id}/start"), NONE).code != 503
+            });
+            let status = server.wait(id);
+            let expected = match shared.read(id) {
+                None => json!({"outcome": "start_failed", "error": {"stage": "recovering"}}),
+                Some(lines) => {
+                    assert_eq!(lines, "\n");
+                    assert!(
+                        status["times"]["running"].is_string() && status["pid"].is_number(),
+                        "{status}"
+                    );
+                    json!({"outcome": "exited", "exit_code": 7})
+                }
+            };
+            assert_has(&status, expected);
+        }
+    }
+}

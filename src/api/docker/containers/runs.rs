@@ -63,6 +63,7 @@ impl Definition {
             read_only: it.read_only,
             from: MountFrom::Host,
             propagation: it.propagation,
+            ..Mount::default()
         };
         let mut spec = Spec {
             mounts: self.mounts.iter().map(mount).collect(),

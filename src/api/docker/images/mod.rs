@@ -318,8 +318,16 @@ impl Images {
             Result::Ok(fs::create_dir(fresh)?)
         })
         .await?;
-        let copied =
-            archive::copy_merged(lower, path, draft.clone(), self.settings.size_bound()).await;
+        let copied = {
+            let to = draft.clone();
+            let bound = self.settings.size_bound();
+            crate::files::job::COPIES
+                .run(
+                    move |job| archive::copy_merged(&lower, &path, &to, bound, job),
+                    |_| {},
+                )
+                .await
+        };
         blocking(move || {
             let moved = copied
                 .map_err(Error::from)

@@ -1,0 +1,86 @@
+//! Finds out what came of a spawn whose engine died, for a container without an init.
+//!
+//! The child writes a [start note](crate::spawn::Options::start_note) before it can execute the command.
+//! The note names the process, and the kernel knows whether that has executed anything, even of a zombie.
+
+use std::{
+    fs,
+    io::{self, ErrorKind},
+    time::{Duration, Instant},
+};
+
+use super::{
+    Engine,
+    container::Container,
+    watch::{lost, never_ran},
+};
+use crate::{
+    launch::EXIT_FILE,
+    lifecycle::{End, Found},
+    spawn::{Child, Identity},
+    spec::Timestamp,
+};
+
+/// A child that has not reached its exec by then is stuck, and is killed.
+const PATIENCE: Duration = Duration::from_secs(2);
+const PAUSE: Duration = Duration::from_millis(5);
+
+pub async fn find(engine: &Engine, container: &Container) -> io::Result<Found> {
+    let began = Instant::now();
+    while began.elapsed() < 2 * PATIENCE {
+        if let Some(found) = look(engine, container).await? {
+            return Ok(found);
+        }
+        if began.elapsed() > PATIENCE {
+            let _ = container.resources().kill_the_rest().await;
+        }
+        tokio::time::sleep(PAUSE).await;
+    }
+    Ok(ended(lost("its process does not obey a kill")))
+}
+
+fn ended(end: End) -> Found {
+    Found::Ended { end, at: None }
+}
+
+/// `None` while the child is on its way to the exec.
+async fn look(engine: &Engine, container: &Container) -> io::Result<Option<Found>> {
+    let resources = container.resources();
+    // The cgroup is read first: a child that has left it by now has written all that it ever will.
+    let is_vacant = match resources.cgroup() {
+        Some(cgroup) => cgroup.pids().await?.is_empty(),
+        None => true,
+    };
+    let path = resources.folder().join(EXIT_FILE);
+    let note = match fs::read(&path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+        note => note?,
+    };
+    if note.is_empty() {
+        return Ok(is_vacant.then(|| ended(never_ran())));
+    }
+    let unwatched = || Ok(Some(ended(lost("it ended while no engine watched it"))));
+    let child = match Identity::from_start_note(&String::from_utf8_lossy(&note)) {
+        Some(identity) => Child::adopt(identity).await?,
+        None => None,
+    };
+    let Some(child) = child else {
+        return unwatched();
+    };
+    let has_ended = child.has_ended();
+    match child.has_executed().await? {
+        None => return unwatched(),
+        Some(false) => return Ok(has_ended.then(|| ended(never_ran()))),
+        Some(true) => {}
+    }
+    let pid = child.pid();
+    container.note_start(pid, Timestamp(fs::metadata(path)?.modified()?));
+    if !has_ended {
+        engine.launcher.adopt(resources, child, true);
+        return Ok(Some(Found::Alive { pid }));
+    }
+    match child.peek().await {
+        Ok(exit) => Ok(Some(ended(End::Exit(exit)))),
+        Err(_) => unwatched(),
+    }
+}
