@@ -15,7 +15,7 @@ use tokio::sync::{Mutex, MutexGuard, Notify};
 use super::{Engine, format::Entry, pods::Family};
 use crate::{
     journal::Record,
-    launch::{Acquired, EXIT_FILE, Observer, Resources},
+    launch::{Acquired, EXIT_FILE, Observer, Resources, Route},
     lifecycle::{Action, Actions, Event, Fact, Found, Machine, Now, Step},
     spawn::Abort,
     spec::{Failure, Id, Spec, Stage},
@@ -71,30 +71,26 @@ pub fn unrecorded(stage: Stage, error: io::Error) -> Failure {
 }
 
 impl Container {
-    pub fn new(
-        engine: &Engine,
-        machine: Machine,
-        attached: Option<crate::launch::Attached>,
-        is_ephemeral: bool,
-    ) -> Rc<Self> {
+    pub fn new(engine: &Engine, machine: Machine, route: Route, is_ephemeral: bool) -> Rc<Self> {
         let folder = engine.home.directory().container(&machine.status().id);
         let keeps = if is_ephemeral {
             Keeps::Ephemeral
         } else {
             Keeps::Result
         };
-        Self::in_folder(folder, machine, attached, keeps)
+        Self::in_folder(folder, machine, route, keeps)
     }
 
     pub fn in_folder(
         folder: std::path::PathBuf,
         machine: Machine,
-        attached: Option<crate::launch::Attached>,
+        route: Route,
         keeps: Keeps,
     ) -> Rc<Self> {
-        let (id, spec) = (machine.status().id.clone(), machine.status().spec.clone());
+        let id = machine.status().id.clone();
+        let spec = machine.status().spec.clone();
         Rc::new(Self {
-            resources: Resources::new(id.clone(), folder, spec, attached).into(),
+            resources: Resources::new(id.clone(), folder, spec, route).into(),
             id,
             machine: machine.into(),
             family: Family::default(),
@@ -217,7 +213,8 @@ impl Container {
     }
 
     pub fn first_entries(&self) -> [Entry; 2] {
-        let (id, submitted) = (self.id.clone(), self.machine().submitted().cloned());
+        let id = self.id.clone();
+        let submitted = self.machine().submitted().cloned();
         [
             Entry::Spec {
                 id,
@@ -231,7 +228,7 @@ impl Container {
     fn state_entry(&self) -> Entry {
         Entry::state(
             &self.machine(),
-            &self.resources.inventory(),
+            self.resources.inventory(),
             self.is_ephemeral(),
         )
     }
@@ -307,7 +304,8 @@ impl Container {
     }
 
     pub fn carry_out(&self, engine: &Engine, actions: Actions) -> io::Result<()> {
-        let (mut saved, is_quiet) = (Ok(()), actions.is_empty());
+        let mut saved = Ok(());
+        let is_quiet = actions.is_empty();
         for action in actions {
             match action {
                 Action::Record => saved = self.save_anyhow(engine),

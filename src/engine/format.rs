@@ -113,13 +113,13 @@ struct BriefStatus {
 }
 
 impl Entry {
-    pub fn state(machine: &Machine, inventory: &Inventory, ephemeral: bool) -> Self {
+    pub fn state(machine: &Machine, inventory: Inventory, ephemeral: bool) -> Self {
         Self::State(Box::new(State {
             status: machine.status().clone(),
             intent: machine.intent().clone().into(),
             resources: Resources {
                 ephemeral,
-                ..inventory.clone().into()
+                ..inventory.into()
             },
         }))
     }

@@ -10,14 +10,15 @@ use super::{
 };
 use crate::{
     journal::Claim,
-    launch::{Attached, Gathered},
+    launch::{Attached, Route, RunOutput},
     lifecycle::Machine,
     output::Stream,
     spec::{Id, Network, Spec, Status, cause},
 };
 
 pub fn unwritable(engine: &Engine, error: &io::Error) -> Refusal {
-    let (directory, cause) = (engine.home.directory().path(), cause(error));
+    let directory = engine.home.directory().path();
+    let cause = cause(error);
     let message = format!("cannot write to {directory:?}: {cause}");
     match error.kind() {
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
@@ -61,7 +62,8 @@ impl Engine {
         }
         let mut machine = Machine::new(status, now);
         let actions = machine.launch(held, attached.is_some(), now);
-        let container = Container::new(self, machine, attached, is_ephemeral);
+        let route = attached.map_or(Route::Logs, Route::from);
+        let container = Container::new(self, machine, route, is_ephemeral);
         self.claim(&container)?;
 
         if let Some(parent) = parent {
@@ -78,7 +80,7 @@ impl Engine {
     pub(super) fn launch_gathered(
         &self,
         spec: Arc<Spec>,
-        gathered: Rc<Gathered>,
+        output: Rc<RunOutput>,
         held: bool,
     ) -> Result<Rc<Container>, Refusal> {
         self.check_room(false)?;
@@ -87,20 +89,21 @@ impl Engine {
             || spec.bundle.is_some()
             || spec.layer.is_some()
             || spec.limits.disk.is_some();
-        let (id, now) = (Id::generate(), now());
+        let id = Id::generate();
+        let now = now();
         let mut machine = Machine::new(Status::queued(id.clone(), spec, now.wall), now);
         let actions = machine.launch(held, false, now);
         let container = if needs_journal {
-            let container = Container::new(self, machine, None, true);
+            let container = Container::new(self, machine, Route::Run(output), true);
             self.claim(&container).map(|()| container)?
         } else {
             let folder = self
                 .run_folders
                 .take()
                 .map_err(|error| unwritable(self, &error))?;
-            Container::in_folder(folder, machine, None, Keeps::Nothing)
+            Container::in_folder(folder, machine, Route::Run(output), Keeps::Nothing)
         };
-        container.resources().gather_into(gathered);
+
         self.containers.borrow_mut().insert(id, container.clone());
         let _ = container.carry_out(self, actions);
         driver::set_going(self, &container);

@@ -17,7 +17,7 @@ use crate::{
     cgroup::Mode,
     image,
     journal::{Claim, EngineDirectory, Lookup, Record},
-    launch::EXIT_FILE,
+    launch::{EXIT_FILE, Route},
     lease,
     lifecycle::{End, Fact, Found, Machine, Step},
     spawn::{Child, Identity},
@@ -154,7 +154,8 @@ fn restore_result(
     if missing && engine.home.store(&record).is_err() {
         // Most likely the disk is full. As a container, it is tried again.
         let machine = Machine::to_store(record.status, record.submitted, now());
-        (engine.containers.borrow_mut()).insert(id, Container::new(engine, machine, None, false));
+        (engine.containers.borrow_mut())
+            .insert(id, Container::new(engine, machine, Route::Logs, false));
     }
     Ok(())
 }
@@ -182,7 +183,7 @@ fn revive(engine: &Engine, id: Id, saved: Saved, trust: Trust) -> io::Result<()>
     });
     state.status.spec = spec;
     let machine = Machine::restore(state.status, submitted, state.intent.into(), now());
-    let container = Container::new(engine, machine, None, state.resources.ephemeral);
+    let container = Container::new(engine, machine, Route::Logs, state.resources.ephemeral);
     (engine.launcher).reopen(container.resources(), state.resources.into(), saved.process);
     engine.containers.borrow_mut().insert(id, container);
     Ok(())
@@ -222,7 +223,7 @@ fn revive_unrecorded(engine: &Engine) -> io::Result<Vec<Id>> {
             Status::queued(id.clone(), Arc::default(), now().wall),
             now(),
         );
-        let container = Container::new(engine, machine, None, false);
+        let container = Container::new(engine, machine, Route::Logs, false);
         engine.containers.borrow_mut().insert(id.clone(), container);
     }
     Ok(ids)
@@ -247,7 +248,7 @@ async fn find(engine: &Engine, container: &Container, trust: Trust) -> io::Resul
         _ if exit_file.exists() => Some("its record is cut short"),
         _ => return Ok(Found::Nothing),
     };
-    let inventory = container.resources().inventory().clone();
+    let inventory = container.resources().inventory();
     if unknown.is_none()
         && inventory.writes_start_note
         && inventory.process.is_none()
@@ -280,14 +281,14 @@ async fn find(engine: &Engine, container: &Container, trust: Trust) -> io::Resul
         None => None,
     };
     // With no cgroup to look in, a process that was never recorded may still be there.
-    let recorded = container.resources().inventory().process.is_some();
+    let recorded = container.resources().identity().is_some();
     let gone = recorded || engine.launcher.cgroups().mode() != Mode::None;
     let (end, at) = watch::interpret(container, exit, gone);
     Ok(Found::Ended { end, at })
 }
 
 async fn adopt(container: &Container) -> io::Result<Option<Child>> {
-    let recorded = container.resources().inventory().process;
+    let recorded = container.resources().identity();
     let cgroup = match (recorded, container.resources().cgroup()) {
         (Some(identity), _) => return Child::adopt(identity).await,
         (None, Some(cgroup)) => cgroup,

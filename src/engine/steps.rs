@@ -1,6 +1,6 @@
 //! The work of each step: a call into the pipeline, and what the machine is told of it.
 
-use std::{cell::Cell, io, pin::pin, time::Duration};
+use std::{cell::Cell, io, os::fd::AsFd, pin::pin, time::Duration};
 
 use futures_util::future::{FutureExt, LocalBoxFuture};
 
@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     journal::{Directory, EngineDirectory},
-    launch::{EXIT_FILE, Provisioned, Sandbox, SharedNetwork},
+    launch::{EXIT_FILE, Isolated, Provisioned, SharedNetwork},
     lifecycle::{Cause, Event, Fact, Measured, Step},
     ring::shortage,
     rootfs,
@@ -31,7 +31,7 @@ pub struct Progress(Cell<Option<Made>>);
 enum Made {
     SharedNetwork(SharedNetwork),
     Provisioned(Box<Provisioned>),
-    Sandbox(Box<Sandbox>),
+    Isolated(Box<Isolated>),
 }
 
 fn unprepared(step: Step) -> Failure {
@@ -41,7 +41,7 @@ fn unprepared(step: Step) -> Failure {
 pub fn work_on<'a>(
     step: Step,
     engine: &'a Engine,
-    it: &'a Container,
+    container: &'a Container,
     progress: &'a Progress,
 ) -> Option<LocalBoxFuture<'a, Event>> {
     fn to_event<'a>(
@@ -55,7 +55,9 @@ pub fn work_on<'a>(
     ) -> LocalBoxFuture<'a, Event> {
         to_event(work.map(|result| result.map(|()| Event::Done)))
     }
-    let (launcher, resources, owner) = (&engine.launcher, it.resources(), Owner(engine, it));
+    let launcher = &engine.launcher;
+    let resources = container.resources();
+    let owner = Owner(engine, container);
     if step == Step::Created {
         return None;
     }
@@ -71,11 +73,11 @@ pub fn work_on<'a>(
                 .await
         }),
         (Step::Queue, _) => to_done(async move {
-            if let Some(id) = it.spec().network.container() {
+            if let Some(id) = container.spec().network.container() {
                 let shared = pods::await_network(engine, id).await?;
                 progress.0.set(Some(Made::SharedNetwork(shared)));
             }
-            pods::await_parent(it).await
+            pods::await_parent(container).await
         }),
         (Step::Provision, made) => to_done(async move {
             let shared = match made {
@@ -88,49 +90,55 @@ pub fn work_on<'a>(
             Ok(())
         }),
         (Step::Isolate, Some(Made::Provisioned(provisioned))) => to_done(async move {
-            let sandbox = launcher.isolate(*provisioned, resources, &owner).await?;
-            progress.0.set(Some(Made::Sandbox(sandbox.into())));
+            let isolated = launcher.isolate(*provisioned, resources, &owner).await?;
+            progress.0.set(Some(Made::Isolated(isolated.into())));
             Ok(())
         }),
-        (Step::Spawn, Some(Made::Sandbox(sandbox))) => to_event(start(engine, it, sandbox)),
+        (Step::Spawn, Some(Made::Isolated(isolated))) => {
+            to_event(start(engine, container, isolated))
+        }
         (Step::Isolate | Step::Spawn, _) => to_done(async move { Err(unprepared(step)) }),
         (Step::Created | Step::Run | Step::Finished, _) => return None,
-        (Step::Dismiss | Step::Children, _) => to_done(pods::dismiss_children(engine, it)),
+        (Step::Dismiss | Step::Children, _) => to_done(pods::dismiss_children(engine, container)),
         (Step::Terminate, _) => to_done(async move {
-            let chosen = it
+            let chosen = container
                 .machine()
                 .stop_signal()
-                .or(resources.inventory().stop_signal);
+                .or(resources.stop_signal());
             resources.signal(chosen.unwrap_or(Signal::TERM), Reach::EndAll)
         }),
-        (Step::Kill, _) => to_done(kill(engine, it)),
-        (Step::Drain, _) => to_done(drain(engine, it)),
-        (Step::Measure, _) => to_event(measure(engine, it)),
-        (Step::Collect, _) => to_done(collect(engine, it)),
+        (Step::Kill, _) => to_done(kill(engine, container)),
+        (Step::Drain, _) => to_done(drain(engine, container)),
+        (Step::Measure, _) => to_event(measure(engine, container)),
+        (Step::Collect, _) => to_done(collect(engine, container)),
         (Step::Network, _) => to_done(async move {
             let live = engine.containers.borrow().len();
             launcher.release_network(resources, live, &owner).await
         }),
         (Step::Cgroup, _) => to_done(resources.release_cgroup()),
         (Step::Files, _) => to_done(launcher.release_files(resources)),
-        (Step::Store, _) => to_done(store(engine, it)),
+        (Step::Store, _) => to_done(store(engine, container)),
     })
 }
 
-async fn start(engine: &Engine, it: &Container, sandbox: Box<Sandbox>) -> Result<Event, Failure> {
+async fn start(
+    engine: &Engine,
+    container: &Container,
+    isolated: Box<Isolated>,
+) -> Result<Event, Failure> {
     let turn = tokio::select! {
         biased;
         turn = engine.starting.acquire() => turn,
-        () = it.abort().withdrawn() => {
+        () = container.abort().withdrawn() => {
             return Err(Failure::new(Stage::Starting, "it was still waiting for its turn"));
         }
     };
-    let owner = Owner(engine, it);
+    let owner = Owner(engine, container);
     let mut starting = pin!(engine.launcher.start(
-        *sandbox,
-        !engine.serves() || it.is_ephemeral(),
-        it.abort(),
-        it.resources(),
+        *isolated,
+        !engine.serves() || container.is_ephemeral(),
+        container.abort(),
+        container.resources(),
         &owner
     ));
     let started = match tokio::time::timeout(TURN, &mut starting).await {
@@ -140,49 +148,48 @@ async fn start(engine: &Engine, it: &Container, sandbox: Box<Sandbox>) -> Result
             starting.await
         }
     };
-    let (pid, trouble) = started?;
+    let (running, trouble) = started?;
     // The command runs, so this is no failure of its start.
     if let Some(failure) = trouble {
-        it.observe(engine, Fact::Error(failure));
-        it.observe(engine, Fact::OutputLost);
+        container.observe(engine, Fact::Error(failure));
+        container.observe(engine, Fact::OutputLost);
     }
-    let ago = it.resources().running().map(|it| it.age());
     Ok(Event::Started {
-        pid,
-        ago: ago.unwrap_or_default(),
+        pid: running.child().pid(),
+        ago: running.age(),
     })
 }
 
-pub fn thaw(engine: &Engine, it: &Container) -> Result<(), Failure> {
-    let paused = it.machine().status().paused;
-    if let Some(cgroup) = it.resources().cgroup().filter(|_| paused) {
+pub fn thaw(engine: &Engine, container: &Container) -> Result<(), Failure> {
+    let paused = container.machine().status().paused;
+    if let Some(cgroup) = container.resources().cgroup().filter(|_| paused) {
         cgroup.thaw()?;
-        it.send(engine, Event::Resume);
+        container.send(engine, Event::Resume);
     }
     Ok(())
 }
 
-async fn kill(engine: &Engine, it: &Container) -> Result<(), Failure> {
-    pods::stop_children(engine, it, Some(Duration::ZERO));
+async fn kill(engine: &Engine, container: &Container) -> Result<(), Failure> {
+    pods::stop_children(engine, container, Some(Duration::ZERO));
     // Whoever sets a limit wants to know by how much it was passed.
-    let is_over_limit = matches!(it.machine().intent().cause, Some(Cause::Exceeded(_)));
-    let is_paused = it.machine().status().paused;
-    if is_over_limit && !is_paused && it.resources().kill_through_init().await {
+    let is_over_limit = matches!(container.machine().intent().cause, Some(Cause::Exceeded(_)));
+    let is_paused = container.machine().status().paused;
+    if is_over_limit && !is_paused && container.resources().kill_through_init().await {
         tokio::time::sleep(BACKSTOP).await;
     }
-    if it
+    if container
         .resources()
         .signal(Signal::KILL, Reach::Command)
-        .and_then(|()| thaw(engine, it))
+        .and_then(|()| thaw(engine, container))
         .is_ok()
     {
         tokio::time::sleep(BACKSTOP).await;
     }
-    it.resources().kill_the_rest().await
+    container.resources().kill_the_rest().await
 }
 
-async fn drain(engine: &Engine, it: &Container) -> Result<(), Failure> {
-    if let Some(report) = it.resources().drain().await {
+async fn drain(engine: &Engine, container: &Container) -> Result<(), Failure> {
+    if let Some(report) = container.resources().drain().await {
         let facts = [
             (!report.complete).then_some(Fact::OutputLost),
             report.error.map(Fact::Error),
@@ -191,15 +198,15 @@ async fn drain(engine: &Engine, it: &Container) -> Result<(), Failure> {
         facts
             .into_iter()
             .flatten()
-            .for_each(|fact| it.observe(engine, fact));
+            .for_each(|fact| container.observe(engine, fact));
     }
     Ok(())
 }
 
-async fn measure(engine: &Engine, it: &Container) -> Result<Event, Failure> {
+async fn measure(engine: &Engine, container: &Container) -> Result<Event, Failure> {
     let read = async || {
         let mut measured = Measured::default();
-        if let Some(cgroup) = it.resources().cgroup() {
+        if let Some(cgroup) = container.resources().cgroup() {
             let (counters, oom) = cgroup.final_usage().await?;
             (measured.cpu, measured.peak_memory_bytes) =
                 (counters.cpu_time, counters.peak_memory_bytes);
@@ -208,11 +215,11 @@ async fn measure(engine: &Engine, it: &Container) -> Result<Event, Failure> {
                 .extend(counters.hit_pids_limit.then_some(Limit::Pids));
             measured.oom = oom;
         }
-        if let Some(init) = it.resources().usage_by_init() {
+        if let Some(init) = container.resources().usage_by_init() {
             usage::refine(&mut measured, init);
         }
-        if let Some(limit) = it.spec().limits.disk
-            && engine.launcher.disk_usage(it.resources()).await? > limit.0
+        if let Some(limit) = container.spec().limits.disk
+            && engine.launcher.disk_usage(container.resources()).await? > limit.0
         {
             measured.limits_hit.push(Limit::Disk);
         }
@@ -228,22 +235,26 @@ async fn measure(engine: &Engine, it: &Container) -> Result<Event, Failure> {
     ))
 }
 
-async fn collect(engine: &Engine, it: &Container) -> Result<(), Failure> {
+async fn collect(engine: &Engine, container: &Container) -> Result<(), Failure> {
     // Its status is on record now.
-    it.resources().release_process();
-    pods::end_pod_if_essential(engine, it);
-    let ran = it.machine().status().times.contains_key(&State::Running);
-    if !ran || it.spec().collect.is_empty() {
+    container.resources().release_process();
+    pods::end_pod_if_essential(engine, container);
+    let ran = container
+        .machine()
+        .status()
+        .times
+        .contains_key(&State::Running);
+    if !ran || container.spec().collect.is_empty() {
         return Ok(());
     }
-    let (blobs, failure) = engine.launcher.collect(it.resources()).await?;
-    it.observe(engine, Fact::Collected(blobs));
+    let (blobs, failure) = engine.launcher.collect(container.resources()).await?;
+    container.observe(engine, Fact::Collected(blobs));
     failure.map_or(Ok(()), Err)
 }
 
-async fn store(engine: &Engine, it: &Container) -> Result<(), Failure> {
-    if it.keeps() == Keeps::Nothing {
-        let (spec, resources) = (it.spec(), it.resources());
+async fn store(engine: &Engine, container: &Container) -> Result<(), Failure> {
+    if container.keeps() == Keeps::Nothing {
+        let (spec, resources) = (container.spec(), container.resources());
         // By any of these a job could hand its sandbox to a process that outlives it.
         let is_closed = spec.network == Network::None
             && spec.mounts.is_empty()
@@ -253,26 +264,26 @@ async fn store(engine: &Engine, it: &Container) -> Result<(), Failure> {
             .run_folders
             .release(resources.folder(), is_closed && resources.leaves_reusable())
             .await?;
-        it.observe(engine, Fact::Sandbox(None));
+        container.observe(engine, Fact::Sandbox(None));
         return Ok(());
     }
-    if it.is_ephemeral() {
-        let (directory, id) = (engine.home.directory().clone(), it.id().clone());
+    if container.is_ephemeral() {
+        let (directory, id) = (engine.home.directory().clone(), container.id().clone());
         let removed = spawn::off_thread(move || forget(&directory, &id)).await;
         removed.map_err(Stage::Destroying.cannot("start a thread"))??;
-        engine.journal.drop_id(it.id().clone());
-        it.observe(engine, Fact::Sandbox(None));
+        engine.journal.drop_id(container.id().clone());
+        container.observe(engine, Fact::Sandbox(None));
         return Ok(());
     }
     let unrecorded = |error| unrecorded(Stage::Destroying, error);
-    let record = it.save_result(engine).map_err(unrecorded)?;
+    let record = container.save_result(engine).map_err(unrecorded)?;
     if engine.serves() {
         engine.journal.sync().await.map_err(unrecorded)?;
     }
     // Until now that file may have been all that told a recovery how it ended.
-    let is_reused = engine.home.reuse_for_result(it.id(), EXIT_FILE);
-    let stored = match it.resources().exit_file().filter(|_| is_reused) {
-        Some(file) => engine.home.store_in(file, &record),
+    let is_reused = engine.home.reuse_for_result(container.id(), EXIT_FILE);
+    let stored = match container.resources().exit_file().filter(|_| is_reused) {
+        Some(file) => engine.home.store_in(file.as_fd(), &record),
         None => engine.home.store(&record),
     };
     stored.map_err(Stage::Destroying.cannot("store the result"))

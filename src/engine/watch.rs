@@ -35,10 +35,10 @@ pub async fn next_event(engine: &Engine, container: &Container) -> Event {
     select_all(watches).await.0
 }
 
-fn limits<'a>(engine: &'a Engine, it: &'a Container) -> Vec<LocalBoxFuture<'a, Event>> {
-    let (spec, mut watches) = (it.spec(), Vec::new());
+fn limits<'a>(engine: &'a Engine, container: &'a Container) -> Vec<LocalBoxFuture<'a, Event>> {
+    let (spec, mut watches) = (container.spec(), Vec::new());
     let exceeded = |limit| move |()| Event::Exceeded(limit);
-    if let Some(capture) = it
+    if let Some(capture) = container
         .resources()
         .capture()
         .filter(|_| spec.limits.output.is_some())
@@ -46,24 +46,24 @@ fn limits<'a>(engine: &'a Engine, it: &'a Container) -> Vec<LocalBoxFuture<'a, E
         let watch = async move { capture.watch().await };
         watches.push(watch.map(exceeded(Limit::Output)).boxed_local());
     }
-    if let Some((limit, cgroup)) = spec.limits.cpu_time.zip(it.resources().cgroup()) {
-        let watch = async move { cpu_time(it, &cgroup, limit.0).await };
+    if let Some((limit, cgroup)) = spec.limits.cpu_time.zip(container.resources().cgroup()) {
+        let watch = async move { cpu_time(container, &cgroup, limit.0).await };
         watches.push(watch.map(exceeded(Limit::CpuTime)).boxed_local());
     }
     if let Some(limit) = spec.limits.disk {
         watches.push(
-            disk(engine, it, limit.0)
+            disk(engine, container, limit.0)
                 .map(exceeded(Limit::Disk))
                 .boxed_local(),
         );
     }
-    if let Some(watch) = it.resources().ports() {
-        let watch = async move { ports(engine, it, &watch).await };
+    if let Some(watch) = container.resources().ports() {
+        let watch = async move { ports(engine, container, &watch).await };
         watches.push(watch.map(exceeded(Limit::Ports)).boxed_local());
     }
     let bounded = spec.limits.memory.is_some() || spec.parent.is_some();
-    if let Some(cgroup) = it.resources().cgroup().filter(|_| bounded) {
-        watches.push(async move { oom_kills(engine, it, &cgroup).await }.boxed_local());
+    if let Some(cgroup) = container.resources().cgroup().filter(|_| bounded) {
+        watches.push(async move { oom_kills(engine, container, &cgroup).await }.boxed_local());
     }
     watches
 }
@@ -139,13 +139,16 @@ pub fn interpret(
         _ => (None, None),
     };
     // A spawn that this engine saw through has run, whatever kept the init from saying so.
-    let may_not_have_run = container.resources().inventory().process.is_none();
+    let may_not_have_run = container.resources().identity().is_none();
     let end = match (recorded, exit) {
         (Some(InitStatus::Ended(exit)), _) => return (End::Exit(exit), written),
         (Some(InitStatus::NotExecuted { errno }), _) => {
             let process = container.resources().process();
             let command = process.as_ref().and_then(|process| process.args.first());
-            End::NeverRan(spawn::exec_failure(command.map_or("", |it| it), errno))
+            End::NeverRan(spawn::exec_failure(
+                command.map_or("", String::as_str),
+                errno,
+            ))
         }
         (Some(InitStatus::Blank), None | Some(Exit::Code(125..=127)))
             if gone && may_not_have_run =>

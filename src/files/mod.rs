@@ -10,6 +10,7 @@ pub mod error;
 mod fetch;
 pub mod http;
 pub mod job;
+pub mod layers;
 pub mod lock;
 mod place;
 pub mod progress;
@@ -17,6 +18,7 @@ pub mod root;
 mod source;
 #[cfg(test)]
 mod tests;
+pub mod tree;
 mod visit;
 
 use std::{path::Path, sync::Arc, time::Duration};

@@ -28,7 +28,16 @@ const ATTEMPTS: usize = 100;
 
 /// Opens `path` as if `root` were the root of the host.
 pub fn open_in_root(root: &OwnedFd, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
-    let how = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+    open_in_root_with(root, path, flags, ResolveFlags::empty())
+}
+
+pub fn open_in_root_with(
+    root: &OwnedFd,
+    path: &Path,
+    flags: OFlags,
+    how: ResolveFlags,
+) -> rustix::io::Result<OwnedFd> {
+    let how = how | ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
     let open = || fs::openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), how);
     let mut attempts = (0..ATTEMPTS).map(|_| open());
     (attempts.find(|opened| !matches!(opened, Err(Errno::AGAIN)))).unwrap_or_else(open)

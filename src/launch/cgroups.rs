@@ -2,16 +2,61 @@
 
 use std::{path::Path, rc::Rc};
 
-use super::{Acquired, Launcher, Observer, Resources, provision::Resolved};
+use super::{Acquired, Launcher, Observer, Provisioned, Resources};
 use crate::{
-    cgroup::{Cgroup, Controller, Handle, Mode},
+    cgroup::{Cgroup, Controller, Handle, Lease, Mode},
     spec::{
         Failure, Recycled, Stage,
-        blueprint::{Blueprint, Source},
+        blueprint::{Blueprint, Process, Source},
         bundle::{CgroupView, mounts::CGROUP_HOME},
         capability, resources,
     },
 };
+
+/// A container's cgroup, and the process that is to start in it.
+pub(super) struct Isolation {
+    pub cgroup: Rc<Cgroup>,
+    pub whereabouts: Whereabouts,
+    /// `None` if the journal has lost it.
+    pub process: Option<Rc<Process>>,
+    /// See [`Inventory::writes_start_note`](super::Inventory::writes_start_note).
+    pub writes_start_note: bool,
+}
+
+/// How a recovery finds a cgroup.
+pub(super) enum Whereabouts {
+    /// It is still being made, and a recovery destroys it as a stray.
+    Unrecorded,
+    Leased(Lease),
+    /// Where a bundle's `cgroupsPath` has put it.
+    At(Handle),
+}
+
+impl Resources {
+    pub fn cgroup(&self) -> Option<Rc<Cgroup>> {
+        Some(self.isolation.get()?.cgroup.clone())
+    }
+
+    /// Its first process as the blueprint describes it.
+    pub fn process(&self) -> Option<Rc<Process>> {
+        self.isolation.get()?.process.clone()
+    }
+
+    /// Reaches the processes that the death of the first one does not.
+    pub async fn kill_the_rest(&self) -> Result<(), Failure> {
+        match self.cgroup() {
+            Some(cgroup) => cgroup.kill().await,
+            None => Ok(()),
+        }
+    }
+
+    pub async fn release_cgroup(&self) -> Result<(), Failure> {
+        match self.cgroup() {
+            Some(cgroup) => cgroup.release().await,
+            None => Ok(()),
+        }
+    }
+}
 
 /// Makes the cgroup that a bundle's `cgroupsPath` names. `record` comes first, and must keep the
 /// handle: from then on, whatever is found there is the container's.
@@ -38,19 +83,40 @@ fn is_hosts_root() -> bool {
 impl Launcher {
     pub(super) async fn make_cgroup(
         &self,
-        resolved: &mut Resolved,
-        it: &Resources,
+        provisioned: &mut Provisioned,
+        resources: &Resources,
         observer: &impl Observer,
     ) -> Result<Rc<Cgroup>, Failure> {
-        let mut limits = std::mem::take(&mut resolved.limits);
-        resolved.options.fork = !limits.unified.is_empty() || it.is_in_bundle();
-        let path = resolved
-            .layout
+        let Provisioned {
+            layout,
+            limits,
+            options,
+            ..
+        } = provisioned;
+        let mut limits = std::mem::take(limits);
+        options.fork = !limits.unified.is_empty() || resources.is_in_bundle();
+        let process = Rc::new(layout.blueprint.process.clone());
+        let hold = |cgroup: Rc<Cgroup>, whereabouts| {
+            resources.isolation.set(Isolation {
+                cgroup: cgroup.clone(),
+                whereabouts,
+                process: Some(process.clone()),
+                writes_start_note: !resources.spec.has_init(),
+            });
+            cgroup
+        };
+        let path = layout
             .bundle
             .as_ref()
-            .and_then(|it| it.cgroups_path.as_ref());
-        let pod = it.parent.get();
-        if pod.is_some_and(|pod| path.is_some() || pod.inventory().cgroup_at.is_some()) {
+            .and_then(|bundle| bundle.cgroups_path.as_ref());
+        let pod = resources
+            .parent
+            .get()
+            .and_then(|parent| parent.isolation.get());
+        if pod
+            .as_ref()
+            .is_some_and(|pod| path.is_some() || matches!(pod.whereabouts, Whereabouts::At(_)))
+        {
             let message =
                 "linux.cgroupsPath: a pod's cgroups are nested, so its bundles can name none";
             return Err(Failure::new(Stage::Isolating, message));
@@ -58,30 +124,30 @@ impl Launcher {
         if let Some(path) = path {
             let handle = Handle::at(path.as_ref()).await?;
             let record = async {
-                it.cgroup.set(handle.open());
-                it.inventory.borrow_mut().cgroup_at = Some(handle.clone());
+                hold(handle.open().into(), Whereabouts::At(handle.clone()));
                 observer.record().await
             };
-            return Ok(it.cgroup.set(create_at(&handle, &limits, record).await?));
+            let cgroup = create_at(&handle, &limits, record).await?;
+            return Ok(hold(cgroup.into(), Whereabouts::At(handle)));
         }
         limits
             .devices
             .take_if(|_| !self.cgroups().has(Controller::Devices) && !is_hosts_root());
-        let cgroup = it.cgroup.set(match pod.and_then(|pod| pod.cgroup()) {
-            Some(pod) => self.cgroups.reserve_within(&pod, limits)?,
+        let cgroup = match pod {
+            Some(pod) => self.cgroups.reserve_within(&pod.cgroup, limits)?,
             None => {
                 let reusable =
-                    !it.is_unrecyclable.get() && !may_change_cgroup(&resolved.layout.blueprint);
+                    !resources.is_unrecyclable.get() && !may_change_cgroup(&layout.blueprint);
                 self.cgroups.reserve(limits, reusable)
             }
-        });
+        };
+        let cgroup = hold(cgroup.into(), Whereabouts::Unrecorded);
         cgroup.create().await?;
-        // Until it is recorded, a recovery destroys it as a stray.
-        it.inventory.borrow_mut().cgroup = Some(cgroup.lease());
         if cgroup.recycled() {
             observer.acquired(Acquired::Recycled(Recycled::Cgroup));
         }
-        Ok(cgroup)
+        let lease = cgroup.lease();
+        Ok(hold(cgroup, Whereabouts::Leased(lease)))
     }
 }
 

@@ -29,7 +29,7 @@ impl Resources {
         } else {
             let (theirs, ours) = pipe_with(PipeFlags::CLOEXEC)?;
             rustix::io::ioctl_fionbio(&ours, true)?;
-            self.input.set(ours.into());
+            self.streams.input.set(ours.into());
             theirs
         };
         // So that any user can open it again as `/dev/stdin`.
@@ -38,7 +38,7 @@ impl Resources {
     }
 
     pub(super) fn close_input(&self) {
-        self.input.take();
+        self.streams.input.take();
         if self.has_fifo() {
             let _ = fs::unlink(self.folder.join(FIFO));
         }
@@ -46,18 +46,18 @@ impl Resources {
 
     /// The master side of its terminal.
     pub fn terminal(&self) -> Option<Rc<Fd>> {
-        self.input.get().filter(|_| self.spec.tty)
+        self.streams.input.get().filter(|_| self.spec.tty)
     }
 
     /// Returns when all is taken. No bytes end an input that is open once, unless it is a terminal.
     pub async fn write_input(&self, bytes: Bytes) -> io::Result<()> {
-        let _turn = self.typing.lock().await;
+        let _in_order = self.streams.typing.lock().await;
         if bytes.is_empty() {
-            (!self.spec.tty).then(|| self.input.take());
+            (!self.spec.tty).then(|| self.streams.input.take());
             return Ok(());
         }
         let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let sink = match self.input.get() {
+        let sink = match self.streams.input.get() {
             Some(sink) => sink,
             None if self.has_fifo() => {
                 Rc::new(fs::open(self.folder.join(FIFO), flags, Mode::empty())?.into())

@@ -1,127 +1,195 @@
 //! The third step: a container gets its cgroup, and then its network.
 
-use std::{os::fd::AsFd, rc::Rc, sync::Arc, time::Duration};
+use std::{os::fd::AsFd, rc::Rc, sync::Arc};
 
-use super::{Acquired, Launcher, Observer, Provisioned, Resources, Sandbox, provision::Resolved};
+use super::{
+    Acquired, Launcher, Observer, Provisioned, Resources, Sandbox, bridge::OnBridges, cni::OnCni,
+    transfer::Unplaced,
+};
 use crate::{
-    cgroup::Cgroup,
-    network::{Attachment, Netns, NetnsAhead, Pool, Reach, write_names},
-    spawn::{Gate, Placement},
+    network::{Netns, NetnsAhead, Pool, Reach, Watch, write_names},
+    rootfs::DEFAULT_MAP,
+    spawn::{self, Gate},
     spec::{
-        Failure, Network, PortRange, Recycled, Spec, Stage,
+        Endpoint, Failure, Network, PortRange, Recycled, Spec, Stage,
         blueprint::{Blueprint, Namespace},
     },
 };
 
-/// For the plugins of an earlier attempt to die.
-const PLUGIN_TIMEOUT: Duration = Duration::from_secs(5);
+/// With fewer live containers, a network namespace is quick to tear down.
+const CROWD: usize = 128;
 
-fn refusal(message: &str) -> Failure {
+/// What a container has of a network that needs a release.
+pub(super) enum Wiring {
+    /// A namespace with only loopback, which may go back to the pool.
+    Pooled(Netns),
+    Bridges(OnBridges),
+    Cni(OnCni),
+    /// The check of `ports` on the host's network.
+    Ports(Rc<Watch>),
+}
+
+/// It has its cgroup and its network, and no process yet.
+pub struct Isolated {
+    pub(super) sandbox: Sandbox,
+    pub(super) unplaced: Option<Box<Unplaced>>,
+    /// It is connected once the child has made its network namespace.
+    pub(super) late_wiring: Option<Rc<Wiring>>,
+}
+
+pub(super) fn refusal(message: &str) -> Failure {
     Failure::new(Stage::Isolating, message)
 }
 
-/// Such a one makes the container's other namespaces, which therefore cannot exist before it.
+/// Such a user namespace makes the container's other namespaces, which therefore cannot exist before it.
 fn has_user_namespace(blueprint: &Blueprint) -> bool {
     blueprint.namespaces.contains_key(&Namespace::User)
 }
 
-/// Puts the attachment back, as far as it got, also when ADD is cancelled.
-struct Lent<'a>(&'a Resources, Box<Attachment>);
-
-impl Drop for Lent<'_> {
-    fn drop(&mut self) {
-        self.0.inventory.borrow_mut().attachment = Some(self.1.clone());
+impl Provisioned {
+    fn join(&mut self, netns: &Netns) {
+        self.options
+            .joins
+            .insert(Namespace::Network, netns.fd().clone());
     }
-}
 
-impl Resolved {
     /// Puts the container in a namespace that passes from one container to the next.
-    pub(super) fn join_pooled(&mut self, netns: &Netns, spec: &Spec) {
+    fn join_pooled(&mut self, netns: &Netns, spec: &Spec) {
         let blueprint = &mut self.layout.blueprint;
         blueprint.open_network &= !netns.has_open_ports();
         // Any of these mounts could cover the sysctls, if only through a link in the image.
-        let has_own_mounts = !spec.mounts.is_empty()
-            || !spec.tmpfs.is_empty()
+        let has_own_mounts = spec.mount_targets().next().is_some()
             || !spec.devices.is_empty()
             || spec.blobs().next().is_some();
         if blueprint.open_network && !has_own_mounts {
             netns.note_open_ports();
         }
-        (self.options.joins).insert(Namespace::Network, netns.fd().clone());
+        self.join(netns);
+    }
+
+    fn join_pod(&mut self, parent: &Resources) -> Result<(), Failure> {
+        let blueprint = &self.layout.blueprint;
+        let running = parent
+            .running()
+            .ok_or_else(|| refusal("its parent has ended"))?;
+        let pidfd = running.child().as_fd().try_clone_to_owned();
+        let pidfd = Arc::new(pidfd.map_err(Stage::Isolating.cannot("join the pod"))?);
+        parent.keep_from_recycling();
+        if !rustix::process::geteuid().is_root() {
+            let ours = &blueprint.process;
+            if parent
+                .process()
+                .is_some_and(|theirs| (theirs.uid, theirs.gid) != (ours.uid, ours.gid))
+            {
+                return Err(refusal(
+                    "without root a pod has one user: give the child the `user` of its parent",
+                ));
+            }
+        } else if !blueprint.uid_map.is_empty() && !self.layout.is_shifted {
+            let userns = parent.spec.userns.as_ref();
+            let theirs = userns.map(|userns| userns.uid_map.first().unwrap_or(&DEFAULT_MAP));
+            if theirs != blueprint.uid_map.first() {
+                return Err(refusal(
+                    "a child with `userns` needs a parent with the same",
+                ));
+            }
+        }
+        let mut kinds = vec![Namespace::Ipc];
+        kinds.extend((!parent.uses_host_network()).then_some(Namespace::Network));
+        kinds.extend(has_user_namespace(blueprint).then_some(Namespace::User));
+        self.options
+            .joins
+            .extend(kinds.into_iter().map(|kind| (kind, pidfd.clone())));
+        Ok(())
     }
 }
 
 impl Launcher {
     pub async fn isolate(
         &self,
-        provisioned: Provisioned,
-        it: &Resources,
+        mut provisioned: Provisioned,
+        resources: &Resources,
         observer: &impl Observer,
-    ) -> Result<Sandbox, Failure> {
-        let Provisioned(mut resolved) = provisioned;
-        let cgroup = self.make_cgroup(&mut resolved, it, observer).await?;
-        match (it.parent.get(), &it.spec.network) {
-            (Some(parent), _) => join_pod(parent, &mut resolved)?,
+    ) -> Result<Isolated, Failure> {
+        let cgroup = self
+            .make_cgroup(&mut provisioned, resources, observer)
+            .await?;
+        let mut late_wiring = None;
+        match (resources.parent.get(), &resources.spec.network) {
+            (Some(parent), _) => provisioned.join_pod(parent)?,
             (None, Network::Host | Network::Container(_)) => {}
-            (None, Network::None) => self.take_namespace(&mut resolved, it, observer).await?,
-            (None, Network::Cni(name)) => self.attach(name, &mut resolved, it, observer).await?,
+            (None, Network::None) => {
+                self.take_namespace(&mut provisioned, resources, observer)
+                    .await?
+            }
+            (None, Network::Cni(name)) => {
+                late_wiring = self
+                    .attach(name, &mut provisioned, resources, observer)
+                    .await?
+            }
         }
-        let Resolved {
+        let Provisioned {
             layout,
             mut options,
             shared_network,
+            unplaced,
             ..
-        } = resolved;
+        } = provisioned;
         match shared_network {
-            Some(shared) => options.joins = shared.join(&it.folder, &layout.blueprint.process)?,
-            None => write_name_files(it, &layout.blueprint.hostname)?,
+            Some(shared) => {
+                options.joins = shared.join(&resources.folder, &layout.blueprint.process)?
+            }
+            None => resources.write_name_files(layout.blueprint.hostname.as_deref())?,
         }
-        it.inventory.borrow_mut().writes_start_note = !it.spec.has_init();
-        self.watch_ports(it, it.spec.ports.as_deref())?;
-        it.process.set(layout.blueprint.process.clone());
-        Ok(Sandbox {
-            id: it.id.to_string(),
+        self.watch_ports(resources, resources.spec.ports.as_deref())?;
+        let sandbox = Sandbox {
+            id: resources.id.to_string(),
             blueprint: layout.blueprint,
             bundle: layout.bundle,
             cgroup,
             options,
+        };
+        Ok(Isolated {
+            sandbox,
+            unplaced,
+            late_wiring,
         })
     }
 
-    pub(super) fn namespaces_of(&self, it: &Resources) -> &Pool {
-        &self.namespaces[usize::from(it.spec.bundle.is_some())]
+    fn pool_for(&self, spec: &Spec) -> &Pool {
+        &self.namespaces[usize::from(spec.bundle.is_some())]
     }
 
     /// Whether the next container may get its network namespace, if it leaves nothing there.
-    pub(super) fn may_pass_on_namespace(&self, resolved: &Resolved, it: &Resources) -> bool {
-        let blueprint = &resolved.layout.blueprint;
-        let owns_proc =
-            it.spec.bundle.is_none() && blueprint.can_be_hosts_root() && blueprint.process.uid == 0;
-        self.recycles && !it.is_unrecyclable.get() && !owns_proc && Pool::may_reuse_after(blueprint)
+    fn may_pass_on_namespace(&self, blueprint: &Blueprint, resources: &Resources) -> bool {
+        let owns_proc = resources.spec.bundle.is_none()
+            && blueprint.can_be_hosts_root()
+            && blueprint.process.uid == 0;
+        self.recycles
+            && !resources.is_unrecyclable.get()
+            && !owns_proc
+            && Pool::may_reuse_after(blueprint)
     }
 
-    /// Where the pool has no part in it, the clone makes the namespace.
+    /// For the network `none`. Where the pool has no part in it, the clone makes the namespace.
     async fn take_namespace(
         &self,
-        resolved: &mut Resolved,
-        it: &Resources,
+        provisioned: &mut Provisioned,
+        resources: &Resources,
         observer: &impl Observer,
     ) -> Result<(), Failure> {
-        let blueprint = &resolved.layout.blueprint;
-        let pool = self.namespaces_of(it);
+        let blueprint = &provisioned.layout.blueprint;
         if let Some(ahead) = self.netns_ahead.take()
             && NetnsAhead::suits(blueprint)
             && let Some(netns) = ahead.finish().await
         {
-            (resolved.options.joins).insert(Namespace::Network, netns.fd().clone());
+            provisioned.join(&netns);
             return Ok(());
         }
-        if !self.may_pass_on_namespace(resolved, it)
-            || !blueprint.makes(Namespace::Network)
-            || has_user_namespace(blueprint)
-        {
+        if !self.may_pass_on_namespace(blueprint, resources) || !NetnsAhead::suits(blueprint) {
             return Ok(());
         }
+        let pool = self.pool_for(&resources.spec);
         let netns = match pool.take() {
             Some(used) => {
                 observer.acquired(Acquired::Recycled(Recycled::NetworkNamespace));
@@ -129,19 +197,32 @@ impl Launcher {
             }
             None => pool.make().await?,
         };
-        resolved.join_pooled(&netns, &it.spec);
-        it.netns.replace(Some((netns, true)));
+        provisioned.join_pooled(&netns, &resources.spec);
+        resources.wiring.set(Wiring::Pooled(netns));
         Ok(())
     }
 
+    /// Otherwise `network` is CNI's. A CNI file with the name of the default bridge replaces that.
+    fn is_bridged(&self, network: &str, spec: &Spec) -> bool {
+        match network {
+            _ if spec.endpoints.is_some() => true,
+            Network::BRIDGE => !self.cni.may_define(network),
+            _ => network
+                .parse()
+                .is_ok_and(|name| self.bridges.is_created(&name)),
+        }
+    }
+
+    /// For a bridge or CNI network. Returns the wiring if that has to wait for the child.
     async fn attach(
         &self,
         network: &str,
-        resolved: &mut Resolved,
-        it: &Resources,
+        provisioned: &mut Provisioned,
+        resources: &Resources,
         observer: &impl Observer,
-    ) -> Result<(), Failure> {
-        let blueprint = &resolved.layout.blueprint;
+    ) -> Result<Option<Rc<Wiring>>, Failure> {
+        let spec = &resources.spec;
+        let blueprint = &provisioned.layout.blueprint;
         if !blueprint.makes(Namespace::Network) {
             return Err(refusal(
                 "a bridge or CNI network needs a new network namespace in the bundle",
@@ -152,148 +233,167 @@ impl Launcher {
                 "bridge and CNI networks need root (use --network none or host)",
             ));
         }
-        let is_bridged = self.is_bridged(network, &it.spec);
-        if !is_bridged {
-            it.inventory.borrow_mut().attachment =
-                Some(self.cni.resolve(&it.id, network, &it.spec)?.into());
-        } else if it.spec.network_args.is_empty() {
-            it.inventory.borrow_mut().bridged = Some(Box::default());
-        } else {
-            return Err(refusal(
-                "`network_args` are for CNI plugins, and a bridge network has none",
-            ));
+        let wiring = resources.wiring.set(match self.is_bridged(network, spec) {
+            false => Wiring::Cni(OnCni::new(self.cni.resolve(
+                &resources.id,
+                network,
+                spec,
+            )?)),
+            true if spec.network_args.is_empty() => Wiring::Bridges(OnBridges::default()),
+            true => {
+                return Err(refusal(
+                    "`network_args` are for CNI plugins, and a bridge network has none",
+                ));
+            }
+        });
+        let suits_a_spare = || {
+            self.recycles
+                && spec.bundle.is_none()
+                && spec.endpoints() == [Endpoint::default_bridge()]
+        };
+        match &*wiring {
+            _ if has_user_namespace(blueprint) => {
+                provisioned.options.gates.push(Gate::Namespaces);
+                return Ok(Some(wiring));
+            }
+            Wiring::Bridges(on) if suits_a_spare() => {
+                on.may_pass_on
+                    .set(self.may_pass_on_namespace(blueprint, resources));
+                let netns = on.take_spare(&self.bridges, resources, observer).await?;
+                provisioned.join_pooled(&netns, spec);
+            }
+            _ => {
+                let netns = Netns::create().await?;
+                provisioned.join(&netns);
+                self.connect(&wiring, netns, resources, observer).await?;
+            }
         }
-        if has_user_namespace(blueprint) {
-            // The network has to wait for the child.
-            resolved.options.gates.push(Gate::Namespaces);
-            return Ok(());
-        }
-        if is_bridged {
-            return self.bridge(resolved, it, observer).await;
-        }
-        let netns = Netns::create().await?;
-        (resolved.options.joins).insert(Namespace::Network, netns.fd().clone());
-        self.add(netns, it, observer).await
+        Ok(None)
     }
 
-    pub(super) async fn add(
+    /// For a namespace that has no link yet.
+    pub(super) async fn connect(
         &self,
+        wiring: &Wiring,
         netns: Netns,
-        it: &Resources,
+        resources: &Resources,
         observer: &impl Observer,
     ) -> Result<(), Failure> {
-        let Some(attachment) = it.inventory().attachment.clone() else {
-            return self.plug(netns, it, observer).await;
-        };
-        it.netns.replace(Some((netns.clone(), false)));
-        let mut lent = Lent(it, attachment);
-        // A lease outlives a restart of the host, so its record has to.
-        observer.record().await?;
-        let placement = self.plugin_placement(it).await?;
-        let explain = |detail: &str| observer.blocked_on(detail);
-        let added = self
-            .cni
-            .add(&mut lent.1, &netns, &placement, &explain)
-            .await;
-        observer.acquired(Acquired::Addresses(lent.1.addresses()));
-        observer.acquired(Acquired::Published(it.spec.publish.clone()));
-        added
+        match wiring {
+            Wiring::Bridges(on) => on.plug(&self.bridges, netns, resources, observer).await,
+            Wiring::Cni(on) => on.add(self, netns, &resources.spec, observer).await,
+            Wiring::Pooled(_) | Wiring::Ports(_) => Ok(()),
+        }
     }
 
-    /// A new cgroup for plugins, once none of the earlier ones is alive.
-    pub(super) async fn plugin_placement(&self, it: &Resources) -> Result<Placement, Failure> {
-        end_plugins(it).await?;
-        let cgroup: Rc<Cgroup> = it.plugin_cgroup.set(self.cgroups.reserve_for_helper());
-        cgroup.create().await?;
-        cgroup.placement()
+    /// Puts a running container on the networks of `spec`, and on no others.
+    pub async fn reconnect(
+        &self,
+        resources: &Resources,
+        spec: &Spec,
+        observer: &impl Observer,
+    ) -> Result<(), Failure> {
+        resources.keep_from_recycling();
+        match resources.wiring.get().as_deref() {
+            Some(Wiring::Bridges(on)) => {
+                on.reconnect(&self.bridges, resources, spec, observer).await
+            }
+            _ => Err(refusal("it is on no bridge network")),
+        }
     }
 
     /// Starts the check of `ports`, or hands it the present allocation.
     pub fn watch_ports(
         &self,
-        it: &Resources,
+        resources: &Resources,
         allowed: Option<&[PortRange]>,
     ) -> Result<(), Failure> {
         let Some(allowed) = allowed else {
             return Ok(());
         };
-        if let Some(watch) = it.ports() {
+        if let Some(watch) = resources.ports() {
             watch.allow(allowed);
             return Ok(());
         }
-        if !it.uses_host_network() {
+        if !resources.uses_host_network() {
             return Err(refusal("`ports` needs the host network"));
         }
-        let folder = it
+        let folder = resources
             .cgroup()
             .and_then(|cgroup| Some(cgroup.directories().pop()?.1));
         let folder = folder.ok_or_else(|| refusal("`ports` needs a cgroup; see sortie doctor"))?;
-        it.ports.set(self.ports.watch(folder, allowed)?);
+        resources
+            .wiring
+            .set(Wiring::Ports(self.ports.watch(folder, allowed)?.into()));
+        Ok(())
+    }
+
+    /// `live` is how many containers the launcher has. It may be repeated.
+    pub async fn release_network(
+        &self,
+        resources: &Resources,
+        live: usize,
+        observer: &impl Observer,
+    ) -> Result<(), Failure> {
+        if let Some(view) = resources
+            .spawned
+            .get()
+            .and_then(|spawned| spawned.view.take())
+        {
+            // Dropping the view unmounts the container's volumes, and frees its memory in a tmpfs.
+            let _ = spawn::off_thread(move || drop(view)).await;
+        }
+        match resources.wiring.get().as_deref() {
+            Some(Wiring::Bridges(on)) => on.release(&self.bridges, resources).await?,
+            Some(Wiring::Cni(on)) => {
+                on.delete(self, observer).await?;
+                resources.wiring.take();
+                // Unrecorded, it costs a second DEL.
+                let _ = observer.record().await;
+            }
+            Some(Wiring::Pooled(netns)) => {
+                resources.wiring.take();
+                let pool = self.pool_for(&resources.spec);
+                if !resources.leaves_reusable() {
+                    pool.discard(netns.clone());
+                } else if !pool.give_back(netns.clone()).await && live > CROWD {
+                    // Each takes one descriptor, where a container takes several.
+                    self.deferred
+                        .hold(netns.clone(), 4 * self.capacity().saturating_sub(live));
+                }
+            }
+            Some(Wiring::Ports(_)) | None => {}
+        }
+        resources.wiring.take();
         Ok(())
     }
 }
 
-fn join_pod(parent: &Resources, resolved: &mut Resolved) -> Result<(), Failure> {
-    let blueprint = &resolved.layout.blueprint;
-    let running = parent
-        .running()
-        .ok_or_else(|| refusal("its parent has ended"))?;
-    let pidfd = running.child().as_fd().try_clone_to_owned();
-    let pidfd = Arc::new(pidfd.map_err(Stage::Isolating.cannot("join the pod"))?);
-    parent.keep_from_recycling();
-    let mut kinds = vec![Namespace::Ipc];
-    kinds.extend((!parent.uses_host_network()).then_some(Namespace::Network));
-    if !rustix::process::geteuid().is_root() {
-        let ours = &blueprint.process;
-        if parent
-            .process()
-            .is_some_and(|it| (it.uid, it.gid) != (ours.uid, ours.gid))
-        {
-            return Err(refusal(
-                "without root a pod has one user: give the child the `user` of its parent",
-            ));
-        }
-    } else if !blueprint.uid_map.is_empty() && !resolved.layout.is_shifted {
-        let theirs = parent
-            .spec
-            .userns
-            .as_ref()
-            .map(|it| it.uid_map.first().unwrap_or(&crate::rootfs::DEFAULT_MAP));
-        if theirs != blueprint.uid_map.first() {
-            return Err(refusal(
-                "a child with `userns` needs a parent with the same",
-            ));
+impl Resources {
+    pub fn ports(&self) -> Option<Rc<Watch>> {
+        match &*self.wiring.get()? {
+            Wiring::Ports(watch) => Some(watch.clone()),
+            _ => None,
         }
     }
-    kinds.extend(has_user_namespace(blueprint).then_some(Namespace::User));
-    (resolved.options.joins).extend(kinds.into_iter().map(|kind| (kind, pidfd.clone())));
-    Ok(())
-}
 
-pub(super) async fn end_plugins(it: &Resources) -> Result<(), Failure> {
-    if let Some(cgroup) = it.plugin_cgroup.get() {
-        cgroup.destroy(PLUGIN_TIMEOUT).await?;
-        it.plugin_cgroup.take();
+    /// Writes the `/etc/hosts` and the like that its blueprint mounts. A bundle mounts none.
+    pub(super) fn write_name_files(&self, hostname: Option<&str>) -> Result<(), Failure> {
+        let write = |reach: Reach<'_>| {
+            write_names(
+                &self.folder,
+                hostname.unwrap_or("localhost"),
+                reach,
+                &self.spec,
+            )
+        };
+        match self.top().wiring.get().as_deref() {
+            _ if self.spec.bundle.is_some() => Ok(()),
+            Some(Wiring::Cni(on)) => write(Reach::Cni(&on.attachment())),
+            Some(Wiring::Bridges(on)) => write(Reach::Bridged(&on.links())),
+            _ if self.uses_host_network() => write(Reach::Host),
+            _ if self.spec.sets_names() => write(Reach::Loopback),
+            _ => Ok(()),
+        }
     }
-    Ok(())
-}
-
-/// Writes the `/etc/hosts` and the like that its blueprint mounts.
-pub(super) fn write_name_files(it: &Resources, hostname: &Option<String>) -> Result<(), Failure> {
-    let inventory = it.top().inventory();
-    let reach = match (&inventory.attachment, &inventory.bridged) {
-        // A bundle gets none of the defaults.
-        _ if it.spec.bundle.is_some() => return Ok(()),
-        (Some(attachment), _) => Reach::Cni(attachment),
-        (_, Some(bridged)) => Reach::Bridged(bridged),
-        _ if it.uses_host_network() => Reach::Host,
-        _ if it.spec.sets_names() => Reach::Loopback,
-        _ => return Ok(()),
-    };
-    write_names(
-        &it.folder,
-        hostname.as_deref().unwrap_or("localhost"),
-        reach,
-        &it.spec,
-    )
 }

@@ -1,25 +1,18 @@
 //! A container that has all its kernel objects and no process yet, and the making of that process.
 
-use std::{
-    os::{fd::OwnedFd, unix::net::UnixStream},
-    rc::Rc,
-    sync::Arc,
-};
+use std::{os::fd::OwnedFd, rc::Rc, sync::Arc};
 
 use super::{
-    Created, Launcher, Observer, Resources, Running,
+    Created, Running,
     bundle::{self, Extras, Listener, Phase, Status},
-    cgroups, network,
-    transfer::View,
+    cgroups,
 };
 use crate::{
     cgroup::Cgroup,
-    network::Netns,
-    output::{Capture, Outlet},
     spawn::{self, Abort, Child, Gate, Options, Plan, Starting},
     spec::{
         Failure, Stage,
-        blueprint::{Blueprint, Namespace},
+        blueprint::Blueprint,
         bundle::{Bundle, mounts::is_cgroup},
     },
 };
@@ -48,10 +41,9 @@ impl Sandbox {
             fork: !bundle.resources.unified.is_empty(),
             ..options
         };
-        let (id, blueprint) = (id.into(), bundle.blueprint.clone());
         Ok(Self {
-            id,
-            blueprint,
+            id: id.into(),
+            blueprint: bundle.blueprint.clone(),
             bundle: Some(bundle),
             cgroup: cgroup.into(),
             options,
@@ -164,109 +156,5 @@ impl Sandbox {
                 return Ok(Running::executed_by(starting, extras));
             }
         }
-    }
-}
-
-fn socket_pair() -> Result<(UnixStream, spawn::Shared), Failure> {
-    let (ours, theirs) = UnixStream::pair().map_err(Stage::Starting.cannot("create a socket"))?;
-    Ok((ours, Arc::new(theirs.into())))
-}
-
-impl Launcher {
-    /// The last step. It is not to be dropped: `abort` ends it. Returns the pid, and what has gone
-    /// wrong with the output of a command that runs all the same.
-    pub async fn start(
-        &self,
-        mut sandbox: Sandbox,
-        tied: bool,
-        abort: &Abort,
-        it: &Resources,
-        observer: &impl Observer,
-    ) -> Result<(i32, Option<Failure>), Failure> {
-        let options = &mut sandbox.options;
-        options.die_with_parent = tied;
-        // A container that dies with its engine is never looked for.
-        if it.spec.has_init() || !tied {
-            let file = it
-                .create_exit_file()
-                .map_err(Stage::Starting.cannot("create a file"))?;
-            match it.spec.has_init() {
-                true => options.init = Some(file),
-                false => options.start_note = Some(file),
-            }
-        }
-        let terminal = (sandbox.blueprint.process.terminal)
-            .map(|_| socket_pair())
-            .transpose()?;
-        let (terminal, theirs) = terminal.unzip();
-        options.terminal_socket = theirs;
-        let typed = options.stdio[0]
-            .take_if(|_| terminal.is_some())
-            .and_then(Arc::into_inner);
-        let (view, theirs) = (View::is_needed(&it.spec) || it.unplaced.borrow().is_some())
-            .then(socket_pair)
-            .transpose()?
-            .unzip();
-        options.expose = theirs.map(|socket| (socket, &[c"/"][..]));
-        let (hostname, own_pids) = (
-            sandbox.blueprint.hostname.clone(),
-            sandbox.blueprint.makes(Namespace::Pid),
-        );
-        let connect = async |gate, child: &Child| {
-            if let (Some(Gate::Ready), Some(socket)) = (gate, &view) {
-                return self.place_the_rest(it, child, socket).await;
-            }
-            if gate != Some(Gate::Namespaces)
-                || it.netns.borrow().is_some()
-                || !it.inventory().is_networked()
-            {
-                return Ok(());
-            }
-            let netns = Netns::of_process(child.pid())
-                .map_err(Stage::Starting.cannot("open the network namespace"))?;
-            self.add(netns, it, observer).await?;
-            network::write_name_files(it, &hostname)
-        };
-        let running = it.running.set(sandbox.run(abort, connect).await?);
-        it.inventory.borrow_mut().process = Some(running.child().identity());
-        it.is_contained.set(own_pids);
-        if let Some(view) = view.and_then(|socket| View::receive(&socket).ok()) {
-            it.view.replace(Some(view));
-        }
-        Ok((
-            running.child().pid(),
-            terminal.and_then(|socket| it.capture_terminal(socket, typed).err()),
-        ))
-    }
-}
-
-impl Resources {
-    /// `typed` is the spec's own stdin, which goes before the caller's.
-    fn capture_terminal(&self, socket: UnixStream, typed: Option<OwnedFd>) -> Result<(), Failure> {
-        let unavailable = Stage::Starting.cannot("get the terminal");
-        let master = spawn::receive_descriptor(socket).map_err(unavailable)?;
-        let (mut input, mut outlet, mut keeps_logs) = (typed, None, true);
-        if let Some(gathered) = self.gathered.get() {
-            (outlet, keeps_logs) = (Some(Outlet::Spool(gathered.streams[0].clone())), false);
-        }
-        if let Some(attached) = self.attached.take() {
-            (input, outlet, keeps_logs) = (
-                input.or(attached.stdin),
-                Some(attached.stdout.into()),
-                attached.keeps_logs,
-            );
-            if let Some(terminal) = attached.terminal {
-                let _ = terminal
-                    .master
-                    .send(master.try_clone().map_err(unavailable)?);
-            }
-        }
-        if outlet.is_none() {
-            self.input
-                .set(master.try_clone().map_err(unavailable)?.into());
-        }
-        let capture = Capture::terminal(master, input, outlet, self.destination(keeps_logs))?;
-        self.note_times(&self.capture.set(capture), false);
-        Ok(())
     }
 }

@@ -1,37 +1,29 @@
-//! The files that a spec puts into its container and takes out, and the streams of a run.
+//! The files that a spec puts into its container and takes out.
 
 use std::{
-    cell::RefCell,
     collections::BTreeMap,
     io,
-    ops::Range,
     os::{fd::OwnedFd, unix::net::UnixStream},
-    path::Path,
-    rc::Rc,
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
 use rustix::fs::{Mode, OFlags};
 
-use super::{Launcher, Observer, Resources};
+use super::{Launcher, Observer, Resources, Route};
 use crate::{
-    files::{Origin, Owner, Progress, root::Root},
-    output::{Capture, Spool},
+    files::{Origin, Owner, Progress, Remainder, root::Root},
+    output::Spool,
     rootfs,
     spawn::{Child, Gate, Options, receive_descriptor},
-    spec::{Content, Failure, SANDBOX, Spec, Stage, capability, in_sandbox},
+    spec::{Content, Failure, SANDBOX, Spec, Stage, Stdin, capability, in_sandbox},
 };
 
-/// Where the output and the inline files of a run go.
-pub struct Gathered {
-    /// The ends of pipes that are its stdin and its stdout, until it has them.
-    pub pipes: RefCell<[Option<OwnedFd>; 2]>,
-    pub streams: [Rc<RefCell<Spool>>; 2],
-    pub files: RefCell<Option<(Places, Spool)>>,
+/// The files that wait for the container's root to be mounted.
+pub(super) struct Unplaced {
+    files: Remainder,
+    owner: Owner,
 }
-
-/// Where in a spool each file is, by its name.
-type Places = BTreeMap<String, Range<u64>>;
 
 /// A container's mount namespace, which keeps its mounts past its end, and its root in there.
 pub(super) struct View {
@@ -44,15 +36,18 @@ impl View {
     pub fn is_needed(spec: &Spec) -> bool {
         spec.collect
             .iter()
-            .any(|it| Self::is_needed_for(&it.path, spec))
+            .any(|collect| Self::is_needed_for(&collect.path, spec))
     }
 
     fn is_needed_for(path: &Path, spec: &Spec) -> bool {
-        let mut targets =
-            (spec.mounts.iter().map(|it| &it.target)).chain(spec.tmpfs.iter().map(|it| &it.target));
-        let mut blobs = spec.files.iter().filter(|it| it.content.inline().is_err());
+        let mut blobs = spec
+            .files
+            .iter()
+            .filter(|file| file.content.inline().is_err());
         in_sandbox(path).is_none()
-            || targets.any(|target| target.starts_with(SANDBOX))
+            || spec
+                .mount_targets()
+                .any(|target| target.starts_with(SANDBOX))
             || blobs.any(|file| may_cover(path, &file.path))
     }
 
@@ -97,73 +92,83 @@ impl Launcher {
         &self,
         layout: &mut rootfs::Layout,
         options: &mut Options,
-        it: &Resources,
+        resources: &Resources,
         observer: &impl Observer,
-    ) -> Result<(), Failure> {
-        let spec = &it.spec;
+    ) -> Result<Option<Box<Unplaced>>, Failure> {
+        let spec = &resources.spec;
         let Some(owner) = layout
             .sandbox
             .filter(|_| !(spec.files.is_empty() && spec.fetch.is_empty()))
         else {
-            return Ok(());
+            return Ok(None);
         };
         const REMOUNTING: u64 = capability::known(&["SYS_ADMIN", "DAC_READ_SEARCH"]);
         let may_mount = layout.blueprint.process.attainable_capabilities() & REMOUNTING == 0;
-        let sandbox = it.folder.join(rootfs::SANDBOX);
-        let owner = Owner {
-            uid: owner.uid,
-            gid: owner.gid,
-        };
+        let sandbox = resources.folder.join(rootfs::SANDBOX);
         let explain = |progress: &Progress| observer.blocked_on(&progress.to_string());
-        let mut rest = self
+        let mut files = self
             .files
             .fill_sandbox(spec, &sandbox, owner, may_mount, explain)
             .await?;
-        for blob in rest.mounts.drain(..) {
+        for blob in files.mounts.drain(..) {
             layout.mount_file(blob.source, blob.target, blob.executable);
         }
-        if rest.needs_root() {
-            if !options.gates.contains(&Gate::Ready) {
-                options.gates.push(Gate::Ready);
-            }
-            let (uid, gid) = (layout.blueprint.process.uid, layout.blueprint.process.gid);
-            it.unplaced
-                .replace(Some(Box::new((rest, Owner { uid, gid }))));
+        if !files.needs_root() {
+            return Ok(None);
         }
-        Ok(())
+        if !options.gates.contains(&Gate::Ready) {
+            options.gates.push(Gate::Ready);
+        }
+        let process = &layout.blueprint.process;
+        let owner = Owner {
+            uid: process.uid,
+            gid: process.gid,
+        };
+        Ok(Some(Unplaced { files, owner }.into()))
     }
 
     /// For a `child` that has only its exec left to do, and has sent its view through `socket`.
-    /// Only root could open that through `/proc`.
+    /// Only root could open that view through `/proc`.
     pub(super) async fn place_the_rest(
         &self,
-        it: &Resources,
+        unplaced: Unplaced,
+        resources: &Resources,
         child: &Child,
         socket: &UnixStream,
-    ) -> Result<(), Failure> {
-        let Some((rest, owner)) = it.unplaced.take().map(|it| *it) else {
-            return Ok(());
-        };
-        let unopened = || Stage::Provisioning.cannot("open the root");
-        let view = View::receive(socket).map_err(unopened())?;
+    ) -> Result<View, Failure> {
+        let unopened = Stage::Provisioning.cannot("open the root");
+        let view = View::receive(socket).map_err(unopened)?;
         let root = Root::at(view.root.clone(), child.pid())
             .await
-            .map_err(unopened())?;
-        it.view.replace(View::is_needed(&it.spec).then_some(view));
-        let sandbox = it.folder.join(rootfs::SANDBOX);
+            .map_err(unopened)?;
+        let sandbox = resources.folder.join(rootfs::SANDBOX);
         self.files
-            .fill_root(&it.spec, rest, root, owner, &sandbox)
-            .await
+            .fill_root(
+                &resources.spec,
+                unplaced.files,
+                root,
+                unplaced.owner,
+                &sandbox,
+            )
+            .await?;
+        Ok(view)
     }
 
     /// Gives the blobs that it has made, and the first failure.
     pub async fn collect(
         &self,
-        it: &Resources,
+        resources: &Resources,
     ) -> Result<(BTreeMap<String, Content>, Option<Failure>), Failure> {
-        let root = it.view.borrow().as_ref().map(|view| view.root.clone());
-        let (lost, collects): (Vec<_>, Vec<_>) = (it.spec.collect.iter().cloned())
-            .partition(|one| root.is_none() && View::is_needed_for(&one.path, &it.spec));
+        let Resources { spec, folder, .. } = resources;
+        let root = resources
+            .spawned
+            .get()
+            .and_then(|spawned| Some(spawned.view.borrow().as_ref()?.root.clone()));
+        let (lost, collects): (Vec<_>, Vec<_>) = spec
+            .collect
+            .iter()
+            .cloned()
+            .partition(|one| root.is_none() && View::is_needed_for(&one.path, spec));
         let lost = lost.first().map(|one| {
             let message = format!(
                 "cannot collect {:?}: its mounts went while no engine watched it",
@@ -172,58 +177,26 @@ impl Launcher {
             Failure::new(Stage::Collecting, message)
         });
         let origin = root.map_or_else(
-            || Origin::Sandbox(it.folder.join(rootfs::SANDBOX)),
+            || Origin::Sandbox(folder.join(rootfs::SANDBOX)),
             Origin::Root,
         );
-        let spool = Spool::new(it.folder.as_path().into());
-        let done = self.files.collect(&collects, origin, spool).await?;
-        if let Some(gathered) = it.gathered.get() {
-            gathered.files.replace(Some((done.inline, done.bytes)));
+        let done = self
+            .files
+            .collect(&collects, origin, Spool::new(folder.as_path().into()))
+            .await?;
+        if let Route::Run(output) = &resources.streams.route {
+            output.files.replace(Some((done.inline, done.bytes)));
         }
         Ok((done.blobs, lost.or(done.failure)))
     }
 
     /// The file whose bytes the spec's stdin is, if that is a blob.
-    pub(super) fn blob_for_stdin(
-        &self,
-        spec: &Spec,
-    ) -> Result<Option<std::path::PathBuf>, Failure> {
+    pub(super) fn blob_for_stdin(&self, spec: &Spec) -> Result<Option<PathBuf>, Failure> {
         match &spec.stdin {
-            Some(crate::spec::Stdin::Content(Content::Blob(digest))) => {
+            Some(Stdin::Content(Content::Blob(digest))) => {
                 Ok(Some(self.files.blobs.open(*digest)?.path))
             }
             _ => Ok(None),
         }
-    }
-}
-
-impl Resources {
-    /// Makes it a run's. It must not have been provisioned yet.
-    pub fn gather_into(&self, gathered: Rc<Gathered>) {
-        let _ = self.gathered.set(gathered);
-    }
-
-    /// Of a run's output so far, which is in no file of its folder.
-    pub(super) fn gathered_bytes(&self) -> u64 {
-        let streams = self.gathered.get().into_iter().flat_map(|it| &it.streams);
-        streams.map(|spool| spool.borrow().size()).sum()
-    }
-
-    /// Its three streams.
-    pub(super) fn connect_gathered(
-        &self,
-        gathered: &Gathered,
-        own_stdin: Option<OwnedFd>,
-    ) -> Result<[Option<OwnedFd>; 3], Failure> {
-        let [stdin, stdout] = gathered.pipes.take();
-        let capture = self
-            .capture
-            .set(Capture::new(self.destination(false).limit));
-        let stdout = stdout.map_or_else(|| capture.gather(gathered.streams[0].clone()), Ok)?;
-        Ok([
-            stdin.or(own_stdin),
-            Some(stdout),
-            Some(capture.gather(gathered.streams[1].clone())?),
-        ])
     }
 }

@@ -16,12 +16,12 @@ mod subnet;
 mod tests;
 
 pub use bridge::{
-    Bridged, Bridges, Definition, Error as BridgeError, Ipv6, Networks, Options, Subnet6, Tenant,
+    Bridged, Bridges, Definition, Error as BridgeError, Ipv6, Networks, Options, PortsAndNames,
     probe_bridges,
 };
 #[cfg(any(test, feature = "internals"))]
 pub use cni::fuzz::fuzz;
-pub use cni::{Attachment, Cni, bridge_leases};
+pub use cni::{Attachment, Cni};
 pub use deferred::DeferredTeardown;
 pub use names::{Reach, write_names};
 pub use netlink::Route;
@@ -29,4 +29,4 @@ pub use netns::{Netns, NetnsAhead};
 pub use pool::Pool;
 pub use ports::{Ports, Watch};
 pub use settings::Settings;
-pub use subnet::Subnet;
+pub use subnet::{Subnet, Subnet6};

@@ -18,7 +18,7 @@ use tokio::{
     task::{JoinHandle, spawn_local},
 };
 
-use super::{bridge::Link, pool::Kit};
+use super::{bridge::Link, pool::KeptSysfs};
 use crate::{
     spec::{
         Failure, Stage,
@@ -35,7 +35,7 @@ const STACK_BYTES: usize = 256 << 10;
 pub struct Netns {
     pub(super) fd: Arc<OwnedFd>,
     /// Owned by the pool, which bounds how many there are.
-    pub(super) kit: Weak<Kit>,
+    pub(super) kept_sysfs: Weak<KeptSysfs>,
     /// Of one that was put on the default network ahead of its container.
     pub(super) link: Option<Arc<Link>>,
     /// Whether a container has had such a one.
@@ -47,7 +47,7 @@ impl From<OwnedFd> for Netns {
     fn from(fd: OwnedFd) -> Self {
         Self {
             fd: fd.into(),
-            kit: Weak::new(),
+            kept_sysfs: Weak::new(),
             link: None,
             is_used: false,
             has_open_ports: Arc::default(),
@@ -136,7 +136,7 @@ impl Netns {
     /// came from the pool a moment ago. While it lives, mounting sysfs needs no new superblock.
     #[cfg(test)]
     pub fn sysfs(&self) -> Option<Arc<OwnedFd>> {
-        self.kit.upgrade()?.sysfs.clone()
+        self.kept_sysfs.upgrade()?.sysfs.clone()
     }
 }
 

@@ -31,7 +31,7 @@ use crate::{
     },
 };
 
-/// Bounds both the idle namespaces and the kits of those in use.
+/// Bounds both the idle namespaces and the kept_mounts of those in use.
 const CAPACITY: usize = 128;
 const SPOILING: u64 = capability::known(&[
     "BPF",
@@ -44,7 +44,7 @@ const SPOILING: u64 = capability::known(&[
 
 /// What can be opened only from inside a namespace.
 #[derive(Debug)]
-pub(super) struct Kit {
+pub(super) struct KeptSysfs {
     #[cfg_attr(not(test), expect(dead_code, reason = "held for its superblock"))]
     pub sysfs: Option<Arc<OwnedFd>>,
 }
@@ -60,7 +60,7 @@ struct Gauges {
 }
 
 struct Entry {
-    kit: Arc<Kit>,
+    kept_sysfs: Arc<KeptSysfs>,
     gauges: Gauges,
 }
 
@@ -134,17 +134,17 @@ impl Pool {
             false => Ok(None),
         };
         if let (Some((sockets, devices, flow_labels)), Ok(modes)) = (files, modes) {
-            let kit = Arc::new(Kit {
+            let kept_sysfs = Arc::new(KeptSysfs {
                 sysfs: sysfs.map(Arc::new),
             });
-            netns.kit = Arc::downgrade(&kit);
+            netns.kept_sysfs = Arc::downgrade(&kept_sysfs);
             let gauges = Gauges {
                 sockets: sockets.into(),
                 devices: devices.into(),
                 flow_labels: flow_labels.map(Fd::from),
                 modes,
             };
-            self.lend(Entry { kit, gauges });
+            self.lend(Entry { kept_sysfs, gauges });
         }
         Ok(netns)
     }
@@ -157,9 +157,9 @@ impl Pool {
         lent.push_back(entry);
     }
 
-    fn reclaim(&self, kit: &Weak<Kit>) -> Option<Entry> {
+    fn reclaim(&self, kept_sysfs: &Weak<KeptSysfs>) -> Option<Entry> {
         let mut lent = self.lent.borrow_mut();
-        let is_it = |entry: &Entry| Arc::as_ptr(&entry.kit) == kit.as_ptr();
+        let is_it = |entry: &Entry| Arc::as_ptr(&entry.kept_sysfs) == kept_sysfs.as_ptr();
         let index = lent.iter().rposition(is_it)?;
         lent.remove(index)
     }
@@ -167,7 +167,7 @@ impl Pool {
     /// Keeps the namespace if nothing is left in it, and says whether it did. Every process that
     /// was in it must have ended, and have passed [`Self::may_reuse_after`].
     pub async fn give_back(&self, netns: Netns) -> bool {
-        let Some(entry) = self.reclaim(&netns.kit) else {
+        let Some(entry) = self.reclaim(&netns.kept_sysfs) else {
             return false;
         };
         let has_same_modes = async || match &entry.gauges.modes {
@@ -185,7 +185,7 @@ impl Pool {
 
     /// Lets go of a namespace from the pool that must not be used again.
     pub fn discard(&self, netns: Netns) {
-        self.reclaim(&netns.kit);
+        self.reclaim(&netns.kept_sysfs);
     }
 }
 

@@ -82,10 +82,8 @@ impl Settings {
     }
 
     pub(super) fn subnet(&self) -> Subnet {
-        self.bridge_subnet.unwrap_or(Subnet {
-            address: Ipv4Addr::new(10, 87, 0, 0),
-            prefix: 16,
-        })
+        self.bridge_subnet
+            .unwrap_or(Subnet::around(Ipv4Addr::new(10, 87, 0, 0), 16))
     }
 
     pub(super) fn scan_interval(&self) -> Duration {

@@ -1,115 +1,122 @@
-//! Ranges of IPv4 addresses.
+//! The subnets of bridge networks. Each has room for a gateway and a container.
 
-use std::{fmt, net::Ipv4Addr, str::FromStr};
+use std::{
+    fmt,
+    net::{Ipv4Addr, Ipv6Addr},
+    ops::Deref,
+    str::FromStr,
+};
 
+use ipnet::{Ipv4Net, Ipv6Net};
 use serde::{Deserialize, Serialize};
 
-/// An IPv4 network with room for a gateway and a container.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub struct Subnet {
-    pub(super) address: Ipv4Addr,
-    pub(super) prefix: u8,
+#[derive(Debug, thiserror::Error)]
+#[error("{text:?} is not {expected}")]
+pub struct BadSubnet {
+    text: String,
+    expected: &'static str,
 }
 
+/// Declares a network of `ipnet` whose host bits are zero, and whose text must have one of `$prefixes`.
+macro_rules! subnet {
+    ($name:ident, $net:ty, $address:ty, $prefixes:expr, $expected:literal) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        #[serde(try_from = "String")]
+        pub struct $name($net);
+
+        impl $name {
+            /// The subnet that has `address` in it. `prefix` is no longer than the address.
+            pub(super) fn around(address: $address, prefix: u8) -> Self {
+                Self(<$net>::new_assert(address, prefix).trunc())
+            }
+
+            pub fn prefix(self) -> u8 {
+                self.prefix_len()
+            }
+
+            pub fn first_host(self) -> $address {
+                (self.network().to_bits() + 1).into()
+            }
+
+            pub(super) fn overlaps(self, other: Self) -> bool {
+                self.contains(&other.0) || other.contains(&self.0)
+            }
+        }
+
+        impl Deref for $name {
+            type Target = $net;
+
+            fn deref(&self) -> &$net {
+                &self.0
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = BadSubnet;
+
+            fn from_str(text: &str) -> Result<Self, BadSubnet> {
+                match text.trim().parse::<$net>() {
+                    Ok(net) if $prefixes.contains(&net.prefix_len()) => Ok(Self(net.trunc())),
+                    _ => Err(BadSubnet {
+                        text: text.into(),
+                        expected: $expected,
+                    }),
+                }
+            }
+        }
+
+        impl TryFrom<String> for $name {
+            type Error = BadSubnet;
+
+            fn try_from(text: String) -> Result<Self, BadSubnet> {
+                text.parse()
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+    };
+}
+
+subnet!(
+    Subnet,
+    Ipv4Net,
+    Ipv4Addr,
+    8..=30,
+    "an IPv4 subnet from /8 to /30, such as 10.87.0.0/16"
+);
+subnet!(
+    Subnet6,
+    Ipv6Net,
+    Ipv6Addr,
+    8..=126,
+    "an IPv6 subnet from /8 to /126, such as fd00:5::/64"
+);
+
 impl Subnet {
-    /// The one that has `address` in it.
-    pub(super) fn around(address: Ipv4Addr, prefix: u8) -> Self {
-        let address = Ipv4Addr::from_bits(
-            address.to_bits() & u32::MAX.unbounded_shl(32u32.saturating_sub(prefix.into())),
-        );
-        Self { address, prefix }
-    }
-
-    fn last(self) -> u32 {
-        self.address.to_bits() | u32::MAX.unbounded_shr(self.prefix.into())
-    }
-
-    pub fn first_host(self) -> Ipv4Addr {
-        Ipv4Addr::from_bits(self.address.to_bits() + 1)
-    }
-
-    /// All its addresses but the first and the last.
-    pub(super) fn hosts(self) -> impl Iterator<Item = Ipv4Addr> {
-        (self.first_host().to_bits()..self.last()).map(Ipv4Addr::from_bits)
-    }
-
     pub(super) fn has_host(self, address: Ipv4Addr) -> bool {
-        (self.first_host().to_bits()..self.last()).contains(&address.to_bits())
-    }
-
-    pub(super) fn overlaps(self, other: Self) -> bool {
-        let prefix = self.prefix.min(other.prefix);
-        Self::around(self.address, prefix) == Self::around(other.address, prefix)
+        self.network() < address && address < self.broadcast()
     }
 
     /// Cut into subnets of `prefix`, unless it is smaller than one.
     pub(super) fn parts(self, prefix: u8) -> impl Iterator<Item = Self> {
-        let prefix = prefix.max(self.prefix);
-        let starts = (self.address.to_bits()..=self.last()).step_by(1 << (32 - prefix));
-        starts.map(move |start| Self {
-            address: start.into(),
-            prefix,
-        })
+        self.subnets(prefix.max(self.prefix()))
+            .into_iter()
+            .flatten()
+            .map(Self)
     }
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("{0:?} is not an IPv4 subnet from /8 to /30, such as 10.87.0.0/16")]
-pub struct BadSubnet(String);
-
-impl FromStr for Subnet {
-    type Err = BadSubnet;
-
-    fn from_str(text: &str) -> Result<Self, BadSubnet> {
-        let parse = || {
-            let (address, prefix) = text.trim().split_once('/')?;
-            let prefix = prefix.parse().ok().filter(|bits| (8..=30).contains(bits))?;
-            Some(Self::around(address.parse().ok()?, prefix))
-        };
-        parse().ok_or_else(|| BadSubnet(text.into()))
+impl Subnet6 {
+    /// A random /64 of those that are never routed on the internet.
+    pub fn unique_local() -> Self {
+        Self::around((0xfd << 120 | fastrand::u128(..) >> 8).into(), 64)
     }
-}
 
-impl TryFrom<String> for Subnet {
-    type Error = BadSubnet;
-
-    fn try_from(text: String) -> Result<Self, BadSubnet> {
-        text.parse()
-    }
-}
-
-impl From<Subnet> for String {
-    fn from(subnet: Subnet) -> Self {
-        subnet.to_string()
-    }
-}
-
-impl fmt::Display for Subnet {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}/{}", self.address, self.prefix)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_parts_of_a_subnet_lie_in_it_and_apart() {
-        let mut random = fastrand::Rng::with_seed(1);
-        for _ in 0..200 {
-            let whole = Subnet::around(random.u32(..).into(), random.u8(16..=30));
-            assert_eq!(whole.to_string().parse::<Subnet>().unwrap(), whole);
-            let parts = Vec::from_iter(whole.parts(22));
-            assert!(parts.windows(2).all(|pair| !pair[0].overlaps(pair[1])));
-            assert!(
-                parts
-                    .iter()
-                    .all(|it| it.overlaps(whole) && whole.has_host(it.first_host()))
-            );
-            let addresses: usize = parts.iter().map(|it| it.hosts().count() + 2).sum();
-            assert_eq!(addresses, 1 << (32 - whole.prefix));
-        }
+    pub fn has_host(self, address: Ipv6Addr) -> bool {
+        self.contains(&address) && address != self.network()
     }
 }

@@ -12,8 +12,11 @@ use rustix::{
     io::Errno,
 };
 
-use super::{failure, layers, refusal, tree::fd_path};
-use crate::spec::Failure;
+use super::{failure, refusal, tree::by_descriptor};
+use crate::{
+    files::{layers::Layers, root::open_in_root_with},
+    spec::Failure,
+};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 /// `NGROUPS_MAX`.
@@ -127,11 +130,17 @@ fn unknown(kind: &str, name: &str, file: &str) -> Failure {
 /// is never opened, since a FIFO or a device could hang.
 fn read_topmost(layers: &[PathBuf], path: &str) -> io::Result<String> {
     // A single directory may be changing, so only the kernel can follow its links safely.
-    let place = match layers {
-        [only] => Some((&**only, path.into())),
-        _ => layers::follow(layers, path.as_ref())?.map(|found| (found.layer, found.path)),
+    let found = match layers {
+        [only] => Some(find_in(only, path.as_ref())),
+        _ => Layers(layers.into()).follow(path.as_ref())?.map(|file| {
+            fs::open(
+                file.on_host,
+                OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+                Mode::empty(),
+            )
+        }),
     };
-    let found = match place.map(|(layer, path)| find_in(layer, &path)) {
+    let found = match found {
         None | Some(Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::XDEV)) => {
             return Ok(String::new());
         }
@@ -145,19 +154,17 @@ fn read_topmost(layers: &[PathBuf], path: &str) -> io::Result<String> {
         return Err(io::Error::other("it is over the limit of 4 MiB"));
     }
     let mut bytes = Vec::with_capacity(metadata.len() as usize);
-    File::open(fd_path(&found))?
+    File::open(by_descriptor(&found))?
         .take(metadata.len())
         .read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 fn find_in(layer: &Path, path: &Path) -> Result<OwnedFd, Errno> {
-    /// The kernel gives up on `..` whenever anything on the host is renamed or mounted.
-    const TRIES: usize = 100;
-    let flags = OFlags::PATH | OFlags::CLOEXEC;
-    let root = fs::open(layer, flags | OFlags::DIRECTORY, Mode::empty())?;
-    let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS | ResolveFlags::NO_XDEV;
-    let mut tries = (0..TRIES).map(|_| fs::openat2(&root, path, flags, Mode::empty(), resolve));
-    let found = tries.find(|found| !matches!(found, Err(Errno::AGAIN)));
-    found.unwrap_or(Err(Errno::AGAIN))
+    let root = fs::open(
+        layer,
+        OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?;
+    open_in_root_with(&root, path, OFlags::PATH, ResolveFlags::NO_XDEV)
 }

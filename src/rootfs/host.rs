@@ -117,15 +117,18 @@ impl HostRoot {
 
     /// Refuses a mount whose place would have to be made among the host's programs.
     pub fn check_targets(spec: &Spec) -> Result<(), Failure> {
-        let volumes = spec.mounts.iter().map(|mount| &mount.target);
-        let targets = volumes.chain(spec.tmpfs.iter().map(|tmpfs| &tmpfs.target));
-        let is_nested = |it: &PathBuf| targets.clone().any(|top| top != it && it.starts_with(top));
-        let is_missing = |it: &&PathBuf| {
+        let targets = spec.mount_targets();
+        let is_nested = |path: &PathBuf| {
+            targets
+                .clone()
+                .any(|top| top != path && path.starts_with(top))
+        };
+        let is_missing = |path: &&PathBuf| {
             PROGRAMS
                 .iter()
-                .any(|top| it.starts_with(top) && Path::new(top).exists())
-                && !it.exists()
-                && !is_nested(it)
+                .any(|top| path.starts_with(top) && Path::new(top).exists())
+                && !path.exists()
+                && !is_nested(path)
         };
         match targets.clone().find(is_missing) {
             None => Ok(()),

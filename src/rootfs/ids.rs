@@ -1,6 +1,7 @@
 //! Which of the host's ids a container's are.
 
 use super::refusal;
+pub use crate::files::Owner;
 use crate::spec::{
     Failure, Spec,
     blueprint::{Blueprint, IdMap, Membership, Namespace},
@@ -33,13 +34,6 @@ pub fn shifted() -> Vec<IdMap> {
         same(1, SHIFTED_ROOT - 1),
         same(SHIFTED_ROOT + 1, u32::MAX - SHIFTED_ROOT - 1),
     ]
-}
-
-/// A user and a group of the host.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Owner {
-    pub uid: u32,
-    pub gid: u32,
 }
 
 impl Owner {

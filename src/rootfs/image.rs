@@ -8,8 +8,11 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use super::{account::Accounts, failure, layers};
-use crate::spec::Failure;
+use super::{account::Accounts, failure};
+use crate::{
+    files::layers::{Layers, MergedFile},
+    spec::Failure,
+};
 
 /// What every container mounts on.
 pub(super) const MOUNT_POINTS: [&str; 4] = ["dev", "proc", "sandbox", "sys"];
@@ -98,7 +101,7 @@ impl ImageRoot {
                 if is_added || folders.iter().any(|(known, _)| *known == path) {
                     continue;
                 }
-                match layers::follow(&self.lower, &path)? {
+                match Layers(self.lower.clone()).follow(&path)? {
                     Some(found) if found.path == path && is_plain_folder(&found) => {
                         folders.push((found.path, found.metadata))
                     }
@@ -111,9 +114,9 @@ impl ImageRoot {
 }
 
 /// Whether its mode, owner and time are all there is to copy.
-fn is_plain_folder(found: &layers::Found) -> bool {
+fn is_plain_folder(found: &MergedFile) -> bool {
     let mut names = [0; 1024];
-    let listed = rustix::fs::llistxattr(found.layer.join(&found.path), &mut names[..]);
+    let listed = rustix::fs::llistxattr(&found.on_host, &mut names[..]);
     let is_unseen = |name: &[u8]| {
         name.is_empty() || name.starts_with(b"trusted.overlay.") || name == b"security.selinux"
     };
@@ -123,7 +126,9 @@ fn is_plain_folder(found: &layers::Found) -> bool {
 
 /// A directory in the top layer would hide a link of the same name.
 fn top_layer(lower: &[PathBuf]) -> io::Result<Vec<(&'static str, u32)>> {
-    let entry = |name| io::Result::Ok(layers::entry(lower, name)?.map(|found| found.metadata));
+    let layers = Layers(lower.into());
+    let entry =
+        |name: &str| io::Result::Ok(layers.entry(name.as_ref())?.map(|(_, metadata)| metadata));
     let mut top = Vec::new();
     for name in MOUNT_POINTS {
         top.extend(entry(name)?.is_none().then_some((name, 0o755)));

@@ -12,7 +12,7 @@ mod host;
 mod ids;
 mod image;
 mod kept;
-mod layers;
+
 mod layout;
 mod mounts;
 mod pool;
@@ -26,31 +26,31 @@ mod standard;
 mod stdin;
 #[cfg(test)]
 mod tests;
-mod tree;
+
 mod undo;
 
-use std::{
-    fmt::Display,
-    io,
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::{fmt::Display, io};
 
 pub use bundles::{complete_bundle, confine};
 pub use disk::{Footprint, disk_usage, footprint, tree_usage};
 pub use ids::{DEFAULT_MAP, SHIFTED_ROOT, shifted as shifted_ids};
 pub use image::ImageRoot;
 pub use kept::KeptLayer;
-pub use layers::follow;
+
 pub use layout::Layout;
 pub use pool::Pool;
 pub use process::{add_home, exec_process};
 pub use roots::{NAME_FILES, Parent, Request, Roots, hostname};
-pub use scratch::{SANDBOX, clear, holds_upper, make_sandbox, remove};
+pub use scratch::{SANDBOX, holds_upper, make_sandbox, remove};
 pub use stdin::stdin;
-pub use tree::remove_tree;
+
 pub use undo::Writable;
 
-use crate::spec::{Failure, Stage};
+pub use crate::files::tree::remove_tree;
+use crate::{
+    files::{job::locked, tree},
+    spec::{Failure, Stage},
+};
 
 fn refusal(message: impl Display) -> Failure {
     Failure::new(Stage::Provisioning, message.to_string())
@@ -58,8 +58,4 @@ fn refusal(message: impl Display) -> Failure {
 
 fn failure(what: impl Display, error: impl Into<io::Error>) -> Failure {
     Failure::io(Stage::Provisioning, what, error)
-}
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

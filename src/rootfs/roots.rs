@@ -25,6 +25,7 @@ use super::{
     etc, failure,
     host::HostRoot,
     ids::{self, Owner},
+    image::Survey,
     layout::Origin,
     locked,
     mounts::{self, IDMAP, NODEV, NOSUID, READ_ONLY},
@@ -174,6 +175,7 @@ impl Roots {
         Ok(layout)
     }
 
+    /// For every container that is no bundle.
     fn standard(&self, request: &Request) -> Result<Layout, Failure> {
         let spec = &*request.spec;
         let image = match (&request.image, &spec.rootfs) {
@@ -188,122 +190,141 @@ impl Roots {
         let user = spec
             .user
             .as_deref()
-            .or(image.as_ref().and_then(|it| it.user.as_deref()));
-        let find = |accounts: &Accounts| {
-            let mut account = accounts.find(user.unwrap_or(""))?;
-            for name in &spec.groups {
-                account.groups.push(accounts.gid(name)?);
-            }
-            Ok::<_, Failure>(account)
+            .or(image.as_ref().and_then(|image| image.user.as_deref()));
+        let accounts = match survey {
+            Some(survey) => &survey.accounts,
+            None => &HostRoot::accounts(),
         };
-        let account = match survey {
-            Some(survey) => find(&survey.accounts),
-            None => find(&HostRoot::accounts()),
-        }?;
+        let mut account = accounts.find(user.unwrap_or(""))?;
+        for name in &spec.groups {
+            account.groups.push(accounts.gid(name)?);
+        }
         if spec.layer.is_some() && !self.upper_on_disk {
             return Err(refusal(
                 "this file system cannot keep a writable layer (put --dir on ext4, XFS, Btrfs or tmpfs)",
             ));
         }
-        let hostname = &match &request.hostname {
+        let hostname = match &request.hostname {
             Some(shared) if spec.hostname.is_none() => shared.clone(),
             _ => hostname(spec, &request.id),
         };
-        let mut layout = Layout {
-            device_rules: standard::device_rules(),
-            ..Layout::default()
-        };
-        layout.blueprint = Blueprint {
-            process: process::standard(spec, request.image.as_deref(), &account)?,
-            hostname: Some(hostname.into()),
-            owns_cwd: true,
-            ..Blueprint::default()
-        };
-        let host = survey.is_none().then(|| self.host_root()).transpose()?;
-        self.choose_users(&mut layout, request, host.as_deref())?;
-        let blueprint = &mut layout.blueprint;
-        standard::isolate(blueprint, request, self.launcher, self.cgroup2)?;
-        let mut etc = Vec::from(etc::names(hostname));
+        let mut etc = Vec::from(etc::names(&hostname));
         // What the network's own file is mounted on. An image may have a dangling link there.
         if request.network != Network::None || spec.parent.is_some() || spec.sets_names() {
             etc.push(("resolv.conf", String::new()));
         }
-        let mut shown = None;
+        let mut layout = Layout {
+            blueprint: Blueprint {
+                process: process::standard(spec, request.image.as_deref(), &account)?,
+                hostname: Some(hostname),
+                owns_cwd: true,
+                ..Blueprint::default()
+            },
+            device_rules: standard::device_rules(),
+            ..Layout::default()
+        };
+        let host = survey.is_none().then(|| self.host_root()).transpose()?;
+        self.choose_users(&mut layout, request, host.as_deref())?;
+        standard::isolate(&mut layout.blueprint, request, self.launcher, self.cgroup2)?;
         if let Some(host) = host {
             HostRoot::check_targets(spec)?;
-            host.furnish(blueprint, &account, etc, layout.is_shifted);
-            blueprint.base.mounts.push(mounts::mount(
-                Source::Scratch(TMP),
+            host.furnish(&mut layout.blueprint, &account, etc, layout.is_shifted);
+            self.add_tmp(&mut layout, host)?;
+        } else if let Some(survey) = survey {
+            self.add_overlay(&mut layout, request, survey, etc)?;
+        }
+        Ok(layout)
+    }
+
+    /// Completes a default root, in which only `/tmp` is writable.
+    fn add_tmp(&self, layout: &mut Layout, host: Arc<HostRoot>) -> Result<(), Failure> {
+        let blueprint = &mut layout.blueprint;
+        blueprint.base.mounts.push(mounts::mount(
+            Source::Scratch(TMP),
+            "/tmp".into(),
+            0,
+            NOSUID | NODEV,
+        ));
+        let user = ids::owner(blueprint, blueprint.process.uid, blueprint.process.gid)?;
+        layout.scratch = Some(Scratch::tmp(user));
+        // A root that happens to hold sortie's directory must not show the other containers.
+        if host.shows(&self.directory) {
+            blueprint.masked_paths.push(self.directory.clone());
+        }
+        layout.origin = Some(Origin {
+            source: host,
+            state: [self.mount_changes(), 0, 0],
+        });
+        Ok(())
+    }
+
+    /// Makes the root an overlay on an image or a `rootfs`. `etc` has the files that it gets in `/etc`.
+    fn add_overlay(
+        &self,
+        layout: &mut Layout,
+        request: &Request,
+        survey: &Survey,
+        etc: Vec<(&str, String)>,
+    ) -> Result<(), Failure> {
+        let spec = &request.spec;
+        let blueprint = &mut layout.blueprint;
+        // A `rootfs` may have been given the owners of a `userns` already.
+        let by_userns =
+            spec.userns.is_some() && request.image.is_some() && self.shifted().is_some();
+        // A root that happens to hold sortie's directory must not show the other containers.
+        let shown = self
+            .directory
+            .strip_prefix(&survey.store)
+            .ok()
+            .filter(|_| spec.rootfs.is_some());
+        let masked = shown.filter(|path| !path.as_os_str().is_empty());
+        blueprint
+            .masked_paths
+            .extend(masked.map(|path| Path::new("/").join(path)));
+        let has_top = shown.is_none() || !self.upper_on_disk;
+        blueprint.base.root = Root::Overlay(Overlay {
+            has_top,
+            store: survey.store.clone(),
+            layers: survey.names.clone(),
+            idmapped: layout.is_shifted || by_userns,
+            in_memory: !self.upper_on_disk,
+        });
+        if spec.read_only {
+            blueprint.mounts.push(mounts::mount(
+                Source::Itself,
                 "/tmp".into(),
                 0,
                 NOSUID | NODEV,
             ));
-            layout.scratch = Some(Scratch::tmp(ids::owner(
-                blueprint,
-                account.uid,
-                account.gid,
-            )?));
-            shown = host.shows(&self.directory).then_some(&*self.directory);
-            layout.origin = Some(Origin {
-                source: host,
-                state: [self.mount_changes(), 0, 0],
-            });
-        } else if let Some(survey) = survey {
-            // A `rootfs` may have been given the owners of a `userns` already.
-            let by_userns =
-                spec.userns.is_some() && request.image.is_some() && self.shifted().is_some();
-            shown = self
-                .directory
-                .strip_prefix(&survey.store)
-                .ok()
-                .filter(|_| spec.rootfs.is_some());
-            let has_top = shown.is_none() || !self.upper_on_disk;
-            blueprint.base.root = Root::Overlay(Overlay {
-                has_top,
-                store: survey.store.clone(),
-                layers: survey.names.clone(),
-                idmapped: layout.is_shifted || by_userns,
-                in_memory: !self.upper_on_disk,
-            });
-            if spec.read_only {
-                blueprint.mounts.push(mounts::mount(
-                    Source::Itself,
-                    "/tmp".into(),
-                    0,
-                    NOSUID | NODEV,
-                ));
-            }
-            let (uid, gid) = blueprint.owner();
-            let owner = ids::owner(blueprint, uid, gid)?;
-            // The files of a `rootfs` may change between two launches, under a mounted overlay.
-            let source = request.image.clone().filter(|_| self.upper_on_disk);
-            let added = survey.top.iter();
-            let added = added.filter(|(name, _)| *name != SANDBOX || spec.has_sandbox());
-            let mut top =
-                Vec::from_iter(added.map(|&(name, mode)| Directory::new(name, mode, owner)));
-            if source.is_some() && (layout.is_shifted || blueprint.uid_map.is_empty()) {
-                for (path, found) in &survey.busy_folders {
-                    top.push(Directory {
-                        path: path.clone(),
-                        mode: found.mode() & 0o7777,
-                        owner: ids::owner(blueprint, found.uid(), found.gid())?,
-                        modified: Some(Timespec {
-                            tv_sec: found.mtime(),
-                            tv_nsec: found.mtime_nsec(),
-                        }),
-                    });
-                }
-            }
-            layout.scratch = Some(Scratch::layer(owner, has_top, survey.root_mode, top, etc));
-            layout.origin = source.map(|source| Origin {
-                source,
-                state: [0; 3],
-            });
         }
-        // A root that happens to hold sortie's directory must not show the other containers.
-        let shown = shown.filter(|path| !path.as_os_str().is_empty());
-        (blueprint.masked_paths).extend(shown.map(|path| Path::new("/").join(path)));
-        Ok(layout)
+        let (uid, gid) = blueprint.owner();
+        let owner = ids::owner(blueprint, uid, gid)?;
+        // The files of a `rootfs` may change between two launches, under a mounted overlay.
+        let source = request.image.clone().filter(|_| self.upper_on_disk);
+        let added = survey
+            .top
+            .iter()
+            .filter(|(name, _)| *name != SANDBOX || spec.has_sandbox());
+        let mut top = Vec::from_iter(added.map(|&(name, mode)| Directory::new(name, mode, owner)));
+        if source.is_some() && (layout.is_shifted || blueprint.uid_map.is_empty()) {
+            for (path, found) in &survey.busy_folders {
+                top.push(Directory {
+                    path: path.clone(),
+                    mode: found.mode() & 0o7777,
+                    owner: ids::owner(blueprint, found.uid(), found.gid())?,
+                    modified: Some(Timespec {
+                        tv_sec: found.mtime(),
+                        tv_nsec: found.mtime_nsec(),
+                    }),
+                });
+            }
+        }
+        layout.scratch = Some(Scratch::layer(owner, has_top, survey.root_mode, top, etc));
+        layout.origin = source.map(|source| Origin {
+            source,
+            state: [0; 3],
+        });
+        Ok(())
     }
 
     pub fn layer(&self, spec: &Spec) -> Option<KeptLayer> {

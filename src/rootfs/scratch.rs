@@ -18,8 +18,6 @@ use crate::spec::{
 
 pub const SANDBOX: &str = "sandbox";
 pub const TMP: &str = "tmp";
-/// What a scratch folder can hold.
-const CONTENTS: [&str; 4] = [TMP, UPPER, WORK, TOP];
 
 /// Whether the file system of `dir` takes an overlay's upper directory. Another overlay, FUSE and
 /// the network file systems do not.
@@ -201,12 +199,4 @@ fn settle(path: &Path, mode: u32, owner: Owner, made: io::Result<()>) -> Result<
 pub fn remove(path: &Path) -> Result<(), Failure> {
     remove_tree(path)
         .map_err(|error| Failure::io(Stage::Destroying, format!("cannot remove {path:?}"), error))
-}
-
-/// For a container whose record names no scratch folder, and whose own folder has served as one.
-pub fn clear(folder: &Path) -> Result<(), Failure> {
-    CONTENTS
-        .map(|name| remove(&folder.join(name)))
-        .into_iter()
-        .collect()
 }

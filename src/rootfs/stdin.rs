@@ -21,7 +21,7 @@ use rustix::{
     pipe::{PipeFlags, SpliceFlags, pipe_with, tee},
 };
 
-use super::{failure, tree::fd_path};
+use super::{failure, tree::by_descriptor};
 use crate::{
     ring::Fd,
     spawn::{self, Shared},
@@ -138,7 +138,7 @@ pub fn from_path(path: &Path, dir: &Path, idmap: Option<&Shared>) -> io::Result<
 /// Does not wait for the writer of a FIFO.
 fn open_to_read(file: impl AsFd) -> io::Result<OwnedFd> {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let fd = fs::open(fd_path(file), flags, Mode::empty())?;
+    let fd = fs::open(by_descriptor(file), flags, Mode::empty())?;
     fs::fcntl_setfl(&fd, OFlags::empty())?;
     Ok(fd)
 }

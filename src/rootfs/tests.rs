@@ -342,7 +342,7 @@ fn stdin_gives_no_hold_on_the_hosts_file() {
             stdin.read_to_end(&mut read).unwrap();
             assert!(read == content);
             let _ = stdin.set_permissions(Permissions::from_mode(0o777));
-            let _ = fs::write(tree::fd_path(&stdin), "changed");
+            let _ = fs::write(tree::by_descriptor(&stdin), "changed");
             assert!(fs::read(&path).unwrap() == content);
             assert_eq!(path.metadata().unwrap().mode(), mode);
         }

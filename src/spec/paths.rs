@@ -39,6 +39,12 @@ impl Limits {
 }
 
 impl Spec {
+    /// The paths in the container on which it has a mount or a tmpfs.
+    pub fn mount_targets(&self) -> impl Iterator<Item = &PathBuf> + Clone {
+        let targets = self.mounts.iter().map(|mount| &mount.target);
+        targets.chain(self.tmpfs.iter().map(|tmpfs| &tmpfs.target))
+    }
+
     /// The paths of the host that are read to make its blueprint.
     pub fn host_paths(&self) -> impl Iterator<Item = &PathBuf> {
         let profile = self

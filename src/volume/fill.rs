@@ -14,6 +14,7 @@ use crate::{
         error::{Context, Result},
         http::Bound,
         job::{COPIES, Job},
+        layers::Layers,
         lock,
     },
     rootfs,
@@ -65,7 +66,7 @@ fn copy_if_empty(
     if fs::read_dir(&data).cannot("read", &data)?.next().is_some() {
         return Ok(false);
     }
-    let source = rootfs::follow(lower, path).cannot("find", path)?;
+    let source = Layers(lower.into()).follow(path).cannot("find", path)?;
     let Some(source) = source.filter(|source| source.metadata.is_dir()) else {
         return Ok(false);
     };

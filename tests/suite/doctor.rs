@@ -106,18 +106,16 @@ fn repair_removes_what_has_leaked_and_nothing_else() {
     drop((killed, forgotten));
     fs::remove_dir_all(rig.path(&format!("dir/engines/{engine}"))).unwrap();
     rig.tmpfs(&rig.path("dir/containers/forgotten/mounted"), "size=4k");
-    rig.write("dir/leases/bridge/10.87.0.2", "forgotten-00000000\r\neth0");
-    let lease = rig.write("dir/leases/bridge/10.87.0.3", "alive-00000000\r\neth0");
     let foreign = rig.cgroup_folders()[0].join("sortie-00000000-run-1");
     fs::create_dir(&foreign).unwrap();
 
-    let all = ["engine", "cgroup", "mount", "lease", "sandbox"];
+    let all = ["engine", "cgroup", "mount", "sandbox"];
     assert_eq!(leaked(&doctor(&rig, &[], 1)), all);
     assert_eq!(leaked(&doctor(&rig, &["--repair"], 0)), all);
     assert_eq!(leaked(&doctor(&rig, &[], 0)), [""; 0]);
 
     assert_eq!(rig.sortie(&["ls", "-q"]).finish().ok(), "finished\nalive\n");
-    assert!(fs::exists(lease).unwrap());
+
     fs::remove_dir(foreign).unwrap();
     alive.signal(rustix::process::Signal::TERM);
     alive.finish().exits(143);

@@ -157,8 +157,8 @@ impl Running {
             let (directory, began) = (self.engines.setup.directory.clone(), self.began);
             let is_pinned = self.pins.is_some();
             let read =
-                tokio::task::spawn_blocking(move || Unnamed::read(&directory, began, is_pinned));
-            let read = read.await.map_err(Into::into).flatten();
+                crate::spawn::off_thread(move || Unnamed::read(&directory, began, is_pinned));
+            let read = read.await.flatten();
             self.unnamed = Some(read.map_err(|error| Error::io("cannot read the results", error))?);
         }
         Ok(self

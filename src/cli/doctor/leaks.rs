@@ -19,7 +19,6 @@ use crate::{
     cgroup::{Parent, Tree},
     cli::{Error, Result, sweep},
     journal::{Directory, EngineDirectory, EngineName, Lookup, Role},
-    network::bridge_leases,
     rootfs::remove_tree,
     spec::Id,
 };
@@ -36,7 +35,6 @@ pub enum Kind {
     Engine,
     Cgroup,
     Mount,
-    Lease,
     Sandbox,
 }
 
@@ -72,7 +70,6 @@ pub fn find(directory: &Directory, parent: &Parent) -> Vec<Leak> {
     of(Kind::Engine, engines(directory))
         .chain(of(Kind::Cgroup, cgroups(directory, parent)))
         .chain(of(Kind::Mount, mounts(directory)))
-        .chain(of(Kind::Lease, leases(directory)))
         .chain(of(Kind::Sandbox, sandboxes(directory)))
         .collect()
 }
@@ -143,25 +140,6 @@ fn mounts(directory: &Directory) -> Vec<PathBuf> {
         .collect()
 }
 
-/// Those of the built-in network: each file holds `ID-SUFFIX`.
-fn leases(directory: &Directory) -> Vec<PathBuf> {
-    let holder = |path: &Path| -> Option<Id> {
-        fs::read_to_string(path)
-            .ok()?
-            .lines()
-            .next()?
-            .rsplit_once('-')?
-            .0
-            .parse()
-            .ok()
-    };
-    let is_leaked = |path: &PathBuf| {
-        holder(path).is_some_and(|id| !is_owned(directory, &id) && holder(path) == Some(id))
-    };
-    let files = bridge_leases(directory.path()).map(|(_, file)| file);
-    files.filter(is_leaked).collect()
-}
-
 fn sandboxes(directory: &Directory) -> Vec<PathBuf> {
     let is_live = |id: &Id| matches!(directory.lookup(id), Ok(Lookup::Live(_)));
     let stored = directory.scan().into_iter().flatten();
@@ -197,7 +175,7 @@ async fn remove(Leak { kind, path, .. }: &Leak, parent: &Parent) -> Result {
         Kind::Mount => {
             unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).map_err(Into::into)
         }
-        Kind::Lease => fs::remove_file(path),
+
         Kind::Sandbox => remove_tree(path),
     };
     removed.map_err(|error| Error::io("cannot remove it", error))

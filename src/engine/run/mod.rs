@@ -26,7 +26,7 @@ use super::{
     protocol::{Reason, Refusal},
 };
 use crate::{
-    launch::Gathered,
+    launch::RunOutput,
     lifecycle::{Event, Step},
     output::Spool,
     spec::{Outcome, Run, Spec, State, Timestamp},
@@ -67,7 +67,7 @@ pub struct Summary {
 struct Member {
     name: String,
     container: Rc<Container>,
-    gathered: Rc<Gathered>,
+    gathered: Rc<RunOutput>,
 }
 
 /// The containers of a run, which are killed when it is dropped. The engine outlasts it.
@@ -171,7 +171,7 @@ impl<'a> Group<'a> {
             if spec.id.is_none() && spec.bundle.is_none() {
                 spec.hostname.get_or_insert_with(|| HOSTNAME.into());
             }
-            let gathered = Rc::new(Gathered {
+            let gathered = Rc::new(RunOutput {
                 pipes: pipes.into(),
                 streams: [(); 2].map(|()| RefCell::new(engine.spool()).into()),
                 files: RefCell::default(),

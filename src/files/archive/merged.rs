@@ -5,12 +5,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Attributes, Budget, Entry, IdMaps, Sink, Tree, Walk, lower::Lower};
+use super::{Attributes, Budget, Entry, IdMaps, Sink, Tree, Walk};
 use crate::{
     files::{
         error::{Context, Result},
         http::Bound,
         job::{COPIES, Job},
+        layers::Layers,
     },
     spec::Size,
 };
@@ -23,11 +24,6 @@ pub enum Change {
     Deleted = 2,
 }
 
-fn enter(layers: &[PathBuf], path: &Path) -> Lower {
-    path.iter()
-        .fold(Lower(layers.into()), |above, name| above.enter(name))
-}
-
 /// Gives the directory `to` the contents, owner and mode of the directory `path` in `layers`, which
 /// are topmost first. `path` is relative, and has no link in it.
 pub fn copy_merged(
@@ -37,7 +33,7 @@ pub fn copy_merged(
     bound: Bound<Size>,
     job: &Job,
 ) -> Result<()> {
-    let merged = enter(layers, path);
+    let merged = Layers(layers.into()).descend(path);
     let Some((top, below)) = merged.0.split_first() else {
         return Ok(());
     };
@@ -51,23 +47,21 @@ pub fn copy_merged(
         .cannot("set the attributes of", to)
 }
 
-struct Differences<'a> {
-    layers: &'a [PathBuf],
+struct Differences {
+    layers: Layers,
     found: Vec<(PathBuf, Change)>,
 }
 
-impl Sink for Differences<'_> {
+impl Sink for Differences {
     fn put(&mut self, Entry { path, .. }: Entry, _: Option<&File>) -> Result<()> {
-        let (name, above) = (
-            path.file_name().unwrap_or_default(),
-            path.parent().unwrap_or(&path),
-        );
+        let name = path.file_name().unwrap_or_default();
+        let above = path.parent().unwrap_or(&path);
         let whole = Path::new("/").join(&path);
         self.found.extend(
             match name.to_str().and_then(|name| name.strip_prefix(".wh.")) {
                 Some(".wh..opq") => None,
                 Some(deleted) => Some((whole.with_file_name(deleted), Change::Deleted)),
-                None if enter(self.layers, above).find(name).is_some() => {
+                None if self.layers.descend(above).find(name).is_some() => {
                     Some((whole, Change::Modified))
                 }
                 None => Some((whole, Change::Added)),
@@ -81,7 +75,7 @@ impl Sink for Differences<'_> {
 pub async fn differences(upper: PathBuf, layers: Vec<PathBuf>) -> Result<Vec<(PathBuf, Change)>> {
     let work = move |job: &Job| {
         let mut sink = Differences {
-            layers: &layers,
+            layers: Layers(layers.clone()),
             found: Vec::new(),
         };
         Walk::new(&mut sink, &IdMaps::default(), job).layer(&upper, &layers, false)?;

@@ -3,7 +3,7 @@
 mod attributes;
 mod compression;
 mod ids;
-mod lower;
+
 mod merged;
 mod pack;
 mod sparse;
@@ -27,9 +27,10 @@ pub use self::{
     pack::Packer,
     tar::{Ending, is_tar, unpack_tar},
     tree::{MAX_DEPTH, Tree, copy_extents, open_directory},
-    walk::{Sink, Walk, by_descriptor, is_kernel_file},
+    walk::{Sink, Walk, is_kernel_file},
     zip::unpack_zip,
 };
+pub use super::tree::by_descriptor;
 use super::{
     error::{Result, failure},
     http::Bound,

@@ -9,7 +9,7 @@ use std::{
     fs::{File, Metadata},
     io,
     os::{
-        fd::{AsFd, AsRawFd},
+        fd::AsFd,
         unix::{
             ffi::{OsStrExt, OsStringExt},
             fs::{FileTypeExt, MetadataExt},
@@ -20,10 +20,12 @@ use std::{
 
 use rustix::fs::{self, CWD, Mode, OFlags};
 
-use super::{Attributes, Entry, IdMaps, Kind, MAX_DEPTH, attributes, lower::Lower};
+use super::{Attributes, Entry, IdMaps, Kind, MAX_DEPTH, attributes};
 use crate::files::{
     error::{Context, Result, failure},
     job::Job,
+    layers::{Layers, is_whiteout},
+    tree::{self, by_descriptor},
 };
 
 const WHITEOUT: &str = ".wh.";
@@ -47,11 +49,6 @@ pub struct Walk<'a> {
 struct Node {
     file: File,
     metadata: Metadata,
-}
-
-/// The name by which the kernel finds an open file again.
-pub fn by_descriptor(fd: impl AsFd) -> PathBuf {
-    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }
 
 /// Whether it is in `/proc`, `/sys` or a cgroup, where the host's root may do more than a job.
@@ -84,18 +81,10 @@ impl Node {
     }
 
     fn names(&self) -> io::Result<BTreeSet<OsString>> {
-        let mut names = BTreeSet::new();
-        for entry in fs::Dir::read_from(&self.file)? {
-            match entry?.file_name().to_bytes() {
-                b"." | b".." => {}
-                name => drop(names.insert(OsStr::from_bytes(name).to_owned())),
-            }
-        }
-        Ok(names)
-    }
-
-    fn is_whiteout(&self) -> bool {
-        self.metadata.file_type().is_char_device() && self.metadata.rdev() == 0
+        let names = tree::names(&self.file, usize::MAX)?.into_iter();
+        Ok(names
+            .map(|name| OsString::from_vec(name.into_bytes()))
+            .collect())
     }
 
     fn attributes(&self) -> Attributes {
@@ -121,7 +110,7 @@ fn overlay_attribute<'a>(attributes: &'a Attributes, name: &str) -> Option<&'a [
 
 /// What shows through one directory of a layer.
 struct Below {
-    lower: Lower,
+    lower: Layers,
     /// Those files will not be below the new layer at this path, so it needs copies of them.
     is_copied: bool,
 }
@@ -165,7 +154,7 @@ impl<'a> Walk<'a> {
     /// `flatten`, all that the two show together.
     pub fn layer(&mut self, upper: &Path, lower: &[PathBuf], flatten: bool) -> Result<()> {
         let top = File::open(upper).and_then(Node::of).cannot("open", upper)?;
-        let root = Lower(lower.to_vec());
+        let root = Layers(lower.to_vec());
         let below = Below {
             lower: root.clone(),
             is_copied: flatten,
@@ -177,7 +166,7 @@ impl<'a> Walk<'a> {
         &mut self,
         upper: Option<&Node>,
         below: &Below,
-        root: &Lower,
+        root: &Layers,
         at: &Path,
     ) -> Result<()> {
         let names = upper.map(Node::names).transpose().cannot("list", at)?;
@@ -196,7 +185,7 @@ impl<'a> Walk<'a> {
                 ),
             };
             let Some(mut node) = node else { continue };
-            if node.is_whiteout() {
+            if is_whiteout(&node.metadata) {
                 let mut marker = OsString::from(WHITEOUT);
                 marker.push(name);
                 self.mark(at.join(marker), below)?;
@@ -222,7 +211,7 @@ impl<'a> Walk<'a> {
                 }
                 let below = Below {
                     lower: if is_opaque {
-                        Lower::default()
+                        Layers::default()
                     } else {
                         home.enter(&original)
                     },
@@ -284,14 +273,19 @@ impl<'a> Walk<'a> {
     }
 }
 
-fn open_below(lower: &Lower, name: &OsStr) -> io::Result<Option<Node>> {
+fn open_below(lower: &Layers, name: &OsStr) -> io::Result<Option<Node>> {
     let found = lower.find(name);
     found.map_or(Ok(None), |(path, _)| Node::open(CWD, path.as_os_str()))
 }
 
 /// The directory and the name that a file has in the lower layers. A `redirect` says where it was
 /// before a rename: from the root, or in the same directory.
-fn origin(redirect: Option<&[u8]>, name: &OsStr, here: &Lower, root: &Lower) -> (Lower, OsString) {
+fn origin(
+    redirect: Option<&[u8]>,
+    name: &OsStr,
+    here: &Layers,
+    root: &Layers,
+) -> (Layers, OsString) {
     let path = Path::new(redirect.map_or(name, OsStr::from_bytes));
     let start = if path.has_root() { root } else { here };
     let mut names = path.iter().filter(|name| *name != "/" && *name != "..");

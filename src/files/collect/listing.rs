@@ -16,6 +16,7 @@ use crate::files::{
     archive::{Budget, MAX_DEPTH},
     error::{Context, Result, failure},
     job::Job,
+    tree,
 };
 
 /// Of one collect.
@@ -152,12 +153,8 @@ impl Walk<'_> {
 
     fn add_contents(&mut self, path: &Path, depth: usize) -> Result<()> {
         let (directory, _) = open(self.directory, path, OFlags::DIRECTORY)?;
-        for entry in fs::Dir::new(directory).cannot("list", path)? {
-            let entry = entry.cannot("list", path)?;
-            let name = OsStr::from_bytes(entry.file_name().to_bytes());
-            if name != "." && name != ".." {
-                self.add(path.join(name), depth)?;
-            }
+        for name in tree::names(directory, usize::MAX).cannot("list", path)? {
+            self.add(path.join(OsStr::from_bytes(name.to_bytes())), depth)?;
         }
         Ok(())
     }

@@ -83,7 +83,7 @@ fn shared() -> Table {
 }
 
 fn table_name(subnet: Subnet) -> String {
-    format!("{TABLE}-{}-{}", subnet.address, subnet.prefix)
+    format!("{TABLE}-{}-{}", subnet.network(), subnet.prefix())
 }
 
 /// The rules of one network. `sources` matches what comes from it.
@@ -132,7 +132,7 @@ pub fn ensure(segment: &Segment, whole: Subnet) -> io::Result<()> {
     let netfilter = Netfilter::open()?;
     let (table, sources) = (
         || Table::new(&table_name(whole)),
-        rule().address(From, true, (whole.address, whole.prefix)),
+        rule().address(From, true, (whole.network(), whole.prefix())),
     );
     netfilter.ensure(shared())?;
     netfilter.ensure(own(table(), segment, sources))?;

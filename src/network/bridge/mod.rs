@@ -30,7 +30,7 @@ use self::{
 };
 pub use self::{
     error::Error,
-    ipv6::{Ipv6, Subnet6},
+    ipv6::Ipv6,
     networks::{Definition, Networks, Options},
     probe::probe_bridges,
     segment::Link,
@@ -59,7 +59,7 @@ impl Bridged {
         let ipv4 = self
             .links
             .iter()
-            .map(|it| format!("{}/{}", it.address, it.segment.subnet.prefix));
+            .map(|it| format!("{}/{}", it.address, it.segment.subnet.prefix()));
         let ipv6 = self.links.iter().filter_map(|it| {
             Some(format!(
                 "{}/{}",
@@ -154,16 +154,16 @@ async fn blocking<T: Send + 'static>(
         .map_err(cannot("start a thread"))?
 }
 
-/// What an engine holds for one container while that lives.
+/// The host's ports that an engine holds for one container, and the name server that it runs for it.
 #[derive(Default)]
-pub struct Tenant {
+pub struct PortsAndNames {
     ports: RefCell<Vec<OwnedFd>>,
     resolver: RefCell<Option<Resolver>>,
     /// Held by work on another thread, which goes on when a stop has dropped its step.
     busy: Arc<Mutex<()>>,
 }
 
-impl Tenant {
+impl PortsAndNames {
     async fn in_turn<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> error::Result<T> + Send + 'static,
@@ -244,7 +244,7 @@ impl Bridges {
         spec: &Spec,
         netns: &Netns,
         bridged: &mut Bridged,
-        tenant: &Tenant,
+        served: &PortsAndNames,
     ) -> Result<(), Failure> {
         let (networks, inside, endpoints, id, mut changed) = (
             self.networks.clone(),
@@ -254,12 +254,12 @@ impl Bridges {
             bridged.clone(),
         );
         let rewired;
-        (rewired, *bridged) = tenant
+        (rewired, *bridged) = served
             .in_turn(move || Ok((changed.rewire(&networks, &inside, &endpoints, &id), changed)))
             .await?;
         self.pass_iptables().await;
         rewired?;
-        self.serve_names(spec, netns, bridged, tenant).await
+        self.serve_names(spec, netns, bridged, served).await
     }
 
     async fn serve_names(
@@ -267,15 +267,15 @@ impl Bridges {
         spec: &Spec,
         netns: &Netns,
         bridged: &Bridged,
-        tenant: &Tenant,
+        served: &PortsAndNames,
     ) -> Result<(), Failure> {
-        if tenant.resolver.borrow().is_none() && bridged.name_server().is_some() {
+        if served.resolver.borrow().is_none() && bridged.name_server().is_some() {
             let started = Resolver::start(self.networks.clone(), netns.clone()).await;
-            tenant.resolver.replace(Some(
+            served.resolver.replace(Some(
                 started.map_err(cannot("start the container's name server"))?,
             ));
         }
-        if let Some(resolver) = &*tenant.resolver.borrow() {
+        if let Some(resolver) = &*served.resolver.borrow() {
             let is_created = |it: &Endpoint| {
                 bridged
                     .links
@@ -297,13 +297,13 @@ impl Bridges {
         &self,
         id: &Id,
         bridged: &Bridged,
-        tenant: &Tenant,
+        served: &PortsAndNames,
     ) -> Result<(), Failure> {
         self.lead(
             id,
             bridged,
             bridged.way_out().map(|link| link.address),
-            tenant,
+            served,
         )
         .await
     }
@@ -313,7 +313,7 @@ impl Bridges {
         id: &Id,
         bridged: &Bridged,
         address: Option<Ipv4Addr>,
-        tenant: &Tenant,
+        served: &PortsAndNames,
     ) -> Result<(), Failure> {
         if bridged.published.is_empty() {
             return Ok(());
@@ -322,7 +322,7 @@ impl Bridges {
             format!("{id}-{:08x}", self.suffix),
             bridged.published.clone(),
         );
-        Ok(tenant
+        Ok(served
             .in_turn(move || firewall::forward(&owner, &ports, address))
             .await?)
     }
@@ -333,10 +333,10 @@ impl Bridges {
         spec: &Spec,
         netns: &Netns,
         bridged: &Bridged,
-        tenant: &Tenant,
+        served: &PortsAndNames,
     ) -> Result<(), Failure> {
-        let reserved = tenant.reserve(&mut Bridged::default(), &bridged.published);
-        self.serve_names(spec, netns, bridged, tenant)
+        let reserved = served.reserve(&mut Bridged::default(), &bridged.published);
+        self.serve_names(spec, netns, bridged, served)
             .await
             .and(reserved)
     }
@@ -347,16 +347,16 @@ impl Bridges {
         id: &Id,
         netns: Option<Netns>,
         bridged: &Bridged,
-        tenant: &Tenant,
+        served: &PortsAndNames,
     ) -> Result<(), Failure> {
-        tenant.resolver.take();
-        self.lead(id, bridged, None, tenant).await?;
-        tenant.ports.take();
+        served.resolver.take();
+        self.lead(id, bridged, None, served).await?;
+        served.ports.take();
         let mut links = bridged.links.clone();
         links.retain(|it| it.segment.kind != Kind::Block);
         if !links.is_empty() {
             let (networks, id) = (self.networks.clone(), id.clone());
-            tenant
+            served
                 .in_turn(move || {
                     links
                         .iter()

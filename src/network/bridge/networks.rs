@@ -27,7 +27,7 @@ use super::{
 };
 use crate::{
     network::{
-        Netns, Settings, Subnet, cni,
+        Netns, Settings, Subnet,
         netlink::{Route, unless},
     },
     spec::{Endpoint, Id, Network, Timestamp},
@@ -37,11 +37,6 @@ const DEFINITION: &str = "network.json";
 const VERSION: u32 = 1;
 /// A Linux bridge has 1,023 ports, so a subnet of this size fills one.
 const BLOCK_PREFIX: u8 = 22;
-/// Where a created network gets a block, unless it is given a subnet.
-const POOL: Subnet = Subnet {
-    address: Ipv4Addr::new(10, 80, 0, 0),
-    prefix: 14,
-};
 /// The kernel removes the links of a dead namespace a little later.
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -198,7 +193,7 @@ impl Networks {
         let on_host = on_host
             .into_iter()
             .filter_map(|(address, prefix)| match address {
-                IpAddr::V4(address) => Some(Subnet { address, prefix }),
+                IpAddr::V4(address) => Some(Subnet::around(address, prefix)),
                 IpAddr::V6(_) => None,
             });
         let used: Vec<_> = self
@@ -209,14 +204,15 @@ impl Networks {
             .chain([self.default])
             .collect();
         let is_free = |subnet: &Subnet| !used.iter().any(|it| it.overlaps(*subnet));
+        let pool = Subnet::around(Ipv4Addr::new(10, 80, 0, 0), 14);
         let subnet = match options.subnet {
             Some(subnet) => Some(subnet)
                 .filter(is_free)
                 .ok_or_else(|| Error::Overlap(subnet.to_string()))?,
-            None => POOL
+            None => pool
                 .parts(BLOCK_PREFIX)
                 .find(is_free)
-                .ok_or(Error::NoSubnet(POOL))?,
+                .ok_or(Error::NoSubnet(pool))?,
         };
         let gateway = options.gateway.unwrap_or(subnet.first_host());
         let mut named = options
@@ -328,7 +324,7 @@ impl Networks {
 
     /// The gateway of an address of the default network.
     pub fn default_gateway(address: Ipv4Addr, prefix: u8) -> Ipv4Addr {
-        Subnet::around(address, prefix).first_host()
+        Subnet::around(address, prefix.min(30)).first_host()
     }
 
     /// From the one after the last that was chosen, so that none is used again soon.
@@ -354,9 +350,7 @@ impl Networks {
                 return Err(Error::FixedOnDefault);
             }
             let (segment, address) = self.in_some_block(&host, |segment| {
-                let is_free = |it: &Ipv4Addr| {
-                    *it != segment.gateway && !cni::has_bridge_lease(&self.directory, *it)
-                };
+                let is_free = |address: &Ipv4Addr| *address != segment.gateway;
                 let plugged = segment.plug(
                     &host,
                     netns,

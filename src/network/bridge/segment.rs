@@ -112,15 +112,11 @@ impl Claims {
 
     /// False if another directory has it.
     pub fn take(&self, segment: &Segment, directory: &Path) -> Result<bool> {
-        // Release 0.1 links to the directory itself, and leases addresses in another way. It keeps
-        // off a bridge that is linked to anything else.
-        let (claim, ours) = (
-            self.folder.join(segment.bridge()),
-            directory.join("engines"),
-        );
+        let claim = self.folder.join(segment.bridge());
+        let ours = directory.join("engines");
         match fs::read_link(&claim) {
             Ok(owner) if owner == ours => return Ok(true),
-            Ok(owner) if owner != directory && owner.exists() => return Ok(false),
+            Ok(owner) if owner.exists() => return Ok(false),
             _ => self.give_up(segment),
         }
         std::os::unix::fs::symlink(ours, claim).map_err(cannot("claim a bridge"))?;
@@ -135,7 +131,7 @@ impl Claims {
 impl Segment {
     pub fn bridge(&self) -> String {
         let mark = if self.kind == Kind::Block { "" } else { "n" };
-        format!("{PREFIX}{mark}{:08x}", self.subnet.address.to_bits())
+        format!("{PREFIX}{mark}{:08x}", self.subnet.network().to_bits())
     }
 
     /// Makes what is missing of the bridge and its rules, and says whether the bridge was. `whole`
@@ -150,7 +146,7 @@ impl Segment {
                 disable_ipv6(&name)?;
             }
             let index = host.index(&name)?;
-            host.add_address(index, self.gateway, self.subnet.prefix)?;
+            host.add_address(index, self.gateway, self.subnet.prefix())?;
             // The second lets a published port be reached at 127.0.0.1.
             turn_on("ipv4/ip_forward")
                 .and_then(|()| turn_on(&format!("ipv4/conf/{name}/route_localnet")))?;
@@ -200,7 +196,7 @@ impl Segment {
                 let route = Route::open()?;
                 let index = route.index(interface)?;
                 disable_ipv6(interface)?;
-                route.add_address(index, address, self.subnet.prefix)?;
+                route.add_address(index, address, self.subnet.prefix())?;
                 route.raise(index)?;
                 match self.kind != Kind::Internal && interface == "eth0" {
                     true => route.set_gateway(self.gateway.into()),

@@ -6,7 +6,7 @@
 use std::{
     fs::{self, File},
     io,
-    net::{IpAddr, Ipv4Addr},
+    net::IpAddr,
     path::{Path, PathBuf},
 };
 
@@ -14,21 +14,6 @@ use super::{attachment::Plugin, roll};
 
 pub const NAME: &str = "host-local";
 const DEFAULT_DATA_DIR: &str = "/var/lib/cni/networks";
-
-/// In sortie's directory: those of the default network of release 0.1.
-const BRIDGE_LEASES: &str = "leases/bridge";
-
-/// The addresses that containers of release 0.1 hold in `directory`, each with its file.
-pub fn bridge_leases(directory: &Path) -> impl Iterator<Item = (IpAddr, PathBuf)> + use<> {
-    list(&directory.join(BRIDGE_LEASES))
-}
-
-pub fn has_bridge_lease(directory: &Path, address: Ipv4Addr) -> bool {
-    directory
-        .join(BRIDGE_LEASES)
-        .join(address.to_string())
-        .exists()
-}
 
 /// Where `plugin` has its leases, if it leaves them to `host-local`.
 pub fn leases(plugin: &Plugin, network: &str) -> Option<PathBuf> {

@@ -26,10 +26,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-pub use self::{
-    attachment::{Attachment, Dns},
-    host_local::bridge_leases,
-};
+pub use self::attachment::{Attachment, Dns};
 use self::{
     attachment::{Object, Plugin, Version},
     error::Error,
@@ -37,7 +34,6 @@ use self::{
     roll::Roll,
 };
 pub(super) use self::{
-    host_local::has_bridge_lease,
     invoke::on_path,
     roll::{HOST_STATE, open_folder},
 };

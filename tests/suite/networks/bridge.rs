@@ -228,33 +228,3 @@ fn a_container_with_a_user_namespace_of_its_own_gets_its_link_too() {
     );
     cni.assert_released();
 }
-
-/// Release 0.1 ran the `bridge` plugin with this configuration.
-#[test]
-fn an_address_that_the_plugins_have_leased_is_kept_for_its_container() {
-    if !has_plugins() {
-        return;
-    }
-    let rig = Rig::new();
-    let cni = Cni::new(&rig);
-    let ipam = json!({"type": "host-local", "ranges": [[{"subnet": "10.87.0.0/22"}]], "routes": [{"dst": "0.0.0.0/0"}], "dataDir": rig.path("dir/leases")});
-    let plugin = json!({"type": "bridge", "bridge": "sortie0a570000", "isGateway": true, "hairpinMode": true, "ipam": ipam});
-    let file = cni.configure(json!({"cniVersion": "0.4.0", "name": "bridge", "plugins": [plugin]}));
-    let mut server = rig.serve(&cni.flags(&["--engines", "1"]));
-    let old = address(&server.launch("old", web(&["8080:80"])));
-    server.wait_for_log("old", "ready");
-    rig.shell(&format!("rm {file}; mkdir /run/sortie-cni/bridges; ln -s $SORTIE_DIR /run/sortie-cni/bridges/sortie0a570000")).ok();
-    server.kill_all();
-    server.start();
-
-    let spec = json!({"command": ["/payload", "connect", format!("{old}:80")], "mounts": payload_mounts(), "network": "bridge"});
-    assert_eq!(
-        [old, address(&server.launch("new", spec))],
-        ["10.87.0.2", "10.87.0.3"]
-    );
-    assert_eq!(log(&server.wait("new"), "stdout"), "hello\n");
-    assert_answers(&rig, "127.0.0.1:8080");
-    server.on("POST", "old/stop", Value::Null);
-    released(&server, "old");
-    cni.assert_released();
-}

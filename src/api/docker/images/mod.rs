@@ -304,7 +304,8 @@ impl Images {
         let (layers, folder) = (lower.clone(), volume.clone());
         let found = blocking(move || match fs::read_dir(folder)?.next() {
             Some(_) => Ok(None),
-            None => rootfs::follow(&layers, &path)
+            None => crate::files::layers::Layers(layers)
+                .follow(&path)
                 .map(|found| found.filter(|it| it.metadata.is_dir()).map(|it| it.path)),
         });
         let Some(path) = found.await? else {

@@ -26,9 +26,10 @@ use rustix::{
 use self::resolve::{contained, split};
 pub use self::{copy::copy_extents, resolve::MAX_DEPTH};
 use super::{
-    Attributes, Budget, Entry, IdMaps, Kind, Owner, attributes, by_descriptor, damaged,
-    lower::Lower, sparse, truncated,
+    Attributes, Budget, Entry, IdMaps, Kind, Owner, attributes, by_descriptor, damaged, sparse,
+    truncated,
 };
+use crate::files::layers::Layers;
 use crate::files::{
     error::{Context, Result, failure},
     job::Job,
@@ -48,7 +49,7 @@ struct Directory {
     /// From the root, with no link in it.
     path: PathBuf,
     fd: OwnedFd,
-    lower: Lower,
+    lower: Layers,
 }
 
 pub struct Tree<'a> {
@@ -84,12 +85,12 @@ impl<'a> Tree<'a> {
         job: &'a Job,
     ) -> Result<Self> {
         let root = open_directory(fs::CWD, path.as_os_str()).cannot("open", path)?;
-        let mut tree = Self::new(root, Lower(lower.to_vec()), budget, job);
+        let mut tree = Self::new(root, Layers(lower.to_vec()), budget, job);
         (tree.path, tree.is_layer) = (Some(path.to_owned()), true);
         Ok(tree)
     }
 
-    fn new(fd: OwnedFd, lower: Lower, budget: &'a mut Budget, job: &'a Job) -> Self {
+    fn new(fd: OwnedFd, lower: Layers, budget: &'a mut Budget, job: &'a Job) -> Self {
         let path = PathBuf::new();
         let root = Rc::new(Directory { path, fd, lower });
         Self {
@@ -139,7 +140,7 @@ impl<'a> Tree<'a> {
     ) -> Result<Self> {
         let root = open_directory(root, OsStr::new(".")).cannot("open", "/")?;
         ids.assume().cannot("take on the ids of", "/")?;
-        let mut tree = Self::new(root, Lower::default(), budget, job);
+        let mut tree = Self::new(root, Layers::default(), budget, job);
         (tree.owner, tree.ids) = (owner, ids.clone());
         Ok(tree)
     }
@@ -280,7 +281,7 @@ impl<'a> Tree<'a> {
         for path in &self.deleted {
             self.job.check()?;
             let (parent, name) = split(path).unwrap_or((path, OsStr::new(".")));
-            let lower = (parent.iter()).fold(self.root.lower.clone(), |all, name| all.enter(name));
+            let lower = self.root.lower.descend(parent);
             let hidden = match open(parent) {
                 Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => continue,
                 upper => lower.hide(&upper.cannot("open", parent)?, name),

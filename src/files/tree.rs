@@ -11,7 +11,7 @@ use std::{
         fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
         unix::ffi::OsStrExt,
     },
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use rustix::{
@@ -55,8 +55,8 @@ struct Walk<'a, V> {
 }
 
 /// The path by which procfs reaches what `fd` is open on.
-pub fn fd_path(fd: impl AsFd) -> String {
-    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd())
+pub fn by_descriptor(fd: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }
 
 /// Opens a directory for reading, which leaves its times alone. The last part of `path` must be no
@@ -204,7 +204,7 @@ fn open_directory(parent: BorrowedFd, name: &CStr, needs: Mode) -> Result<(Owned
         return Ok((fd, stat, false));
     }
     // By way of the descriptor, since the name may have become a link.
-    fs::chmod(fd_path(&fd), mode | needs)?;
+    fs::chmod(by_descriptor(&fd), mode | needs)?;
     Ok((fs::openat(&fd, c".", DIRECTORY, Mode::empty())?, stat, true))
 }
 
