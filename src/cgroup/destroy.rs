@@ -36,7 +36,8 @@ impl Cgroup {
 
     /// It and its nested cgroups, in the hierarchy that has all its processes.
     fn tracked(&self) -> io::Result<Vec<PathBuf>> {
-        self.tracker().map_or(Ok(Vec::new()), |it| self.subtree(it))
+        self.tracker()
+            .map_or(Ok(Vec::new()), |hierarchy| self.subtree(hierarchy))
     }
 
     fn subtree(&self, hierarchy: &Hierarchy) -> io::Result<Vec<PathBuf>> {
@@ -71,7 +72,8 @@ impl Cgroup {
     /// Looks in every hierarchy, since others may have made cgroups and put processes there.
     async fn sweep(&self) -> io::Result<()> {
         self.reuse.spoil();
-        let (mut listed, mut frozen) = (Vec::new(), Vec::new());
+        let mut listed = Vec::new();
+        let mut frozen = Vec::new();
         for hierarchy in self.present() {
             let switch = self.directory(hierarchy).join("cgroup.kill");
             if hierarchy.unified && file::write(&switch, "1").is_ok() {
@@ -144,19 +146,22 @@ impl Cgroup {
         self.watch.borrow_mut().alarm = None;
         if self
             .members()
-            .all(|it| file::rmdir(&self.directory(it)).is_ok())
+            .all(|hierarchy| file::rmdir(&self.directory(hierarchy)).is_ok())
         {
             return Ok(());
         }
         self.joined.set(None);
         let killed = self.sweep().await.map_err(|error| self.kill_failure(error));
         let mut obstacle = None;
-        let subtrees: io::Result<Vec<_>> = self.present().map(|it| self.subtree(it)).collect();
+        let subtrees: io::Result<Vec<_>> = self
+            .present()
+            .map(|hierarchy| self.subtree(hierarchy))
+            .collect();
         let listing = Stage::Destroying.cannot("list the nested cgroups");
         for cgroup in subtrees
             .map_err(listing)?
             .into_iter()
-            .flat_map(|it| it.into_iter().rev())
+            .flat_map(|folders| folders.into_iter().rev())
         {
             if let Err(error) = file::rmdir(&cgroup) {
                 obstacle.get_or_insert((cgroup, error));

@@ -160,7 +160,8 @@ impl From<Counter> for Value {
 
 fn io_entry(device: &str, operation: &str, value: u64) -> Option<Value> {
     let (major, minor) = device.split_once(':')?;
-    let (major, minor) = (file::number(major)?, file::number(minor)?);
+    let major = file::number(major)?;
+    let minor = file::number(minor)?;
     Some(json!({"major": major, "minor": minor, "op": operation, "value": value}))
 }
 

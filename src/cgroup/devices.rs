@@ -80,7 +80,10 @@ pub fn v1_list(rules: &[DeviceRule]) -> Result<V1List, Failure> {
                 exceptions.push((kind, numbers, access(rule)));
                 continue;
             }
-            for (_, earlier, bits) in exceptions.iter_mut().filter(|it| it.0 == kind) {
+            for (_, earlier, bits) in exceptions
+                .iter_mut()
+                .filter(|exception| exception.0 == kind)
+            {
                 let pairs = || numbers.into_iter().zip(*earlier);
                 if pairs().all(|(new, old)| new.is_none() || new == old) {
                     *bits &= !access(rule);
@@ -95,7 +98,8 @@ pub fn v1_list(rules: &[DeviceRule]) -> Result<V1List, Failure> {
     }
     exceptions.retain(|&(.., bits)| bits != 0);
     let line = |(kind, numbers, bits): (char, [Option<u32>; 2], i32)| {
-        let [major, minor] = numbers.map(|it| it.map_or("*".to_owned(), |it| it.to_string()));
+        let [major, minor] =
+            numbers.map(|number| number.map_or("*".to_owned(), |number| number.to_string()));
         let letters = ACCESS.iter().filter(|(bit, _)| bits & bit != 0);
         let letters: String = letters.map(|(_, letter)| letter).collect();
         format!("{kind} {major}:{minor} {letters}")

@@ -52,10 +52,11 @@ pub async fn make_all(
     let mut is_new = false;
     let chain = target
         .ancestors()
-        .take_while(|it| it.starts_with(&hierarchy.top));
+        .take_while(|folder| folder.starts_with(&hierarchy.top));
     let chain: Vec<_> = chain.collect();
     for step in chain.windows(2).rev() {
-        let (cgroup, above) = (step[0], step[1]);
+        let cgroup = step[0];
+        let above = step[1];
         if hierarchy.unified {
             enable(hierarchy, above, wanted).await?;
         }

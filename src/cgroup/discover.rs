@@ -84,7 +84,8 @@ impl Parent {
             };
             let path: PathBuf = start.components().chain(steps.iter().copied()).collect();
             let existing = path.ancestors().skip_while(|above| !above.exists());
-            let ours = existing.take_while(|it| it.starts_with(start) && file::is_writable(it));
+            let ours = existing
+                .take_while(|folder| folder.starts_with(start) && file::is_writable(folder));
             if let Some(top) = ours.last().map(Path::to_owned) {
                 let pinned = path.exists() && path != found.own;
                 let hierarchy = describe(found, top, path).await;

@@ -217,14 +217,14 @@ impl Cgroup {
         static OWN_CPUSET: OnceLock<Option<PathBuf>> = OnceLock::new();
         if self
             .members()
-            .any(|it| it.controllers.contains(&Controller::Cpuset))
+            .any(|hierarchy| hierarchy.controllers.contains(&Controller::Cpuset))
         {
             return None;
         }
         if OWN_CPUSET.get().is_none() {
             let mut all = super::mounts::of_this_process().await.ok()?.into_iter();
-            let own = all.find(|it| it.names.split(',').any(|name| name == "cpuset"));
-            OWN_CPUSET.get_or_init(|| own.map(|it| it.own));
+            let own = all.find(|mount| mount.names.split(',').any(|name| name == "cpuset"));
+            OWN_CPUSET.get_or_init(|| own.map(|mount| mount.own));
         }
         OWN_CPUSET.get()?.clone()
     }
@@ -268,7 +268,9 @@ impl Cgroup {
     }
 
     fn needs(&self, hierarchy: &Hierarchy, wanted: &BTreeSet<Controller>) -> bool {
-        let is_tracker = self.tracker().is_some_and(|it| std::ptr::eq(it, hierarchy));
+        let is_tracker = self
+            .tracker()
+            .is_some_and(|tracker| std::ptr::eq(tracker, hierarchy));
         let holds_pod = || match self.name.split_once('/') {
             Some((pod, _)) => hierarchy.path.join(pod).exists(),
             None => false,

@@ -59,7 +59,12 @@ impl Handle {
             ..handle
         };
         // The scope cannot pass on its controllers while it holds the process itself.
-        for hierarchy in handle.parent.hierarchies.iter().filter(|it| it.unified) {
+        for hierarchy in handle
+            .parent
+            .hierarchies
+            .iter()
+            .filter(|hierarchy| hierarchy.unified)
+        {
             let inner = hierarchy.path.join(IN_SCOPE);
             file::mkdir(&inner)
                 .and_then(|_| file::write(&inner.join("cgroup.procs"), &pid.to_string()))

@@ -43,7 +43,8 @@ async fn read_mount_table() -> io::Result<String> {
     // Without `O_NONBLOCK` the ring would start a worker thread, which the exit then waits for.
     let flags = OFlags::RDONLY | OFlags::NONBLOCK;
     let table = file::open(Path::new("/proc/self/mountinfo"), flags)?;
-    let (table, mut content) = (ring::Fd::from(table), Vec::new());
+    let table = ring::Fd::from(table);
+    let mut content = Vec::new();
     loop {
         let chunk = table.read(64 << 10).await?;
         if chunk.is_empty() {

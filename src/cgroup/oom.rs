@@ -79,7 +79,7 @@ impl Cgroup {
         let mut lowest = NO_LIMIT;
         for cgroup in own
             .ancestors()
-            .take_while(|it| it.starts_with(&hierarchy.mount))
+            .take_while(|folder| folder.starts_with(&hierarchy.mount))
         {
             let Some((limit, was_met)) = limit_of(self, cgroup, hierarchy.unified).await else {
                 continue;

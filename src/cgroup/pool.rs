@@ -153,7 +153,8 @@ impl Pool {
 
     fn next_expiry(&self) -> Option<Instant> {
         let spares = self.spares.borrow();
-        let (oldest, newest) = (spares.front()?.since, spares.back()?.since);
+        let oldest = spares.front()?.since;
+        let newest = spares.back()?.since;
         let deferred = (newest + LIFETIME).min(oldest + LONGEST_DEFERRAL);
         Some(if spares.len() > DEFER_ABOVE {
             deferred

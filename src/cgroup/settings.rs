@@ -111,7 +111,8 @@ impl List<'_> {
 
     fn memory(&mut self, resources: &Resources) -> Result<(), Failure> {
         use Controller::Memory;
-        let (limit, reservation) = ("limits.memory", "limits.memory_reservation");
+        let limit = "limits.memory";
+        let reservation = "limits.memory_reservation";
         let (memory, total) = match (resources.memory, resources.memory_and_swap) {
             (Some(Bound::Unlimited), None) => (resources.memory, resources.memory),
             (Some(Bound::At(memory)), Some(Bound::At(total))) if total < memory => {
@@ -164,9 +165,12 @@ impl List<'_> {
 
     fn cpu(&mut self, resources: &Resources) -> Result<(), Failure> {
         use Controller::Cpu;
-        let (cpus, weight) = ("limits.cpus", "limits.cpu_shares");
-        let (quota, period) = (resources.cpu_quota_us, resources.cpu_period_us);
-        let (runtime, interval) = (resources.realtime_runtime_us, resources.realtime_period_us);
+        let cpus = "limits.cpus";
+        let weight = "limits.cpu_shares";
+        let quota = resources.cpu_quota_us;
+        let period = resources.cpu_period_us;
+        let runtime = resources.realtime_runtime_us;
+        let interval = resources.realtime_period_us;
         if self.is_v2(Cpu) {
             only_v1(
                 "realtimeRuntime",

@@ -68,7 +68,7 @@ impl Cgroup {
             }
             if self
                 .tracker()
-                .is_some_and(|it| !self.directory(it).exists())
+                .is_some_and(|hierarchy| !self.directory(hierarchy).exists())
             {
                 let message = format!("cgroup {} is gone", self.name);
                 return Err(Failure::new(Stage::Running, message));
@@ -238,7 +238,7 @@ async fn shift_cpuset(
     let mut followers = Vec::new();
     for path in file::subtree(cgroup.to_owned())?
         .iter()
-        .map(|it| it.join(name))
+        .map(|folder| folder.join(name))
     {
         if file::read(&path).await? == old {
             file::write(&path, &both)?;

@@ -106,7 +106,10 @@ impl Cgroup {
     /// The forks that the limits of the pods around it have refused, to whichever member. `None`
     /// outside a pod, and where the kernel counts them for the process that forked.
     pub(super) async fn count_pod_refusals(&self) -> Option<u64> {
-        let hierarchy = self.parent.hierarchy(Pids).filter(|it| it.unified)?;
+        let hierarchy = self
+            .parent
+            .hierarchy(Pids)
+            .filter(|hierarchy| hierarchy.unified)?;
         let mut total = None;
         for (end, _) in self.name.match_indices('/') {
             let events = hierarchy.path.join(&self.name[..end]);

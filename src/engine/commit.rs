@@ -60,7 +60,8 @@ pub async fn commit(engine: &Engine, container: &Container, name: &str) -> Reply
 }
 
 async fn changes(engine: &Engine, container: &Container) -> Result<Changes, Refusal> {
-    let (spec, resources) = (container.spec(), container.resources());
+    let spec = container.spec();
+    let resources = container.resources();
     let refuse =
         |why| Reason::WrongState.because(format!("cannot commit {}: {why}", container.id()));
     let leased = engine.launcher.leases().held_by(container.id());

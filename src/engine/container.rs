@@ -16,7 +16,7 @@ use super::{Engine, format::Entry, pods::Family};
 use crate::{
     journal::Record,
     launch::{Acquired, EXIT_FILE, Observer, Resources, Route},
-    lifecycle::{Action, Actions, Event, Fact, Found, Machine, Now, Step},
+    lifecycle::{Action, Actions, Event, Fact, Fate, Machine, Now, Step},
     spawn::Abort,
     spec::{Failure, Id, Spec, Stage},
 };
@@ -298,7 +298,7 @@ impl Container {
     }
 
     /// Has its machine go on from what a recovery has `found`.
-    pub fn resume(&self, engine: &Engine, found: Found) {
+    pub fn resume(&self, engine: &Engine, found: Fate) {
         let actions = self.machine.borrow_mut().resume(found, now());
         let _ = self.carry_out(engine, actions);
     }

@@ -19,7 +19,8 @@ pub fn set_going(engine: &Engine, container: &Rc<Container>) {
     if !engine.is_guarded.replace(true) {
         tokio::task::spawn_local(super::disk_guard::guard(engine.clone()));
     }
-    let (engine, container) = (engine.clone(), container.clone());
+    let engine = engine.clone();
+    let container = container.clone();
     tokio::task::spawn_local(async move {
         drive(&engine, &container).await;
         engine.containers.borrow_mut().remove(container.id());
@@ -38,7 +39,11 @@ pub fn compact_if_due(engine: &Engine) {
 
 fn snapshot(engine: &Engine) -> Vec<Entry> {
     let mut entries = vec![engine.journal.header(engine.launcher.cgroups())];
-    for container in engine.all().iter().filter(|it| it.step() != Step::Finished) {
+    for container in engine
+        .all()
+        .iter()
+        .filter(|container| container.step() != Step::Finished)
+    {
         entries.extend(container.entries(engine));
     }
     entries

@@ -191,8 +191,8 @@ macro_rules! stored {
             $($(#[$meta])* pub $field: $kind,)*
             $($($(#[$more])* pub $own: $own_kind,)*)?
         }
-        conversion!($inner => $name, |it| Self { $($field: it.$field.convert(),)* $($($own: Default::default(),)*)? });
-        conversion!($name => $inner, |it| Self { $($field: it.$field.convert(),)* $($($lost: Default::default(),)*)? });
+        conversion!($inner => $name, |value| Self { $($field: value.$field.convert(),)* $($($own: Default::default(),)*)? });
+        conversion!($name => $inner, |value| Self { $($field: value.$field.convert(),)* $($($lost: Default::default(),)*)? });
     )*};
 }
 
@@ -285,11 +285,11 @@ macro_rules! stored_enum {
         pub enum $name {
             $($(#[$meta])* $variant $(($kind))?,)*
         }
-        conversion!($inner => $name, |it| {
+        conversion!($inner => $name, |value| {
             type Inner = $inner;
-            match it { $(Inner::$variant $(($value))? => Self::$variant $(($value))?,)* }
+            match value { $(Inner::$variant $(($value))? => Self::$variant $(($value))?,)* }
         });
-        conversion!($name => $inner, |it| match it { $($name::$variant $(($value))? => Self::$variant $(($value))?,)* });
+        conversion!($name => $inner, |value| match value { $($name::$variant $(($value))? => Self::$variant $(($value))?,)* });
     )*};
 }
 

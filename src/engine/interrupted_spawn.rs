@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     launch::EXIT_FILE,
-    lifecycle::{End, Found},
+    lifecycle::{End, Fate},
     spawn::{Child, Identity},
     spec::Timestamp,
 };
@@ -25,7 +25,7 @@ use crate::{
 const PATIENCE: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(5);
 
-pub async fn find(engine: &Engine, container: &Container) -> io::Result<Found> {
+pub async fn find(engine: &Engine, container: &Container) -> io::Result<Fate> {
     let began = Instant::now();
     while began.elapsed() < 2 * PATIENCE {
         if let Some(found) = look(engine, container).await? {
@@ -39,12 +39,12 @@ pub async fn find(engine: &Engine, container: &Container) -> io::Result<Found> {
     Ok(ended(lost("its process does not obey a kill")))
 }
 
-fn ended(end: End) -> Found {
-    Found::Ended { end, at: None }
+fn ended(end: End) -> Fate {
+    Fate::Ended { end, at: None }
 }
 
 /// `None` while the child is on its way to the exec.
-async fn look(engine: &Engine, container: &Container) -> io::Result<Option<Found>> {
+async fn look(engine: &Engine, container: &Container) -> io::Result<Option<Fate>> {
     let resources = container.resources();
     // The cgroup is read first: a child that has left it by now has written all that it ever will.
     let is_vacant = match resources.cgroup() {
@@ -77,7 +77,7 @@ async fn look(engine: &Engine, container: &Container) -> io::Result<Option<Found
     container.note_start(pid, Timestamp(fs::metadata(path)?.modified()?));
     if !has_ended {
         engine.launcher.adopt(resources, child, true);
-        return Ok(Some(Found::Alive { pid }));
+        return Ok(Some(Fate::Alive { pid }));
     }
     match child.peek().await {
         Ok(exit) => Ok(Some(ended(End::Exit(exit)))),

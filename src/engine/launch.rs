@@ -52,13 +52,13 @@ impl Engine {
         }
         self.check_room(spec.engine_mate().is_some())?;
 
-        let is_ephemeral = attached.as_ref().is_some_and(|it| !it.keeps_logs);
+        let is_ephemeral = attached.as_ref().is_some_and(|caller| !caller.keeps_logs);
         let now = now();
         let mut status = Status::queued(id.clone(), spec, now.wall);
         if !is_ephemeral {
             let folder = self.home.directory().container(&id);
             [status.stdout_path, status.stderr_path] =
-                Stream::BOTH.map(|it| Some(it.path(&folder)));
+                Stream::BOTH.map(|stream| Some(stream.path(&folder)));
         }
         let mut machine = Machine::new(status, now);
         let actions = machine.launch(held, attached.is_some(), now);

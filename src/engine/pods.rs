@@ -48,7 +48,7 @@ impl Container {
     /// A new process would be frozen before its exec, also under a paused ancestor.
     pub fn require_thawed(&self, reason: Reason) -> Result<(), Refusal> {
         let mut line = std::iter::once(self).chain(self.ancestors().map(Rc::as_ref));
-        match line.find(|it| it.machine().status().paused) {
+        match line.find(|container| container.machine().status().paused) {
             Some(it) => Err(reason.because(format!("{} is paused (resume it first)", it.id()))),
             None => Ok(()),
         }
@@ -143,7 +143,8 @@ pub async fn await_parent(container: &Container) -> Result<(), Failure> {
 /// `grace` is each child's own unless given.
 pub fn stop_children(engine: &Engine, parent: &Container, grace: Option<Duration>) {
     for child in parent.live_children() {
-        let (by, signal) = (format!("parent:{}", parent.id()), None);
+        let by = format!("parent:{}", parent.id());
+        let signal = None;
         child.send(engine, Event::Stop(Stop { by, signal, grace }));
     }
 }
@@ -170,7 +171,9 @@ pub async fn dismiss_children(engine: &Engine, parent: &Container) -> Result<(),
 /// For a container that has its outcome.
 pub fn end_pod_if_essential(engine: &Engine, child: &Container) {
     if let Some(parent) = child.parent().filter(|_| child.spec().essential) {
-        let (by, signal, grace) = (format!("child:{}", child.id()), None, None);
+        let by = format!("child:{}", child.id());
+        let signal = None;
+        let grace = None;
         if parent.step() <= Step::Run {
             parent.send(engine, Event::Stop(Stop { by, signal, grace }));
         }

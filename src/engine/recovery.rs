@@ -19,7 +19,7 @@ use crate::{
     journal::{Claim, EngineDirectory, Lookup, Record},
     launch::{EXIT_FILE, Route},
     lease,
-    lifecycle::{End, Fact, Found, Machine, Step},
+    lifecycle::{End, Fact, Fate, Machine, Step},
     spawn::{Child, Identity},
     spec::{Failure, Id, Signal, Spec, Stage, Status},
 };
@@ -68,22 +68,27 @@ pub async fn recover(engine: &Engine, recovered: Recovered) -> Result<(), Failur
             pods::link(&parent, child);
         }
     }
-    let all: Vec<_> = containers.iter().map(|it| &**it.resources()).collect();
+    let all: Vec<_> = containers
+        .iter()
+        .map(|container| &**container.resources())
+        .collect();
     let failures = engine.launcher.remove_strays(&all, STRAY_TIMEOUT).await;
-    (engine.warnings.borrow_mut()).extend(failures.into_iter().map(|it| it.message));
+    (engine.warnings.borrow_mut()).extend(failures.into_iter().map(|failure| failure.message));
     settle_leases(engine)?;
 
     // What this cannot remove is met again when the engine ends.
     tokio::task::spawn_local(engine.run_folders.remove_all());
 
-    let trust_in = |it: &Container| {
-        if unknown.contains(it.id()) && trust != Trust::Rebooted {
+    let trust_in = |container: &Container| {
+        if unknown.contains(container.id()) && trust != Trust::Rebooted {
             Trust::Unknown
         } else {
             trust
         }
     };
-    let searches = containers.iter().map(|it| find(engine, it, trust_in(it)));
+    let searches = containers
+        .iter()
+        .map(|container| find(engine, container, trust_in(container)));
     let found: Vec<_> = stream::iter(searches).buffered(AT_ONCE).collect().await;
     let found = found.into_iter().collect::<io::Result<Vec<_>>>();
     let found = found.map_err(Stage::Recovering.cannot("adopt a process"))?;
@@ -108,7 +113,7 @@ pub async fn recover(engine: &Engine, recovered: Recovered) -> Result<(), Failur
     }
     containers
         .iter()
-        .for_each(|it| driver::set_going(engine, it));
+        .for_each(|container| driver::set_going(engine, container));
     Ok(())
 }
 
@@ -229,13 +234,11 @@ fn revive_unrecorded(engine: &Engine) -> io::Result<Vec<Id>> {
     Ok(ids)
 }
 
-async fn find(engine: &Engine, container: &Container, trust: Trust) -> io::Result<Found> {
-    let (step, exit_file) = (
-        container.step(),
-        container.resources().folder().join(EXIT_FILE),
-    );
+async fn find(engine: &Engine, container: &Container, trust: Trust) -> io::Result<Fate> {
+    let step = container.step();
+    let exit_file = container.resources().folder().join(EXIT_FILE);
     if step > Step::Kill {
-        return Ok(Found::Nothing);
+        return Ok(Fate::Nothing);
     }
     let unknown = match trust {
         Trust::Rebooted => Some("the host was restarted"),
@@ -246,7 +249,7 @@ async fn find(engine: &Engine, container: &Container, trust: Trust) -> io::Resul
         Trust::Damaged if step < Step::Spawn => Some("its record is damaged"),
         _ if step >= Step::Spawn => None,
         _ if exit_file.exists() => Some("its record is cut short"),
-        _ => return Ok(Found::Nothing),
+        _ => return Ok(Fate::Nothing),
     };
     let inventory = container.resources().inventory();
     if unknown.is_none()
@@ -266,16 +269,14 @@ async fn find(engine: &Engine, container: &Container, trust: Trust) -> io::Resul
             (End::Unknown(_), _) => (lost(why), None),
             known => known,
         };
-        return Ok(Found::Ended { end, at });
+        return Ok(Fate::Ended { end, at });
     }
     let exit = match child {
         Some(child) if !child.has_ended() => {
-            let (pid, has_run) = (
-                child.pid(),
-                fs::metadata(exit_file).map_or(true, |it| it.len() > 0),
-            );
+            let pid = child.pid();
+            let has_run = fs::metadata(exit_file).map_or(true, |file| file.len() > 0);
             engine.launcher.adopt(container.resources(), child, has_run);
-            return Ok(Found::Alive { pid });
+            return Ok(Fate::Alive { pid });
         }
         Some(child) => child.peek().await.ok(),
         None => None,
@@ -284,7 +285,7 @@ async fn find(engine: &Engine, container: &Container, trust: Trust) -> io::Resul
     let recorded = container.resources().identity().is_some();
     let gone = recorded || engine.launcher.cgroups().mode() != Mode::None;
     let (end, at) = watch::interpret(container, exit, gone);
-    Ok(Found::Ended { end, at })
+    Ok(Fate::Ended { end, at })
 }
 
 async fn adopt(container: &Container) -> io::Result<Option<Child>> {
@@ -304,10 +305,11 @@ async fn adopt(container: &Container) -> io::Result<Option<Child>> {
 }
 
 /// Opens again what a started container held.
-async fn take_over(engine: &Engine, container: &Container, found: &Found) {
-    let (spec, step) = (container.spec(), container.step());
+async fn take_over(engine: &Engine, container: &Container, found: &Fate) {
+    let spec = container.spec();
+    let step = container.step();
     let had_logs = container.machine().status().stdout_path.is_some();
-    let restarts = step < Step::Spawn && matches!(found, Found::Nothing);
+    let restarts = step < Step::Spawn && matches!(found, Fate::Nothing);
     if had_logs && step <= Step::Drain && !restarts {
         engine.launcher.reopen_logs(container.resources());
         // A terminal's master went with its engine.
@@ -315,7 +317,8 @@ async fn take_over(engine: &Engine, container: &Container, found: &Found) {
             container.observe(engine, Fact::OutputLost);
         }
     }
-    let (launcher, resources) = (&engine.launcher, container.resources());
+    let launcher = &engine.launcher;
+    let resources = container.resources();
     if resources.running().is_some()
         && let Err(failure) = launcher
             .resume_network(resources)

@@ -184,8 +184,8 @@ impl Engine {
             containers: self
                 .all()
                 .iter()
-                .filter(|it| !it.is_run(self))
-                .map(|it| it.record(self))
+                .filter(|container| !container.is_run(self))
+                .map(|container| container.record(self))
                 .collect(),
         }
     }

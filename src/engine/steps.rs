@@ -254,7 +254,8 @@ async fn collect(engine: &Engine, container: &Container) -> Result<(), Failure> 
 
 async fn store(engine: &Engine, container: &Container) -> Result<(), Failure> {
     if container.keeps() == Keeps::Nothing {
-        let (spec, resources) = (container.spec(), container.resources());
+        let spec = container.spec();
+        let resources = container.resources();
         // By any of these a job could hand its sandbox to a process that outlives it.
         let is_closed = spec.network == Network::None
             && spec.mounts.is_empty()
@@ -268,7 +269,8 @@ async fn store(engine: &Engine, container: &Container) -> Result<(), Failure> {
         return Ok(());
     }
     if container.is_ephemeral() {
-        let (directory, id) = (engine.home.directory().clone(), container.id().clone());
+        let directory = engine.home.directory().clone();
+        let id = container.id().clone();
         let removed = spawn::off_thread(move || forget(&directory, &id)).await;
         removed.map_err(Stage::Destroying.cannot("start a thread"))??;
         engine.journal.drop_id(container.id().clone());

@@ -36,7 +36,8 @@ pub async fn next_event(engine: &Engine, container: &Container) -> Event {
 }
 
 fn limits<'a>(engine: &'a Engine, container: &'a Container) -> Vec<LocalBoxFuture<'a, Event>> {
-    let (spec, mut watches) = (container.spec(), Vec::new());
+    let spec = container.spec();
+    let mut watches = Vec::new();
     let exceeded = |limit| move |()| Event::Exceeded(limit);
     if let Some(capture) = container
         .resources()

@@ -100,7 +100,8 @@ impl Blobs {
             Err(error) if error.kind() == ErrorKind::NotFound => return Err(missing(digest)),
             file => file.cannot("open", &path)?,
         };
-        let (metadata, now) = (file.metadata().cannot("open", &path)?, SystemTime::now());
+        let metadata = file.metadata().cannot("open", &path)?;
+        let now = SystemTime::now();
         if metadata
             .accessed()
             .is_ok_and(|used| used + USE_INTERVAL < now)
@@ -151,7 +152,8 @@ impl Blobs {
 
     /// For one request, whose server removes it. It is neither hashed nor synced. Blocks.
     pub fn add_temporary(&self, content: &[u8]) -> Result<Digest> {
-        let (mut file, digest) = (self.draft()?, Digest::temporary());
+        let mut file = self.draft()?;
+        let digest = Digest::temporary();
         file.write_all(content)
             .cannot("write a blob in", &self.path)?;
         self.name(&file, digest).map(|()| digest)

@@ -83,7 +83,8 @@ impl Files {
                 Err(error) => Err(error),
             };
             if let Err(error) = done {
-                let (visit, sandbox) = (self.visits.begin(sandbox), sandbox.to_owned());
+                let visit = self.visits.begin(sandbox);
+                let sandbox = sandbox.to_owned();
                 let work = move |_: &Job| {
                     let _visit = visit;
                     empty(&sandbox).cannot("empty", &sandbox)
@@ -225,7 +226,8 @@ struct Placing {
 impl Placing {
     fn place(&self, source: Source, meter: &Meter) -> Result<()> {
         let budget = &mut Budget::new(self.bound);
-        let (root, job) = (Path::new(""), &meter.job);
+        let root = Path::new("");
+        let job = &meter.job;
         let tree = |inside, budget| self.target.tree(inside, budget, job);
         if !self.extract {
             meter.begin(Action::Copying, Some(source.size));
@@ -242,7 +244,7 @@ impl Placing {
             (name.extension()).is_some_and(|end| {
                 ["tar", "tgz", "tzst", "txz", "tbz2"]
                     .iter()
-                    .any(|it| end == *it)
+                    .any(|ending| end == *ending)
             })
         });
         if archive::is_tar(&start) || named_tar {

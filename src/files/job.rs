@@ -81,7 +81,8 @@ impl Pool {
         })?;
         let _cancel = CancelOnDrop(job.clone());
         let (reply, mut answer) = oneshot::channel();
-        let (thread, working) = (thread::Builder::new().name(self.name.into()), job.clone());
+        let thread = thread::Builder::new().name(self.name.into());
+        let working = job.clone();
         let started = thread.spawn(move || {
             let _counted = counted;
             drop(reply.send(work(&working)));

@@ -115,14 +115,15 @@ impl Files {
 
 /// A copy takes the place of its destination, which must not happen to `/dev/null` or `/dev/stdout`.
 pub fn refuse_special(to: &Path) -> error::Result<()> {
-    let (flags, how) = (OFlags::PATH | OFlags::CLOEXEC, ResolveFlags::NO_MAGICLINKS);
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let how = ResolveFlags::NO_MAGICLINKS;
     let is_special = match openat2(CWD, to, flags, Mode::empty(), how) {
         // It leads to somebody's descriptor, through `/proc`.
         Err(Errno::LOOP) => to.is_symlink() && to.exists() && !to.is_dir(),
         Err(_) => false,
         Ok(found) => std::fs::File::from(found)
             .metadata()
-            .is_ok_and(|it| !it.is_file() && !it.is_dir()),
+            .is_ok_and(|file| !file.is_file() && !file.is_dir()),
     };
     match is_special {
         true => Err(error::failure(format!(

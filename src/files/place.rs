@@ -100,12 +100,13 @@ impl Files {
         may_mount: bool,
         mut report: impl FnMut(&Progress),
     ) -> Result<Remainder> {
-        let (mut rest, mut now) = (Remainder::default(), Selection::default());
+        let mut rest = Remainder::default();
+        let mut now = Selection::default();
         rest.fetches = self.fetch(&spec.fetch, sandbox, owner, &mut report).await?;
         for (index, file) in spec.files.iter().enumerate() {
             let target = Path::new(SANDBOX).join(&file.path);
-            let mut mounts = (spec.mounts.iter().map(|it| &it.target))
-                .chain(spec.tmpfs.iter().map(|it| &it.target));
+            let mut mounts = (spec.mounts.iter().map(|mount| &mount.target))
+                .chain(spec.tmpfs.iter().map(|tmpfs| &tmpfs.target));
             let is_here =
                 target.starts_with(SANDBOX) && !mounts.any(|mount| target.starts_with(mount));
             let size = match file.content.inline() {
@@ -116,7 +117,8 @@ impl Files {
                         .open(digest)
                         .map_err(|error| cannot_place(file, error))?;
                     if may_mount && blob.size > MAX_COPIED_BYTES && !digest.is_temporary() {
-                        let (source, executable) = (blob.path, file.executable);
+                        let source = blob.path;
+                        let executable = file.executable;
                         rest.mounts.push(Mounted {
                             source,
                             target,
@@ -156,10 +158,8 @@ impl Files {
         for fetch in rest.fetches {
             self.place(fetch, target.clone(), sandbox, |_| {}).await?;
         }
-        let (work, visit) = (
-            self.writing(spec, rest.files, target),
-            self.visits.begin(sandbox),
-        );
+        let work = self.writing(spec, rest.files, target);
+        let visit = self.visits.begin(sandbox);
         COPIES.run(move |job| (work(job), visit).0, |_| {}).await
     }
 
@@ -169,11 +169,9 @@ impl Files {
         selection: Selection,
         target: Target,
     ) -> impl FnOnce(&Job) -> Result<()> + use<> {
-        let (spec, blobs, bound) = (
-            spec.clone(),
-            self.blobs.clone(),
-            self.settings.fetch_bound(),
-        );
+        let spec = spec.clone();
+        let blobs = self.blobs.clone();
+        let bound = self.settings.fetch_bound();
         move |job| write_all(&spec.files, &selection, &target, &blobs, bound, job)
     }
 }
@@ -199,7 +197,8 @@ fn write_all(
         .indexes
         .iter()
         .try_for_each(|&(index, is_mount_point)| {
-            let (file, path) = (&files[index], target.locate(&files[index].path));
+            let file = &files[index];
+            let path = target.locate(&files[index].path);
             let mode = if file.executable { 0o755 } else { 0o644 };
             let written = tree.add_file(&path, mode, |tree, mut to| match file.content.inline() {
                 _ if is_mount_point => Ok(()),

@@ -110,7 +110,8 @@ impl Root {
         input: impl Read + Send + 'static,
         bound: Bound<Size>,
     ) -> Result<()> {
-        let (root, directory) = (self.clone(), directory.to_owned());
+        let root = self.clone();
+        let directory = directory.to_owned();
         let work = move |job: &Job| {
             open_in_root(&root.fd, &directory, OFlags::PATH | OFlags::DIRECTORY)
                 .cannot("enter", &directory)?;

@@ -26,7 +26,7 @@ fn namespace_of(pid: i32) -> String {
 }
 
 fn inode(pid: i32) -> Option<u64> {
-    fs::metadata(namespace_of(pid)).ok().map(|it| it.ino())
+    fs::metadata(namespace_of(pid)).ok().map(|file| file.ino())
 }
 
 impl Descendants {
@@ -37,7 +37,7 @@ impl Descendants {
         let others = [inode(first.pid()), launcher];
         let is_own = |file: &fs::File| {
             file.metadata()
-                .is_ok_and(|it| !others.contains(&Some(it.ino())) && !others.contains(&None))
+                .is_ok_and(|found| !others.contains(&Some(found.ino())) && !others.contains(&None))
         };
         let namespace = fs::File::open(namespace_of(command.pid()))
             .ok()

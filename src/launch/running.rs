@@ -161,7 +161,7 @@ pub(super) fn enter(
         process,
         ..Blueprint::default()
     };
-    if let Some(root) = extras.and_then(|it| it.chroot.clone()) {
+    if let Some(root) = extras.and_then(|extras| extras.chroot.clone()) {
         blueprint.base.root = Root::Directory(root);
     }
     Ok(blueprint)

@@ -69,7 +69,7 @@ pub enum Fact {
     Published(Vec<Publish>),
     OomKill(Oom),
     Listened(PortViolation),
-    /// Found out after its end.
+    /// Fate out after its end.
     Passed(Limit),
     /// Something went wrong that does not decide the outcome. The first stands.
     Error(Failure),

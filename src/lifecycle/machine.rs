@@ -254,7 +254,8 @@ impl Machine {
             let message = format!("its start_by, {by}, has passed");
             return self.give_up(Cause::StartFailed, Failure::new(step.stage(), message), now);
         }
-        let (was_shown, overdue) = (self.wait.slow, self.wait.overdue);
+        let was_shown = self.wait.slow;
+        let overdue = self.wait.overdue;
         self.wait = Wait {
             attempt: now.clock,
             // Those who were told not to wait are not made to wait again.
@@ -422,7 +423,8 @@ impl Machine {
     }
 
     fn stop(&mut self, stop: Stop, now: Now) {
-        let (step, first) = (self.step(), self.intent.cause.is_none());
+        let step = self.step();
+        let first = self.intent.cause.is_none();
         let by_client = stop.by == Stop::CLIENT;
         if first && step <= Step::Run {
             self.intent.cause = Some(Cause::Stopped);

@@ -16,6 +16,6 @@ mod verdict;
 
 pub use event::{Action, Actions, End, Event, Fact, Measured, Now, Pause, Stop};
 pub use machine::{Intent, Machine};
-pub use recovery::Found;
+pub use recovery::Fate;
 pub use step::Step;
 pub use verdict::Cause;

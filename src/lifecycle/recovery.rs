@@ -7,7 +7,7 @@ use crate::spec::{Failure, Spec, Stage, State, Status, Timestamp};
 
 /// What became of a recorded container's process.
 #[derive(Clone, Debug)]
-pub enum Found {
+pub enum Fate {
     /// The record has none, and the container may go on.
     Nothing,
     Alive {
@@ -37,19 +37,19 @@ impl Machine {
     }
 
     /// A spawn that was recorded is never repeated, whatever was found.
-    pub fn resume(&mut self, found: Found, now: Now) -> Actions {
+    pub fn resume(&mut self, found: Fate, now: Now) -> Actions {
         let step = self.step();
         match found {
             _ if step > Step::Kill => self.enter(step, now),
-            Found::Nothing if step < Step::Spawn => self.enter(Step::Undo, now),
-            Found::Nothing => {
+            Fate::Nothing if step < Step::Spawn => self.enter(Step::Undo, now),
+            Fate::Nothing => {
                 let failure = Failure::new(Stage::Recovering, "its process was not found");
                 self.give_up(Cause::Lost, failure, now);
             }
-            Found::Alive { pid } if step == Step::Spawn => self.started(pid, Duration::ZERO, now),
+            Fate::Alive { pid } if step == Step::Spawn => self.started(pid, Duration::ZERO, now),
             // Its deadlines run on from when they were set.
-            Found::Alive { .. } => self.act(Action::Begin(step)),
-            Found::Ended { end, at } => {
+            Fate::Alive { .. } => self.act(Action::Begin(step)),
+            Fate::Ended { end, at } => {
                 let times = &self.status.times;
                 let started = times.get(&State::Running).or(times.get(&State::Starting));
                 let started = started.copied();

@@ -185,10 +185,8 @@ impl World {
             self.process = Process::Dead(exit);
         }
         if let (Process::Dead(exit), true) = (self.process, self.machine.step().has_process()) {
-            let (end, ago) = (
-                End::Exit(exit),
-                Duration::from_millis(self.random.u64(..100)),
-            );
+            let end = End::Exit(exit);
+            let ago = Duration::from_millis(self.random.u64(..100));
             self.send(Event::Ended { end, ago });
         }
     }
@@ -203,11 +201,11 @@ impl World {
     fn crash(&mut self) {
         self.clock += Duration::from_millis(self.random.u64(..5000));
         let (status, intent) = self.journal.clone();
-        let ended = |end| Found::Ended { end, at: None };
+        let ended = |end| Fate::Ended { end, at: None };
         let found = match self.process {
-            _ if intent.step < Step::Spawn => Found::Nothing,
+            _ if intent.step < Step::Spawn => Fate::Nothing,
             Process::Unborn => ended(End::NeverRan(trouble())),
-            Process::Alive { .. } => Found::Alive { pid: 7 },
+            Process::Alive { .. } => Fate::Alive { pid: 7 },
             Process::Dead(_) if self.random.bool() => ended(End::Unknown(trouble())),
             Process::Dead(exit) => ended(End::Exit(exit)),
         };
@@ -224,10 +222,8 @@ impl World {
     fn update(&mut self) {
         let mut spec = Spec::clone(&self.machine.status.spec);
         spec.limits.time = Some(Span(Duration::from_secs(self.random.u64(..30))));
-        let (before, running) = (
-            self.machine.status.spec.clone(),
-            self.machine.step() == Step::Run,
-        );
+        let before = self.machine.status.spec.clone();
+        let running = self.machine.step() == Step::Run;
         let first = self.machine.submitted().cloned().unwrap_or(before.clone());
         self.send(Event::Updated(spec.clone().into()));
         if running {
@@ -257,7 +253,8 @@ impl World {
                     .random
                     .bool()
                     .then(|| Duration::from_secs(self.random.u64(..3)));
-                let (by, signal) = ("client".into(), None);
+                let by = "client".into();
+                let signal = None;
                 self.send(Event::Stop(Stop { by, signal, grace }));
             }
             6 => self.send(Event::Exceeded(Limit::Output)),

@@ -110,8 +110,10 @@ pub(super) fn host_servers() -> Vec<IpAddr> {
 /// `None` if the host has no such file to offer.
 fn read(path: &str) -> Result<Option<String>, Failure> {
     let bytes = shortage::apart(fs::read(path))
-        .map_err(|it| Failure::io(Stage::Isolating, format!("cannot read {path}"), it))?;
-    Ok(bytes.ok().map(|it| String::from_utf8_lossy(&it).into()))
+        .map_err(|error| Failure::io(Stage::Isolating, format!("cannot read {path}"), error))?;
+    Ok(bytes
+        .ok()
+        .map(|bytes| String::from_utf8_lossy(&bytes).into()))
 }
 
 fn write(folder: &Path, name: &str, text: &str) -> Result<(), Failure> {
@@ -121,12 +123,15 @@ fn write(folder: &Path, name: &str, text: &str) -> Result<(), Failure> {
         file.set_permissions(Permissions::from_mode(0o644))?;
         std::io::Write::write_all(&mut file, text.as_bytes())
     });
-    written.map_err(|it| Failure::io(Stage::Isolating, format!("cannot write {path:?}"), it))
+    written.map_err(|error| Failure::io(Stage::Isolating, format!("cannot write {path:?}"), error))
 }
 
 fn hosts(hostname: &str, addresses: &[String]) -> String {
     let mut text = String::from(LOCALHOST);
-    for address in addresses.iter().filter_map(|it| it.split('/').next()) {
+    for address in addresses
+        .iter()
+        .filter_map(|address| address.split('/').next())
+    {
         let _ = writeln!(text, "{address}\t{hostname}");
     }
     if addresses.is_empty() {
@@ -143,12 +148,15 @@ fn resolver(dns: &cni::Dns) -> Result<String, Failure> {
         let files: Vec<_> = files.map(|text| without_loopback(&text)).collect();
         let usable = files
             .iter()
-            .find(|it| it.lines().any(|it| server(it).is_some()));
+            .find(|text| text.lines().any(|line| server(line).is_some()));
         return Ok(usable.or(files.first()).cloned().unwrap_or_default());
     }
     let mut text = String::new();
     let mut line = |key: &str, values: &[String]| {
-        let words: Vec<_> = values.iter().flat_map(|it| it.split_whitespace()).collect();
+        let words: Vec<_> = values
+            .iter()
+            .flat_map(|value| value.split_whitespace())
+            .collect();
         if !words.is_empty() {
             let _ = writeln!(text, "{key} {}", words.join(" "));
         }

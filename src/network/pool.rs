@@ -91,7 +91,11 @@ impl Pool {
     pub fn may_reuse_after(blueprint: &Blueprint) -> bool {
         let held = blueprint.process.attainable_capabilities();
         let guarded = |path: &Path| {
-            !blueprint.can_be_hosts_root() || blueprint.read_only_paths.iter().any(|it| it == path)
+            !blueprint.can_be_hosts_root()
+                || blueprint
+                    .read_only_paths
+                    .iter()
+                    .any(|read_only| read_only == path)
         };
         let opens_settings = |mount: &Mount| {
             let set = mount.attributes.set | mount.recursive_attributes.set;
@@ -224,7 +228,8 @@ impl Gauges {
                 None => Ok(String::new()),
             }
         };
-        let (sockets, devices) = (self.sockets.read_control(), self.devices.read_control());
+        let sockets = self.sockets.read_control();
+        let devices = self.devices.read_control();
         let (sockets, devices, flow_labels) = try_join3(sockets, devices, flow_labels).await?;
         // The count covers every family, and also sockets that are orphaned or in flight.
         Ok(sockets.starts_with("sockets: used 0\n")
@@ -239,7 +244,12 @@ impl Gauges {
 fn sent_nothing(devices: &str) -> bool {
     let idle = |line: &str| {
         let counters = line.split_once(':').map(|(_, counters)| counters);
-        counters.is_some_and(|it| it.split_whitespace().skip(8).all(|counter| counter == "0"))
+        counters.is_some_and(|counters| {
+            counters
+                .split_whitespace()
+                .skip(8)
+                .all(|counter| counter == "0")
+        })
     };
     devices.contains("lo:") && devices.lines().skip(2).all(idle)
 }

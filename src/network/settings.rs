@@ -88,7 +88,9 @@ impl Settings {
 
     pub(super) fn scan_interval(&self) -> Duration {
         let interval = self.ports_interval.map(|span| span.0);
-        interval.map_or(Duration::from_secs(5), |it| it.max(MIN_PORTS_INTERVAL))
+        interval.map_or(Duration::from_secs(5), |interval| {
+            interval.max(MIN_PORTS_INTERVAL)
+        })
     }
 }
 

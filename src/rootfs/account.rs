@@ -71,7 +71,8 @@ impl Accounts {
     /// Resolves `USER[:GROUP]` as Docker does. No user is root, and a number needs no entry.
     pub fn find(&self, text: &str) -> Result<Account, Failure> {
         let (user, group) = text.split_once(':').unwrap_or((text, ""));
-        let (user, group) = (user.trim(), group.trim());
+        let user = user.trim();
+        let group = group.trim();
         let number = if user.is_empty() { Some(0) } else { id(user) };
         let mut row = rows(&self.passwd)
             .find(|(name, uid, _)| number.map_or(*name == user, |number| *uid == number));

@@ -112,7 +112,7 @@ fn put_dev_in_base(blueprint: &mut Blueprint) {
     let mut near = blueprint
         .mounts
         .iter()
-        .filter(|it| it.target.starts_with(dev) || dev.starts_with(&it.target));
+        .filter(|mount| mount.target.starts_with(dev) || dev.starts_with(&mount.target));
     let mut expected = usual.iter();
     let starts_with_dev = near.clone().next().is_some_and(|first| first.target == dev);
     let is_usual = near.all(|mount| {
@@ -129,13 +129,13 @@ fn put_dev_in_base(blueprint: &mut Blueprint) {
     {
         return;
     }
-    let early = blueprint
-        .mounts
-        .extract_if(.., |it| it.target.starts_with(dev) && !is(it, "mqueue"));
+    let early = blueprint.mounts.extract_if(.., |mount| {
+        mount.target.starts_with(dev) && !is(mount, "mqueue")
+    });
     blueprint.base.mounts = early.collect();
     let late = blueprint
         .mounts
         .iter()
-        .filter(|it| it.target.starts_with(dev));
-    (blueprint.base.nodes).extend(late.map(|it| Node::directory(&it.target)));
+        .filter(|mount| mount.target.starts_with(dev));
+    (blueprint.base.nodes).extend(late.map(|mount| Node::directory(&mount.target)));
 }

@@ -68,7 +68,7 @@ impl Counter {
 && FileType::from_raw_mode(file.stx_mode.into()) == FileType::RegularFile
 && file.stx_mtime.tv_sec >= lately
 // The mode of the link is that of the descriptor.
-&& descriptor.symlink_metadata().is_ok_and(|it| !it.permissions().readonly())
+&& descriptor.symlink_metadata().is_ok_and(|link| !link.permissions().readonly())
             };
             let counts = match mounts.contains(&file.stx_mnt_id) {
                 true => file.stx_nlink == 0,
@@ -155,7 +155,7 @@ pub fn footprint(dir: &Path, scratch: &Path, pid: Option<i32>) -> Footprint {
         };
         let device = stat(CWD, dir, AtFlags::empty())
             .ok()
-            .map(|it| (it.stx_dev_major, it.stx_dev_minor));
+            .map(|folder| (folder.stx_dev_major, folder.stx_dev_minor));
         counter.add_open(
             format!("/proc/{pid}/root/").as_ref(),
             own.iter().copied(),

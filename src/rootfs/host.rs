@@ -42,7 +42,8 @@ pub struct HostRoot {
 }
 
 fn link(path: impl Into<PathBuf>, to: impl Into<PathBuf>) -> Entry {
-    let (path, to) = (path.into(), to.into());
+    let path = path.into();
+    let to = to.into();
     Entry::Symlink { path, to }
 }
 
@@ -85,11 +86,11 @@ impl HostRoot {
         });
         let sources = paths
             .clone()
-            .map(|path| rustix::fs::stat(path).map(|it| (it.st_dev, it.st_ino)));
+            .map(|path| rustix::fs::stat(path).map(|source| (source.st_dev, source.st_ino)));
         Ok(Self {
             sources: sources.collect::<Result<_, _>>()?,
             can_idmap: user_namespace
-                .is_some_and(|it| paths.all(|path| spawn::can_idmap(path, it))),
+                .is_some_and(|namespace| paths.all(|path| spawn::can_idmap(path, namespace))),
             skeleton,
             mounts,
         })

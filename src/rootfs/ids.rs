@@ -52,7 +52,8 @@ impl Owner {
 /// Gives the blueprint the user namespace that was asked for. A launcher that is not root always
 /// needs one, and can map only its own ids, which become those of the process.
 pub fn map(blueprint: &mut Blueprint, spec: &Spec, launcher: Owner) -> Result<(), Failure> {
-    let (asked, process) = (spec.userns.as_ref(), &blueprint.process);
+    let asked = spec.userns.as_ref();
+    let process = &blueprint.process;
     let single = |container, host| {
         vec![IdMap {
             container,
@@ -101,6 +102,7 @@ pub fn owner(blueprint: &Blueprint, uid: u32, gid: u32) -> Result<Owner, Failure
 
 /// Drops the supplementary groups that the kernel would refuse.
 pub fn keep_mapped_groups(blueprint: &mut Blueprint, launcher: Owner) {
-    let (map, groups) = (&blueprint.gid_map, &mut blueprint.process.groups);
+    let map = &blueprint.gid_map;
+    let groups = &mut blueprint.process.groups;
     groups.retain(|&gid| launcher.is_root() && IdMap::to_host(map, gid).is_some());
 }

@@ -59,10 +59,10 @@ impl ImageRoot {
             [only] => (&**only, [".".into()].into()),
             all => (
                 all.first()
-                    .and_then(|it| it.parent())
+                    .and_then(|layer| layer.parent())
                     .unwrap_or(Path::new("/")),
                 all.iter()
-                    .flat_map(|it| it.file_name())
+                    .flat_map(|layer| layer.file_name())
                     .map(PathBuf::from)
                     .collect(),
             ),

@@ -41,10 +41,8 @@ pub(super) struct Origin {
 impl Layout {
     /// Shows a file of sortie's own directory in the container, read-only.
     pub fn mount_file(&mut self, source: PathBuf, target: PathBuf, executable: bool) {
-        let (idmap, noexec) = (
-            u64::from(self.is_shifted) * IDMAP,
-            u64::from(!executable) * NOEXEC,
-        );
+        let idmap = u64::from(self.is_shifted) * IDMAP;
+        let noexec = u64::from(!executable) * NOEXEC;
         (self.blueprint.mounts).push(bind(
             source,
             target,
@@ -62,7 +60,8 @@ impl Layout {
     }
 
     pub(super) fn shares_base_with(&self, other: &Self) -> bool {
-        let (ours, theirs) = (&self.blueprint, &other.blueprint);
+        let ours = &self.blueprint;
+        let theirs = &other.blueprint;
         let same_origin = |(ours, theirs): (&Origin, &Origin)| {
             Arc::ptr_eq(&ours.source, &theirs.source) && ours.state == theirs.state
         };

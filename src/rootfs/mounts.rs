@@ -76,8 +76,8 @@ pub fn add(
     // Otherwise the copies of the host's mounts would not be their peers.
     if let Some(shared) = asked
         .iter()
-        .filter_map(|it| it.propagation)
-        .find(|it| it.kind == PropagationKind::Shared)
+        .filter_map(|mount| mount.propagation)
+        .find(|propagation| propagation.kind == PropagationKind::Shared)
     {
         blueprint.root_propagation = Some(Propagation {
             recursive: false,
@@ -85,7 +85,7 @@ pub fn add(
         });
     }
     blueprint.mounts.extend(asked);
-    let mut rules = Vec::from_iter(spec.device_rules.iter().map(|it| it.0));
+    let mut rules = Vec::from_iter(spec.device_rules.iter().map(|access| access.0));
     for asked in &spec.devices {
         let (node, rule) = device(asked)?;
         blueprint.base.nodes.retain(|other| other.path != node.path);
@@ -196,10 +196,8 @@ fn device(asked: &Device) -> Result<(Node, DeviceRule), Failure> {
             )));
         }
     };
-    let (major, minor) = (
-        rustix::fs::major(found.rdev()),
-        rustix::fs::minor(found.rdev()),
-    );
+    let major = rustix::fs::major(found.rdev());
+    let minor = rustix::fs::minor(found.rdev());
     let node = Node {
         path: asked.target.as_ref().unwrap_or(source).clone(),
         host_path: source.clone(),

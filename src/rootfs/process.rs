@@ -25,10 +25,11 @@ pub fn standard(
     image: Option<&ImageRoot>,
     account: &Account,
 ) -> Result<Process, Failure> {
-    let (entrypoint, cmd) = image.map_or((&[][..], &[][..]), |it| (&it.entrypoint, &it.cmd));
+    let (entrypoint, cmd) =
+        image.map_or((&[][..], &[][..]), |image| (&image.entrypoint, &image.cmd));
     let mut process = Process {
         args: arguments(spec, entrypoint, cmd)?,
-        env: image.map(|it| it.env.clone()).unwrap_or_default(),
+        env: image.map(|image| image.env.clone()).unwrap_or_default(),
         capabilities: capabilities(spec, account.uid)?,
         rlimits: rlimits::defaults().into(),
         no_new_privileges: true,
@@ -57,9 +58,13 @@ pub fn standard(
 fn working_directory<'a>(spec: &Spec, image: &'a ImageRoot, arguments: &[String]) -> &'a Path {
     let program = arguments
         .first()
-        .filter(|&it| image.entrypoint.first().or(image.cmd.first()) == Some(it));
-    let starts_from_root = program.is_some_and(|it| it.contains('/') && !it.starts_with('/'));
-    let mounts_in_sandbox = spec.mounts.iter().any(|it| it.target.starts_with(SANDBOX));
+        .filter(|&word| image.entrypoint.first().or(image.cmd.first()) == Some(word));
+    let starts_from_root =
+        program.is_some_and(|program| program.contains('/') && !program.starts_with('/'));
+    let mounts_in_sandbox = spec
+        .mounts
+        .iter()
+        .any(|mount| mount.target.starts_with(SANDBOX));
     let uses_sandbox = spec.moves_files_through_sandbox() || mounts_in_sandbox;
     let default = if uses_sandbox && !starts_from_root {
         SANDBOX

@@ -48,7 +48,7 @@ pub fn assign(dir: &Path, scratch: &Path, project: u32) {
         .into_iter()
         .chain([dir.join(SANDBOX)])
     {
-        let _ = File::open(path).and_then(|it| quota::assign(it.as_fd(), project));
+        let _ = File::open(path).and_then(|file| quota::assign(file.as_fd(), project));
     }
 }
 

@@ -140,7 +140,8 @@ impl Roots {
         }
         blueprint.root_read_only |= spec.read_only;
         ids::keep_mapped_groups(blueprint, self.launcher);
-        let (uid, gid) = (blueprint.process.uid, blueprint.process.gid);
+        let uid = blueprint.process.uid;
+        let gid = blueprint.process.gid;
         let user = ids::owner(blueprint, uid, gid)?;
         let idmap = if layout.is_shifted { IDMAP } else { 0 };
         if spec.has_sandbox() {
@@ -340,7 +341,7 @@ impl Roots {
                 .is_root()
                 .then(make)
                 .flatten()
-                .filter(|it| spawn::can_idmap(&self.directory, it))
+                .filter(|namespace| spawn::can_idmap(&self.directory, namespace))
         };
         self.shifted.get_or_init(made).as_ref()
     }
@@ -352,7 +353,8 @@ impl Roots {
         request: &Request,
         host: Option<&HostRoot>,
     ) -> Result<(), Failure> {
-        let (spec, blueprint) = (&*request.spec, &mut layout.blueprint);
+        let spec = &*request.spec;
+        let blueprint = &mut layout.blueprint;
         let shifted = self.shifted();
         ids::map(blueprint, spec, self.launcher)?;
         let parent = request.parent.as_ref();
@@ -362,7 +364,9 @@ impl Roots {
                 .is_ok_and(|set| set & !capability::DEFAULT != 0)
         };
         if spec.userns.is_some() && self.launcher.is_root() {
-            if !adds_capabilities(spec) || parent.is_some_and(|it| !adds_capabilities(&it.spec)) {
+            if !adds_capabilities(spec)
+                || parent.is_some_and(|parent| !adds_capabilities(&parent.spec))
+            {
                 blueprint.namespaces.remove(&Namespace::User);
                 let made = spawn::user_namespace(&blueprint.uid_map, &blueprint.gid_map);
                 layout.user_namespace =
@@ -371,9 +375,12 @@ impl Roots {
             return Ok(());
         }
         let process = &blueprint.process;
-        let from_host = spec.mounts.iter().filter(|it| it.from == MountFrom::Host);
+        let from_host = spec
+            .mounts
+            .iter()
+            .filter(|mount| mount.from == MountFrom::Host);
         let mut paths = from_host
-            .map(|it| &it.source)
+            .map(|mount| &mount.source)
             .chain(&spec.rootfs)
             .chain(request.volumes.values());
         let shifted = shifted.filter(|&namespace| {
@@ -382,8 +389,8 @@ impl Roots {
                 && request.network != Network::Host
                 && !spec.ulimits.keys().any(|name| name.eq_ignore_ascii_case("nproc"))
                 && spec.host_namespaces.is_empty()
-&& !self.layer(spec).is_some_and(|it| it.forbids_shift())
-&& parent.is_none_or(|it| it.is_shifted)
+&& !self.layer(spec).is_some_and(|layer| layer.forbids_shift())
+&& parent.is_none_or(|parent| parent.is_shifted)
                 && ![process.uid, process.gid].contains(&ids::SHIFTED_ROOT)
                 && host.is_none_or(HostRoot::can_idmap)
                 // A socket's server may ask the kernel who its peer is.
@@ -397,7 +404,8 @@ impl Roots {
     }
 
     fn bundle(&self, path: &Path, request: &Request) -> Result<Layout, Failure> {
-        let (spec, bundle) = (&*request.spec, self.bundles.load(path)?);
+        let spec = &*request.spec;
+        let bundle = self.bundles.load(path)?;
         let mut blueprint = bundle.blueprint.clone();
         let root = bundle.root();
         let named = spec
@@ -486,7 +494,8 @@ pub fn hostname(spec: &Spec, id: &Id) -> String {
 /// Whether the job can neither reconfigure a mount, nor pass a descriptor of one to a process that
 /// outlives it and would then see the next container's files.
 fn keeps_to_itself(blueprint: &Blueprint, request: &Request) -> bool {
-    let (spec, process) = (&request.spec, &blueprint.process);
+    let spec = &request.spec;
+    let process = &blueprint.process;
     let is_closed = |mount: &Mount| match &mount.source {
         Source::Bind { path, .. } => path.starts_with(&request.folder) || path.is_file(),
         Source::Filesystem { .. } | Source::Itself => true,

@@ -108,7 +108,8 @@ pub fn from_path(path: &Path, dir: &Path, idmap: Option<&Shared>) -> io::Result<
         OFlags::PATH | OFlags::CLOEXEC,
         Mode::empty(),
     )?);
-    let (metadata, open) = (found.metadata()?, || open_to_read(&found));
+    let metadata = found.metadata()?;
+    let open = || open_to_read(&found);
     if metadata.is_dir() {
         return Err(Errno::ISDIR.into());
     }

@@ -116,7 +116,8 @@ impl Helper {
 
     fn plan(&self, name: OsString) -> Result<(Plan, [Fd; 2]), Failure> {
         let pipe = || pipe_with(PipeFlags::CLOEXEC).map_err(cannot("create a pipe"));
-        let (stdout, stderr) = (pipe()?, pipe()?);
+        let stdout = pipe()?;
+        let stderr = pipe()?;
         let stdin = in_memory(&self.stdin).map_err(cannot("store a helper's input"))?;
         let options = Options {
             placement: self.placement.clone(),

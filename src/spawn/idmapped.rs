@@ -33,7 +33,10 @@ pub fn user_namespace(uid_map: &[IdMap], gid_map: &[IdMap]) -> io::Result<Shared
     type Known = Vec<(Vec<IdMap>, Vec<IdMap>, Shared)>;
     static KNOWN: Mutex<Known> = Mutex::new(Vec::new());
     let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some((.., namespace)) = known.iter().find(|it| it.0 == uid_map && it.1 == gid_map) {
+    if let Some((.., namespace)) = known
+        .iter()
+        .find(|entry| entry.0 == uid_map && entry.1 == gid_map)
+    {
         return Ok(namespace.clone());
     }
     let namespace = Arc::new(make_user_namespace(uid_map, gid_map)?);

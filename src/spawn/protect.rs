@@ -47,7 +47,8 @@ pub fn protect_executable(name: &CStr) -> io::Result<()> {
     unsafe extern "C" {
         static environ: usize;
     }
-    let (fd, flags) = (copy.as_raw_fd() as usize, libc::AT_EMPTY_PATH as usize);
+    let fd = copy.as_raw_fd() as usize;
+    let flags = libc::AT_EMPTY_PATH as usize;
     // SAFETY: reads a string and two lists of strings, of which no other thread changes any.
     let failed = unsafe {
         raw::call(

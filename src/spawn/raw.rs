@@ -233,7 +233,8 @@ impl MountChange {
             return Ok(());
         }
         let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
-        let (fd, size) = (mount.as_fd().as_raw_fd() as usize, size_of::<Self>());
+        let fd = mount.as_fd().as_raw_fd() as usize;
+        let size = size_of::<Self>();
         let arguments = [fd, address(c""), flags as usize, address(self), size];
         // SAFETY: reads the string and `self`.
         unsafe { call(libc::SYS_mount_setattr, arguments) }.map(drop)

@@ -55,7 +55,8 @@ pub async fn run(
             }
         }
     };
-    let (inheritance, switch) = (start.inheritance.clone(), abort.clone());
+    let inheritance = start.inheritance.clone();
+    let switch = abort.clone();
     let mut waiting = Waiting(Some(abort));
     let work = move |has_inherited| {
         if switch.is_withdrawn() {

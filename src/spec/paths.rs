@@ -67,18 +67,21 @@ impl Spec {
     pub fn make_absolute(&mut self, base: &Path) {
         let profile = self.seccomp.iter_mut();
         let mounts = self.mounts.iter_mut();
-        let paths = (self.rootfs.iter_mut().chain(&mut self.bundle))
-            .chain(profile.filter(|path| path.as_os_str() != Self::UNCONFINED))
-            .chain(mounts.filter_map(|it| (it.from == MountFrom::Host).then_some(&mut it.source)))
-            .chain(self.devices.iter_mut().map(|device| &mut device.source))
-            .chain(
-                self.collect
-                    .iter_mut()
-                    .filter_map(|collect| match &mut collect.into {
-                        CollectInto::Host(path) => Some(path),
-                        CollectInto::Status(_) => None,
-                    }),
-            );
+        let paths =
+            (self.rootfs.iter_mut().chain(&mut self.bundle))
+                .chain(profile.filter(|path| path.as_os_str() != Self::UNCONFINED))
+                .chain(mounts.filter_map(|mount| {
+                    (mount.from == MountFrom::Host).then_some(&mut mount.source)
+                }))
+                .chain(self.devices.iter_mut().map(|device| &mut device.source))
+                .chain(
+                    self.collect
+                        .iter_mut()
+                        .filter_map(|collect| match &mut collect.into {
+                            CollectInto::Host(path) => Some(path),
+                            CollectInto::Status(_) => None,
+                        }),
+                );
         paths.for_each(|path| resolve(base, path));
         if let Some(Stdin::Path(path)) = &mut self.stdin {
             resolve(base, path);

@@ -43,7 +43,8 @@ pub struct Check {
 
 impl Level {
     fn of(self, name: &'static str, message: impl ToString) -> Check {
-        let (level, message) = (self, message.to_string());
+        let level = self;
+        let message = message.to_string();
         Check {
             name,
             level,
@@ -83,7 +84,7 @@ pub fn directory(opened: &Result<Directory>) -> Check {
         Ok(directory) => directory.path(),
         Err(error) => return Level::Failed.of("directory", error),
     };
-    let free = rustix::fs::statvfs(path).map_or(0, |it| it.f_bavail * it.f_frsize);
+    let free = rustix::fs::statvfs(path).map_or(0, |found| found.f_bavail * found.f_frsize);
     let message = format!("{}, with {} free", path.display(), print::bytes(free));
     match free {
         LITTLE_SPACE.. => Level::Ok.of("directory", message),

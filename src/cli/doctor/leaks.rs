@@ -59,7 +59,8 @@ pub fn is_dead(directory: &Directory, name: &EngineName) -> bool {
 
 pub fn find(directory: &Directory, parent: &Parent) -> Vec<Leak> {
     let of = |kind, paths: Vec<PathBuf>| {
-        let (repaired, error) = (false, None);
+        let repaired = false;
+        let error = None;
         paths.into_iter().map(move |path| Leak {
             kind,
             path,
@@ -89,8 +90,8 @@ fn cgroups(directory: &Directory, parent: &Parent) -> Vec<PathBuf> {
     let somewhere = |tree: String| {
         parent
             .paths()
-            .map(|it| it.join(&tree))
-            .find(|it| it.exists())
+            .map(|top| top.join(&tree))
+            .find(|folder| folder.exists())
     };
     let trees = parent.children(&prefix).into_iter();
     trees.filter(has_no_seat).filter_map(somewhere).collect()
@@ -108,7 +109,7 @@ fn is_owned(directory: &Directory, id: &Id) -> bool {
 }
 
 fn is_abandoned(directory: &Directory, folder: &Path) -> bool {
-    let changed = fs::symlink_metadata(folder).map(|it| it.ctime().unsigned_abs());
+    let changed = fs::symlink_metadata(folder).map(|folder| folder.ctime().unsigned_abs());
     let changed = changed.map(|seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds));
     changed.is_ok_and(|time| {
         time.elapsed().is_ok_and(|age| age > SETTLED)

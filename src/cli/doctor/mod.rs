@@ -49,7 +49,10 @@ impl Doctor {
             true => print::pretty_json(&findings)?,
             false => findings.print()?,
         }
-        let failed = findings.checks.iter().any(|it| it.level == Level::Failed);
+        let failed = findings
+            .checks
+            .iter()
+            .any(|check| check.level == Level::Failed);
         let leaking = findings.leaks.iter().any(|leak| !leak.repaired);
         Ok(ExitCode::from(u8::from(failed || leaking)))
     }
@@ -80,13 +83,25 @@ impl Doctor {
 
 impl Findings {
     fn print(&self) -> Result {
-        let check = |it: &Check| [it.name.into(), it.level.to_string(), it.message.clone()];
+        let check = |check: &Check| {
+            [
+                check.name.into(),
+                check.level.to_string(),
+                check.message.clone(),
+            ]
+        };
         print::table(["CHECK", "RESULT", ""], self.checks.iter().map(check))?;
         if let Some(Ceiling { room, name, .. }) = self.ceilings.first() {
             print::line(format_args!(
                 "\nAbout {room} more small containers fit; then {name} runs out.\n"
             ))?;
-            let ceiling = |it: &Ceiling| [it.name.clone(), it.room.to_string(), it.remedy.into()];
+            let ceiling = |ceiling: &Ceiling| {
+                [
+                    ceiling.name.clone(),
+                    ceiling.room.to_string(),
+                    ceiling.remedy.into(),
+                ]
+            };
             print::table(
                 ["CEILING", "ROOM", "FOR MORE"],
                 self.ceilings.iter().map(ceiling),

@@ -42,7 +42,8 @@ fn setting(name: &str, used: Option<u64>, each: u64) -> Option<Ceiling> {
 
 /// The nearest first. One that cannot be read is left out.
 pub async fn ceilings(cgroups: Option<&Parent>) -> Vec<Ceiling> {
-    let tasks = word("/proc/loadavg", "", 3).and_then(|it| it.split_once('/')?.1.parse().ok());
+    let tasks =
+        word("/proc/loadavg", "", 3).and_then(|counts| counts.split_once('/')?.1.parse().ok());
     let files = number("/proc/sys/fs/file-nr", "", 0);
     let namespaces = NAMESPACES.iter().filter_map(|kind| {
         setting(
@@ -51,7 +52,7 @@ pub async fn ceilings(cgroups: Option<&Parent>) -> Vec<Ceiling> {
             1,
         )
     });
-    let mut all = Vec::from_iter(namespaces.min_by_key(|it| it.room));
+    let mut all = Vec::from_iter(namespaces.min_by_key(|ceiling| ceiling.room));
     let of_the_host = [
         memory(),
         memory_cgroups().await,
@@ -67,7 +68,7 @@ pub async fn ceilings(cgroups: Option<&Parent>) -> Vec<Ceiling> {
     {
         all.extend(limits_of(cgroup).await);
     }
-    all.sort_by_key(|it| it.room);
+    all.sort_by_key(|ceiling| ceiling.room);
     all
 }
 
@@ -153,6 +154,7 @@ async fn limits_of(cgroup: &Path) -> Vec<Ceiling> {
 /// Those that have a process in them; the kernel does not tell its own count.
 fn count_namespaces(kind: &str) -> Option<u64> {
     let processes = fs::read_dir("/proc").ok()?.flatten();
-    let links = processes.filter_map(|it| fs::read_link(it.path().join("ns").join(kind)).ok());
+    let links =
+        processes.filter_map(|process| fs::read_link(process.path().join("ns").join(kind)).ok());
     Some(links.collect::<HashSet<_>>().len() as u64)
 }

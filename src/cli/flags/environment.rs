@@ -49,7 +49,7 @@ enum Doubt<'a> {
 impl EnvFlags {
     /// Those whose values are written on the command line.
     pub fn typed_names(&self) -> Vec<String> {
-        let names = self.env.iter().filter_map(|it| it.split_once('='));
+        let names = self.env.iter().filter_map(|flag| flag.split_once('='));
         names.map(|(name, _)| name.into()).collect()
     }
 
@@ -70,9 +70,8 @@ impl EnvFlags {
         for flag in &self.env {
             match flag.split_once('=') {
                 Some((name, value)) => _ = variables.insert(name.into(), value.into()),
-                None => {
-                    pass_on(flag, &mut variables).map_err(|it| Error::Message(it.to_string()))?
-                }
+                None => pass_on(flag, &mut variables)
+                    .map_err(|error| Error::Message(error.to_string()))?,
             }
         }
         Ok(variables)

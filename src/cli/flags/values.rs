@@ -74,7 +74,7 @@ pub fn publish(text: &str) -> Parsed<Box<[Publish]>> {
     };
     let (address, outside) = outside.split_at(outside.rfind(':').map_or(0, |at| at + 1));
     let [outside, inside] =
-        [part::<PortRange>(outside)?, part(inside)?].map(|it| it.first..=it.last);
+        [part::<PortRange>(outside)?, part(inside)?].map(|range| range.first..=range.last);
     if outside.len() != inside.len() {
         return Err(FlagError::UnequalRanges);
     }
@@ -151,7 +151,9 @@ pub fn fetch(text: &str) -> Parsed<Fetch> {
 
 /// Options are taken from the end while they are known, since a path may have commas of its own.
 pub fn collect(mut text: &str) -> Parsed<Collect> {
-    let (mut max_bytes, mut optional, mut is_blob) = (None, false, false);
+    let mut max_bytes = None;
+    let mut optional = false;
+    let mut is_blob = false;
     while let Some((rest, option)) = text.rsplit_once(',') {
         match option.split_once('=') {
             Some(("max", size)) => max_bytes = Some(part(size)?),

@@ -52,7 +52,8 @@ impl Attributes {
 
     pub(super) fn of(path: &Path, metadata: &Metadata) -> Self {
         // Asking for the length first spares most files the buffers.
-        let has_any = !metadata.is_symlink() && fs::listxattr_query(path).is_ok_and(|it| it > 0);
+        let has_any =
+            !metadata.is_symlink() && fs::listxattr_query(path).is_ok_and(|length| length > 0);
         let mut names = vec![0; if has_any { XATTR_MAX_BYTES } else { 0 }];
         let length = has_any
             .then(|| fs::listxattr(path, &mut names[..]).ok())

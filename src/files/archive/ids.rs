@@ -63,7 +63,9 @@ impl IdMaps {
     pub(super) fn to_container(&self, attributes: Attributes) -> Attributes {
         self.translate(attributes, |ranges, id| {
             let inside = |range: &IdMap| {
-                let offset = id.checked_sub(range.host).filter(|it| *it < range.size)?;
+                let offset = id
+                    .checked_sub(range.host)
+                    .filter(|offset| *offset < range.size)?;
                 Some(range.container + offset)
             };
             ranges.iter().find_map(inside).unwrap_or(id)

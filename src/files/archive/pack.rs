@@ -48,7 +48,8 @@ impl<W: Write> Packer<W> {
             Kind::Fifo => (EntryType::Fifo, 0, None),
             Kind::Sparse(_) | Kind::Device => return Ok(()),
         };
-        let (mut header, attributes) = (Header::new_ustar(), &entry.attributes);
+        let mut header = Header::new_ustar();
+        let attributes = &entry.attributes;
         header.set_entry_type(kind);
         header.set_size(size);
         header.set_mode(attributes.mode & 0o7777);

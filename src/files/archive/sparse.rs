@@ -58,7 +58,8 @@ impl Map {
 
     /// The PAX form 1.0: a count and the same numbers, a line each, in whole blocks before the data.
     pub fn of_lines(size: u64, input: &mut impl Read) -> Result<Self> {
-        let (mut block, mut at) = ([0; BLOCK], BLOCK);
+        let mut block = [0; BLOCK];
+        let mut at = BLOCK;
         let mut number = || {
             let mut line = Vec::new();
             while line.len() <= MAX_DIGITS {

@@ -205,7 +205,9 @@ impl Extensions {
         match (self.get("GNU.sparse.major"), self.get("GNU.sparse.map")) {
             (Some(b"1"), _) => Map::of_lines(size, content),
             (Some(b"0") | None, None | Some(b"")) => Map::of_numbers(size, single),
-            (Some(b"0") | None, Some(list)) => Map::of_numbers(size, list.split(|it| *it == b',')),
+            (Some(b"0") | None, Some(list)) => {
+                Map::of_numbers(size, list.split(|byte| *byte == b','))
+            }
             _ => Err(malformed("sparse")),
         }
         .map(Some)

@@ -197,7 +197,8 @@ impl<'a> Walk<'a> {
             }
             let attributes = node.attributes();
             let noted = |name| overlay_attribute(&attributes, name).filter(|_| is_own);
-            let (is_opaque, redirect) = (noted("opaque") == Some(b"y"), noted("redirect"));
+            let is_opaque = noted("opaque") == Some(b"y");
+            let redirect = noted("redirect");
             let is_cut_off = is_opaque || redirect.is_some();
             let (home, original) = origin(redirect, &name, &below.lower, root);
             if noted("metacopy").is_some() {
@@ -241,7 +242,8 @@ impl<'a> Walk<'a> {
         if path.iter().count() > MAX_DEPTH {
             return Err(failure(format!("{path:?} is over {MAX_DEPTH} levels deep")));
         }
-        let (metadata, kind) = (&node.metadata, node.metadata.file_type());
+        let metadata = &node.metadata;
+        let kind = node.metadata.file_type();
         let key = (metadata.dev(), metadata.ino());
         let kind = if kind.is_dir() {
             Kind::Directory

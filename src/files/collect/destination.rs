@@ -60,7 +60,7 @@ impl<'a> Destination<'a> {
         let (Listing { top, below, .. }, here) = (listing, Path::new(self.name));
         if let Kind::File | Kind::Link(_) = top.kind {
             let found = fs::statat(&self.parent, here, AtFlags::SYMLINK_NOFOLLOW);
-            let exists = found.is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_dir());
+            let exists = found.is_ok_and(|file| FileType::from_raw_mode(file.st_mode).is_dir());
             if !exists && !names_directory(self.to) {
                 return place(listing, top, &self.parent, self.name, job);
             }
@@ -109,8 +109,9 @@ fn place(
 ) -> Result<()> {
     // A job that had the destination as a volume has put the file there itself.
     let found = fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW);
-    if found.is_ok_and(|it| (it.st_dev, it.st_ino) == (entry.metadata.dev(), entry.metadata.ino()))
-    {
+    if found.is_ok_and(|file| {
+        (file.st_dev, file.st_ino) == (entry.metadata.dev(), entry.metadata.ino())
+    }) {
         return Ok(());
     }
     let partial = format!(".sortie-{:016x}", fastrand::u64(..));

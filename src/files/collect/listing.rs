@@ -62,7 +62,8 @@ impl<'a> Listing<'a> {
         };
         let list = |path| {
             walk.add(Path::new(".").join(path), 0)?;
-            let (top, below) = (walk.entries.remove(0), std::mem::take(&mut walk.entries));
+            let top = walk.entries.remove(0);
+            let below = std::mem::take(&mut walk.entries);
             match top.kind {
                 Kind::File | Kind::Directory | Kind::Link(_) => Ok(Self {
                     directory,

@@ -64,7 +64,8 @@ impl Files {
         origin: Origin,
         bytes: W,
     ) -> Result<Collection<W>> {
-        let (collects, blobs) = (collects.to_vec(), self.blobs.clone());
+        let collects = collects.to_vec();
+        let blobs = self.blobs.clone();
         let default = self.settings.max_collect_size;
         let work = move |job: &Job| {
             let done = Collection {
@@ -147,7 +148,7 @@ impl<W: Write> Collector<'_, W> {
         let listings =
             Listing::of_all(&selected.directory, &selected.paths, &mut budget, self.job)?;
         let is_link = |entry: &&Entry| matches!(entry.kind, Kind::Link(_));
-        if !selected.by_pattern && listings.iter().any(|it| is_link(&&it.top)) {
+        if !selected.by_pattern && listings.iter().any(|listing| is_link(&&listing.top)) {
             return Err(listing::not_regular());
         }
         listings
@@ -165,7 +166,7 @@ impl<W: Write> Collector<'_, W> {
             })?;
         let mut entries = listings
             .iter()
-            .flat_map(|it| [&it.top].into_iter().chain(&it.below));
+            .flat_map(|listing| [&listing.top].into_iter().chain(&listing.below));
         match entries.find(is_link).filter(|_| destination.is_none()) {
             Some(link) => Err(failure(format!(
                 "a status cannot hold the link {:?} (give `to`, or pack it in the job)",
@@ -177,7 +178,8 @@ impl<W: Write> Collector<'_, W> {
 
     /// A file whose name only looks like a pattern goes before the matches of that pattern.
     fn select(&self, given: &Path) -> Result<Option<Selected>> {
-        let (above, name) = (given.file_name().and(given.parent()), given.file_name());
+        let above = given.file_name().and(given.parent());
+        let name = given.file_name();
         let (named, last) = match above.zip(name).filter(|_| given != Path::new(SANDBOX)) {
             Some((above, name)) => (above.to_owned(), PathBuf::from(name)),
             None => (given.to_owned(), PathBuf::new()),

@@ -30,7 +30,9 @@ impl<'a> Listener<'a> {
         extras: Option<&'a Extras>,
         options: &mut Options,
     ) -> Result<Option<Self>, Failure> {
-        let Some((extras, agent)) = extras.and_then(|it| Some((it, it.agent.as_ref()?))) else {
+        let Some((extras, agent)) =
+            extras.and_then(|extras| Some((extras, extras.agent.as_ref()?)))
+        else {
             return Ok(None);
         };
         let (from_child, theirs) =

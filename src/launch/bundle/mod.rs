@@ -56,7 +56,12 @@ impl Extras {
     /// `None` for a bundle that has none.
     pub fn of(id: &str, bundle: &Bundle) -> Option<Arc<Self>> {
         let profile = bundle.seccomp.as_ref().filter(|profile| profile.notifies());
-        let agent = profile.map(|it| (it.listener_path.clone(), it.listener_metadata.clone()));
+        let agent = profile.map(|profile| {
+            (
+                profile.listener_path.clone(),
+                profile.listener_metadata.clone(),
+            )
+        });
         let chroot = (!bundle.blueprint.makes(Namespace::Mount)).then(|| bundle.root().into());
         let has_hooks = bundle
             .hooks

@@ -163,10 +163,8 @@ impl Resolver {
             ))
         };
         let (datagrams, streams) = spawn::off_thread(move || netns.enter(open_both)).await??;
-        let (datagrams, streams) = (
-            UdpSocket::from_std(datagrams)?,
-            TcpListener::from_std(streams)?,
-        );
+        let datagrams = UdpSocket::from_std(datagrams)?;
+        let streams = TcpListener::from_std(streams)?;
         let service = Service {
             networks,
             scope: Rc::default(),
@@ -209,10 +207,8 @@ async fn ask(server: IpAddr, message: &[u8], by_stream: bool) -> io::Result<Vec<
     } else {
         Ipv6Addr::UNSPECIFIED.into()
     };
-    let (socket, mut answer) = (
-        UdpSocket::bind((any, 0)).await?,
-        Vec::with_capacity(MAX_DATAGRAM_BYTES),
-    );
+    let socket = UdpSocket::bind((any, 0)).await?;
+    let mut answer = Vec::with_capacity(MAX_DATAGRAM_BYTES);
     socket.connect((server, PORT)).await?;
     socket.send(message).await?;
     socket.recv_buf(&mut answer).await.map(|_| answer)
@@ -257,11 +253,9 @@ impl Service {
 
     async fn answer(&self, message: &[u8], by_stream: bool) -> Option<Vec<u8>> {
         let question = Question::parse(message)?;
-        let (networks, name, scope) = (
-            self.networks.clone(),
-            question.name.clone(),
-            self.scope.borrow().clone(),
-        );
+        let networks = self.networks.clone();
+        let name = question.name.clone();
+        let scope = self.scope.borrow().clone();
         let is_closed = scope.is_closed;
         let found = spawn::off_thread(move || {
             for endpoint in &scope.endpoints {

@@ -89,10 +89,8 @@ fn table_name(subnet: Subnet) -> String {
 /// The rules of one network. `sources` matches what comes from it.
 fn own(table: Table, segment: &Segment, sources: Rule) -> Table {
     let bridge = segment.bridge();
-    let (leaving, entering) = (
-        || rule().interface(From, true, &bridge),
-        rule().interface(To, true, &bridge),
-    );
+    let leaving = || rule().interface(From, true, &bridge);
+    let entering = rule().interface(To, true, &bridge);
     let within = leaving().interface(To, true, &bridge).accept();
     // The answer from a neighbour's published port has to come back through the host.
     let hairpin = sources
@@ -111,8 +109,8 @@ fn own(table: Table, segment: &Segment, sources: Rule) -> Table {
     match segment.kind {
         Kind::Block => with_nat(table),
         Kind::Created => {
-            let (replies, published) =
-                (rule().established().accept(), rule().redirected().accept());
+            let replies = rule().established().accept();
+            let published = rule().redirected().accept();
             let to_others = leaving().interface(To, true, PREFIX).discard();
             with_nat(table).chain(
                 "forward",
@@ -130,10 +128,8 @@ fn own(table: Table, segment: &Segment, sources: Rule) -> Table {
 
 pub fn ensure(segment: &Segment, whole: Subnet) -> io::Result<()> {
     let netfilter = Netfilter::open()?;
-    let (table, sources) = (
-        || Table::new(&table_name(whole)),
-        rule().address(From, true, (whole.network(), whole.prefix())),
-    );
+    let table = || Table::new(&table_name(whole));
+    let sources = rule().address(From, true, (whole.network(), whole.prefix()));
     netfilter.ensure(shared())?;
     netfilter.ensure(own(table(), segment, sources))?;
     let sources = |ipv6: Ipv6| rule().source6(ipv6.subnet.network(), ipv6.subnet.prefix());
@@ -208,9 +204,11 @@ fn key(publish: &Publish) -> Result<Key> {
 /// Leads the `ports` of the container `owner` to `address`, or else nowhere. It may be repeated.
 pub fn forward(owner: &str, ports: &[Publish], address: Option<Ipv4Addr>) -> Result<()> {
     let failed = cannot::<io::Error>("change the nftables entry of a published port");
-    let (netfilter, host) = (Netfilter::open().map_err(failed)?, segment::open_route()?);
+    let netfilter = Netfilter::open().map_err(failed)?;
+    let host = segment::open_route()?;
     for ports in ports.chunks(PORTS_AT_ONCE) {
-        let (mut old, mut new) = (Vec::new(), Vec::new());
+        let mut old = Vec::new();
+        let mut new = Vec::new();
         for publish in ports {
             let key = match key(publish) {
                 Err(_) if address.is_none() => continue,
@@ -248,8 +246,8 @@ pub fn forward(owner: &str, ports: &[Publish], address: Option<Ipv4Addr>) -> Res
     let udp = Vec::from_iter(
         ports
             .iter()
-            .filter(|it| it.protocol == Protocol::Udp)
-            .map(|it| it.host_port),
+            .filter(|publish| publish.protocol == Protocol::Udp)
+            .map(|publish| publish.host_port),
     );
     if !udp.is_empty()
         && let Err(error) = netfilter.forget_udp_flows(&udp)

@@ -57,19 +57,23 @@ impl Ipv6 {
                 IpAddr::V6(address) => Some(Subnet6::around(address, prefix)),
                 IpAddr::V4(_) => None,
             });
-        if others.chain(on_host).any(|it| it.overlaps(self.subnet)) {
+        if others
+            .chain(on_host)
+            .any(|other| other.overlaps(self.subnet))
+        {
             return Err(Error::Overlap(self.subnet.to_string()));
         }
         self.range
             .map(Subnet6::first_host)
             .into_iter()
             .chain([self.gateway()])
-            .try_for_each(|it| self.require_inside(it))
+            .try_for_each(|address| self.require_inside(address))
     }
 
     /// `fixed`, or else the first that is not `taken`.
     pub(super) fn choose(self, fixed: Option<Ipv6Addr>, taken: &[IpAddr]) -> Result<Ipv6Addr> {
-        let is_free = |it: &Ipv6Addr| *it != self.gateway() && !taken.contains(&(*it).into());
+        let is_free =
+            |address: &Ipv6Addr| *address != self.gateway() && !taken.contains(&(*address).into());
         if let Some(fixed) = fixed {
             self.require_inside(fixed)?;
             return Some(fixed)

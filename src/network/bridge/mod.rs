@@ -59,12 +59,12 @@ impl Bridged {
         let ipv4 = self
             .links
             .iter()
-            .map(|it| format!("{}/{}", it.address, it.segment.subnet.prefix()));
-        let ipv6 = self.links.iter().filter_map(|it| {
+            .map(|link| format!("{}/{}", link.address, link.segment.subnet.prefix()));
+        let ipv6 = self.links.iter().filter_map(|link| {
             Some(format!(
                 "{}/{}",
-                it.address6?,
-                it.segment.ipv6?.subnet.prefix()
+                link.address6?,
+                link.segment.ipv6?.subnet.prefix()
             ))
         });
         ipv4.chain(ipv6).collect()
@@ -78,7 +78,7 @@ impl Bridged {
     pub(super) fn name_server(&self) -> Option<Ipv4Addr> {
         self.links
             .iter()
-            .any(|it| it.segment.kind != Kind::Block)
+            .any(|link| link.segment.kind != Kind::Block)
             .then_some(dns::ADDRESS)
     }
 
@@ -86,7 +86,7 @@ impl Bridged {
     fn way_out(&self) -> Option<&Link> {
         self.links
             .iter()
-            .find(|it| it.segment.kind != Kind::Internal)
+            .find(|link| link.segment.kind != Kind::Internal)
     }
 
     /// Takes away and adds links until they are those of `endpoints`. After an error it still says
@@ -98,18 +98,26 @@ impl Bridged {
         endpoints: &[Endpoint],
         id: &Id,
     ) -> error::Result<()> {
-        let place = |link: &Link| endpoints.iter().position(|it| it.network == link.network);
+        let place = |link: &Link| {
+            endpoints
+                .iter()
+                .position(|endpoint| endpoint.network == link.network)
+        };
         while let Some(index) = self.links.iter().position(|link| place(link).is_none()) {
             unplug(networks, &self.links[index], Some(netns), id)?;
             self.links.remove(index);
         }
         for endpoint in endpoints {
-            if let Some(link) = self.links.iter().find(|it| it.network == endpoint.network) {
+            if let Some(link) = self
+                .links
+                .iter()
+                .find(|link| link.network == endpoint.network)
+            {
                 networks.enter(link, id.as_str(), &endpoint.aliases)?;
                 continue;
             }
             let mut names = (0..).map(|number| format!("eth{number}"));
-            let name = names.find(|name| self.links.iter().all(|it| it.interface != *name));
+            let name = names.find(|name| self.links.iter().all(|link| link.interface != *name));
             self.links.push(networks.plug(
                 netns,
                 name.unwrap_or_default(),
@@ -121,10 +129,10 @@ impl Bridged {
         let open = self
             .links
             .iter()
-            .filter(|it| it.segment.kind != Kind::Internal);
+            .filter(|link| link.segment.kind != Kind::Internal);
         let ipv6 = open
-            .filter_map(|it| it.segment.ipv6)
-            .map(|it| it.gateway().into())
+            .filter_map(|link| link.segment.ipv6)
+            .map(|ipv6| ipv6.gateway().into())
             .take(1);
         let mut gateways = self
             .way_out()
@@ -132,7 +140,7 @@ impl Bridged {
             .into_iter()
             .chain(ipv6);
         netns
-            .enter(|| gateways.try_for_each(|it| Route::open()?.set_gateway(it)))
+            .enter(|| gateways.try_for_each(|gateway| Route::open()?.set_gateway(gateway)))
             .map_err(cannot("set the default route"))
     }
 }
@@ -246,13 +254,11 @@ impl Bridges {
         bridged: &mut Bridged,
         served: &PortsAndNames,
     ) -> Result<(), Failure> {
-        let (networks, inside, endpoints, id, mut changed) = (
-            self.networks.clone(),
-            netns.clone(),
-            spec.endpoints(),
-            id.clone(),
-            bridged.clone(),
-        );
+        let networks = self.networks.clone();
+        let inside = netns.clone();
+        let endpoints = spec.endpoints();
+        let id = id.clone();
+        let mut changed = bridged.clone();
         let rewired;
         (rewired, *bridged) = served
             .in_turn(move || Ok((changed.rewire(&networks, &inside, &endpoints, &id), changed)))
@@ -276,11 +282,10 @@ impl Bridges {
             ));
         }
         if let Some(resolver) = &*served.resolver.borrow() {
-            let is_created = |it: &Endpoint| {
-                bridged
-                    .links
-                    .iter()
-                    .any(|link| link.network == it.network && link.segment.kind != Kind::Block)
+            let is_created = |endpoint: &Endpoint| {
+                bridged.links.iter().any(|link| {
+                    link.network == endpoint.network && link.segment.kind != Kind::Block
+                })
             };
             let endpoints = spec.endpoints().into_iter().filter(is_created).collect();
             resolver.scope.replace(Scope {
@@ -318,10 +323,8 @@ impl Bridges {
         if bridged.published.is_empty() {
             return Ok(());
         }
-        let (owner, ports) = (
-            format!("{id}-{:08x}", self.suffix),
-            bridged.published.clone(),
-        );
+        let owner = format!("{id}-{:08x}", self.suffix);
+        let ports = bridged.published.clone();
         Ok(served
             .in_turn(move || firewall::forward(&owner, &ports, address))
             .await?)
@@ -353,9 +356,10 @@ impl Bridges {
         self.lead(id, bridged, None, served).await?;
         served.ports.take();
         let mut links = bridged.links.clone();
-        links.retain(|it| it.segment.kind != Kind::Block);
+        links.retain(|link| link.segment.kind != Kind::Block);
         if !links.is_empty() {
-            let (networks, id) = (self.networks.clone(), id.clone());
+            let networks = self.networks.clone();
+            let id = id.clone();
             served
                 .in_turn(move || {
                     links

@@ -172,7 +172,7 @@ impl Networks {
             .into_iter()
             .flatten()
             .flatten()
-            .filter_map(|it| it.file_name().to_str()?.parse().ok())
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
             .collect();
         names.sort();
         names
@@ -183,7 +183,8 @@ impl Networks {
     }
 
     pub fn create(&self, name: Id, options: Options) -> Result<Definition> {
-        let (claims, host) = (Claims::lock()?, open_route()?);
+        let claims = Claims::lock()?;
+        let host = open_route()?;
         if self.exists(&name) || ["none", "host", Network::BRIDGE].contains(&name.as_str()) {
             return Err(Error::Exists(name));
         }
@@ -199,11 +200,11 @@ impl Networks {
         let used: Vec<_> = self
             .list()?
             .iter()
-            .map(|it| it.subnet)
+            .map(|network| network.subnet)
             .chain(on_host)
             .chain([self.default])
             .collect();
-        let is_free = |subnet: &Subnet| !used.iter().any(|it| it.overlaps(*subnet));
+        let is_free = |subnet: &Subnet| !used.iter().any(|other| other.overlaps(*subnet));
         let pool = Subnet::around(Ipv4Addr::new(10, 80, 0, 0), 14);
         let subnet = match options.subnet {
             Some(subnet) => Some(subnet)
@@ -221,14 +222,14 @@ impl Networks {
             .copied()
             .chain([gateway])
             .chain(options.range.map(Subnet::first_host));
-        if let Some(address) = named.find(|it| !subnet.has_host(*it)) {
+        if let Some(address) = named.find(|address| !subnet.has_host(*address)) {
             return Err(Error::Outside(address.into(), subnet.to_string()));
         }
         if let Some(ipv6) = options.ipv6 {
             let others = self
                 .list()?
                 .into_iter()
-                .filter_map(|it| Some(it.options.ipv6?.subnet));
+                .filter_map(|network| Some(network.options.ipv6?.subnet));
             ipv6.check(others, &host)?;
         }
         let definition = Definition {
@@ -261,7 +262,8 @@ impl Networks {
     }
 
     pub fn remove(&self, name: &Id) -> Result<()> {
-        let (claims, host) = (Claims::lock()?, open_route()?);
+        let claims = Claims::lock()?;
+        let host = open_route()?;
         let segment = self.get(name)?.segment();
         if !self.members(name, &host)?.is_empty() {
             return Err(Error::InUse(name.clone()));
@@ -332,8 +334,8 @@ impl Networks {
         let last = Ipv4Addr::from_bits(self.last.load(Relaxed));
         subnet
             .hosts()
-            .filter(move |it| *it > last)
-            .chain(subnet.hosts().filter(move |it| *it <= last))
+            .filter(move |address| *address > last)
+            .chain(subnet.hosts().filter(move |address| *address <= last))
     }
 
     /// Gives `netns` an `interface` on the network of `endpoint`.
@@ -344,7 +346,8 @@ impl Networks {
         endpoint: &Endpoint,
         owner: &str,
     ) -> Result<Link> {
-        let (host, network) = (open_route()?, endpoint.network.clone());
+        let host = open_route()?;
+        let network = endpoint.network.clone();
         if network.as_str() == Network::BRIDGE {
             if endpoint.address.is_some() || endpoint.address6.is_some() {
                 return Err(Error::FixedOnDefault);
@@ -373,23 +376,24 @@ impl Networks {
             // Held until it is a member, so that the network is not removed in between.
             let claims = Claims::lock()?;
             let definition = self.get(&network)?;
-            let (segment, options) = (definition.segment(), &definition.options);
+            let segment = definition.segment();
+            let options = &definition.options;
             self.prepare(&segment, &host, &claims)?;
             let address6 = match (segment.ipv6, endpoint.address6) {
                 (Some(ipv6), fixed) => {
                     let taken = self
                         .members(&network, &host)?
                         .into_iter()
-                        .flat_map(|it| it.addresses);
+                        .flat_map(|member| member.addresses);
                     Some(ipv6.choose(fixed, &Vec::from_iter(taken))?)
                 }
                 (None, Some(_)) => return Err(Error::NoIpv6(network.clone())),
                 (None, None) => None,
             };
-            let is_usable = |it: &Ipv4Addr| {
-                segment.subnet.has_host(*it)
-                    && *it != segment.gateway
-                    && !options.reserved.values().any(|own| own == it)
+            let is_usable = |address: &Ipv4Addr| {
+                segment.subnet.has_host(*address)
+                    && *address != segment.gateway
+                    && !options.reserved.values().any(|own| own == address)
             };
             let address = match endpoint.address {
                 Some(fixed) if !is_usable(&fixed) => {
@@ -442,7 +446,10 @@ impl Networks {
             return Ok(());
         };
         let draft = path.with_added_extension("new");
-        let ipv6 = link.address6.map(|it| it.to_string()).unwrap_or_default();
+        let ipv6 = link
+            .address6
+            .map(|address| address.to_string())
+            .unwrap_or_default();
         let written = fs::write(&draft, format!("{ipv6}\n{owner}\n{}", names.join("\n")));
         written
             .and_then(|()| fs::rename(draft, path))
@@ -471,12 +478,15 @@ impl Networks {
             .map_err(unreadable)?
             .flatten()
         {
-            if let Some(address) = entry.file_name().to_str().and_then(|it| it.parse().ok())
+            if let Some(address) = entry
+                .file_name()
+                .to_str()
+                .and_then(|name| name.parse().ok())
                 && is_leased(host, address)?
             {
                 let text =
                     unless(Errno::NOENT, fs::read_to_string(entry.path())).map_err(unreadable)?;
-                members.extend(text.as_ref().and_then(|it| it.split_once('\n')).map(
+                members.extend(text.as_ref().and_then(|text| text.split_once('\n')).map(
                     |(ipv6, names)| {
                         Member {
                             addresses: [address.into()]
@@ -504,8 +514,8 @@ impl Networks {
         let members = self.members(network, &open_route()?)?;
         Ok(members
             .into_iter()
-            .filter(|it| is_named(&it.names))
-            .flat_map(|it| it.addresses)
+            .filter(|member| is_named(&member.names))
+            .flat_map(|member| member.addresses)
             .collect())
     }
 }

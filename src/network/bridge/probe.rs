@@ -18,16 +18,15 @@ pub fn probe_bridges() -> std::result::Result<(), Failure> {
     let inside = || -> Result<()> {
         net::enter_new_namespace().map_err(cannot("create a network namespace"))?;
         let subnet = Subnet::around(Ipv4Addr::new(10, 0, 0, 0), 24);
-        let (segment, route) = (
-            Segment {
-                kind: Kind::Created,
-                subnet,
-                gateway: subnet.first_host(),
-                ipv6: None,
-            },
-            open_route()?,
-        );
-        let (name, mac) = (segment.bridge(), Mac::of(segment.gateway).0);
+        let segment = Segment {
+            kind: Kind::Created,
+            subnet,
+            gateway: subnet.first_host(),
+            ipv6: None,
+        };
+        let route = open_route()?;
+        let name = segment.bridge();
+        let mac = Mac::of(segment.gateway).0;
         let bridge = route
             .add_bridge(&name, mac)
             .and_then(|()| route.index(&name))

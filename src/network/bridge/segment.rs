@@ -178,7 +178,8 @@ impl Segment {
         let failed = cannot::<io::Error>("connect to a bridge");
         let bridge = host.index(&self.bridge()).map_err(failed)?;
         for address in candidates {
-            let (port, mac) = (port_name(address), mac.unwrap_or(Mac::of(address)));
+            let port = port_name(address);
+            let mac = mac.unwrap_or(Mac::of(address));
             if is_leased(host, address)? {
                 continue;
             }

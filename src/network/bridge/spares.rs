@@ -62,7 +62,8 @@ impl Spares {
     }
 
     async fn make(&self) -> Result<Netns, Failure> {
-        let (mut netns, networks) = (self.pool.make().await?, self.networks.clone());
+        let mut netns = self.pool.make().await?;
+        let networks = self.networks.clone();
         let inside = netns.clone();
         let plugged = blocking(move || {
             networks.plug(&inside, "eth0".into(), &Endpoint::default_bridge(), "")
@@ -77,7 +78,8 @@ impl Spares {
     }
 
     pub async fn take(self: &Rc<Self>) -> Result<Netns, Failure> {
-        let (is_first, ready) = (self.touch(), self.pool.take());
+        let is_first = self.touch();
+        let ready = self.pool.take();
         if !is_first && self.pool.idle() + self.under_way.get() < AHEAD {
             self.under_way.update(|count| count + 1);
             let spares = self.clone();

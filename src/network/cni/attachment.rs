@@ -71,13 +71,16 @@ impl Attachment {
         let inside = |ip: &&Value| {
             let index = ip["interface"].as_u64();
             let interface = index.and_then(|index| list("interfaces")?.get(index as usize));
-            interface.is_none_or(|it| {
-                it["sandbox"].as_str().is_some_and(|path| !path.is_empty()) && it["name"] != "lo"
+            interface.is_none_or(|interface| {
+                interface["sandbox"]
+                    .as_str()
+                    .is_some_and(|path| !path.is_empty())
+                    && interface["name"] != "lo"
             })
         };
         let ips = list("ips").into_iter().flatten().filter(inside);
         let addresses = ips.filter_map(|ip| ip["address"].as_str());
-        let valid = addresses.filter(|it| is_address(it));
+        let valid = addresses.filter(|address| is_address(address));
         valid.map(String::from).collect()
     }
 

@@ -33,11 +33,12 @@ pub fn find(folders: &[PathBuf], name: &str) -> Result<Config, Error> {
         name: name.into(),
         reason,
     };
-    let (mut skipped, mut others) = (None, Vec::new());
+    let mut skipped = None;
+    let mut others = Vec::new();
     for folder in folders {
         for path in files(folder).map_err(unusable)? {
             match read(&path) {
-                Ok(file) if file.get("name").is_some_and(|it| it == name) => {
+                Ok(file) if file.get("name").is_some_and(|found| found == name) => {
                     let config = parse(file, &path.with_file_name(name));
                     return config.map_err(|reason| unusable(FileError::In(path, reason.into())));
                 }
@@ -67,10 +68,13 @@ fn files(folder: &Path) -> Result<Vec<PathBuf>, FileError> {
     let entries = unless_shortage(fs::read_dir(folder), folder)?;
     let entries = entries.into_iter().flatten().flatten();
     let is_config = |path: &PathBuf| {
-        let extension = path.extension().and_then(|it| it.to_str());
+        let extension = path.extension().and_then(|text| text.to_str());
         matches!(extension, Some("conf" | "conflist" | "json")) && path.is_file()
     };
-    let mut paths: Vec<_> = entries.map(|it| it.path()).filter(is_config).collect();
+    let mut paths: Vec<_> = entries
+        .map(|entry| entry.path())
+        .filter(is_config)
+        .collect();
     paths.sort();
     Ok(paths)
 }
@@ -86,10 +90,16 @@ fn read(path: &Path) -> Result<Object, FileError> {
 pub fn parse(mut file: Object, additions: &Path) -> Result<Config, FileError> {
     let offered = file.get("cniVersions").and_then(Value::as_array);
     let offered = offered.into_iter().flatten().chain(file.get("cniVersion"));
-    let version = offered.filter_map(|it| Version::deserialize(it).ok()).max();
+    let version = offered
+        .filter_map(|version| Version::deserialize(version).ok())
+        .max();
     let version = version.ok_or(FileError::Version)?;
-    let flag = |key| file.get(key).is_some_and(|it| it == true || it == "true");
-    let (disable_gc, only_inlined) = (flag("disableGC"), flag("loadOnlyInlinedPlugins"));
+    let flag = |key| {
+        file.get(key)
+            .is_some_and(|value| value == true || value == "true")
+    };
+    let disable_gc = flag("disableGC");
+    let only_inlined = flag("loadOnlyInlinedPlugins");
     let mut plugins = match file.remove("plugins") {
         Some(list) => Vec::deserialize(list).map_err(FileError::Plugins)?,
         None if file.contains_key("type") => vec![file],
@@ -112,13 +122,15 @@ pub fn parse(mut file: Object, additions: &Path) -> Result<Config, FileError> {
 
 impl Config {
     pub fn accepts(&self, capability: &str) -> bool {
-        self.plugins.iter().any(|it| accepts(it, capability))
+        self.plugins
+            .iter()
+            .any(|plugin| accepts(plugin, capability))
     }
 }
 
 fn accepts(plugin: &Object, capability: &str) -> bool {
     let capabilities = plugin.get("capabilities");
-    capabilities.is_some_and(|it| it[capability] == true)
+    capabilities.is_some_and(|all| all[capability] == true)
 }
 
 /// Finds the plugin's program, and gives it those `arguments` that it has the capability for.
@@ -131,7 +143,9 @@ pub fn bind(
     let kind = kind.ok_or(Error::NoType)?.to_owned();
     let program = program(&kind, search)?;
     let taken = arguments.iter().filter(|(name, _)| accepts(&config, name));
-    let taken: Object = taken.map(|(name, it)| (name.clone(), it.clone())).collect();
+    let taken: Object = taken
+        .map(|(name, value)| (name.clone(), value.clone()))
+        .collect();
     if !taken.is_empty() {
         config.insert("runtimeConfig".into(), taken.into());
     }

@@ -35,7 +35,12 @@ pub fn fuzz(bytes: &[u8]) {
         refusal: None,
         result: Some(result),
     };
-    assert!(attachment.addresses().iter().all(|it| is_one_line(it)));
+    assert!(
+        attachment
+            .addresses()
+            .iter()
+            .all(|address| is_one_line(address))
+    );
     attachment.dns();
 }
 

@@ -105,7 +105,7 @@ impl Runner<'_> {
         netns: Option<&Netns>,
         request: Object,
     ) -> Result<Vec<u8>, Fault> {
-        let search = std::env::join_paths(&attachment.search).map_err(|it| it.to_string())?;
+        let search = std::env::join_paths(&attachment.search).map_err(|error| error.to_string())?;
         let mut env = vec![
             ("CNI_COMMAND", verb.to_string().into()),
             ("CNI_PATH", search),
@@ -176,7 +176,7 @@ fn path() -> OsString {
 pub fn on_path(name: &str) -> Option<PathBuf> {
     let path = path();
     let mut candidates = std::env::split_paths(&path).map(|folder| folder.join(name));
-    candidates.find(|it| it.is_absolute() && it.is_file())
+    candidates.find(|path| path.is_absolute() && path.is_file())
 }
 
 /// The result of an ADD.
@@ -210,7 +210,7 @@ pub fn refusal(output: &Output) -> Fault {
         Exit::Signal(signal) => format!("killed by signal {signal}"),
     };
     let mut said = [&output.stderr, &output.stdout]
-        .map(|it| excerpt(it))
+        .map(|text| excerpt(text))
         .into_iter();
     match said.find(|words| !words.is_empty()) {
         Some(words) => format!("{end}: {words}").into(),

@@ -99,7 +99,7 @@ impl Cni {
 
     fn attachment(&self, id: &Id, network: &str, spec: &Spec) -> Result<Attachment, Error> {
         let mut config = config::find(&self.conf_dirs, network)?;
-        if spec.publish.iter().any(|it| it.host_port == 0) {
+        if spec.publish.iter().any(|publish| publish.host_port == 0) {
             return Err(Error::AnyPort);
         }
         let mut arguments = spec.network_args.clone();
@@ -258,7 +258,7 @@ impl Cni {
         let sockets = attachment
             .publish
             .iter()
-            .map(|it| reserve(it).map(|(socket, _)| socket));
+            .map(|publish| reserve(publish).map(|(socket, _)| socket));
         let sockets = sockets.filter_map(Result::transpose);
         let sockets: Vec<_> = sockets.collect::<Result<_, _>>()?;
         if !sockets.is_empty() {
@@ -292,7 +292,8 @@ async fn add_retrying(
         let request = attachment.request(plugin, with_result);
         runner.plugin(verb, attachment, plugin, Some(netns), request)
     };
-    let (began, mut pause) = (Instant::now(), FIRST_RETRY);
+    let began = Instant::now();
+    let mut pause = FIRST_RETRY;
     loop {
         let fault = match run(Verb::Add, true).await {
             Err(fault) if fault.is_transient() && began.elapsed() + pause < runner.deadline => {

@@ -60,7 +60,9 @@ impl Socket {
             message.serialize(&mut datagram[start..]);
         }
         send(&self.0, &datagram, SendFlags::empty())?;
-        let (mut answers, mut refusal, mut buffer) = (Vec::new(), None, vec![0; BUFFER_BYTES]);
+        let mut answers = Vec::new();
+        let mut refusal = None;
+        let mut buffer = vec![0; BUFFER_BYTES];
         loop {
             let mut rest = match recv(&self.0, &mut buffer[..], RecvFlags::DONTWAIT) {
                 Ok((count, _)) => &buffer[..count],

@@ -280,12 +280,13 @@ impl Key {
 }
 
 fn target_of(element: &[SetElementAttribute]) -> Option<Target> {
-    let (mut value, mut comment) = (None, None);
+    let mut value = None;
+    let mut comment = None;
     for part in element {
         match part {
             SetElementAttribute::Data(Value(bytes)) => value = bytes.first_chunk().copied(),
             SetElementAttribute::UserData(bytes) => {
-                comment = bytes.get(2..).and_then(|it| it.strip_suffix(&[0]))
+                comment = bytes.get(2..).and_then(|text| text.strip_suffix(&[0]))
             }
             _ => {}
         }
@@ -371,7 +372,7 @@ impl Table {
         for Rule(expressions) in rules {
             let expressions = expressions
                 .into_iter()
-                .map(|(name, it)| Element(vec![Name(name.into()), Data(it)]));
+                .map(|(name, data)| Element(vec![Name(name.into()), Data(data)]));
             let attributes = vec![
                 RuleAttribute::Table(self.name.clone()),
                 RuleAttribute::Chain(name.into()),
@@ -415,7 +416,7 @@ impl Netfilter {
             )
         };
         let [begin, end] = [ControlMessage::BatchBegin, ControlMessage::BatchEnd]
-            .map(|it| [(NetfilterMessage::new(header(), it), 0)]);
+            .map(|message| [(NetfilterMessage::new(header(), message), 0)]);
         let changes = changes
             .into_iter()
             .map(|(change, flags)| (self.message(change), flags | NLM_F_ACK));

@@ -163,10 +163,13 @@ impl Route {
     /// Every address, with its prefix length.
     pub fn subnets(&self) -> io::Result<Vec<(IpAddr, u8)>> {
         let subnet = |address: AddressMessage| {
-            address.attributes.iter().find_map(|it| match it {
-                AddressAttribute::Address(own) => Some((*own, address.header.prefix_len)),
-                _ => None,
-            })
+            address
+                .attributes
+                .iter()
+                .find_map(|attribute| match attribute {
+                    AddressAttribute::Address(own) => Some((*own, address.header.prefix_len)),
+                    _ => None,
+                })
         };
         Ok(self.addresses()?.filter_map(subnet).collect())
     }
@@ -194,8 +197,8 @@ impl Route {
         new_name: &str,
     ) -> io::Result<()> {
         let index = self.index(name)?;
-        let lasting = self.addresses()?.filter(|it| {
-            let header = &it.header;
+        let lasting = self.addresses()?.filter(|address| {
+            let header = &address.header;
             header.index == index
                 && header.scope == AddressScope::Universe
                 && header.flags.contains(AddressHeaderFlags::Permanent)
@@ -214,7 +217,7 @@ impl Route {
             use AddressAttribute::{Address, Broadcast, Local};
             address
                 .attributes
-                .retain(|it| matches!(it, Address(_) | Local(_) | Broadcast(_)));
+                .retain(|attribute| matches!(attribute, Address(_) | Local(_) | Broadcast(_)));
             there.put_address(index, address)?;
         }
         there.raise(index)

@@ -30,7 +30,8 @@ pub struct Listener {
 /// TCP listeners, and UDP sockets that are bound outside the ephemeral range: inside it, a server
 /// cannot be told from a client. It blocks.
 pub fn listeners() -> io::Result<Vec<Listener>> {
-    let (family, protocol) = (AddressFamily::NETLINK, Some(netlink::SOCK_DIAG));
+    let family = AddressFamily::NETLINK;
+    let protocol = Some(netlink::SOCK_DIAG);
     let socket = net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, protocol)?;
     let mut found = Vec::new();
     for family in [AF_INET, AF_INET6] {
@@ -43,7 +44,9 @@ pub fn listeners() -> io::Result<Vec<Listener>> {
         }
     }
     let ephemeral = ephemeral_range()?;
-    found.retain(|it| it.protocol == Protocol::Tcp || !ephemeral.contains(&it.port));
+    found.retain(|listener| {
+        listener.protocol == Protocol::Tcp || !ephemeral.contains(&listener.port)
+    });
     Ok(found)
 }
 
@@ -108,7 +111,8 @@ fn dump(
 
 fn listener(response: &InetResponse, protocol: Protocol) -> Listener {
     let mut attributes = response.nlas.iter();
-    let cgroup = attributes.find(|it| it.kind() == INET_DIAG_CGROUP_ID && it.value_len() == 8);
+    let cgroup = attributes
+        .find(|attribute| attribute.kind() == INET_DIAG_CGROUP_ID && attribute.value_len() == 8);
     Listener {
         inode: response.header.inode,
         port: response.header.socket_id.source_port,

@@ -28,12 +28,12 @@ struct Shared {
     checked: Option<PortRange>,
     report_only: bool,
     /// Oldest first.
-    tenants: RefCell<Vec<Weak<Tenant>>>,
+    containers: RefCell<Vec<Weak<Watched>>>,
     scanning: Cell<bool>,
     watched: Cell<usize>,
 }
 
-struct Tenant {
+struct Watched {
     /// How many were watched before it.
     number: usize,
     cgroup: PathBuf,
@@ -50,7 +50,7 @@ struct Tenant {
 }
 
 /// A container's allocation. Dropping it ends the checks.
-pub struct Watch(Rc<Tenant>);
+pub struct Watch(Rc<Watched>);
 
 impl Ports {
     pub fn new(settings: &Settings) -> Self {
@@ -58,7 +58,7 @@ impl Ports {
             interval: settings.scan_interval(),
             checked: settings.ports_checked,
             report_only: settings.ports_report_only,
-            tenants: RefCell::default(),
+            containers: RefCell::default(),
             scanning: Cell::new(false),
             watched: Cell::new(0),
         }))
@@ -80,7 +80,7 @@ impl Ports {
         let unified = rustix::fs::statfs(&cgroup)
             .is_ok_and(|system| system.f_type == libc::CGROUP2_SUPER_MAGIC);
         let folder = unified.then(|| rustix::fs::stat(&cgroup).ok()).flatten();
-        let tenant = Rc::new(Tenant {
+        let container = Rc::new(Watched {
             number,
             cgroup,
             cgroup_id: folder.map(|folder| folder.st_ino),
@@ -91,11 +91,14 @@ impl Ports {
             delivered: Cell::new(0),
             found: Notify::new(),
         });
-        self.0.tenants.borrow_mut().push(Rc::downgrade(&tenant));
+        self.0
+            .containers
+            .borrow_mut()
+            .push(Rc::downgrade(&container));
         if !self.0.scanning.replace(true) {
             tokio::task::spawn_local(scan::run(self.0.clone()));
         }
-        Ok(Watch(tenant))
+        Ok(Watch(container))
     }
 }
 
@@ -108,37 +111,45 @@ fn unsupported(error: io::Error) -> Failure {
 impl Watch {
     /// Replaces the allocation. A violation that is not yet delivered and now allowed is forgotten.
     pub fn allow(&self, allowed: &[PortRange]) {
-        let tenant = &self.0;
-        tenant.allowed.replace(allowed.to_vec());
-        tenant.revision.set(tenant.revision.get() + 1);
-        let mut violations = tenant.violations.borrow_mut();
-        let waiting = violations.split_off(tenant.delivered.get());
-        violations.extend(waiting.into_iter().filter(|it| !tenant.allows(it.port)));
+        let container = &self.0;
+        container.allowed.replace(allowed.to_vec());
+        container.revision.set(container.revision.get() + 1);
+        let mut violations = container.violations.borrow_mut();
+        let waiting = violations.split_off(container.delivered.get());
+        violations.extend(
+            waiting
+                .into_iter()
+                .filter(|violation| !container.allows(violation.port)),
+        );
     }
 
     /// Waits for a violation; each is given once. Nothing is lost if it is cancelled.
     pub async fn violation(&self) -> PortViolation {
-        let tenant = &self.0;
+        let container = &self.0;
         loop {
-            if let Some(next) = tenant.violations.borrow().get(tenant.delivered.get()) {
-                tenant.delivered.set(tenant.delivered.get() + 1);
+            if let Some(next) = container.violations.borrow().get(container.delivered.get()) {
+                container.delivered.set(container.delivered.get() + 1);
                 return *next;
             }
-            tenant.found.notified().await;
+            container.found.notified().await;
         }
     }
 }
 
-impl Tenant {
+impl Watched {
     fn allows(&self, port: u16) -> bool {
-        self.allowed.borrow().iter().any(|it| it.contains(port))
+        self.allowed
+            .borrow()
+            .iter()
+            .any(|range| range.contains(port))
     }
 
     /// Whether holding this socket would be a violation that is worth reporting.
     fn is_news(&self, listener: &diag::Listener) -> bool {
         let violations = self.violations.borrow();
-        let known =
-            |it: &PortViolation| (it.port, it.protocol) == (listener.port, listener.protocol);
+        let known = |known: &PortViolation| {
+            (known.port, known.protocol) == (listener.port, listener.protocol)
+        };
         let foreign = matches!((self.cgroup_id, listener.cgroup), (Some(a), Some(b)) if a != b);
         !foreign
             && !self.allows(listener.port)

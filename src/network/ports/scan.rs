@@ -13,7 +13,7 @@ use std::{
 use futures_util::future::join_all;
 
 use super::{
-    Shared, Tenant,
+    Shared, Watched,
     diag::{self, Listener},
     holders,
 };
@@ -41,15 +41,15 @@ pub(super) async fn run(shared: Rc<Shared>) {
     let mut scanner = Scanner::default();
     loop {
         tokio::time::sleep(shared.interval).await;
-        let tenants: Vec<_> = {
-            let mut all = shared.tenants.borrow_mut();
-            all.retain(|tenant| tenant.strong_count() > 0);
+        let containers: Vec<_> = {
+            let mut all = shared.containers.borrow_mut();
+            all.retain(|container| container.strong_count() > 0);
             all.iter().rev().filter_map(Weak::upgrade).collect()
         };
-        if tenants.is_empty() {
+        if containers.is_empty() {
             return shared.scanning.set(false);
         }
-        if let Err(error) = scanner.round(&shared, &tenants).await {
+        if let Err(error) = scanner.round(&shared, &containers).await {
             tracing::warn!("cannot check ports: {error}");
         }
     }
@@ -58,51 +58,62 @@ pub(super) async fn run(shared: Rc<Shared>) {
 /// A container, and the allocation that it had before the listeners were listed.
 #[derive(Clone, Copy)]
 struct Suspect<'a> {
-    tenant: &'a Tenant,
+    container: &'a Watched,
     revision: u64,
 }
 
 impl Scanner {
-    /// `tenants` are newest first, since a new listener most likely belongs to a new container.
-    async fn round(&mut self, shared: &Shared, tenants: &[Rc<Tenant>]) -> io::Result<()> {
-        let turns = tenants.len().div_ceil(ROUNDS_PER_TURN);
+    /// `containers` are newest first, since a new listener most likely belongs to a new container.
+    async fn round(&mut self, shared: &Shared, containers: &[Rc<Watched>]) -> io::Result<()> {
+        let turns = containers.len().div_ceil(ROUNDS_PER_TURN);
         for index in self.turn..self.turn + turns {
-            tenants[index % tenants.len()].checked.set(None);
+            containers[index % containers.len()].checked.set(None);
         }
-        self.turn = (self.turn + turns) % tenants.len();
-        let suspects = tenants.iter().map(|tenant| Suspect {
-            tenant,
-            revision: tenant.revision.get(),
+        self.turn = (self.turn + turns) % containers.len();
+        let suspects = containers.iter().map(|container| Suspect {
+            container,
+            revision: container.revision.get(),
         });
         let (due, mut others): (Vec<_>, Vec<_>) =
-            suspects.partition(|it| it.tenant.checked.get() != Some(it.revision));
+            suspects.partition(|suspect| suspect.container.checked.get() != Some(suspect.revision));
 
         let listeners = crate::spawn::off_thread(diag::listeners)
             .await??
             .into_iter();
-        let checked = listeners.filter(|it| shared.checked.is_none_or(|on| on.contains(it.port)));
-        let all: ByInode = checked.map(|it| (it.inode, it)).collect();
+        let checked =
+            listeners.filter(|listener| shared.checked.is_none_or(|on| on.contains(listener.port)));
+        let all: ByInode = checked.map(|listener| (listener.inode, listener)).collect();
         self.round += 1;
-        let first_seen = |it: &Listener| self.seen.get(it).copied().unwrap_or(Some(self.round));
+        let first_seen =
+            |listener: &Listener| self.seen.get(listener).copied().unwrap_or(Some(self.round));
         let mut new = all.clone();
-        new.retain(|_, it| first_seen(it).is_some_and(|first| self.round < first + SHARES));
+        new.retain(|_, listener| {
+            first_seen(listener).is_some_and(|first| self.round < first + SHARES)
+        });
 
         for batch in due.chunks(BATCH) {
             let held = search(batch, &all, &new).await?;
             new.retain(|inode, _| !held.contains(inode));
-            (batch.iter()).for_each(|it| it.tenant.checked.set(Some(it.revision)));
+            (batch.iter())
+                .for_each(|suspect| suspect.container.checked.set(Some(suspect.revision)));
         }
         // Once its rightful holder is found, nobody else need be searched for a listener.
-        let shares = if tenants.len() > BATCH { SHARES } else { 1 };
-        others.retain(|it| it.tenant.number % shares == self.round % shares || it.may_own(&new));
-        others.sort_by_cached_key(|it| !it.may_own(&new));
+        let shares = if containers.len() > BATCH { SHARES } else { 1 };
+        others.retain(|suspect| {
+            suspect.container.number % shares == self.round % shares || suspect.may_own(&new)
+        });
+        others.sort_by_cached_key(|suspect| !suspect.may_own(&new));
         for batch in others.chunks(BATCH) {
             let held = search(batch, &new, &new).await?;
             new.retain(|inode, _| !held.contains(inode));
         }
-        let sought =
-            |it: &Listener| first_seen(it).filter(|_| shares > 1 && new.contains_key(&it.inode));
-        self.seen = all.into_values().map(|it| (it, sought(&it))).collect();
+        let sought = |listener: &Listener| {
+            first_seen(listener).filter(|_| shares > 1 && new.contains_key(&listener.inode))
+        };
+        self.seen = all
+            .into_values()
+            .map(|listener| (listener, sought(&listener)))
+            .collect();
         Ok(())
     }
 }
@@ -114,11 +125,11 @@ async fn search(
     listeners: &ByInode,
     new: &ByInode,
 ) -> io::Result<HashSet<u32>> {
-    let worth_it = |it: &&Suspect| {
+    let worth_it = |suspect: &&Suspect| {
         listeners
             .values()
-            .any(|listener| it.tenant.is_news(listener))
-            || it.may_own(new)
+            .any(|listener| suspect.container.is_news(listener))
+            || suspect.may_own(new)
     };
     let suspects: Vec<_> = suspects.iter().filter(worth_it).collect();
     if suspects.is_empty() {
@@ -127,14 +138,16 @@ async fn search(
     let pids = join_all(
         suspects
             .iter()
-            .map(|it| holders::processes(&it.tenant.cgroup)),
+            .map(|suspect| holders::processes(&suspect.container.cgroup)),
     )
     .await;
     let walk = move || pids.iter().map(|pids| holders::sockets(pids)).collect();
     let held: Vec<HashSet<u32>> = crate::spawn::off_thread(walk).await?;
     for (suspect, inodes) in suspects.iter().zip(&held) {
         let held = inodes.iter().filter_map(|inode| listeners.get(inode));
-        let forbidden: Vec<_> = held.filter(|it| suspect.tenant.is_news(it)).collect();
+        let forbidden: Vec<_> = held
+            .filter(|listener| suspect.container.is_news(listener))
+            .collect();
         if !forbidden.is_empty() {
             suspect.confirm(forbidden).await?;
         }
@@ -144,19 +157,23 @@ async fn search(
 
 impl Suspect<'_> {
     fn may_own(&self, listeners: &ByInode) -> bool {
-        listeners.values().any(|it| self.tenant.allows(it.port))
+        listeners
+            .values()
+            .any(|listener| self.container.allows(listener.port))
     }
 
     /// Looks again before accusing: a pid may have passed to a process outside the container, and
     /// a child that is being started still has the descriptors of this process.
     async fn confirm(&self, mut forbidden: Vec<&Listener>) -> io::Result<()> {
-        let pids = holders::processes(&self.tenant.cgroup).await;
+        let pids = holders::processes(&self.container.cgroup).await;
         let walk = move || &holders::sockets(&pids) - &holders::sockets(&[std::process::id()]);
         let held = crate::spawn::off_thread(walk).await?;
         forbidden.retain(|listener| held.contains(&listener.inode));
         forbidden.sort_by_key(|listener| listener.port);
-        if self.tenant.revision.get() == self.revision {
-            forbidden.into_iter().for_each(|it| self.tenant.report(it));
+        if self.container.revision.get() == self.revision {
+            forbidden
+                .into_iter()
+                .for_each(|listener| self.container.report(listener));
         }
         Ok(())
     }

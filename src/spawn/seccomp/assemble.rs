@@ -95,7 +95,8 @@ impl<'a> Assembler<'a> {
             return yes;
         }
         // A branch skips 255 at most, and reaching `no` may put one more in between.
-        let (yes, no) = (self.within(254, yes), self.within(255, no));
+        let yes = self.within(254, yes);
+        let no = self.within(255, no);
         Target::At(self.emit(
             BPF_JMP | test,
             self.distance(yes),
@@ -150,7 +151,8 @@ impl<'a> Assembler<'a> {
             }
             _ => {
                 let (low, high) = spans.split_at(spans.len() / 2);
-                let (above, below) = (self.search(high, wide), self.search(low, wide));
+                let above = self.search(high, wide);
+                let below = self.search(low, wide);
                 self.branch(BPF_JGE, high[0].0, above, below)
             }
         }
@@ -185,10 +187,8 @@ impl<'a> Assembler<'a> {
         let offset = ARGUMENTS + 8 * u32::from(condition.argument);
         let low = self.branch(test, condition.value as u32, yes, no);
         let low = self.load_masked(offset, condition.mask as u32, low);
-        let (mask, value) = (
-            (condition.mask >> 32) as u32,
-            (condition.value >> 32) as u32,
-        );
+        let mask = (condition.mask >> 32) as u32;
+        let value = (condition.value >> 32) as u32;
         if !wide || mask == 0 {
             return low;
         }

@@ -163,7 +163,8 @@ pub fn profile() -> Profile {
     rules.push(allow_if("personality", "SCMP_CMP_EQ", PERSONALITY_QUERY));
     let first_refused = REFUSED_FAMILIES[0];
     rules.push(allow_if("socket", "SCMP_CMP_LT", first_refused as u64));
-    let later_families = (first_refused..=LAST_FAMILY).filter(|it| !REFUSED_FAMILIES.contains(it));
+    let later_families =
+        (first_refused..=LAST_FAMILY).filter(|family| !REFUSED_FAMILIES.contains(family));
     rules.extend(later_families.map(|family| allow_if("socket", "SCMP_CMP_EQ", family as u64)));
     rules.push(allow_if(
         "clone",

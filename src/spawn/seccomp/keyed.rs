@@ -51,12 +51,11 @@ fn instruction(code: u32, k: u32) -> u64 {
 /// reaches the comparison, so the kernel still answers that from its table.
 pub fn with_key(filter: &Filter) -> Result<Filter> {
     let key = choose_key()?;
-    let (mut instructions, mut tails) = (filter.instructions.clone(), BTreeMap::new());
+    let mut instructions = filter.instructions.clone();
+    let mut tails = BTreeMap::new();
     for index in 0..filter.instructions.len() {
-        let (code, verdict) = (
-            instructions[index] as u16,
-            (instructions[index] >> 32) as u32,
-        );
+        let code = instructions[index] as u16;
+        let verdict = (instructions[index] >> 32) as u32;
         if u32::from(code) != BPF_RET | BPF_K || verdict == SECCOMP_RET_ALLOW {
             continue;
         }

@@ -182,7 +182,8 @@ fn abis(profile: &Profile) -> impl Iterator<Item = Abi> {
 fn applies(rule: &profile::Rule, capabilities: u64) -> bool {
     let held = |name: &String| capability::parse(name).is_ok_and(|bit| capabilities & bit == bit);
     let here = |selector: &Selector| selector.arches.iter().any(|arch| arch == MACHINE);
-    let (includes, excludes) = (&rule.includes, &rule.excludes);
+    let includes = &rule.includes;
+    let excludes = &rule.excludes;
     (includes.arches.is_empty() || here(includes))
         && includes.caps.iter().all(held)
         && kernel_is_at_least(&includes.min_kernel).unwrap_or(true)
@@ -326,7 +327,8 @@ fn ranges(abi: Abi, rules: &[Rule], default: u32) -> Ranges {
             if let Some((number, selector)) = abi.multiplexer(name)
                 && (alternatives[0].is_empty() || !permits(*action))
             {
-                let (operator, value) = (Operator::MaskedEqual, selector.into());
+                let operator = Operator::MaskedEqual;
+                let value = selector.into();
                 add(
                     number,
                     &[Condition {

@@ -35,8 +35,10 @@ pub fn packed(mut ranges: &[(u32, Verdict)]) -> Vec<(u32, Span<'_>)> {
 /// Also gives how many ranges the mask stands for. The last range has no end, so it is never one.
 fn masked(ranges: &[(u32, Verdict)]) -> Option<(usize, Span<'static>)> {
     let first = ranges.first()?.0;
-    let (set, clear) = (ranges[0].1.otherwise, ranges.get(1)?.1.otherwise);
-    let (mut mask, mut taken) = (0, 0);
+    let set = ranges[0].1.otherwise;
+    let clear = ranges.get(1)?.1.otherwise;
+    let mut mask = 0;
+    let mut taken = 0;
     for ((from, verdict), (end, _)) in ranges.iter().zip(&ranges[1..]) {
         let fits = verdict.cases.is_empty() && [set, clear].contains(&verdict.otherwise);
         if !fits || end - first > u32::BITS {

@@ -192,7 +192,8 @@ fn execute_init(
     plan.script.command = program.to_string_lossy().into();
     plan.step("execute the init", move |context| {
         let init = context.get(init).as_raw_fd();
-        let (arguments, environment) = (arguments.address(), environment.address());
+        let arguments = arguments.address();
+        let environment = environment.address();
         let flags = libc::AT_EMPTY_PATH as usize;
         let call = [init as usize, address(c""), arguments, environment, flags];
         // SAFETY: reads a string and two lists of strings.
@@ -213,7 +214,8 @@ fn hold(plan: &mut Plan, paths: Vec<CString>, pipe: Slot) {
             )
         });
         if errno != 0 {
-            let (step, errno) = (EXEC_STEP, errno as i32);
+            let step = EXEC_STEP;
+            let errno = errno as i32;
             context.tell(Report::Failed { step, errno })?;
             raw::exit(127);
         }

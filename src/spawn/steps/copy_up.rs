@@ -79,10 +79,8 @@ fn copy_link(from: &OwnedFd, to: &OwnedFd, name: &CStr) -> Result<()> {
 }
 
 fn copy_owner_and_mode(stat: &Stat, to: &OwnedFd, name: &CStr) -> Result<()> {
-    let (uid, gid) = (
-        Uid::from_raw_unchecked(stat.st_uid),
-        Gid::from_raw_unchecked(stat.st_gid),
-    );
+    let uid = Uid::from_raw_unchecked(stat.st_uid);
+    let gid = Gid::from_raw_unchecked(stat.st_gid);
     // An owner that the user namespace does not map cannot be given.
     let changed = chownat(to, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW);
     crate::spawn::raw::allowing(Errno::INVAL, changed)?;

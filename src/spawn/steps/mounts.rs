@@ -211,7 +211,8 @@ fn gather(
             (None, &in_scratch, false)
         }
     };
-    let (slot, name) = (mapped.unwrap_or_else(|| plan.slot()), text(path)?);
+    let slot = mapped.unwrap_or_else(|| plan.slot());
+    let name = text(path)?;
     let mut own = change(mount.attributes);
     let mut all = change(mount.recursive_attributes);
     if is_private(mount.propagation) {
@@ -246,7 +247,8 @@ fn gather(
 }
 
 fn bind_itself(plan: &mut Plan, mount: &Mount, root: Slot) -> Compiled {
-    let (path, all) = (text(&mount.target)?, change(mount.recursive_attributes));
+    let path = text(&mount.target)?;
+    let all = change(mount.recursive_attributes);
     plan.step(format!("keep {path:?} writable"), move |context| {
         let target = resolve::open_or_make(context.get(root), &path, Kind::Directory)?;
         let tree = raw::copy_tree(&target, c"", false)?;
@@ -276,7 +278,8 @@ fn attach_bind(
     let target = text(&mount.target)?;
     let propagation = mount.propagation.filter(|&given| given != PRIVATE);
     plan.step_on("mount on", &mount.target, move |context| {
-        let (root, tree) = (context.get(root), context.get(tree));
+        let root = context.get(root);
+        let tree = context.get(tree);
         let attached = match &shortcut {
             Some(path) => raw::attach(tree, CWD, path),
             None => resolve::open(root, &target).and_then(|target| raw::attach(tree, target, c"")),
@@ -297,12 +300,12 @@ fn attach_bind(
 }
 
 fn remount(plan: &mut Plan, mount: &Mount, options: Option<&[String]>, root: Slot) -> Compiled {
-    let (path, data) = (
-        text(&mount.target)?,
-        options.map(|all| text(all.join(","))).transpose()?,
-    );
-    let (own, all) = (change(mount.attributes), change(mount.recursive_attributes));
-    let (flags, propagation) = (flags(mount.attributes), mount.propagation);
+    let path = text(&mount.target)?;
+    let data = options.map(|all| text(all.join(","))).transpose()?;
+    let own = change(mount.attributes);
+    let all = change(mount.recursive_attributes);
+    let flags = flags(mount.attributes);
+    let propagation = mount.propagation;
     plan.step(format!("remount {:?}", mount.target), move |context| {
         let target = resolve::open(context.get(root), &path)?;
         match &data {
@@ -343,7 +346,8 @@ fn mount_new(
     let mut links = ResolveFlags::empty();
     links.set(ResolveFlags::NO_SYMLINKS, kind == "proc" || kind == "sysfs");
     let may_borrow_sysfs = user && kind == "sysfs";
-    let (all, propagation) = (change(mount.recursive_attributes), mount.propagation);
+    let all = change(mount.recursive_attributes);
+    let propagation = mount.propagation;
     let (copies_up, options): (Vec<_>, Vec<_>) = options
         .iter()
         .map(String::as_str)
@@ -361,10 +365,12 @@ fn mount_new(
     }
     let options: Vec<_> = options
         .iter()
-        .map(|it| in_childs_ids(it, blueprint))
+        .map(|option| in_childs_ids(option, blueprint))
         .collect();
-    let (path, data) = (text(&mount.target)?, text(options.join(","))?);
-    let (kind, device) = (text(kind)?, text(device)?);
+    let path = text(&mount.target)?;
+    let data = text(options.join(","))?;
+    let kind = text(kind)?;
+    let device = text(device)?;
     let shortcut = shortcut.filter(|_| !revisit);
     plan.step(what, move |context| {
         if let Some(target) = &shortcut {

@@ -155,7 +155,8 @@ fn join(plan: &mut Plan, blueprint: &Blueprint, passed: &Passed) -> Compiled {
     let mut opened = passed.joins.clone();
     for (&kind, membership) in &blueprint.namespaces {
         if let (Membership::Join(path), None) = (membership, passed.joins.get(&kind)) {
-            let (slot, name) = (plan.slot(), text(path)?);
+            let slot = plan.slot();
+            let name = text(path)?;
             plan.step(format!("open the namespace {path:?}"), move |context| {
                 let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
                 context.put(slot, open(&name, flags, Mode::empty())?)
@@ -212,7 +213,8 @@ fn bring_up_loopback() -> Result<()> {
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
     request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
     request.ifr_ifru.ifru_flags = (libc::IFF_UP | libc::IFF_LOOPBACK | libc::IFF_RUNNING) as _;
-    let (fd, set) = (socket.as_raw_fd() as usize, libc::SIOCSIFFLAGS as usize);
+    let fd = socket.as_raw_fd() as usize;
+    let set = libc::SIOCSIFFLAGS as usize;
     // SAFETY: reads the request.
     unsafe { raw::call(libc::SYS_ioctl, [fd, set, raw::address(&request)]) }.map(drop)
 }
@@ -232,9 +234,11 @@ fn set_names(plan: &mut Plan, blueprint: &Blueprint) {
 /// paths. It needs mapped ones to make files and to set sysctls.
 pub fn settle(plan: &mut Plan, blueprint: &Blueprint, namespaces: &Namespaces) {
     if namespaces.is_own(Namespace::User) {
-        let (uid, gid) = (blueprint.process.uid, blueprint.process.gid);
+        let uid = blueprint.process.uid;
+        let gid = blueprint.process.gid;
         let take = |uid, gid| {
-            let (uid, gid) = (Uid::from_raw_unchecked(uid), Gid::from_raw_unchecked(gid));
+            let uid = Uid::from_raw_unchecked(uid);
+            let gid = Gid::from_raw_unchecked(gid);
             set_thread_res_gid(gid, gid, gid)?;
             set_thread_res_uid(uid, uid, uid)
         };

@@ -91,7 +91,8 @@ fn make_node(
     [root, dev]: [Slot; 2],
 ) -> Compiled {
     let (directory, name) = split(&node.path)?;
-    let (mode, number) = (node.mode, makedev(node.major, node.minor));
+    let mode = node.mode;
+    let number = makedev(node.major, node.minor);
 
     plan.step(what, move |context| {
         let open = || resolve::open_or_make(context.get(root), &directory, Kind::Directory);
@@ -103,7 +104,8 @@ fn make_node(
         };
         match (made, owner) {
             (Ok(()), Some((uid, gid))) => {
-                let (uid, gid) = (Uid::from_raw_unchecked(uid), Gid::from_raw_unchecked(gid));
+                let uid = Uid::from_raw_unchecked(uid);
+                let gid = Gid::from_raw_unchecked(gid);
                 let flags = AtFlags::SYMLINK_NOFOLLOW;
                 chownat(directory, &name, Some(uid), Some(gid), flags)
             }

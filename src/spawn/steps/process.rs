@@ -130,7 +130,8 @@ fn describe(limit: Rlimit) -> String {
 /// Returns the earlier soft and hard limit.
 fn prlimit(resource: u32, new: Option<&[u64; 2]>) -> Result<[u64; 2]> {
     let mut old = [0; 2];
-    let (new, into) = (new.map_or(0, address), &raw mut old as usize);
+    let new = new.map_or(0, address);
+    let into = &raw mut old as usize;
     // SAFETY: reads and writes a pair of limits each.
     unsafe { raw::call(libc::SYS_prlimit64, [0, resource as usize, new, into]) }?;
     Ok(old)
@@ -294,7 +295,8 @@ pub fn drop_bounding(kept: u64) -> Result<()> {
 }
 
 fn change_ids(plan: &mut Plan, process: &Process, user_namespace: bool) {
-    let (uid, gid) = (process.uid, process.gid);
+    let uid = process.uid;
+    let gid = process.gid;
     let groups = process.groups.iter().copied();
     let groups: Vec<_> = groups.map(Gid::from_raw_unchecked).collect();
     plan.step(format!("become user {uid}:{gid}"), move |_| {
@@ -307,7 +309,8 @@ fn change_ids(plan: &mut Plan, process: &Process, user_namespace: bool) {
             Err(Errno::PERM) if user_namespace => {}
             set => set?,
         }
-        let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+        let uid = Uid::from_raw(uid);
+        let gid = Gid::from_raw(gid);
         if !uid.is_root() {
             rustix::thread::set_keep_capabilities(true)?;
         }
@@ -360,7 +363,8 @@ pub fn tie_to_parent(plan: &mut Plan, options: &Options) {
 
 pub fn filter(plan: &mut Plan, process: &Process, passed: &Passed) {
     if let Some(filter) = &process.seccomp {
-        let (filter, socket) = (Arc::clone(filter), passed.listener_socket);
+        let filter = Arc::clone(filter);
+        let socket = passed.listener_socket;
         let may_inherit = plan.start.inheritance.filter.is_some();
         plan.step("load the seccomp filter", move |context| {
             match may_inherit && context.has_inherited {

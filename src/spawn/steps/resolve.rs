@@ -100,7 +100,8 @@ fn make(root: BorrowedFd, path: &[u8], kind: Kind, links: usize) -> Result<()> {
     let mut parent = open(root, buffer.hold(&[&path[..last]])?).ok();
     let mut end = if parent.is_some() { last } else { 0 };
     for name in path[end..].split(|&byte| byte == b'/') {
-        let (start, stop) = (end, end + name.len());
+        let start = end;
+        let stop = end + name.len();
         end = stop + 1;
         if name.is_empty() {
             continue;

@@ -74,10 +74,8 @@ impl<'a> Parts<'a> {
         passed: &Passed,
         user: bool,
     ) -> Compiled<Self> {
-        let (mut parts, base) = (
-            Self::default(),
-            options.base.is_none().then_some(&blueprint.base),
-        );
+        let mut parts = Self::default();
+        let base = options.base.is_none().then_some(&blueprint.base);
         if options.expose.is_some()
             || base.is_some_and(|base| matches!(base.root, Root::Overlay(_)))
         {
@@ -123,7 +121,8 @@ impl<'a> Parts<'a> {
             None => open_root(plan, template::ROOT),
         };
         for (path, content) in &blueprint.files {
-            let (path, content) = (path.clone(), content.as_bytes().into());
+            let path = path.clone();
+            let content = content.as_bytes().into();
             add_entry(plan, root, &Entry::File { path, content })?;
         }
         let read_only_later = self.mounts.attach(plan, blueprint, root, user, shortcuts)?;
@@ -285,7 +284,8 @@ fn make_working_directory(plan: &mut Plan, blueprint: &Blueprint, root: Slot) ->
     if starts_in_root(blueprint) {
         return Ok(());
     }
-    let (cwd, process) = (text(&blueprint.process.cwd)?, &blueprint.process);
+    let cwd = text(&blueprint.process.cwd)?;
+    let process = &blueprint.process;
     let (uid, gid) = blueprint.ids_while_mounting(process.uid, process.gid);
     let owner = blueprint
         .owns_cwd

@@ -64,7 +64,8 @@ impl<'a> RootSource<'a> {
         options: &Options,
         passed: &Passed,
     ) -> Compiled<Self> {
-        let (source, scratch) = (passed.layers.unwrap_or_else(|| plan.slot()), plan.slot());
+        let source = passed.layers.unwrap_or_else(|| plan.slot());
+        let scratch = plan.slot();
         let on_template = passed.template.is_some();
         match root {
             Root::Empty => {}
@@ -120,8 +121,10 @@ impl<'a> RootSource<'a> {
         };
         // The child has opened at most one descriptor for each slot.
         self.first = plan.start.table.end() + plan.script.slots.len() as RawFd + 1;
-        let (store, scratch, first, on_template) =
-            (self.source, self.scratch, self.first, self.on_template);
+        let store = self.source;
+        let scratch = self.scratch;
+        let first = self.first;
+        let on_template = self.on_template;
         let layers = overlay
             .layers
             .iter()
@@ -130,7 +133,8 @@ impl<'a> RootSource<'a> {
         plan.step(
             format!("use {:?} for the root", overlay.store),
             move |context| {
-                let (store, scratch) = (context.get(store), context.get(scratch));
+                let store = context.get(store);
+                let scratch = context.get(scratch);
                 if on_template {
                     raw::attach(store, CWD, template::LAYERS)?;
                     raw::attach(scratch, CWD, template::SCRATCH)?;
@@ -186,7 +190,8 @@ impl<'a> RootSource<'a> {
         place: &'static CStr,
         user: bool,
     ) -> Compiled {
-        let (first, on_template) = (self.first, self.on_template);
+        let first = self.first;
+        let on_template = self.on_template;
         let top = overlay.has_top.then(|| format!("{first}/{TOP}"));
         let layers = (first + 1..)
             .take(overlay.layers.len())
@@ -198,7 +203,9 @@ impl<'a> RootSource<'a> {
         };
         let [memory, upper, work] =
             ["", UPPER, WORK].map(|name| text(format!("{writable}/{name}")));
-        let (memory, upper, work) = (overlay.in_memory.then_some(memory?), upper?, work?);
+        let memory = overlay.in_memory.then_some(memory?);
+        let upper = upper?;
+        let work = work?;
         // Without `redirect_dir` a directory of a layer cannot be renamed. It needs trusted attributes.
         let attributes = if user { "userxattr" } else { "redirect_dir=on" };
         // With an index, a kept layer would be refused over any other top layer than its first.

@@ -46,7 +46,8 @@ pub fn add(plan: &mut Plan, process: &Process) {
         });
     }
     if let Some(policy) = &process.memory_policy {
-        let (mode, nodes) = (policy.mode as usize, mask(&policy.nodes));
+        let mode = policy.mode as usize;
+        let nodes = mask(&policy.nodes);
         plan.step("set the memory policy", move |_| {
             let arguments = [mode, address(&*nodes), nodes.len() * 64 + 1];
             // SAFETY: reads one bit fewer than it is told, which is the mask.

@@ -35,7 +35,8 @@ impl Sysctls {
             return Ok(());
         };
         for (name, value) in &blueprint.sysctls {
-            let (path, value) = (text(path_of(name))?, value.clone());
+            let path = text(path_of(name))?;
+            let value = value.clone();
             plan.step(format!("set the sysctl {name:?}"), move |context| {
                 raw::write_file(context.get(directory), &path, value.as_bytes())
             });
@@ -68,7 +69,7 @@ pub fn open_network(plan: &mut Plan, blueprint: &Blueprint, in_user_namespace: b
             // A mount of the spec may cover it, and inside another container it may be read-only.
             if let Ok(file) =
                 resolve::open_with(context.get(root), path, flags, ResolveFlags::NO_SYMLINKS)
-                && fstatfs(&file).is_ok_and(|it| it.f_type == PROC_SUPER_MAGIC)
+                && fstatfs(&file).is_ok_and(|filesystem| filesystem.f_type == PROC_SUPER_MAGIC)
             {
                 let _ = write(file, value.as_bytes());
             }

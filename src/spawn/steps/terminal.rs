@@ -73,7 +73,8 @@ pub(super) fn open(
 /// Gives how much of `name` went with it.
 pub fn send_descriptor(socket: BorrowedFd, name: &[u8], fd: BorrowedFd) -> Result<usize> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (mut control, fds) = (SendAncillaryBuffer::new(&mut space), [fd]);
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    let fds = [fd];
     if !control.push(SendAncillaryMessage::ScmRights(&fds)) {
         return Err(Errno::NOBUFS);
     }
@@ -85,7 +86,8 @@ pub fn send_descriptor(socket: BorrowedFd, name: &[u8], fd: BorrowedFd) -> Resul
 pub fn receive_descriptor(socket: impl AsFd) -> io::Result<OwnedFd> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     // On a stream socket, a read ends with the first bytes that came with a descriptor.
-    let (mut control, mut name) = (RecvAncillaryBuffer::new(&mut space), [0; 64]);
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let mut name = [0; 64];
     let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
     recvmsg(
         socket,

@@ -33,7 +33,7 @@ impl Spec {
         let is_inline = |into: &CollectInto| *into == CollectInto::Status(Form::Inline);
         let reason = "only the answer of POST /v1/run holds files; write \"blob\", or give `to`";
         require(
-            !self.collect.iter().any(|it| is_inline(&it.into)),
+            !self.collect.iter().any(|collect| is_inline(&collect.into)),
             "collect.as",
             reason,
         )?;
@@ -70,7 +70,11 @@ impl Spec {
             self.bundle.is_some(),
         ];
         let reason = "give only one of rootfs, image and bundle";
-        require(given.iter().filter(|it| **it).count() <= 1, "", reason)?;
+        require(
+            given.iter().filter(|is_given| **is_given).count() <= 1,
+            "",
+            reason,
+        )?;
         require(
             self.layer.is_none() || self.image.is_some(),
             "layer",
@@ -78,7 +82,7 @@ impl Spec {
         )?;
         each("rootfs", &self.rootfs, |path| absolute("rootfs", path))?;
         each("bundle", &self.bundle, |path| absolute("bundle", path))?;
-        each("image", &self.image, |it| name("image", it, 1024))
+        each("image", &self.image, |image| name("image", image, 1024))
     }
 
     fn check_process(&self) -> Checked {
@@ -119,7 +123,9 @@ impl Spec {
         each("tmpfs", &self.tmpfs, |tmpfs| {
             target("tmpfs.target", &tmpfs.target)?;
             let field = "tmpfs.options";
-            each(field, &tmpfs.options, |it| name(field, it, MAX_NAME_BYTES))
+            each(field, &tmpfs.options, |option| {
+                name(field, option, MAX_NAME_BYTES)
+            })
         })?;
         each("devices", &self.devices, |device| {
             absolute("devices.source", &device.source)?;
@@ -346,17 +352,23 @@ fn check_userns(userns: &Userns) -> Checked {
         ("userns.gid_map", &userns.gid_map),
     ] {
         count(field, map.len(), MAX_ID_RANGES)?;
-        let fits =
-            |it: &IdMap| it.size > 0 && it.container.max(it.host).checked_add(it.size).is_some();
+        let fits = |range: &IdMap| {
+            range.size > 0
+                && range
+                    .container
+                    .max(range.host)
+                    .checked_add(range.size)
+                    .is_some()
+        };
         require(
             map.iter().all(fits),
             field,
             "a range is empty or ends past 4294967294",
         )?;
-        for side in [|it: &IdMap| it.container, |it: &IdMap| it.host] {
+        for side in [|range: &IdMap| range.container, |range: &IdMap| range.host] {
             let mut ranges: Vec<_> = map
                 .iter()
-                .map(|it| (side(it), side(it) + it.size))
+                .map(|range| (side(range), side(range) + range.size))
                 .collect();
             ranges.sort_unstable();
             let apart = ranges.windows(2).all(|pair| pair[0].1 <= pair[1].0);

@@ -17,7 +17,8 @@ fn word(field: &str, word: &str) -> Checked {
 }
 
 pub fn check_endpoints(endpoints: &Option<Vec<Endpoint>>) -> Checked {
-    let (endpoints, mut seen) = (endpoints.as_deref().unwrap_or_default(), BTreeSet::new());
+    let endpoints = endpoints.as_deref().unwrap_or_default();
+    let mut seen = BTreeSet::new();
     count("endpoints", endpoints.len(), MAX_ENDPOINTS)?;
     endpoints.iter().try_for_each(
         |Endpoint {
@@ -38,8 +39,8 @@ pub fn check_endpoints(endpoints: &Option<Vec<Endpoint>>) -> Checked {
                 "endpoints",
                 reason,
             )?;
-            each("endpoints.aliases", aliases, |it| {
-                word("endpoints.aliases", it)
+            each("endpoints.aliases", aliases, |alias| {
+                word("endpoints.aliases", alias)
             })?;
             each("endpoints.links", links, |(alias, other)| {
                 word("endpoints.links", alias).and(word("endpoints.links", other))
@@ -56,13 +57,15 @@ impl Spec {
             "bundle",
             "it has its own files in /etc: leave out extra_hosts and dns",
         )?;
-        each("extra_hosts", &self.extra_hosts, |it| {
-            name("extra_hosts", &it.name, MAX_NAME_BYTES)
+        each("extra_hosts", &self.extra_hosts, |entry| {
+            name("extra_hosts", &entry.name, MAX_NAME_BYTES)
         })?;
         each("dns.servers", &self.dns.servers, |_| Ok(()))?;
-        each("dns.search", &self.dns.search, |it| word("dns.search", it))?;
-        each("dns.options", &self.dns.options, |it| {
-            word("dns.options", it)
+        each("dns.search", &self.dns.search, |domain| {
+            word("dns.search", domain)
+        })?;
+        each("dns.options", &self.dns.options, |option| {
+            word("dns.options", option)
         })
     }
 }

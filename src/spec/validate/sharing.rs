@@ -57,14 +57,14 @@ impl Spec {
             )?;
             text("sysctls", value, MAX_VALUE_BYTES)
         })?;
-        let is_apart = |it: &Mount| it.from == MountFrom::Host || it.propagation.is_none();
+        let is_apart = |mount: &Mount| mount.from == MountFrom::Host || mount.propagation.is_none();
         require(
             self.mounts.iter().all(is_apart),
             "mounts.propagation",
             "only a path of the host has it",
         )?;
-        each("groups", &self.groups, |it| {
-            name("groups", it, MAX_NAME_BYTES)
+        each("groups", &self.groups, |group| {
+            name("groups", group, MAX_NAME_BYTES)
         })?;
         each("device_rules", &self.device_rules, |_| Ok(()))?;
         within("oom_score_adj", self.oom_score_adj, -1000..=1000)

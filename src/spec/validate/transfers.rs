@@ -12,8 +12,8 @@ impl Spec {
     pub(super) fn check_transfers(&self) -> Checked {
         self.check_placed_files()?;
         each("fetch", &self.fetch, check_fetch)?;
-        let mut targets =
-            (self.mounts.iter().map(|it| &it.target)).chain(self.tmpfs.iter().map(|it| &it.target));
+        let mut targets = (self.mounts.iter().map(|mount| &mount.target))
+            .chain(self.tmpfs.iter().map(|tmpfs| &tmpfs.target));
         let hidden = targets.any(|target| target == Path::new(SANDBOX));
 
         let reason =
@@ -43,9 +43,11 @@ impl Spec {
     }
 
     fn check_placed_files(&self) -> Checked {
-        let (field, mut paths) = ("files.path", BTreeSet::new());
+        let field = "files.path";
+        let mut paths = BTreeSet::new();
         each("files", &self.files, |file| {
-            let (given, whole) = (&file.path, Path::new(SANDBOX).join(&file.path));
+            let given = &file.path;
+            let whole = Path::new(SANDBOX).join(&file.path);
             in_container(field, given)?;
             let last = given
                 .as_os_str()

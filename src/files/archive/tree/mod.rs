@@ -275,7 +275,8 @@ impl<'a> Tree<'a> {
     pub fn finish(self) -> Result<()> {
         // Later entries may have put something else where a directory was.
         let open = |path: &Path| {
-            let (path, how) = (Path::new(".").join(path), ResolveFlags::NO_SYMLINKS);
+            let path = Path::new(".").join(path);
+            let how = ResolveFlags::NO_SYMLINKS;
             fs::openat2(&self.root.fd, path, DIRECTORY, Mode::empty(), how)
         };
         for path in &self.deleted {
@@ -337,8 +338,8 @@ impl<'a> Tree<'a> {
         let found =
             (self.path.is_none()).then(|| fs::statat(&parent.fd, name, AtFlags::SYMLINK_NOFOLLOW));
         match found
-            .and_then(|it| it.ok())
-            .map(|it| FileType::from_raw_mode(it.st_mode))
+            .and_then(|found| found.ok())
+            .map(|file| FileType::from_raw_mode(file.st_mode))
         {
             None | Some(FileType::Directory) => Ok(false),
             Some(_) => {

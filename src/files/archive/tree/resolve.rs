@@ -40,7 +40,8 @@ impl Tree<'_> {
     /// Opens a directory, and makes those on the way that are missing or only in lower layers.
     pub(super) fn resolve(&mut self, path: &Path) -> Result<Rc<Directory>> {
         let mut ahead: Vec<OsString> = path.iter().rev().map(OsString::from).collect();
-        let (mut here, mut above) = (self.root.clone(), Vec::new());
+        let mut here = self.root.clone();
+        let mut above = Vec::new();
         let mut links = 0;
         while let Some(name) = ahead.pop() {
             match name.as_bytes() {
