@@ -110,6 +110,17 @@ impl Engine {
                 resources.keep_from_recycling();
                 Answer::Path(self.launcher.writable_layer(&resources))
             }
+            Command::AwaitOutput { id, seen } => {
+                return Ok(await_output(self.find(&id)?, seen).boxed_local());
+            }
+            Command::AwaitExec { name } => {
+                let ended = self.execs.until_ended(&name);
+                return Ok(ended.map(|()| Ok(Answer::Done)).boxed_local());
+            }
+            Command::KillExec { name } => {
+                self.execs.kill(&name);
+                Answer::Done
+            }
             Command::Retire => self.retire(),
             Command::Shutdown { grace } => {
                 self.shutting_down.set(true);
@@ -237,6 +248,17 @@ impl Engine {
             Ok(engine.show(&container))
         };
         Ok(changed.boxed_local())
+    }
+}
+
+async fn await_output(container: Rc<Container>, seen: Option<u64>) -> Reply {
+    container.until(|it| it.step() >= Step::Run).await;
+    let Some(capture) = container.resources().capture() else {
+        return Ok(Answer::Done);
+    };
+    tokio::select! {
+        count = capture.until_grown(seen) => Ok(Answer::Count(count)),
+        () = container.until(Container::is_settled) => Ok(Answer::Done),
     }
 }
 

@@ -108,6 +108,12 @@ struct BriefStatus {
     paused: bool,
     #[serde(skip, default = "empty_spec")]
     spec: Arc<Spec>,
+    #[serde(skip)]
+    name: Option<Id>,
+    #[serde(skip)]
+    restarts: Option<u32>,
+    #[serde(skip)]
+    health: Option<Box<spec::Health>>,
     output_complete: bool,
     times: BTreeMap<spec::State, spec::Timestamp>,
 }

@@ -28,7 +28,17 @@ pub enum Greeting {
     /// [`Request`]s follow. It replaces the earlier connection of this kind.
     Control,
     /// The rest of the connection belongs to this command.
-    Exec { id: Id, spec: ExecSpec },
+    Exec {
+        id: Id,
+        spec: Box<ExecSpec>,
+        /// With a name the command outlasts the connection, and its ending is kept. An engine of
+        /// protocol 1 ignores it.
+        #[serde(default)]
+        name: Option<Id>,
+        /// The command is killed all the same if the connection ends before its input has.
+        #[serde(default)]
+        needs_all_input: bool,
+    },
     /// [Runs](super::run) follow, one at a time.
     Run,
 }
@@ -113,6 +123,20 @@ pub enum Command {
     Layer {
         id: Id,
     },
+    /// Answered with [`Answer::Count`] once its logs have grown more often than `seen`, or with
+    /// [`Answer::Done`] once it has finished.
+    AwaitOutput {
+        id: Id,
+        seen: Option<u64>,
+    },
+    /// Answered once no exec of this name runs. [`read_ending`](super::exec::read_ending) says more.
+    AwaitExec {
+        name: Id,
+    },
+    /// Kills the exec of this name with all that it has started, if it runs.
+    KillExec {
+        name: Id,
+    },
     /// Take no more launches, and exit after the last container.
     Retire,
     /// Retire and stop every container, with its own grace unless one is given. The engine exits
@@ -166,6 +190,7 @@ pub enum Answer {
     Stats(Stats),
     Image(Box<Listing>),
     Path(Option<std::path::PathBuf>),
+    Count(u64),
 }
 
 /// A refused command changed nothing, except with [`Reason::Disconnected`].

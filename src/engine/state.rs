@@ -53,6 +53,7 @@ pub struct Shared {
     pub(super) starting: Semaphore,
     pub(super) containers: RefCell<HashMap<Id, Rc<Container>>>,
     pub(super) capacity: usize,
+    pub(super) execs: super::exec::Table,
     pub(super) run_folders: Folders,
     /// How many runs are under way, or wait for their answer to be read.
     pub(super) runs: Cell<usize>,
@@ -135,7 +136,8 @@ impl Engine {
         let launcher = Launcher::new(places, (network, image, files), !no_recycle, descriptors);
         let engine = Self(Rc::new(Shared {
             run_folders: Folders::new(&home.path()),
-            runs: Cell::new(0),
+            execs: super::exec::Table::new(descriptors),
+ runs: Cell::new(0),
             home,
             journal,
             capacity: launcher.capacity().min(MAX_CONTAINERS),

@@ -28,9 +28,10 @@ const TRASH: &str = "trash";
 /// Its name carries the version of the layout, so that it can be made on a full disk.
 const MARKER: &str = "sortie-directory-v1";
 /// All the folders in which sortie deletes what it does not know.
-const FOLDERS: [&str; 13] = [
+const FOLDERS: [&str; 14] = [
     CONTAINERS, ENGINES, TRASH, "blobs", "cache", "etc", "events", "images", "leases", "networks",
-    "docker", "layers", "volumes",
+    "docker", "layers",
+    "service", "volumes",
 ];
 
 #[derive(Clone, Debug)]

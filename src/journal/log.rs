@@ -1,4 +1,4 @@
-//! An engine's journal: checksummed lines, appended before their effects and synced in groups.
+//! The journal of an engine or of the service: checksummed lines, appended before their effects and synced in groups.
 //!
 //! Compaction renames the file and starts a new one with what is still live. The old one is read
 //! first in a recovery, and goes only when all that it describes has reached the disk.
@@ -19,7 +19,7 @@ use std::{
 use rustix::{fs::FallocateFlags, io::Errno};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{EngineDirectory, line};
+use super::{Directory, line};
 use crate::{ring::Fd, spec::Timestamp};
 
 /// Version 2 leaves out fields that a reader of version 1 needs.
@@ -116,13 +116,17 @@ impl<T: DeserializeOwned> Replay<T> {
 }
 
 impl Journal {
-    /// Opens the engine's journal, and returns what an earlier holder left in it.
-    pub fn open<T: DeserializeOwned>(home: &EngineDirectory) -> io::Result<(Self, Replay<T>)> {
-        let folder = home.path();
+    /// Opens the journal in `folder`, which is in `directory`, and returns what an earlier holder
+    /// left in it.
+    pub fn open<T: DeserializeOwned>(
+        directory: &Directory,
+        folder: PathBuf,
+    ) -> io::Result<(Self, Replay<T>)> {
+        let holder = folder.file_name().unwrap_or_default().display().to_string();
         let copies = RefCell::new(Ok(()));
         let (replay, length) = Replay::read_files(&folder, |name, bytes| {
-            let damaged = home.directory().path().join(DAMAGED);
-            let copy = damaged.join(format!("{}-{}-{name}", home.name(), Timestamp::now()));
+            let damaged = directory.path().join(DAMAGED);
+            let copy = damaged.join(format!("{holder}-{}-{name}", Timestamp::now()));
             let kept = keep_copy(&copy, bytes).map_err(|error| copies.replace(Err(error)));
             kept.ok().map(|()| copy)
         })?;

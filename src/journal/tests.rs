@@ -18,7 +18,7 @@ fn setting() -> (tempfile::TempDir, EngineDirectory) {
 }
 
 fn reopen(home: &EngineDirectory) -> (Journal, Replay<u32>) {
-    Journal::open(home).unwrap()
+    Journal::open(home.directory(), home.path()).unwrap()
 }
 
 #[test]

@@ -11,7 +11,7 @@ use super::{
     log::Log,
     meter::Meter,
     relay::{self, Outlet, Relay},
-    transcript::Times,
+    times::Times,
 };
 use crate::spec::{Failure, LogRotate, Stage};
 
@@ -218,6 +218,11 @@ impl Capture {
     /// Returns once the container has written more than its limit.
     pub async fn watch(&self) {
         self.meter.until_exceeded().await
+    }
+
+    /// Waits until the logs have grown more often than `seen` says, and gives how often they have.
+    pub async fn until_grown(&self, seen: Option<u64>) -> u64 {
+        self.meter.until_grown(seen).await
     }
 
     pub fn set_limit(&self, limit: Option<u64>) {

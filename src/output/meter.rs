@@ -9,7 +9,7 @@ use std::{
 use rustix::event::{PollFd, PollFlags, Timespec};
 use tokio::sync::{Mutex, Notify};
 
-use super::{log::Log, transcript::Times};
+use super::{log::Log, times::Times};
 use crate::{
     ring::Fd,
     spec::{Failure, Stage},
@@ -37,6 +37,9 @@ pub struct Meter {
     /// The count at the moment when the writers were declared dead.
     ended_at: Cell<Option<u64>>,
     changed: Notify,
+    /// How often a log has grown.
+    growths: Cell<u64>,
+    grown: Notify,
     /// Held during a splice, so that two streams cannot both spend the last of the limit.
     pub turn: Mutex<()>,
     pub times: OnceCell<Box<Mutex<Times>>>,
@@ -48,6 +51,15 @@ impl Meter {
         if let Some(times) = self.times.get() {
             times.lock().await.note(log).await;
         }
+        self.growths.set(self.growths.get() + 1);
+        self.grown.notify_waiters();
+    }
+
+    pub async fn until_grown(&self, seen: Option<u64>) -> u64 {
+        while seen == Some(self.growths.get()) {
+            self.grown.notified().await;
+        }
+        self.growths.get()
     }
 
     pub fn bytes(&self) -> u64 {

@@ -6,12 +6,14 @@ mod feed;
 mod fifo;
 mod log;
 mod meter;
+mod read;
 mod relay;
 mod segments;
 mod spool;
-mod tail;
+
 #[cfg(test)]
 mod tests;
+mod times;
 mod transcript;
 
 use std::{
@@ -24,7 +26,7 @@ pub use fifo::Place as FifoPlace;
 pub use meter::Report;
 pub use relay::Outlet;
 pub use spool::Spool;
-pub use tail::Tail;
+pub use read::Access;
 pub use transcript::{Chunk, Transcript};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -3,10 +3,7 @@ use std::{
     io::{Read, Seek, Write},
     os::fd::OwnedFd,
     path::Path,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    
     time::Duration,
 };
 
@@ -51,16 +48,16 @@ async fn until(condition: impl Fn() -> bool) {
     }
 }
 
-async fn read_all(mut tail: Tail) -> (u64, Vec<u8>) {
-    let mut bytes = Vec::new();
-    while let Some(chunk) = tail.next().await {
-        bytes.extend(chunk.unwrap());
-    }
-    (tail.start(), bytes)
+/// The offset of the first byte that is kept from `offset` on, and all the bytes from there.
+fn stdout_from(dir: &Path, offset: u64) -> (u64, Vec<u8>) {
+    let chunks = read_all(dir, &mut Transcript::of_stream(Stream::Stdout, offset, true));
+    let start = chunks.first().map_or(offset, |chunk| chunk.offset);
+    (start, chunks.into_iter().flat_map(|it| it.bytes).collect())
 }
 
-async fn stdout_from(dir: &Path, offset: u64) -> (u64, Vec<u8>) {
-    read_all(Tail::open(dir, Stream::Stdout, offset, None).unwrap()).await
+fn read_all(dir: &Path, transcript: &mut Transcript) -> Vec<Chunk> {
+    let reads = std::iter::repeat_with(|| transcript.read(dir, true, Access::Blocking).unwrap());
+    reads.take_while(|read| !read.is_empty()).flatten().collect()
 }
 
 fn names(dir: &Path) -> Vec<String> {
@@ -185,9 +182,9 @@ fn offsets_stay_valid_across_rotation() {
             for offset in [0, 8000, 8999, 9000, 10_000, 10_499, 10_500] {
                 let start = offset.max(oldest);
                 let expected = (start, bytes[start as usize..].to_vec());
-                assert_eq!(stdout_from(dir, offset).await, expected);
+                assert_eq!(stdout_from(dir, offset), expected);
             }
-            assert_eq!(stdout_from(dir, u64::MAX).await.1, b"");
+            assert_eq!(stdout_from(dir, u64::MAX).1, b"");
             assert_eq!(Capture::reopen(dir, dir, None, None).bytes(), 10_500);
         });
     }
@@ -196,18 +193,55 @@ fn offsets_stay_valid_across_rotation() {
 #[test]
 fn a_follower_gets_every_byte_through_many_rotations() {
     run(async |dir| {
-        let live = Arc::new(AtomicBool::new(true));
-        let flag = live.clone();
-        let follow = Box::new(move || flag.load(Ordering::SeqCst));
-        let tail = Tail::open(dir, Stream::Stdout, 0, Some(follow)).unwrap();
-        let follower = tokio::task::spawn_local(read_all(tail));
         let (capture, [out, _]) = create(dir, None, rotation(7001, 1000)).unwrap();
         let bytes = noise(1 << 20);
-        write(out, &bytes).await.unwrap();
-        capture.finish().await;
-        live.store(false, Ordering::SeqCst);
-        assert!(follower.await.unwrap() == (0, bytes));
+        let _writing = write(out, &bytes);
+        let mut transcript = Transcript::of_stream(Stream::Stdout, 0, true);
+        let mut read = Vec::new();
+        let mut seen = None;
+        while read.len() < bytes.len() {
+            seen = Some(capture.until_grown(seen).await);
+            read.extend(read_all(dir, &mut transcript).into_iter().flat_map(|it| it.bytes));
+        }
+        assert!(read == bytes);
     });
+}
+
+#[test]
+fn the_last_lines_of_both_streams_come_in_the_order_of_their_writes() {
+    for seed in 0..20 {
+        run(async |dir| {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let rotate = rotation(100, 1000).filter(|_| random.bool());
+            let (capture, ends) = create(dir, None, rotate).unwrap();
+            capture.note_times(dir, rotate, false);
+            let mut lines = Vec::new();
+            let mut seen = 0;
+            for _ in 0..random.usize(..30) {
+                let stream = usize::from(random.u8(..4) == 0);
+                let first = lines.len();
+                lines.extend((first..=first + random.usize(..3)).map(|n| format!("{n}\n")));
+                rustix::io::write(&ends[stream], lines[first..].concat().as_bytes()).unwrap();
+                while capture.bytes() < lines.concat().len() as u64 {
+                    seen = capture.until_grown(Some(seen)).await;
+                }
+            }
+            capture.finish().await;
+            let spec = crate::spec::Spec {
+                log_times: true,
+                log_rotate: rotate,
+                ..Default::default()
+            };
+            for count in 0..lines.len() + 2 {
+                let mut transcript = Transcript::new(&spec, [true; 2], None);
+                let missing = transcript.skip_to_last(dir, count as u64).unwrap();
+                assert_eq!(missing, count.checked_sub(lines.len()).map(|n| n as u64));
+                let read = read_all(dir, &mut transcript).into_iter().flat_map(|it| it.bytes);
+                let expected = lines[lines.len().saturating_sub(count)..].concat();
+                assert_eq!(String::from_utf8(read.collect()).unwrap(), expected, "seed {seed}");
+            }
+        });
+    }
 }
 
 #[test]

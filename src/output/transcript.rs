@@ -1,195 +1,269 @@
-//! The order and the times of a container's output, for a spec with `log_times`.
-//!
-//! `times` is a log beside `stdout` and `stderr`, made at the first byte. It has an entry of two
-//! little-endian numbers for each piece that the engine has moved: the nanoseconds since 1970, and
-//! twice the offset at which the piece ends, plus one for stderr. A lost entry costs only precision.
+//! Reads a container's logs: one stream, or both in the order in which they were written.
 
-use std::{
-    io,
-    path::{Path, PathBuf},
-    time::{Duration, SystemTime},
-};
+use std::{io, path::Path};
 
 use bytes::Bytes;
 
-use super::{Stream, Tail, cached, log::Log, segments};
-use crate::spec::{LogRotate, Size, Timestamp};
+use super::{
+    Stream,
+    read::{Access, Backwards, Excerpt, Source},
+    times::{Entry, TIMES},
+};
+use crate::spec::{Spec, Timestamp};
 
-const TIMES: &str = "times";
-const ENTRY_BYTES: usize = 16;
+/// One read gives about this much.
+const READ_BYTES: u64 = 256 << 10;
+const ENTRY_BYTES: u64 = Entry::BYTES as u64;
 
-/// The writing end.
-pub struct Times(Log);
-
-impl Times {
-    /// Goes on with the file if there `was_one`.
-    pub fn open(dir: &Path, rotate: Option<LogRotate>, was_one: bool) -> io::Result<Self> {
-        let rotate = rotate.map(|it| LogRotate {
-            size: Size(it.size.0.next_multiple_of(ENTRY_BYTES as u64)),
-            ..it
-        });
-        let open = if was_one {
-            Log::reopen
-        } else {
-            |path, rotate| Ok(Log::new(path, rotate))
-        };
-        open(dir.join(TIMES), rotate).map(Self)
-    }
-
-    /// `log` has just grown.
-    pub async fn note(&mut self, log: &Log) {
-        let nanoseconds = SystemTime::UNIX_EPOCH
-            .elapsed()
-            .unwrap_or_default()
-            .as_nanos() as u64;
-        let place = log.end() << 1 | u64::from(log.path().ends_with(Stream::Stderr.name()));
-        // After a torn entry, no other could be told from its neighbours.
-        if self.0.end().is_multiple_of(ENTRY_BYTES as u64) {
-            let _ = self
-                .0
-                .write([nanoseconds, place].map(u64::to_le_bytes).concat().into())
-                .await;
-        }
-    }
-}
-
-/// A piece of one stream, and when the engine took it.
+/// A piece of one stream.
 pub struct Chunk {
     pub stream: Stream,
+    /// When the engine took it. Without `log_times` it is the time of the read.
     pub time: Timestamp,
+    /// Counted from the stream's first byte, whatever was rotated since.
+    pub offset: u64,
     pub bytes: Bytes,
 }
 
-struct Cursor {
-    log: PathBuf,
-    tail: Option<Tail>,
-    /// Read and not yet taken, from `offset` on.
-    ahead: Bytes,
-    offset: u64,
-    /// Nothing follows what is ahead.
-    is_complete: bool,
-}
-
-impl Cursor {
-    /// Says whether any bytes are ahead.
-    async fn fill(&mut self) -> io::Result<bool> {
-        if self.ahead.is_empty() && !self.is_complete {
-            let tail = match &mut self.tail {
-                Some(tail) => tail,
-                none => match Tail::of(self.log.clone(), self.offset, None) {
-                    Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
-                    opened => none.insert(opened?),
-                },
-            };
-            self.ahead = tail.next().await.transpose()?.unwrap_or_default();
-            self.offset = tail.offset() - self.ahead.len() as u64;
-        }
-        Ok(!self.ahead.is_empty())
-    }
-
-    /// As much as is ahead of what lies before `end`.
-    fn take(&mut self, end: u64) -> Bytes {
-        let length = end.saturating_sub(self.offset).min(self.ahead.len() as u64);
-        self.offset += length;
-        self.ahead.split_to(length as usize)
-    }
-}
-
-/// Reads both streams in the order in which they were written.
+/// A position in the logs of one container. It holds no file, so each call is told their folder.
+#[derive(Clone)]
 pub struct Transcript {
-    times: Cursor,
-    streams: [Cursor; 2],
-    /// The entry that is being read: its stream, and where its piece ends.
-    piece: (usize, u64),
+    wanted: [bool; 2],
+    is_timed: bool,
+    is_rotated: bool,
+    /// Earlier pieces are passed over without being read.
+    since: Option<Timestamp>,
+    next_entry: u64,
+    offsets: [u64; 2],
+    /// Of the latest entry that was read.
     time: Option<Timestamp>,
 }
 
 impl Transcript {
-    /// The folder `dir` need not exist yet.
-    pub fn new(dir: &Path) -> Self {
-        let cursor = |name| Cursor {
-            log: dir.join(name),
-            tail: None,
-            ahead: Bytes::new(),
-            offset: 0,
-            is_complete: false,
-        };
+    /// The `wanted` streams of a container of `spec`, with their times.
+    pub fn new(spec: &Spec, wanted: [bool; 2], since: Option<Timestamp>) -> Self {
         Self {
-            times: cursor(TIMES),
-            streams: Stream::BOTH.map(|it| cursor(it.name())),
-            piece: (0, 0),
+            wanted,
+            is_timed: spec.log_times,
+            is_rotated: spec.log_rotate.is_some(),
+            since,
+            next_entry: 0,
+            offsets: [0; 2],
             time: None,
         }
     }
 
-    /// As [`new`](Self::new), for a container that has ended and whose logs are not rotated. Its
-    /// small files are read at once.
-    pub fn of_final_files(dir: &Path) -> Self {
-        let mut new = Self::new(dir);
-        for cursor in [&mut new.times].into_iter().chain(&mut new.streams) {
-            if let Some(bytes) = cached::read_whole(&cursor.log) {
-                cursor.ahead = bytes.into();
-                cursor.is_complete = true;
-            }
+    /// The bytes of one stream from `offset`, without their times.
+    pub fn of_stream(stream: Stream, offset: u64, is_rotated: bool) -> Self {
+        Self {
+            wanted: Stream::BOTH.map(|each| each == stream),
+            is_timed: false,
+            is_rotated,
+            since: None,
+            next_entry: 0,
+            offsets: [offset; 2],
+            time: None,
         }
-        new
     }
 
-    /// Only what is written from now on.
-    pub fn from_end(dir: &Path) -> io::Result<Self> {
-        let mut new = Self::new(dir);
-        for cursor in [&mut new.times]
-            .into_iter()
-            .chain(&mut new.streams)
-            .filter(|_| dir.exists())
-        {
-            cursor.offset = segments::length(&cursor.log)?;
+    fn source(&self, folder: &Path, name: &str) -> Source {
+        Source {
+            path: folder.join(name),
+            is_rotated: self.is_rotated,
         }
-        new.times.offset -= new.times.offset % ENTRY_BYTES as u64;
-        Ok(new)
     }
 
-    async fn read(&mut self, index: usize, end: u64) -> io::Result<Option<Chunk>> {
-        let cursor = &mut self.streams[index];
-        let bytes = if cursor.offset < end && cursor.fill().await? {
-            cursor.take(end)
-        } else {
-            Bytes::new()
-        };
-        Ok((!bytes.is_empty()).then(|| Chunk {
-            stream: Stream::BOTH[index],
-            time: self.time.unwrap_or_else(Timestamp::now),
-            bytes,
-        }))
+    fn streams(&self) -> impl Iterator<Item = Stream> + use<> {
+        let wanted = self.wanted;
+        (Stream::BOTH.into_iter()).filter(move |stream| wanted[*stream as usize])
     }
 
-    /// `None` if there is no more for now. Once the container `has_ended`, bytes that lack an entry
-    /// come last. Dropping the future loses nothing.
-    pub async fn next(&mut self, has_ended: bool) -> io::Result<Option<Chunk>> {
-        loop {
-            if let Some(chunk) = self.read(self.piece.0, self.piece.1).await? {
-                return Ok(Some(chunk));
-            }
-            self.times.fill().await?;
-            let Some(entry) = self.times.ahead.first_chunk::<ENTRY_BYTES>() else {
+    /// The next chunks, or none if there are no more for now. Once the container `has_ended`, bytes
+    /// that lack an entry come last. A read that fails leaves the position as it was.
+    pub fn read(
+        &mut self,
+        folder: &Path,
+        has_ended: bool,
+        access: Access,
+    ) -> io::Result<Vec<Chunk>> {
+        let mut moved = self.clone();
+        let mut chunks = Vec::new();
+        while self.is_timed && moved.read_pieces(folder, access, &mut chunks)? {
+            if !chunks.is_empty() {
                 break;
-            };
-            let entry = u128::from_le_bytes(*entry);
-            self.times.take(self.times.offset + ENTRY_BYTES as u64);
-            self.time = Some(Timestamp(
-                SystemTime::UNIX_EPOCH + Duration::from_nanos(entry as u64),
-            ));
-            self.piece = ((entry >> 64) as usize & 1, (entry >> 65) as u64);
-        }
-        // A part of an entry is read again, with its rest.
-        if !std::mem::take(&mut self.times.ahead).is_empty() {
-            self.times.tail = None;
-        }
-        for index in (0..2).filter(|_| has_ended) {
-            if let Some(chunk) = self.read(index, u64::MAX).await? {
-                return Ok(Some(chunk));
             }
         }
-        Ok(None)
+        if chunks.is_empty() && (has_ended || !self.is_timed) {
+            for stream in self.streams() {
+                let offset = &mut moved.offsets[stream as usize];
+                let excerpt = (self.source(folder, stream.name())).read(*offset, READ_BYTES, access)?;
+                *offset = excerpt.end();
+                chunks.extend((!excerpt.bytes.is_empty()).then(|| Chunk {
+                    stream,
+                    time: moved.time.unwrap_or_else(Timestamp::now),
+                    offset: excerpt.start,
+                    bytes: excerpt.bytes,
+                }));
+            }
+        }
+        *self = moved;
+        Ok(chunks)
+    }
+
+    /// Reads the pieces that the next entries describe. False if there was no entry.
+    fn read_pieces(
+        &mut self,
+        folder: &Path,
+        access: Access,
+        chunks: &mut Vec<Chunk>,
+    ) -> io::Result<bool> {
+        let times = self.source(folder, TIMES);
+        let excerpt = times.read(self.next_entry, 1024 * ENTRY_BYTES, access)?;
+        let (entries, _torn) = excerpt.bytes.as_chunks();
+        self.next_entry = excerpt.start;
+        let mut ahead: [Excerpt; 2] = Default::default();
+        let mut total = 0;
+        for Entry { time, stream, end } in entries.iter().map(Entry::decode) {
+            let index = stream as usize;
+            let is_wanted = self.wanted[index] && self.since <= Some(time);
+            while is_wanted && self.offsets[index] < end {
+                if total >= READ_BYTES {
+                    return Ok(true);
+                }
+                let ahead = &mut ahead[index];
+                if ahead.bytes.is_empty() || ahead.start != self.offsets[index] {
+                    let source = self.source(folder, stream.name());
+                    *ahead = source.read(self.offsets[index], READ_BYTES, access)?;
+                }
+                let offset = ahead.start;
+                let length = end.min(ahead.end()).saturating_sub(offset);
+                let bytes = ahead.bytes.split_to(length as usize);
+                ahead.start += length;
+                self.offsets[index] = ahead.start;
+                total += length;
+                if bytes.is_empty() {
+                    break;
+                }
+                chunks.push(Chunk {
+                    stream,
+                    time,
+                    offset,
+                    bytes,
+                });
+            }
+            self.offsets[index] = self.offsets[index].max(end);
+            self.next_entry += ENTRY_BYTES;
+            self.time = Some(time);
+        }
+        Ok(!entries.is_empty())
+    }
+
+    /// Passes over all that has been written so far. It blocks.
+    pub fn skip_to_end(&mut self, folder: &Path) -> io::Result<()> {
+        for stream in self.streams() {
+            self.offsets[stream as usize] = self.source(folder, stream.name()).length()?;
+        }
+        if self.is_timed {
+            self.next_entry = self.source(folder, TIMES).length()? / ENTRY_BYTES * ENTRY_BYTES;
+        }
+        Ok(())
+    }
+
+    /// Moves to where the last so many `lines` begin, reading no more than those. If there are not
+    /// more than that, it gives how many are missing. It blocks.
+    pub fn skip_to_last(&mut self, folder: &Path, lines: u64) -> io::Result<Option<u64>> {
+        self.skip_to_end(folder)?;
+        let mut streams = Stream::BOTH.map(|stream| LineCounter {
+            log: Backwards::new(self.source(folder, stream.name())),
+            end: self.offsets[stream as usize],
+        });
+        if self.next_entry == 0 {
+            // Nothing tells the order of the two streams, so each has its own last lines.
+            let mut missing = Some(lines);
+            for index in self.streams().map(|stream| stream as usize) {
+                missing = missing.min(streams[index].rewind(&mut self.offsets[index], 0, lines)?);
+            }
+            return Ok(missing);
+        }
+        let mut entries = EarlierEntries {
+            log: Backwards::new(self.source(folder, TIMES)),
+            position: self.next_entry,
+        };
+        let mut missing = Some(lines);
+        let mut later = None::<Entry>;
+        while let Some(lines) = missing
+            && let Some(entry) = entries.next()?
+        {
+            self.next_entry = entries.position;
+            let index = entry.stream as usize;
+            // The empty piece before a change of streams is noted at the same moment as the next.
+            let is_marker = later.is_some_and(|later| (later.time, later.stream) == (entry.time, entry.stream));
+            if self.wanted[index] && !is_marker {
+                let start = entries.clone().end_of_latest(entry.stream)?;
+                missing = streams[index].rewind(&mut self.offsets[index], start, lines)?;
+            }
+            later = Some(entry);
+        }
+        Ok(missing)
+    }
+
+    /// The offset of the next byte of `stream`.
+    pub fn offset(&self, stream: Stream) -> u64 {
+        self.offsets[stream as usize]
+    }
+}
+
+#[derive(Clone)]
+struct EarlierEntries {
+    log: Backwards,
+    /// Of the entry that was given last.
+    position: u64,
+}
+
+impl EarlierEntries {
+    fn next(&mut self) -> io::Result<Option<Entry>> {
+        let entry = self.log.before(self.position)?.last_chunk().map(Entry::decode);
+        self.position -= entry.map_or(0, |_| ENTRY_BYTES);
+        Ok(entry)
+    }
+
+    /// Where the piece begins whose entry was given last.
+    fn end_of_latest(mut self, stream: Stream) -> io::Result<u64> {
+        while let Some(entry) = self.next()? {
+            if entry.stream == stream {
+                return Ok(entry.end);
+            }
+        }
+        Ok(0)
+    }
+}
+
+/// Counts the lines of one stream from its end. A line is counted at its last byte.
+struct LineCounter {
+    log: Backwards,
+    /// The length of the stream. Its last line may lack a line feed.
+    end: u64,
+}
+
+impl LineCounter {
+    /// Moves `offset` back over `lines` lines, but not past `start`. If it gets there, it gives how
+    /// many lines are still missing.
+    fn rewind(&mut self, offset: &mut u64, start: u64, mut lines: u64) -> io::Result<Option<u64>> {
+        while *offset > start {
+            let bytes = self.log.before(*offset)?;
+            if bytes.is_empty() {
+                break;
+            }
+            for &byte in bytes.iter().rev().take((*offset - start) as usize) {
+                if byte == b'\n' || *offset == self.end {
+                    let Some(fewer) = lines.checked_sub(1) else {
+                        return Ok(None);
+                    };
+                    lines = fewer;
+                }
+                *offset -= 1;
+            }
+        }
+        Ok(Some(lines))
     }
 }

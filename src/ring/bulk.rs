@@ -1,4 +1,4 @@
-//! Reads and copies regular files on a tokio-uring thread, away from the engine's ring.
+//! Copies regular files on a tokio-uring thread, away from the engine's ring.
 //!
 //! tokio-uring cannot cancel an operation, and frees buffers that are in flight when its runtime is
 //! dropped. So a job always runs to its end, whether or not its caller still waits, and the thread,
@@ -22,19 +22,6 @@ type Job = Box<dyn FnOnce() + Send>;
 
 static QUEUE: Mutex<Option<mpsc::UnboundedSender<Job>>> = Mutex::new(None);
 
-/// Up to `length` bytes from `offset`; none at the end of the file.
-pub async fn read_at(file: &File, offset: u64, length: usize) -> io::Result<Vec<u8>> {
-    let file = file.try_clone()?;
-    let answer = submit(move || async move {
-        let file = tokio_uring::fs::File::from_std(file);
-        let buffer = Vec::with_capacity(length);
-        let (read, mut bytes) = retrying(buffer, |it| file.read_at(it, offset)).await;
-        file.close().await?;
-        bytes.truncate(length);
-        read.map(|_| bytes)
-    });
-    answer?.await.map_err(io::Error::other)?
-}
 
 /// Copies the first `length` bytes of `from`, and blocks until nothing more will be written.
 /// `before_chunk` is told how many are done, and ends the copy by failing.

@@ -1,6 +1,6 @@
 //! The name of a container, which is also the name of its folder.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{borrow::Borrow, fmt, str::FromStr, sync::Arc};
 
 use super::{ValueError, text_form::serde_as_text};
 
@@ -9,6 +9,8 @@ pub struct Id(Arc<str>);
 
 impl Id {
     pub const MAX_LENGTH: usize = 128;
+    /// Lists show so many characters of a long generated id.
+    pub const SHORT_LENGTH: usize = 12;
 
     /// 64 random bits in hexadecimal.
     pub fn generate() -> Self {
@@ -23,6 +25,11 @@ impl Id {
                 .concat()
                 .into(),
         )
+    }
+
+    /// The first characters, as lists show them.
+    pub fn short(&self) -> &str {
+        self.0.get(..Self::SHORT_LENGTH).unwrap_or(&self.0)
     }
 
     pub fn as_str(&self) -> &str {
@@ -49,6 +56,12 @@ impl FromStr for Id {
         }
         let shown: String = text.chars().take(Self::MAX_LENGTH + 1).collect();
         Err(ValueError::Id(shown))
+    }
+}
+
+impl Borrow<str> for Id {
+    fn borrow(&self) -> &str {
+        &self.0
     }
 }
 

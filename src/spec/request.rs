@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
-    Collect, Content, DeviceAccess, Dns, Endpoint, File, HostEntry, HostNamespace, Id, Limits,
-    Network, PortRange, Propagation, Publish, Signal, Size, Span, Timestamp, Ulimits,
+    Collect, Content, DeviceAccess, Dns, Endpoint, File, HealthCheck, HostEntry, HostNamespace, Id, Limits,
+    Network, PortRange, Propagation, Publish, Restart, Signal, Size, Span, Timestamp, Ulimits,
     blueprint::{IdMap, TerminalSize},
 };
 
@@ -101,6 +101,8 @@ sparse! {
         oom_score_adj: Option<i32>,
         stop_signal: Option<Signal>,
         stop_grace: Option<Span>,
+        restart: Restart,
+        health: Option<HealthCheck>,
         keep: bool,
         start_by: Option<Timestamp>,
         labels: BTreeMap<String, String>,
@@ -156,8 +158,7 @@ sparse! {
         env: BTreeMap<String, String>,
         cwd: Option<PathBuf>,
         user: Option<String>,
-        /// Text for the command's standard input.
-        stdin: Option<String>,
+        stdin: Option<Content>,
         tty: bool,
         /// The first size of the terminal.
         terminal_size: Option<TerminalSize>,

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, io, path::PathBuf, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Content, Id, Protocol, Publish, Spec, Timestamp};
+use super::{Content, Health, Id, Protocol, Publish, Spec, Timestamp};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Status {
@@ -42,6 +42,14 @@ pub struct Status {
     /// Kernel objects that an earlier container had used.
     #[serde(default)]
     pub recycled: Vec<Recycled>,
+    /// Set for a container that lasts across starts. Docker's clients choose it apart from the id.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<Id>,
+    /// How often its restart policy has started it. It is set together with `name`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restarts: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health: Option<Box<Health>>,
     /// The files that were collected `as` something, by their paths. It stays the last field, which
     /// the answer to a run writes by itself.
     #[serde(default)]
@@ -74,6 +82,7 @@ impl Status {
             published: Vec::new(),
             port_violations: Vec::new(),
             recycled: Vec::new(),
+ name: None, restarts: None, health: None,
             collected: BTreeMap::new(),
         }
     }

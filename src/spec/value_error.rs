@@ -12,6 +12,8 @@ pub enum ValueError {
     Publish(String),
     #[error("{0:?} is not an Ethernet address such as 02:42:0a:57:00:02")]
     Mac(String),
+    #[error("{0:?} is not no, always, unless-stopped, on-failure or on-failure:N")]
+    Restart(String),
     #[error("{0:?} is not NAME:ADDRESS, such as db:10.0.0.5")]
     HostEntry(String),
     #[error("{0:?} is not a device cgroup rule such as \"c 7:* rwm\"")]

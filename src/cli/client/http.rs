@@ -22,7 +22,8 @@ use tokio::net::UnixStream;
 
 use crate::{
     cli::Error,
-    service::{ApiError, ErrorBody, SOCKET},
+    server::SOCKET,
+    service::{ApiError, ErrorBody},
     spec::cause,
 };
 

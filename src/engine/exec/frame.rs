@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::{
     engine::protocol::Refusal,
-    spec::{Failure, Signal, blueprint::TerminalSize},
+    spec::{Exit, Failure, Signal, blueprint::TerminalSize},
 };
 
 /// The protocol's name in an HTTP `Upgrade` header.
@@ -49,7 +49,7 @@ pub enum Control {
     Unknown,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Ending {
     pub exit_code: Option<i32>,
     pub signal: Option<i32>,
@@ -61,6 +61,27 @@ pub struct Ending {
     pub timed_out: bool,
     /// Why the command did not run.
     pub error: Option<Failure>,
+}
+
+impl Ending {
+    /// Of a command that did not run, or whose end is unknown.
+    pub fn failed(failure: Failure) -> Self {
+        Self {
+            error: Some(failure),
+            ..Self::default()
+        }
+    }
+
+    /// As a shell would give it in `$?`.
+    pub fn shell_code(&self) -> i32 {
+        let exit = (self.exit_code.map(Exit::Code)).or(self.signal.map(Exit::Signal));
+        let errno = self.error.as_ref().and_then(|failure| failure.errno);
+        match exit {
+            Some(exit) => exit.shell_code(),
+            None if errno == Some(libc::ENOENT) => 127,
+            None => 126,
+        }
+    }
 }
 
 impl Frame {

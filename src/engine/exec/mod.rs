@@ -1,45 +1,55 @@
 //! Runs a further command in a running container, for the client of one connection.
 
+mod endings;
 mod frame;
 mod start;
+mod table;
 mod terminal;
 
 use std::{
     cell::{Cell, RefCell},
-    io,
-    rc::Rc,
+    future::pending, io, pin::pin, rc::Rc,
     sync::Arc,
 };
 
 use bytes::Bytes;
 
-use futures_util::future::{FusedFuture, FutureExt};
+
 use tokio::{
     io::AsyncWriteExt,
     net::{
         UnixStream,
         unix::{ReadHalf, WriteHalf},
     },
-    sync::{Mutex, Semaphore, mpsc},
+    sync::{Mutex, mpsc},
 };
 
-use self::start::{Command, Streams};
 pub use self::{
+    endings::read_ending,
     frame::{CHUNK_BYTES, Control, Ending, Frame, UPGRADE},
+    table::Table,
     terminal::resize,
 };
-use super::protocol::{Reason, Refusal};
+use self::{
+    start::{Command, Streams},
+    table::Place,
+};
+use super::Engine;
 use crate::{
     cgroup::Cgroup,
     launch::{Resources, Running},
     ring::Fd,
     spawn::Child,
-    spec::{ExecSpec, Exit, Signal, Spec, blueprint::Process},
+    spec::{ExecSpec, Exit, Id, Signal, Span, Spec, blueprint::Process},
 };
 
-/// How many commands an engine runs at once. Each takes five descriptors.
-const MAX_COMMANDS: usize = 256;
-static COMMANDS: Semaphore = Semaphore::const_new(MAX_COMMANDS);
+/// The fields of a [`Greeting::Exec`](super::protocol::Greeting::Exec).
+pub struct Order {
+    pub container: Id,
+    pub spec: ExecSpec,
+    pub name: Option<Id>,
+    pub needs_all_input: bool,
+}
 
 /// A running container, as far as a further command needs it.
 pub struct Target {
@@ -53,28 +63,62 @@ pub struct Target {
     pub arrival: Rc<()>,
 }
 
-/// Serves the connection to its end. If the client goes first, or sends KILL, the command is killed
-/// with all that it has started.
-pub async fn serve(mut socket: UnixStream, target: Result<Target, Refusal>, spec: ExecSpec) {
+/// Serves the connection to its end. If the client sends KILL, or goes before a command without a
+/// name has ended, the command is killed with all that it has started.
+pub async fn serve(engine: &Engine, mut socket: UnixStream, order: Order) {
     let (reader, writer) = socket.split();
-    let client = Client(Mutex::new(writer));
-    let full = |_| {
-        let message = format!("this engine already runs {MAX_COMMANDS} commands; let some end");
-        Reason::Ceiling.because(message)
+    let client = Client {
+        writer: Mutex::new(writer),
+        may_go: order.name.is_some(),
     };
-    let admitted = target.and_then(|target| Ok((target, COMMANDS.try_acquire().map_err(full)?)));
     // An error means that the client has gone, so there is nobody to tell.
-    let _ = match admitted {
-        Ok((target, _place)) => run(target, spec, reader, &client).await,
-        Err(refusal) => client.tell(Control::Refused(refusal)).await,
-    };
+    let _ = admit_and_run(engine, &order, reader, &client).await;
 }
 
-struct Client<'a>(Mutex<WriteHalf<'a>>);
+async fn admit_and_run(
+    engine: &Engine,
+    order: &Order,
+    reader: ReadHalf<'_>,
+    client: &Client<'_>,
+) -> io::Result<()> {
+    let admitted = async {
+        let place = engine.execs.admit(&order.container, order.name.clone())?;
+        Ok((place, engine.exec_target(&order.container).await?))
+    };
+    let (place, target) = match admitted.await {
+        Ok(admitted) => admitted,
+        Err(refusal) => return client.tell(Control::Refused(refusal)).await,
+    };
+    client.tell(Control::Accepted).await?;
+    let arrival = target.arrival.clone();
+    let started = start::start(target, &order.spec).await;
+    drop(arrival);
+    let ending = match started {
+        Ok((command, streams)) => {
+            let served = converse(&command, streams, order, reader, client);
+            supervise(&command, order.spec.timeout, &place, served).await?
+        }
+        Err(failure) => Ending::failed(failure),
+    };
+    if let Some(name) = &order.name {
+        let folder = engine.home.directory().container(&order.container);
+        // On a full disk the client is still told.
+        let _ = endings::keep_ending(&folder, name, &ending);
+    }
+    drop(place);
+    client.tell(Control::Ended(ending)).await
+}
+
+struct Client<'a> {
+    writer: Mutex<WriteHalf<'a>>,
+    /// The command goes on without the client, and its output is dropped.
+    may_go: bool,
+}
 
 impl Client<'_> {
     async fn send(&self, frame: Frame) -> io::Result<()> {
-        frame.write(&mut *self.0.lock().await).await
+        let sent = frame.write(&mut *self.writer.lock().await).await;
+        if self.may_go { Ok(()) } else { sent }
     }
 
     async fn tell(&self, control: Control) -> io::Result<()> {
@@ -82,52 +126,57 @@ impl Client<'_> {
     }
 }
 
-async fn run(
-    target: Target,
-    spec: ExecSpec,
+/// Waits for `served`, and kills the command at its time limit, on request, or if `served` fails.
+async fn supervise(
+    command: &Command,
+    limit: Option<Span>,
+    place: &Place<'_>,
+    served: impl Future<Output = io::Result<()>>,
+) -> io::Result<Ending> {
+    let child = &*command.child;
+    let mut served = pin!(served);
+    let mut is_served = false;
+    let mut timed_out = false;
+    tokio::select! {
+        _ = &mut served => is_served = true,
+        () = tokio::time::sleep(limit.map_or(Span::MAX, |limit| limit.0)) => {
+            timed_out = !child.has_ended();
+        }
+        () = place.until_killed() => {}
+    }
+    let killing = async {
+        if !child.has_ended() {
+            command.kill().await;
+        }
+    };
+    // What the command has written still goes out.
+    tokio::join!(killing, async { is_served || served.await.is_ok() });
+    let mut ending = Ending {
+        timed_out,
+        ..Ending::default()
+    };
+    match child.wait().await? {
+        Exit::Code(code) => ending.exit_code = Some(code),
+        Exit::Signal(signal) => ending.signal = Some(signal),
+    }
+    ending.out_of_memory = ending.signal == Some(libc::SIGKILL) && command.saw_oom_kill().await;
+    Ok(ending)
+}
+
+/// Passes input and output until the command has ended. It fails if the client goes and must not.
+async fn converse(
+    command: &Command,
+    streams: Streams,
+    order: &Order,
     reader: ReadHalf<'_>,
     client: &Client<'_>,
 ) -> io::Result<()> {
-    client.tell(Control::Accepted).await?;
-    let arrival = target.arrival.clone();
-    let started = start::start(target, &spec).await;
-    drop(arrival);
-    let (running, streams) = match started {
-        Ok(started) => started,
-        Err(failure) => {
-            let error = Some(failure);
-            let ending = Ending {
-                error,
-                ..Ending::default()
-            };
-            return client.tell(Control::Ended(ending)).await;
-        }
-    };
-    let child = &*running.child;
-    let timed_out = Cell::new(false);
-    let timeout = async {
-        if let Some(limit) = spec.timeout {
-            tokio::time::sleep(limit.0).await;
-            timed_out.set(!child.has_ended());
-            if timed_out.get() {
-                running.kill().await;
-            }
-        }
-    };
+    let child = &*command.child;
     let (input, stdout, stderr) = match streams {
         Streams::Detached => {
             let _ = client.tell(Control::Ended(Ending::default())).await;
-            let _ = client.0.lock().await.shutdown().await;
-            let mut timeout = std::pin::pin!(timeout);
-            tokio::select! {
-                _ = child.wait() => {}
-                () = &mut timeout => return child.wait().await.map(drop),
-            }
-            // A kill that has begun goes on to the processes that the command has started.
-            if timed_out.get() {
-                timeout.await;
-            }
-            return Ok(());
+            let _ = client.writer.lock().await.shutdown().await;
+            return child.wait().await.map(drop);
         }
         Streams::Terminal(master) => {
             let master = Rc::new(master);
@@ -143,42 +192,30 @@ async fn run(
             Some(stderr),
         ),
     };
-    let (queue, queued) = mpsc::channel(1);
-    let follow = async {
+    let outgoing = async {
         tokio::try_join!(
             pump(Some(&stdout), Frame::Stdout, child, client),
             pump(stderr.as_ref(), Frame::Stderr, child, client),
         )?;
-        let mut ending = Ending::default();
-        match child.wait().await? {
-            Exit::Code(code) => ending.exit_code = Some(code),
-            Exit::Signal(signal) => ending.signal = Some(signal),
-        }
-        ending.out_of_memory = ending.signal == Some(libc::SIGKILL) && running.saw_oom_kill().await;
-        ending.timed_out = timed_out.get();
-        io::Result::Ok(ending)
+        child.wait().await.map(drop)
     };
-    let conclude = async {
-        let mut timeout = std::pin::pin!(timeout.fuse());
-        let mut follow = std::pin::pin!(follow);
-        let ending = tokio::select! {
-            ending = &mut follow => ending,
-            () = &mut timeout => follow.await,
+    let incoming = async {
+        let (queue, queued) = mpsc::channel(1);
+        let is_input_whole = Cell::new(!order.needs_all_input);
+        let listening = async {
+            let gone = listen(reader, command, &input, queue, &is_input_whole).await;
+            if client.may_go && is_input_whole.get() { Ok(()) } else { gone }
         };
-        if timed_out.get() && !timeout.is_terminated() {
-            timeout.await;
+        tokio::try_join!(listening, feed(&input, queued, client))?;
+        if let Input::Pipe(pipe) = &input {
+            pipe.take();
         }
-        client.tell(Control::Ended(ending?)).await
+        pending().await
     };
-    let served = tokio::select! {
-        ended = conclude => ended,
-        gone = listen(reader, &running, &input, queue) => gone,
-        gone = feed(&input, spec.stdin, queued, client) => gone,
-    };
-    if !child.has_ended() {
-        running.kill().await;
+    tokio::select! {
+        ended = outgoing => ended,
+        gone = incoming => gone,
     }
-    served
 }
 
 enum Input {
@@ -210,10 +247,14 @@ async fn listen(
     command: &Command,
     input: &Input,
     queue: mpsc::Sender<Bytes>,
+    is_input_whole: &Cell<bool>,
 ) -> io::Result<()> {
     loop {
         match (Frame::read(&mut reader).await?, input) {
-            (Frame::Stdin(bytes), _) => queue.send(bytes).await.map_err(io::Error::other)?,
+            (Frame::Stdin(bytes), _) => {
+                is_input_whole.update(|was| was || bytes.is_empty());
+                queue.send(bytes).await.map_err(io::Error::other)?;
+            }
             (
                 Frame::Control(Control::Signal {
                     signal: Signal::KILL,
@@ -232,13 +273,11 @@ async fn listen(
 /// Ends only with the connection.
 async fn feed(
     input: &Input,
-    text: Option<String>,
+    
     mut queued: mpsc::Receiver<Bytes>,
     client: &Client<'_>,
 ) -> io::Result<()> {
-    if let Some(text) = text.filter(|text| !text.is_empty()) {
-        input.give(text.into()).await;
-    }
+    
     while let Some(bytes) = queued.recv().await {
         input.give(bytes).await;
         client.tell(Control::Taken).await?;

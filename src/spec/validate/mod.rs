@@ -14,7 +14,7 @@ use std::{
 use values::*;
 
 use super::{
-    CollectInto, ExecSpec, Form, Limits, Mount, MountFrom, Network, Pids, Size, Span, Spec,
+    CollectInto, ExecSpec, Form, HealthCheck, Limits, Mount, MountFrom, Network, Pids, Size, Span, Spec,
     SpecError, Stdin, Ulimit, Update, Userns, blueprint::IdMap, capability,
 };
 
@@ -49,6 +49,7 @@ impl Spec {
         self.check_pod()?;
         self.check_privileges()?;
         self.check_sharing()?;
+        each("health", &self.health, check_health)?;
         let has_memory = self.limits.memory.is_some() || self.limits.swap.is_none();
         require(
             has_memory,
@@ -293,6 +294,22 @@ fn check_command(
     environment(env)?;
     each("cwd", cwd, |path| absolute("cwd", path))?;
     each("user", name, |name| user(name))
+}
+
+fn check_health(check: &HealthCheck) -> Checked {
+    let has_program = check.command.first().is_some_and(|word| !word.is_empty());
+    require(has_program, "health.command", "there is nothing to run")?;
+    words("health.command", &check.command)?;
+    require(check.retries > 0, "health.retries", "it must be above 0")?;
+    for (field, span) in [
+        ("health.interval", check.interval),
+        ("health.timeout", check.timeout),
+        ("health.start_interval", check.start_interval),
+    ] {
+        let is_long_enough = span.0 >= HealthCheck::SHORTEST;
+        require(is_long_enough, field, "it must be at least 1ms")?;
+    }
+    Ok(())
 }
 
 fn check_cpu_list(field: &str, list: Option<&str>) -> Checked {

@@ -23,8 +23,9 @@ impl Spec {
                 "a run is on no record; launch it with POST /v1/containers",
             )?;
         }
+        self.require_no_policy()?;
         let reason = format_args!(
-            "an answer holds {} at most; write to a file, and collect it as a blob",
+"an answer holds {} at most; write to a file, and collect it as a blob",
             Run::MAX_OUTPUT
         );
         require(

@@ -1,0 +1,71 @@
+//! The steps that make what a workload owns, and remove it again.
+
+use super::{ATTEMPTS_KEPT, Trouble, Workload};
+use crate::{
+    rootfs::{self, KeptLayer},
+    service::{ApiError, Code},
+    spec::{Failure, Id, Stage},
+};
+
+impl Workload {
+    /// Makes its new volumes, and fills those that are empty from the image.
+    pub(super) async fn prepare(&self) -> Result<(), Trouble> {
+        // That takes the leases, which must come first.
+        self.flush().await?;
+        let service = &self.service;
+        let definition = self.definition();
+        for volume in &definition.new_volumes {
+            let labels = volume.labels.clone();
+            (service.create_volume(&volume.name, labels, volume.is_anonymous).await)
+                .map_err(ApiError::from)?;
+            if let (Some(path), Some(image)) = (&volume.fill_from, definition.image) {
+                let image = service.images.describe(&image.to_string()).await;
+                let lower = image.map_err(ApiError::from)?.lower.clone();
+                let bound = service.setup.settings.image.size_bound();
+                let filling = service.volumes.fill(&volume.name, lower, path.clone(), bound);
+                filling.await.map_err(ApiError::from)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn remove_attempt(&self, id: &Id) -> Result<(), ApiError> {
+        match self.service.remove_launched(id, true).await {
+            Err(error) if error.code == Code::NotFound => Ok(()),
+            removed => removed,
+        }
+    }
+
+    /// No attempt is live. It may be repeated.
+    pub(super) async fn remove_all(&self) -> Result<(), Trouble> {
+        // A removal works on a full disk too.
+        let _ = self.flush().await;
+        let _files = self.files.lock().await;
+        let definition = self.definition();
+        let progress = self.state().progress;
+        for attempt in progress.attempt.saturating_sub(ATTEMPTS_KEPT) + 1..=progress.attempt {
+            self.remove_attempt(&definition.attempt_id(attempt)).await?;
+        }
+        if !self.is_stored() {
+            return Ok(());
+        }
+        let leases = self.service.store.leases()?;
+        let released = definition.clone();
+        let releasing = self.service.on_disk(move |directory| {
+            let layer = KeptLayer::new(directory.path(), &released.prefix);
+            if let Some(folder) = layer.find() {
+                rootfs::remove(&folder)?;
+            }
+            (leases.release_all(&released.id)).map_err(Stage::Destroying.cannot("release a lease"))
+        });
+        let released: Result<(), Failure> = releasing.await;
+        released?;
+        for volume in &definition.new_volumes {
+            if volume.is_anonymous && progress.removes_volumes {
+                // Another container may use it.
+                let _ = self.service.remove_volume(&volume.name).await;
+            }
+        }
+        Ok(())
+    }
+}
