@@ -65,7 +65,14 @@ macro_rules! from_display {
     )*};
 }
 
-from_display!(&str, String, Refusal, SpecError, Unavailable);
+from_display!(
+    &str,
+    String,
+    crate::image::ImageError,
+    Refusal,
+    SpecError,
+    Unavailable
+);
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {

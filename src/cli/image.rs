@@ -13,10 +13,10 @@ use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{Error, Global, Result, error::warn, outcome::OWN_FAILURE, print};
+use super::{Error, Global, Result, error::warn, outcome::OWN_FAILURE, print, users::Users};
 use crate::{
     files::{self, Progress, error::failure_of},
-    image::{Import, Listing, Reference, Settings, Store},
+    image::{Entry, Import, Listing, Reference, Settings, Store},
     spec::Timestamp,
 };
 
@@ -62,7 +62,7 @@ pub enum Image {
     /// List the images
     #[command(after_help = "Examples:\n  sortie image ls --json")]
     Ls,
-    /// Remove images; the files of one in use stay until a later prune, pull or import
+    /// Remove images; one that a container uses only loses its name
     #[command(after_help = "Examples:\n  sortie image rm debian:12")]
     Rm(Rm),
     /// Free the space of images that have neither a name nor a container
@@ -159,10 +159,19 @@ async fn save(store: &Store, images: Vec<String>, output: Option<PathBuf>) -> Re
 
 fn print_added(store: &Store, name: &Reference, global: &Global) -> Result {
     let name = name.to_string();
-    let image = store.list()?.into_iter().find(|image| image.name == name);
-    let image = image.ok_or_else(|| format!("{name} was added, and at once removed by another"))?;
+    let gone = || format!("{name} was added, and at once removed by another");
+    let entry = store.entry(&name).map_err(|_| gone())?;
+    let holders = match global.json {
+        true => store.holders(entry.description.id)?,
+        false => Default::default(),
+    };
+    let listings = entry.listings(Users::new(global).of(&holders).len());
+    let image = listings
+        .iter()
+        .find(|image| image.name == name)
+        .ok_or_else(gone)?;
     match global.json {
-        true => print::json(&image),
+        true => print::json(image),
         false => print::line(format_args!("{name} {}", image.digest)),
     }
 }
@@ -179,22 +188,31 @@ fn list(store: &Store, global: &Global) -> Result<ExitCode> {
         ]
     };
     let header = ["NAME", "ID", "LAYERS", "SIZE", "AGE", "CONTAINERS"];
+    let users = Users::new(global);
+    let mut listings = Vec::new();
+    for (entry, holders) in store.catalog()? {
+        listings.extend(entry.listings(users.of(&holders).len()));
+    }
+    listings.sort_by_key(|image| (image.name.clone(), image.added));
     match global.json {
-        true => store.list()?.iter().try_for_each(print::json)?,
-        false => print::table(header, store.list()?.into_iter().map(row))?,
+        true => listings.iter().try_for_each(print::json)?,
+        false => print::table(header, listings.into_iter().map(row))?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
 fn remove(store: &Store, images: &[String], global: &Global) -> Result<ExitCode> {
-    let names = images.iter().map(|image| Ok(store.names_of(image)?));
+    store.index_names()?;
+    let users = Users::new(global);
     let mut code = ExitCode::SUCCESS;
-    for name in &names.collect::<Result<Vec<_>>>()?.concat() {
-        match store.remove(name) {
-            Ok(()) if global.json => print::json(&json!({"removed": name.to_string()}))?,
-            Ok(()) => print::line(name)?,
-            Err(failure) => {
-                warn(failure.message);
+    for image in images {
+        match remove_one(store, image, &users) {
+            Ok(removed) if global.json => {
+                (removed.iter()).try_for_each(|name| print::json(&json!({"removed": name})))?
+            }
+            Ok(removed) => removed.iter().try_for_each(print::line)?,
+            Err(error) => {
+                warn(error);
                 code = OWN_FAILURE.into();
             }
         }
@@ -203,7 +221,47 @@ fn remove(store: &Store, images: &[String], global: &Global) -> Result<ExitCode>
     Ok(code)
 }
 
+/// Gives the names that it has removed, or the id of an image that had none.
+fn remove_one(store: &Store, image: &str, users: &Users) -> Result<Vec<String>> {
+    let given_name = store.as_name(image)?.map(|name| name.to_string());
+    let Entry {
+        description,
+        mut names,
+        ..
+    } = store.entry(image)?;
+    let id = description.id;
+    let has_one_name = names.len() == 1;
+    let users = users.of(&store.holders(id)?);
+    let who = Users::in_words(&users);
+    names.retain(|name| given_name.as_ref().is_none_or(|given| name.name == *given));
+    match &names[..] {
+        [name] if given_name.is_some() => {
+            store.untag(name)?;
+            if has_one_name && !users.is_empty() {
+                warn(format_args!(
+                    "the image {} stays, because it is used by {who}",
+                    id.short()
+                ));
+            }
+        }
+        _ if users.is_empty() => store.discard(id)?,
+        _ => {
+            let short = id.short();
+            return Err(format!("the image {short} is used by {who} (remove that first)").into());
+        }
+    }
+    match names.is_empty() {
+        true => Ok(vec![id.to_string()]),
+        false => Ok(names.into_iter().map(|name| name.name).collect()),
+    }
+}
+
 fn prune(store: &Store, global: &Global) -> Result<ExitCode> {
+    for (entry, holders) in store.catalog()? {
+        if entry.names.is_empty() && holders.is_empty() {
+            store.let_go(entry.description.id)?;
+        }
+    }
     let busy = "the store is busy with a pull, import or removal (try again after it)";
     let freed = store.prune()?.ok_or(busy)?;
     match global.json {

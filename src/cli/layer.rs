@@ -1,12 +1,13 @@
 //! `sortie layer`: the writable layers that were kept with `--layer`.
 
-use std::process::ExitCode;
+use std::{collections::HashSet, process::ExitCode};
 
 use clap::Subcommand;
 use serde_json::json;
 
-use super::{Error, Global, Result, print, records::for_each};
+use super::{Error, Global, Result, print, records::for_each, users::Users};
 use crate::{
+    lease::{self, Subject},
     rootfs::{self, KeptLayer},
     spec::Id,
 };
@@ -30,38 +31,50 @@ pub enum Layer {
 
 impl Layer {
     pub fn run(self, global: &Global) -> Result<ExitCode> {
-        let directory = global.path()?;
-        let Self::Rm { names } = self else {
-            let all = KeptLayer::list(&directory)
-                .map_err(|error| Error::io("cannot list the layers", error))?;
-            let mut sized = all
-                .into_iter()
-                .map(|(name, path)| (name, rootfs::tree_usage(&path)));
-            match global.json {
-                true => sized.try_for_each(|(name, bytes)| {
-                    print::json(&json!({"name": name, "size_bytes": bytes}))
-                })?,
-                false => print::table(
-                    ["NAME", "SIZE"],
-                    sized.map(|(name, bytes)| [name.to_string(), print::bytes(bytes)]),
-                )?,
-            }
-            return Ok(ExitCode::SUCCESS);
-        };
-        for_each(names, |name| {
-            let path = KeptLayer::new(&directory, name)
-                .find()
-                .ok_or_else(|| format!("the layer {name} is empty or in use"))?;
-            rootfs::remove(
-                &global
-                    .directory()?
-                    .throw_away(&path)
-                    .map_err(|error| Error::io("cannot remove a layer", error))?,
-            )?;
-            match global.json {
-                true => print::json(&json!({"removed": name})),
-                false => print::line(name),
-            }
-        })
+        match self {
+            Self::Ls => list(global).map(|()| ExitCode::SUCCESS),
+            Self::Rm { names } => for_each(names, |name| remove(name, global)),
+        }
+    }
+}
+
+fn unreadable_leases(error: std::io::Error) -> Error {
+    Error::io("cannot list the leases", error)
+}
+
+fn list(global: &Global) -> Result {
+    let directory = global.path()?;
+    let all =
+        KeptLayer::list(&directory).map_err(|error| Error::io("cannot list the layers", error))?;
+    let leases = lease::all(&directory).map_err(unreadable_leases)?;
+    let leased: HashSet<_> = leases.into_iter().map(|lease| lease.subject).collect();
+    let mut free = (all.into_iter())
+        .filter(|(name, _)| !leased.contains(&Subject::layer(name)))
+        .map(|(name, path)| (name, rootfs::tree_usage(&path)));
+    match global.json {
+        true => free
+            .try_for_each(|(name, bytes)| print::json(&json!({"name": name, "size_bytes": bytes}))),
+        false => print::table(
+            ["NAME", "SIZE"],
+            free.map(|(name, bytes)| [name.to_string(), print::bytes(bytes)]),
+        ),
+    }
+}
+
+fn remove(name: &Id, global: &Global) -> Result {
+    let directory = global.path()?;
+    // A container has the lease before its layer has any file, so the lease is read second.
+    let path = KeptLayer::new(&directory, name).find();
+    let holders = lease::holders(&directory, &Subject::layer(name)).map_err(unreadable_leases)?;
+    if !holders.is_empty() {
+        let who = Users::in_words(&Users::new(global).of(&holders));
+        return Err(format!("the layer {name} is used by {who} (remove that first)").into());
+    }
+    let path = path.ok_or_else(|| format!("the layer {name} is empty or in use"))?;
+    let thrown = global.directory()?.throw_away(&path);
+    rootfs::remove(&thrown.map_err(|error| Error::io("cannot remove a layer", error))?)?;
+    match global.json {
+        true => print::json(&json!({"removed": name})),
+        false => print::line(name),
     }
 }

@@ -11,6 +11,7 @@ mod flags;
 mod hints;
 mod image;
 mod layer;
+mod users;
 mod manual;
 mod network;
 mod outcome;

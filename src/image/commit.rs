@@ -137,8 +137,15 @@ impl Snapshot {
             (Some(crate::spec::Timestamp::now()), None, None);
         let id = Digest::of(format!("commit {}", layer.chain_id));
         scratch.publish(&layout.record(id), &record)?;
-        let named = layout::Name::new(name, id, id);
-        layout.give_name(scratch, name, &named)?;
-        Ok(Listing::of(named, &record, 0))
+        layout.keep(scratch, Some(name), id, id)?;
+        Ok(Listing {
+            name: name.to_string(),
+            id,
+            digest: id,
+            layers: record.layers.len(),
+            size_bytes: record.size_bytes,
+            added: crate::spec::Timestamp::now(),
+            containers: 0,
+        })
     }
 }

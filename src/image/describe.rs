@@ -1,23 +1,25 @@
-//! All that the store knows of an image, and the same files under another configuration.
+//! What the store knows of its images, in the forms that it is shown in.
 
-use std::path::PathBuf;
+use std::{
+    collections::{BTreeSet, HashMap},
+    path::PathBuf,
+};
 
-use serde_json::{Map, Value};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
 use super::{
-    Reference,
-    layout::{Layout, Name, Record},
-    store::stored,
+    Name,
+    error::Result,
+    layout::{self, Layout, Record},
+    lookup, usage,
 };
-use crate::{
-    files::{
-        digest::Digest,
-        error::{Result, failure_of},
-        job::Job,
-    },
-    spec::Timestamp,
-};
+use crate::spec::{Digest, Id, Timestamp};
 
+/// What a listing shows in place of the name of an untagged image.
+const NO_NAME: &str = "<none>";
+
+/// All of an image that its id stands for.
 #[derive(Debug)]
 pub struct Description {
     pub id: Digest,
@@ -33,43 +35,111 @@ pub struct Description {
     pub parent: Option<Digest>,
 }
 
-pub fn describe(layout: &Layout, image: &str) -> Result<Description> {
-    let (_, name, record) = stored(layout, image)?;
-    let config = serde_json::to_value(&record.defaults)
-        .and_then(serde_json::from_value)
-        .map_err(failure_of)?;
-    Ok(Description {
-        id: name.id,
-        config,
-        lower: layout.lower(&record),
-        layers: record.layers,
-        size_bytes: record.size_bytes,
-        created: record.created,
-        parent: record.parent,
-    })
+impl Description {
+    pub(super) fn of(layout: &Layout, id: Digest, record: &Record) -> Self {
+        let config = match json!(record.defaults) {
+            Value::Object(fields) => fields,
+            _ => Map::new(),
+        };
+        Self {
+            id,
+            config,
+            layers: record.layers.clone(),
+            lower: layout.lower(record),
+            size_bytes: record.size_bytes,
+            created: record.created,
+            parent: record.parent,
+        }
+    }
 }
 
-pub fn reconfigure(
-    image: &Reference,
-    config: Map<String, Value>,
-    parent: Option<Digest>,
-    name: impl FnOnce(Digest) -> Reference,
-    layout: &Layout,
-    job: &Job,
-) -> Result<Digest> {
-    let (addition, config, now) = (layout.begin(job)?, Value::from(config), Timestamp::now());
-    let (_, before, record) = stored(layout, &image.to_string())?;
-    let id = Digest::of(format!("{} {now} {config}", before.id));
-    let record = Record {
-        defaults: serde_json::from_value(config).map_err(failure_of)?,
-        created: Some(now),
-        parent,
-        saved_as: None,
-        ..record
-    };
-    addition.scratch.publish(&layout.record(id), &record)?;
-    let name = name(id);
-    layout
-        .give_name(&addition.scratch, &name, &Name::new(&name, id, id))
-        .map(|()| id)
+/// An image with the names that it has now.
+#[derive(Debug)]
+pub struct Entry {
+    pub description: Description,
+    /// In alphabetical order. An untagged image has none.
+    pub names: Vec<Name>,
+    /// When it came into the store.
+    pub added: Timestamp,
+}
+
+impl Entry {
+    fn new(description: Description, mut names: Vec<Name>, written: Timestamp) -> Self {
+        names.retain(Name::is_public);
+        names.sort_by(|a, b| a.name.cmp(&b.name));
+        names.dedup_by(|a, b| a.name == b.name);
+        let added = names.iter().map(|name| name.added).min();
+        Self {
+            description,
+            added: added.unwrap_or(written),
+            names,
+        }
+    }
+
+    /// One for each name, or a single one if there is no name.
+    pub fn listings(&self, containers: usize) -> Vec<Listing> {
+        let untagged = Listing {
+            name: NO_NAME.into(),
+            id: self.description.id,
+            digest: self.description.id,
+            layers: self.description.layers.len(),
+            size_bytes: self.description.size_bytes,
+            added: self.added,
+            containers: containers as u64,
+        };
+        let named = |name: &Name| Listing {
+            name: name.name.clone(),
+            digest: name.digest,
+            added: name.added,
+            ..untagged
+        };
+        match self.names.is_empty() {
+            true => vec![untagged],
+            false => self.names.iter().map(named).collect(),
+        }
+    }
+}
+
+/// A line of `sortie image ls`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Listing {
+    pub name: String,
+    pub id: Digest,
+    pub digest: Digest,
+    pub layers: usize,
+    /// Unpacked, shared layers included.
+    pub size_bytes: u64,
+    pub added: Timestamp,
+    /// How many containers use it.
+    pub containers: u64,
+}
+
+pub fn entry(layout: &Layout, image: &str) -> Result<Entry> {
+    let stored = lookup::stored(layout, image)?;
+    let mut names = layout.names_of(stored.id)?;
+    names.extend(stored.name);
+    let description = Description::of(layout, stored.id, &stored.record);
+    Ok(Entry::new(description, names, stored.stamp.written))
+}
+
+/// Every image, with the holders of its leases.
+pub fn catalog(layout: &Layout) -> Result<Vec<(Entry, BTreeSet<Id>)>> {
+    let mut names = HashMap::<Digest, Vec<Name>>::new();
+    for name in layout.all_names()? {
+        if !name.is_draft() {
+            names.entry(name.id).or_default().push(name);
+        }
+    }
+    let mut users = usage::users(layout)?;
+    let mut catalog = Vec::new();
+    for id in layout.ids()? {
+        let names = names.remove(&id).unwrap_or_default();
+        let users = users.remove(&id).unwrap_or_default();
+        let is_kept = !names.is_empty() || !users.is_empty() || layout.is_marked(id)?;
+        if is_kept && let Some((record, stamp)) = layout::read(&layout.record(id))? {
+            let description = Description::of(layout, id, &record);
+            catalog.push((Entry::new(description, names, stamp.written), users));
+        }
+    }
+    Ok(catalog)
 }

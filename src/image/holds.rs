@@ -3,6 +3,9 @@
 //! Such an engine marks the image of a container with a **hold**: the entry `image` in the
 //! container's folder. It is a hard link to the file of the image's name, or a symbolic link whose
 //! text is the image's id.
+//!
+//! The front of release 0.2 kept untagged images, and those of Docker's containers, under **held
+//! names**. Its engines' journals have these in their specs, so a held name still stands for its id.
 
 use std::{
     fs,
@@ -11,13 +14,18 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::layout::{self, Layout, Name, entries, existing};
+use super::{
+    Name,
+    layout::{self, Layout, entries, existing},
+};
 use crate::{
     files::error::{Context, Result},
     lease::{self, Lease, Leases, Subject},
     spec::{Digest, Id},
 };
 
+/// A held name is this, followed by the digits of the image's id.
+pub const HELD: &str = "localhost/sortie-held:";
 const HOLD: &str = "image";
 /// In an engine's folder: the folders of the containers that are on no record.
 pub const RUNS: &str = "runs";
@@ -96,6 +104,24 @@ pub fn show_to_old_engines(layout: &Layout, image: Digest) -> Result<()> {
             let _ = fs::create_dir(runs);
             let _ = fs::create_dir(&folder);
             let _ = symlink(image.hex(), folder.join(HOLD));
+        }
+    }
+    Ok(())
+}
+
+/// Removes the held names, and marks the images that have no other name as untagged. While an old
+/// engine has containers the names stay, hidden, since that engine may yet launch an image by one.
+pub fn retire_held_names(layout: &Layout) -> Result<()> {
+    if old_engines(layout)?
+        .iter()
+        .any(|engine| has_containers(engine))
+    {
+        return Ok(());
+    }
+    for name in layout.all_names()? {
+        if name.name.starts_with(HELD) {
+            layout.mark_if_nameless(name.id)?;
+            layout.remove_name(&name)?;
         }
     }
     Ok(())

@@ -16,7 +16,7 @@ use serde::Deserialize;
 use super::{
     Settings,
     install::{self, Installer},
-    layout::{Layer, Layout, Name, Record, Scratch, entries, read},
+    layout::{Layer, Layout, Record, Scratch, entries, read},
     manifest::{self, Configuration, Document, MAX_DOCUMENT},
     reference::Reference,
 };
@@ -77,38 +77,38 @@ impl Import {
                 ));
             }
         };
-        found.install(&folder, reference, (layout, scratch), settings, job)
+        found.install(&folder, Some(reference), (layout, scratch), settings, job)
     }
 
-    /// Takes every image of an archive, and gives their names.
+    /// Takes every image of an archive, and gives their ids and names.
     pub(super) fn load(
         &self,
-        unnamed: fn() -> Reference,
         layout: &Layout,
         settings: &Settings,
         job: &Job,
-    ) -> Result<Vec<Reference>> {
+    ) -> Result<Vec<(Digest, Option<Reference>)>> {
         let addition = layout.begin(job)?;
-        let directory = addition.scratch.directory()?;
+        let scratch = &addition.scratch;
+        let directory = scratch.directory()?;
         self.unpack(&directory, settings, job)?;
-        let (folder, mut loaded) = (
-            Folder(File::open(&directory).cannot("open", &directory)?.into()),
-            Vec::new(),
-        );
+        let folder = Folder(File::open(&directory).cannot("open", &directory)?.into());
+        let mut loaded = Vec::new();
         for (names, found) in folder.images()? {
-            let mut names = Vec::from_iter(names.iter().filter_map(|name| name.parse().ok()));
-            names.extend(names.is_empty().then(unnamed));
-            let known = saved_as(Digest::of(&found.configuration), layout)?;
+            let mut names =
+                Vec::from_iter(names.iter().filter_map(|name| name.parse().ok().map(Some)));
+            if names.is_empty() {
+                names.push(None);
+            }
+            let in_archive = Digest::of(&found.configuration);
+            let known = saved_as(in_archive, layout)?;
             for name in names {
                 match known {
-                    Some(id) => {
-                        layout.give_name(&addition.scratch, &name, &Name::new(&name, id, id))?
-                    }
+                    Some(id) => layout.keep(scratch, name.as_ref(), id, id)?,
                     None => {
-                        found.install(&folder, &name, (layout, &addition.scratch), settings, job)?
+                        found.install(&folder, name.as_ref(), (layout, scratch), settings, job)?
                     }
                 }
-                loaded.push(name);
+                loaded.push((known.unwrap_or(in_archive), name));
             }
         }
         Ok(loaded)
@@ -186,7 +186,7 @@ impl Found {
     fn install(
         &self,
         folder: &Folder,
-        name: &Reference,
+        name: Option<&Reference>,
         (layout, scratch): (&Layout, &Scratch),
         settings: &Settings,
         job: &Job,
@@ -201,11 +201,10 @@ impl Found {
 
 /// The image of the store that has the id `saved` in an archive.
 fn saved_as(saved: Digest, layout: &Layout) -> Result<Option<Digest>> {
-    for path in entries(&layout.records)? {
-        if read::<Record>(&path)?.is_some_and(|(record, _)| record.saved_as == Some(saved)) {
-            return Ok(path
-                .file_name()
-                .and_then(|name| name.to_str()?.parse().ok()));
+    for id in layout.ids()? {
+        let record = read::<Record>(&layout.record(id))?;
+        if record.is_some_and(|(record, _)| record.saved_as == Some(saved)) {
+            return Ok(Some(id));
         }
     }
     Ok(None)

@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     Settings,
-    layout::{Layer, Layout, Name, Record, Scratch, sync_directory},
+    layout::{Layer, Layout, Record, Scratch, sync_directory},
     manifest::{Configuration, Defaults, MAX_LAYERS},
     reference::Reference,
 };
@@ -89,7 +89,7 @@ impl<'a> Installer<'a> {
     /// the image. `digest` is that of its manifest.
     pub fn install(
         &self,
-        reference: &Reference,
+        reference: Option<&Reference>,
         digest: Option<Digest>,
         settings: &Settings,
         mut open: impl FnMut(usize) -> Result<File>,
@@ -112,10 +112,11 @@ impl<'a> Installer<'a> {
             created: self.created,
             ..Record::default()
         };
-        let name = Name::new(reference, self.id, digest.unwrap_or(self.id));
+
         self.scratch
             .publish(&self.layout.record(self.id), &record)?;
-        self.layout.give_name(self.scratch, reference, &name)
+        self.layout
+            .keep(self.scratch, reference, self.id, digest.unwrap_or(self.id))
     }
 
     fn unpack(

@@ -4,16 +4,19 @@
 //! |---|---|
 //! | `names/HASH` | a [`Name`], under the hash of its reference |
 //! | `records/ID` | a [`Record`], under the digest of the image's configuration |
+//! | `untagged/ID` | an empty file, which keeps an image that has no name |
+//! | `by-id/ID/HASH` | an empty file for each name of an image, so that its names are found quickly |
 //! | `layers/KEY`, `layers/KEY.json` | an unpacked layer, and its [`Layer`] |
 //! | `tmp/` | work in progress, each directory locked by its writer |
 //! | `lock` | shared by those who add, and held alone to remove |
+//! | `prune-wanted` | there while something may be left to remove |
 //!
 //! Each file appears whole, by a rename, and only after all that it refers to is on disk.
 
 use std::{
     fs::{self, DirBuilder, File, Metadata},
     io::{self, BufReader, Write},
-    os::unix::fs::{DirBuilderExt, MetadataExt},
+    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
@@ -33,26 +36,6 @@ use crate::{
 const FORMAT: &str = "v1";
 /// Short, since all of an image's layers are named in one page of mount options.
 const KEY_DIGITS: usize = 20;
-
-#[derive(Serialize, Deserialize)]
-pub struct Name {
-    pub name: String,
-    pub id: Digest,
-    /// Of the manifest or index; for an archive without one, the id.
-    pub digest: Digest,
-    pub added: Timestamp,
-}
-
-impl Name {
-    pub fn new(reference: &Reference, id: Digest, digest: Digest) -> Self {
-        Self {
-            name: reference.to_string(),
-            id,
-            digest,
-            added: Timestamp::now(),
-        }
-    }
-}
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Record {
@@ -76,17 +59,29 @@ pub struct Layer {
 
 /// Tells a file from any that replaces it.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Stamp(u64, i64, i64);
+pub struct Stamp {
+    inode: u64,
+    pub written: Timestamp,
+    /// See [`Layout::set_condemned`].
+    pub is_condemned: bool,
+}
 
 impl From<Metadata> for Stamp {
     fn from(metadata: Metadata) -> Self {
-        Self(metadata.ino(), metadata.mtime(), metadata.mtime_nsec())
+        Self {
+            inode: metadata.ino(),
+            written: Timestamp(metadata.modified().unwrap_or(std::time::UNIX_EPOCH)),
+            is_condemned: metadata.permissions().readonly(),
+        }
     }
 }
 
 pub struct Layout {
     pub names: PathBuf,
     pub records: PathBuf,
+    pub untagged: PathBuf,
+    pub by_id: PathBuf,
+    pub prune_wanted: PathBuf,
     pub layers: PathBuf,
     pub tmp: PathBuf,
     pub lock: PathBuf,
@@ -94,8 +89,8 @@ pub struct Layout {
     pub directory: PathBuf,
     pub containers: PathBuf,
     pub engines: PathBuf,
-    /// See [`Settings::displaced`](super::Settings::displaced).
-    pub displaced: Option<Reference>,
+    /// See [`Settings::keeps_displaced`](super::Settings::keeps_displaced).
+    pub keeps_displaced: bool,
 }
 
 impl Layout {
@@ -105,33 +100,45 @@ impl Layout {
         Self {
             names: root.join("names"),
             records: root.join("records"),
+            untagged: root.join("untagged"),
+            by_id: root.join("by-id"),
+            prune_wanted: root.join("prune-wanted"),
             layers: root.join("layers"),
             tmp: root.join("tmp"),
             lock: root.join("lock"),
             containers: dir.join("containers"),
             engines: dir.join("engines"),
             directory: dir,
-            displaced: None,
+            keeps_displaced: false,
         }
     }
 
-    /// Takes the name from any image that has it.
-    pub fn give_name(&self, scratch: &Scratch, reference: &Reference, name: &Name) -> Result<()> {
-        let path = self.name(reference);
-        if let Some(displaced) = &self.displaced
-            && let Ok(Some((before, _))) = read::<Name>(&path)
-            && before.id != name.id
-        {
-            let kept = Reference {
-                version: super::reference::Version::Tag(before.id.hex()),
-                ..displaced.clone()
-            };
-            scratch.publish(
-                &self.name(&kept),
-                &Name::new(&kept, before.id, before.digest),
-            )?;
-        }
-        scratch.publish(&path, name)
+    /// Makes a record read-only, or writable again. A launch by id does not trust a read-only
+    /// record, because a prune may be about to remove it.
+    pub fn set_condemned(&self, id: Digest, is_condemned: bool) -> Result<()> {
+        let path = self.record(id);
+        let mode = fs::Permissions::from_mode(if is_condemned { 0o400 } else { 0o600 });
+        existing(fs::set_permissions(&path, mode)).cannot("change", &path)?;
+        Ok(())
+    }
+
+    /// The ids of all records, also of those that only wait for a prune.
+    pub fn ids(&self) -> Result<Vec<Digest>> {
+        let paths = entries(&self.records)?.into_iter();
+        Ok(paths
+            .filter_map(|path| path.file_name()?.to_str()?.parse().ok())
+            .collect())
+    }
+
+    /// Asks the addition that ends last to prune. On a full disk the request may be lost.
+    pub fn want_prune(&self) {
+        let _ = File::create(&self.prune_wanted);
+    }
+
+    /// Keeps a prune from beginning while the result lasts. `None` if one is under way.
+    pub fn try_share(&self) -> Result<Option<File>> {
+        let store = lock::open(&self.lock)?;
+        Ok(lock::taken(store.try_lock_shared(), &self.lock)?.then_some(store))
     }
 
     pub fn name(&self, reference: &Reference) -> PathBuf {
@@ -165,9 +172,7 @@ impl Layout {
     /// Begins an addition. Nothing is removed from the store while it lasts.
     pub fn begin(&self, job: &Job) -> Result<Addition> {
         self.create()?;
-        let store = lock::open(&self.lock)?;
-        let shared = || lock::taken(store.try_lock_shared(), &self.lock);
-        lock::wait(job, || Ok(shared()?.then_some(())))?;
+        let store = lock::wait(job, || self.try_share())?;
         Ok(Addition {
             scratch: self.scratch()?,
             _store: store,
@@ -181,9 +186,16 @@ impl Layout {
         }
         let mut builder = DirBuilder::new();
         builder.recursive(true).mode(0o700);
-        [&self.names, &self.records, &self.layers, &self.tmp]
-            .iter()
-            .try_for_each(|path| builder.create(path).cannot("create", path))
+        [
+            &self.names,
+            &self.records,
+            &self.untagged,
+            &self.by_id,
+            &self.layers,
+            &self.tmp,
+        ]
+        .iter()
+        .try_for_each(|path| builder.create(path).cannot("create", path))
     }
 
     pub fn scratch(&self) -> Result<Scratch> {
@@ -286,12 +298,11 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<(T, Stamp)>> {
     }
 }
 
-pub fn names(layout: &Layout) -> Result<Vec<Name>> {
-    let mut names = Vec::new();
-    for path in entries(&layout.names)? {
-        names.extend(read(&path)?.map(|(name, _)| name));
-    }
-    Ok(names)
+/// Gives whether the file was there.
+pub fn remove_file(path: &Path) -> Result<bool> {
+    Ok(existing(fs::remove_file(path))
+        .cannot("remove", path)?
+        .is_some())
 }
 
 /// Empty if the directory does not exist.

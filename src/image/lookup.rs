@@ -1,70 +1,96 @@
-//! Finds the names in the store that a user means by a name, an id or the start of one.
+//! Finds the image that a user means by a name, an id or the start of an id.
 
 use super::{
-    Reference,
-    layout::{self, Layout, Name},
+    ImageError, Name, Reference,
+    error::Result,
+    holds,
+    layout::{self, Layout, Record},
+    usage,
 };
-use crate::files::{
-    digest::Digest,
-    error::{Context, Result, failure, failure_of},
-};
+use crate::{files::error::Context, spec::Digest};
 
 /// As in Docker. Anything shorter would too often be the name of an image that is yet to be pulled.
 const MIN_ID_DIGITS: usize = 4;
 const ID_DIGITS: usize = 64;
 
-pub enum Found {
+/// What a user's text stands for.
+pub enum Meaning {
+    /// A name that is in the store.
     Name(Reference),
-    /// All the names of the one image that has the id: at least one.
-    Id(Vec<Reference>),
-    /// A name that is not in the store.
-    Missing(Reference),
-}
-
-/// Whether `image` is a whole id, which can never come to mean another image.
-pub fn is_whole_id(image: &str) -> bool {
-    id_digits(image).is_some_and(|digits| digits.len() == ID_DIGITS)
-}
-
-/// Whether `image` is the id `id`, or its start.
-pub fn has_id(id: Digest, image: &str) -> bool {
-    id_digits(image).is_some_and(|digits| id.hex().starts_with(digits))
+    /// A whole id, whether the store has the image or not.
+    Id(Digest),
+    /// The start of the id of one image. Later it may be a name, or the start of two ids.
+    ShortId(Digest),
 }
 
 fn id_digits(image: &str) -> Option<&str> {
-    let image = image.trim();
     let digits = image.strip_prefix("sha256:").unwrap_or(image);
     let is_hex = (digits.bytes()).all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'));
     (is_hex && (MIN_ID_DIGITS..=ID_DIGITS).contains(&digits.len())).then_some(digits)
 }
 
 /// As in Docker, a name goes before an id.
-pub fn find(layout: &Layout, image: &str) -> Result<Found> {
-    let reference: Reference = image.parse().map_err(failure_of)?;
+pub fn meaning(layout: &Layout, image: &str) -> Result<Meaning> {
+    let image = image.trim();
+    let reference: Reference = image.parse()?;
     let path = layout.name(&reference);
     if path.try_exists().cannot("open", &path)? {
-        return Ok(Found::Name(reference));
+        return Ok(Meaning::Name(reference));
     }
-    let Some(digits) = id_digits(image) else {
-        return Ok(Found::Missing(reference));
+    let Some(digits) = id_digits(image.strip_prefix(holds::HELD).unwrap_or(image)) else {
+        return Err(ImageError::UnknownName(reference));
     };
-    let mut names = layout::names(layout)?;
-    names.retain(|name| has_id(name.id, image));
-    match &names[..] {
-        [] if is_whole_id(image) || digits != image.trim() => {
-            Err(super::store::no_image(format_args!("with the id {digits}")))
+    if let Ok(id) = digits.parse() {
+        return Ok(Meaning::Id(id));
+    }
+    let mut fitting = Vec::new();
+    for id in layout.ids()? {
+        if id.hex().starts_with(digits) && usage::is_kept(layout, id)? {
+            fitting.push(id);
         }
-        [] => Ok(Found::Missing(reference)),
-        [first, others @ ..] if others.iter().any(|other| other.id != first.id) => Err(failure(
-            format!("the ids of several images start with {digits} (give more digits)"),
-        )),
-        _ => {
-            let parse = |name: &Name| name.name.parse().map_err(failure_of);
-            names
-                .iter()
-                .map(parse)
-                .collect::<Result<_>>()
-                .map(Found::Id)
+    }
+    match fitting[..] {
+        [id] => Ok(Meaning::ShortId(id)),
+        [] if digits == image => Err(ImageError::UnknownName(reference)),
+        [] => Err(ImageError::UnknownId(digits.into())),
+        _ => Err(ImageError::AmbiguousId(digits.into())),
+    }
+}
+
+/// An image in the store.
+pub struct Stored {
+    pub id: Digest,
+    /// The name that it was asked for by, if any.
+    pub name: Option<Name>,
+    pub record: Record,
+    pub stamp: layout::Stamp,
+}
+
+pub fn stored(layout: &Layout, image: &str) -> Result<Stored> {
+    let (id, name) = match meaning(layout, image)? {
+        Meaning::Name(reference) => match layout::read::<Name>(&layout.name(&reference))? {
+            Some((name, _)) => (name.id, Some(name)),
+            None => return Err(ImageError::UnknownName(reference)),
+        },
+        Meaning::Id(id) | Meaning::ShortId(id) => (id, None),
+    };
+    match layout::read(&layout.record(id))? {
+        Some((record, stamp)) if name.is_some() || usage::is_kept(layout, id)? => Ok(Stored {
+            id,
+            name,
+            record,
+            stamp,
+        }),
+        _ => Err(ImageError::UnknownId(id.hex())),
+    }
+}
+
+impl Stored {
+    /// The name that it was asked for by, or else its first.
+    pub fn some_name(&self, layout: &Layout) -> Result<Option<Name>> {
+        match &self.name {
+            Some(name) => Ok(Some(name.clone())),
+            None => Ok(layout.names_of(self.id)?.into_iter().find(Name::is_public)),
         }
     }
 }

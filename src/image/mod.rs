@@ -5,12 +5,15 @@ mod commit;
 mod credential_helper;
 mod credentials;
 mod describe;
+mod error;
 mod holds;
 mod import;
 mod install;
 mod layout;
+mod leasing;
 mod lookup;
 mod manifest;
+mod names;
 mod pull;
 mod reference;
 mod registry;
@@ -26,13 +29,15 @@ use std::{collections::BTreeMap, path::PathBuf};
 pub use self::{
     commit::{Base, Changes},
     credentials::Login,
-    describe::Description,
+    describe::{Description, Entry, Listing},
+    error::ImageError,
     holds::{RUNS, take_over_hold},
     import::Import,
+    layout::Scratch,
+    names::Name,
     reference::Reference,
     settings::Settings,
     store::Store,
-    usage::Listing,
 };
 use crate::{files::digest::Digest, spec::Signal};
 

@@ -74,7 +74,7 @@ pub fn pull(
             }
         }
         let open = |index: usize| (blobs[index].recv()).unwrap_or(Err(failure("cancelled")));
-        let installed = installer.install(reference, Some(Digest::of(&top)), settings, open);
+        let installed = installer.install(Some(reference), Some(Digest::of(&top)), settings, open);
         // After a failure, the other downloads are of no use.
         job.cancel();
         installed

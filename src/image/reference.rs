@@ -25,7 +25,7 @@ pub enum Version {
     Digest(Digest),
 }
 
-#[derive(Debug, PartialEq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{shown:?} is not an image name: {problem} (write [REGISTRY/]NAME[:TAG][@DIGEST])")]
 pub struct NotAName {
     shown: String,

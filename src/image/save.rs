@@ -54,7 +54,7 @@ struct Archive<'a, W: Write> {
 }
 
 pub fn save(
-    images: Vec<(Reference, Digest, Record)>,
+    images: Vec<(Option<Reference>, Digest, Record)>,
     output: impl Write,
     layout: &Layout,
     scratch: &Scratch,
@@ -71,7 +71,7 @@ pub fn save(
     archive.document("oci-layout", &json!({"imageLayoutVersion": "1.0.0"}))?;
     let entries = images
         .into_iter()
-        .map(|(name, id, record)| archive.image(&name, id, record));
+        .map(|(name, id, record)| archive.image(name, id, record));
     let (index, list): (Vec<_>, Vec<_>) = entries.collect::<Result<_>>()?;
     let kind = format!("{MEDIA}.index.v1+json");
     archive.document(
@@ -88,7 +88,12 @@ pub fn save(
 
 impl<W: Write> Archive<'_, W> {
     /// Gives its entries in OCI's index and in Docker's list.
-    fn image(&mut self, name: &Reference, id: Digest, record: Record) -> Result<(Value, Value)> {
+    fn image(
+        &mut self,
+        name: Option<Reference>,
+        id: Digest,
+        record: Record,
+    ) -> Result<(Value, Value)> {
         let layers = record.layers.iter().map(|id| self.layer(*id));
         let layers = layers.collect::<Result<Vec<_>>>()?;
         let mut defaults = json!(record.defaults);
@@ -112,7 +117,8 @@ impl<W: Write> Archive<'_, W> {
             "config": configuration.descriptor("config.v1+json"),
             "layers": Vec::from_iter(layers.iter().map(|layer| layer.descriptor("layer.v1.tar"))),
         }))?;
-        let tag = matches!(name.version, Version::Tag(_)).then(|| name.to_string());
+        let tag = name.filter(|name| matches!(name.version, Version::Tag(_)));
+        let tag = tag.as_ref().map(Reference::to_string);
         let mut in_index = manifest.descriptor("manifest.v1+json");
         if let Some(tag) = &tag {
             in_index["annotations"] =

@@ -40,10 +40,10 @@ pub struct Settings {
     #[arg(skip)]
     #[serde(skip)]
     pub login: Option<super::Login>,
-    /// An image whose name goes to another stays in this repository, with its id as the tag.
+    /// An image that loses its last name to another stays, untagged, as in Docker.
     #[arg(skip)]
     #[serde(skip)]
-    pub displaced: Option<super::Reference>,
+    pub keeps_displaced: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
@@ -62,7 +62,7 @@ impl Default for Settings {
             pull_stall: Span(Duration::from_secs(60)),
             max_image_size: Size(64 << 30),
             login: None,
-            displaced: None,
+            keeps_displaced: false,
         }
     }
 }

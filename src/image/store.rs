@@ -1,19 +1,25 @@
-//! The store as one process uses it. Dropping one of its futures cancels the work.
+//! The store as one process uses it. Dropping one of its futures cancels the work, and its other
+//! functions block.
 
 use std::{
-    collections::HashMap,
-    fs,
+    collections::BTreeSet,
     io::Write,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex},
+    sync::Arc,
 };
 
+use serde_json::{Map, Value};
+
 use super::{
-    Changes, Description, Image, Import, Listing, Reference, Settings,
+    Changes, Description, Entry, Image, ImageError, Import, Listing, Login, Name, Reference,
+    Settings,
     commit::Snapshot,
-    describe, holds,
-    layout::{self, Layout, Name, Record, Stamp},
-    lookup::{self, Found},
+    describe,
+    error::Result,
+    holds,
+    layout::{Layout, Record, Scratch},
+    leasing::{PRUNE_PAUSE, Remembered},
+    lookup::{self, Meaning, stored},
     pull::pull,
     reference::canonical_registry,
     registry::Registry,
@@ -21,33 +27,24 @@ use super::{
     settings::Pull,
     usage,
 };
-use crate::files::{
-    Progress,
-    error::{Context, Result, failure, within},
-    job::{COPIES, Job, PULLS, SharedJobs, locked},
-};
 use crate::{
-    lease::{Lease, Leases, Subject},
-    spec::{Digest, Failure, Id},
+    files::{
+        Progress,
+        error::{failure, failure_of, within},
+        job::{COPIES, Job, PULLS, SharedJobs},
+    },
+    lease::Leases,
+    spec::{Digest, Failure, Id, Timestamp},
 };
 
-const MAX_REMEMBERED: usize = 256;
-/// A name can be removed or moved between being read and being held.
-const ATTEMPTS: usize = 8;
-
-/// An image, for as long as the file of its name stays the same.
-struct Known {
-    image: Arc<Image>,
-    name: PathBuf,
-    stamp: Stamp,
-}
+/// How often a launch pulls an image that somebody else keeps removing.
+const MAX_PULLS: usize = 8;
 
 pub struct Store {
     layout: Arc<Layout>,
     settings: Arc<Settings>,
-    /// By the reference as it was written.
-    known: Mutex<HashMap<String, Arc<Known>>>,
-    pulls: SharedJobs<Reference, ()>,
+    remembered: Remembered,
+    pulls: SharedJobs<Reference, Result<()>>,
 }
 
 impl Store {
@@ -55,13 +52,26 @@ impl Store {
     pub fn new(dir: &Path, settings: Settings) -> Self {
         Self {
             layout: Arc::new(Layout {
-                displaced: settings.displaced.clone(),
+                keeps_displaced: settings.keeps_displaced,
                 ..Layout::new(dir)
             }),
             settings: Arc::new(settings),
-            known: Mutex::default(),
+            remembered: Remembered::default(),
             pulls: SharedJobs::default(),
         }
+    }
+
+    /// The same store, for a caller who brings a login for the registry.
+    pub fn with_login(&self, login: Option<Login>) -> Self {
+        let settings = Settings {
+            login,
+            ..(*self.settings).clone()
+        };
+        Self::new(&self.layout.directory, settings)
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
     }
 
     /// Gives an image by its name or id, pulled if it is missing. It stays in the store until
@@ -69,134 +79,101 @@ impl Store {
     /// `report` is called a few times a second while a pull goes on.
     pub async fn acquire(
         &self,
-        reference: &str,
+        image: &str,
         holder: &Id,
         leases: &Leases,
         mut report: impl FnMut(&Progress),
-    ) -> Result<Arc<Image>> {
-        for _ in 0..ATTEMPTS {
-            let remembered = locked(&self.known).get(reference).cloned();
-            let known = match remembered {
-                None => self.obtain(reference, &mut report).await?,
-                known => known,
-            };
-            let Some(known) = known else { continue };
-            let lease = Lease {
-                subject: Subject::Image(known.image.id),
-                holder: holder.clone(),
-            };
-            leases.take(lease.clone()).cannot("lease", reference)?;
-            if fs::metadata(&known.name).is_ok_and(|now| known.stamp == now.into()) {
-                return Ok(known.image.clone());
+    ) -> Result<Arc<Image>, Failure> {
+        let mut pulls = 0;
+        while pulls < MAX_PULLS {
+            match (self.remembered).try_lease(&self.layout, image, holder, leases) {
+                Ok(Some(known)) => return Ok(known.image.clone()),
+                Ok(None) => tokio::time::sleep(PRUNE_PAUSE).await,
+                Err(ImageError::UnknownName(name)) if self.settings.pull == Pull::Never => {
+                    return Err(ImageError::MayNotPull(name).into());
+                }
+                Err(ImageError::UnknownName(name)) => {
+                    let work = self.pulling(name.clone(), false);
+                    self.pulls.run(&PULLS, name, work, &mut report).await??;
+                    pulls += 1;
+                }
+                Err(error) => return Err(error.into()),
             }
-            leases.release(&lease).cannot("release", reference)?;
-            locked(&self.known).remove(reference);
         }
-        Err(failure(format!(
-            "the image {reference} keeps vanishing (run sortie image pull, and try again)"
-        )))
+        Err(ImageError::Vanishing(image.into()).into())
     }
 
-    /// Whether [`Self::acquire`] would find `image` without a pull. It changes nothing.
+    /// As [`Self::acquire`], but it never pulls.
+    pub fn lease(&self, image: &str, holder: &Id, leases: &Leases) -> Result<Arc<Description>> {
+        loop {
+            match (self.remembered).try_lease(&self.layout, image, holder, leases)? {
+                Some(known) => return Ok(known.description.clone()),
+                None => std::thread::sleep(PRUNE_PAUSE),
+            }
+        }
+    }
+
+    /// Whether `image` is a name or an id in the store.
     pub fn contains(&self, image: &str) -> bool {
-        let found = lookup::find(&self.layout, image);
-        matches!(found, Ok(Found::Name(_) | Found::Id(_)))
+        stored(&self.layout, image).is_ok()
     }
 
-    /// The name that `image` is, or all the names of the image whose id it is or starts. Blocks.
-    pub fn names_of(&self, image: &str) -> Result<Vec<Reference>> {
-        Ok(match lookup::find(&self.layout, image)? {
-            Found::Name(name) | Found::Missing(name) => vec![name],
-            Found::Id(names) => names,
+    /// The name in the store that `image` is. `None` if it is an id.
+    pub fn as_name(&self, image: &str) -> Result<Option<Reference>> {
+        Ok(match lookup::meaning(&self.layout, image)? {
+            Meaning::Name(name) => Some(name),
+            Meaning::Id(_) | Meaning::ShortId(_) => None,
         })
     }
 
-    /// Gives nothing after a pull, or if the name has just changed.
-    async fn obtain(
-        &self,
-        image: &str,
-        report: impl FnMut(&Progress),
-    ) -> Result<Option<Arc<Known>>> {
-        let (found, lasting) = match lookup::find(&self.layout, image)? {
-            Found::Missing(name) => return self.pull_missing(name, report).await.map(|()| None),
-            Found::Name(name) => (self.read(&name)?, true),
-            Found::Id(names) => {
-                let has_id = |it: &Arc<Known>| lookup::has_id(it.image.id, image);
-                // The start of an id can come to be a name, or the start of two.
-                (
-                    self.read(&names[0])?.filter(has_id),
-                    lookup::is_whole_id(image),
-                )
-            }
-        };
-        if let Some(found) = found.as_ref().filter(|_| lasting) {
-            let mut known = locked(&self.known);
-            if known.len() == MAX_REMEMBERED {
-                known.clear();
-            }
-            known.insert(image.to_owned(), found.clone());
-        }
-        Ok(found)
+    /// By a name or an id.
+    pub fn describe(&self, image: &str) -> Result<Description> {
+        let found = stored(&self.layout, image)?;
+        Ok(Description::of(&self.layout, found.id, &found.record))
     }
 
-    fn read(&self, reference: &Reference) -> Result<Option<Arc<Known>>> {
-        let name = self.layout.name(reference);
-        let Some((Name { id, .. }, stamp)) = layout::read(&name)? else {
-            return Ok(None);
-        };
-        let Some((record, _)) = layout::read::<Record>(&self.layout.record(id))? else {
-            return Ok(None);
-        };
-        holds::show_to_old_engines(&self.layout, id)?;
-        let image = Arc::new(Image::new(id, self.layout.lower(&record), record.defaults));
-        Ok(Some(Arc::new(Known { image, name, stamp })))
+    /// As [`Self::describe`], with all the names of the image.
+    pub fn entry(&self, image: &str) -> Result<Entry> {
+        describe::entry(&self.layout, image)
     }
 
-    async fn pull_missing(
-        &self,
-        reference: Reference,
-        report: impl FnMut(&Progress),
-    ) -> Result<()> {
-        if self.settings.pull == Pull::Never {
-            return Err(failure(format!(
-                "{reference} is not in the store, and --pull is never (run sortie image pull)"
-            )));
-        }
-        let work = self.pulling(reference.clone(), false);
-        self.pulls.run(&PULLS, reference, work, report).await
+    /// Every image, with the holders of its leases.
+    pub fn catalog(&self) -> Result<Vec<(Entry, BTreeSet<Id>)>> {
+        describe::catalog(&self.layout)
+    }
+
+    /// The holders of an image's leases. It reads all leases.
+    pub fn holders(&self, id: Digest) -> Result<BTreeSet<Id>> {
+        Ok(usage::users(&self.layout)?.remove(&id).unwrap_or_default())
     }
 
     /// Asks the registry what `reference` is now, and downloads the layers that are missing.
     pub async fn pull(&self, reference: &Reference, report: impl FnMut(&Progress)) -> Result<()> {
         let work = self.pulling(reference.clone(), true);
-        PULLS.run(work, report).await
+        PULLS.run(work, report).await?
     }
 
-    /// Asks `registry` whether it takes the login of the settings. A refusal has `EKEYREJECTED`.
+    /// Asks `registry` whether it takes the login of the settings.
     pub async fn check_login(&self, registry: &str) -> Result<()> {
-        let (registry, settings) = (canonical_registry(registry), self.settings.clone());
-        let any = format!("{registry}/any")
-            .parse::<Reference>()
-            .ok()
-            .filter(|it| it.registry == registry);
-        let any =
-            any.ok_or_else(|| failure(format!("{registry:?} is not the address of a registry")))?;
+        let registry = canonical_registry(registry);
+        let any = format!("{registry}/any").parse::<Reference>().ok();
+        let any = any
+            .filter(|any| any.registry == registry)
+            .ok_or_else(|| failure(format!("{registry:?} is not the address of a registry")))?;
         let top = Reference {
             repository: String::new(),
             ..any
         };
-        PULLS
-            .run(
-                move |job: &Job| Registry::new(&top, &settings, job).ping(),
-                |_| {},
-            )
-            .await
+        let settings = self.settings.clone();
+        let ping = move |job: &Job| Ok(Registry::new(&top, &settings, job).ping());
+        Ok(PULLS.run(ping, |_| {}).await??)
     }
 
-    fn pulling(&self, name: Reference, again: bool) -> impl FnOnce(&Job) -> Result<()> + use<> {
+    fn pulling(&self, name: Reference, again: bool) -> impl Addition<()> + use<> {
         self.adding(move |layout, settings, job| {
             let pulled = pull(&name, again, layout, settings, job);
-            pulled.map_err(|error| within(format!("cannot pull {name}"), error))
+            layout.want_prune();
+            Ok(pulled.map_err(|error| within(format!("cannot pull {name}"), error))?)
         })
     }
 
@@ -209,53 +186,66 @@ impl Store {
         let name = name.as_new_name()?.clone();
         let work = self.adding(move |layout, settings, job| {
             let imported = import.run(&name, layout, settings, job);
-            imported.map_err(|error| within(format!("cannot import {:?}", import.path), error))
+            layout.want_prune();
+            Ok(imported
+                .map_err(|error| within(format!("cannot import {:?}", import.path), error))?)
         });
-        PULLS.run(work, report).await
+        PULLS.run(work, report).await?
     }
 
-    /// Adds all the images of an archive under the names that they have in it, and gives those.
-    pub async fn load(&self, path: PathBuf, unnamed: fn() -> Reference) -> Result<Vec<Reference>> {
-        let work = self.adding(move |layout, settings, job| {
-            Import { path, select: None }.load(unnamed, layout, settings, job)
-        });
-        PULLS.run(work, |_| {}).await
-    }
-
-    /// By a name or an id. A missing one fails with `ENOENT`. It reads two small files.
-    pub fn describe(&self, image: &str) -> Result<Description> {
-        describe::describe(&self.layout, image)
+    /// Adds all the images of an archive. Gives their ids, with the names that they have in it.
+    pub async fn load(&self, path: PathBuf) -> Result<Vec<(Digest, Option<Reference>)>> {
+        let import = Import { path, select: None };
+        let work =
+            self.adding(move |layout, settings, job| Ok(import.load(layout, settings, job)?));
+        PULLS.run(work, |_| {}).await?
     }
 
     /// Makes an image of the files of `image` with another configuration, and gives its id.
     pub async fn reconfigure(
         &self,
         image: &Reference,
-        config: serde_json::Map<String, serde_json::Value>,
+        config: Map<String, Value>,
         parent: Option<Digest>,
-        name: impl FnOnce(Digest) -> Reference + Send + 'static,
+        name: Option<Reference>,
     ) -> Result<Digest> {
-        let image = image.clone();
-        let work = self.adding(move |layout, _, job| {
-            describe::reconfigure(&image, config, parent, name, layout, job)
-        });
-        COPIES.run(work, |_| {}).await
-    }
-
-    /// Gives `image`, a name or an id, the further name `name`. A missing one fails with `ENOENT`.
-    pub async fn tag(&self, image: &str, name: &Reference) -> Result<()> {
-        let (image, name) = (image.to_owned(), name.as_new_name()?.clone());
+        let image = image.to_string();
         let work = self.adding(move |layout, _, job| {
             let addition = layout.begin(job)?;
-            let (_, known, _) = stored(layout, &image)?;
-            let named = Name::new(&name, known.id, known.digest);
-            layout.give_name(&addition.scratch, &name, &named)
+            let before = stored(layout, &image)?;
+            let config = Value::from(config);
+            let now = Timestamp::now();
+            let id = Digest::of(format!("{} {now} {config}", before.id));
+            let record = Record {
+                defaults: serde_json::from_value(config).map_err(failure_of)?,
+                created: Some(now),
+                parent,
+                saved_as: None,
+                ..before.record
+            };
+            addition.scratch.publish(&layout.record(id), &record)?;
+            layout.keep(&addition.scratch, name.as_ref(), id, id)?;
+            Ok(id)
         });
-        COPIES.run(work, |_| {}).await
+        COPIES.run(work, |_| {}).await?
+    }
+
+    /// Gives `image`, a name or an id, the further name `name`. The result is its id.
+    pub async fn tag(&self, image: &str, name: &Reference) -> Result<Digest> {
+        let image = image.to_owned();
+        let name = name.as_new_name()?.clone();
+        let work = self.adding(move |layout, _, job| {
+            let addition = layout.begin(job)?;
+            let found = stored(layout, &image)?;
+            let digest = found.some_name(layout)?.map_or(found.id, |old| old.digest);
+            layout.keep(&addition.scratch, Some(&name), found.id, digest)?;
+            Ok(found.id)
+        });
+        COPIES.run(work, |_| {}).await?
     }
 
     /// Writes `images`, each a name or an id, as an OCI archive that Docker and Podman load. If one
-    /// is missing it fails with `ENOENT`, before it writes anything.
+    /// is missing it fails before it writes anything.
     pub async fn save(
         &self,
         images: Vec<String>,
@@ -264,83 +254,113 @@ impl Store {
     ) -> Result<()> {
         let work = self.adding(move |layout, _, job| {
             let addition = layout.begin(job)?;
-            let find = |image: &String| {
-                stored(layout, image).map(|(name, known, record)| (name, known.id, record))
-            };
-            let images = images.iter().map(find).collect::<Result<Vec<_>>>()?;
-            save(images, output, layout, &addition.scratch, job)
+            let mut all = Vec::new();
+            for image in &images {
+                let found = stored(layout, image)?;
+                let name = found.some_name(layout)?.map(|name| name.name.parse());
+                all.push((name.transpose()?, found.id, found.record));
+            }
+            Ok(save(all, output, layout, &addition.scratch, job)?)
         });
-        COPIES.run(work, report).await
+        COPIES.run(work, report).await?
     }
 
     /// Copies what a container has written, which must not change meanwhile. Nothing is synced.
-    pub async fn snapshot(&self, changes: Changes) -> Result<Snapshot> {
-        let (layout, settings) = (self.layout.clone(), self.settings.clone());
+    pub async fn snapshot(&self, changes: Changes) -> Result<Snapshot, Failure> {
+        let layout = self.layout.clone();
+        let settings = self.settings.clone();
         let work =
             move |job: &Job| Snapshot::take(&changes, layout.begin(job)?, &layout, &settings, job);
         COPIES.run(work, |_| {}).await
     }
 
     /// Makes an image of a snapshot.
-    pub async fn commit(&self, snapshot: Snapshot, name: &Reference) -> Result<Listing> {
+    pub async fn commit(&self, snapshot: Snapshot, name: &Reference) -> Result<Listing, Failure> {
         let name = name.as_new_name()?.clone();
-        let work = self.adding(move |layout, _, _| snapshot.publish(&name, layout));
-        COPIES.run(work, |_| {}).await
+        let work = self.adding(move |layout, _, _| Ok(snapshot.publish(&name, layout)?));
+        Ok(COPIES.run(work, |_| {}).await??)
     }
 
-    /// Whatever comes of `add`, it is followed by removing what nothing needs: the layers of an
-    /// image that failed, or the image that had the name before.
-    fn adding<T, F>(&self, add: F) -> impl FnOnce(&Job) -> Result<T> + use<T, F>
+    /// Runs `add`, and then a prune if that may find something: the layers of an image that has
+    /// failed, an image that has lost its name, or what another prune had to leave.
+    fn adding<T, F>(&self, add: F) -> impl Addition<T> + use<T, F>
     where
-        F: FnOnce(&Layout, &Settings, &Job) -> Result<T>,
+        F: FnOnce(&Layout, &Settings, &Job) -> Result<T> + Send + 'static,
     {
-        let (layout, settings) = (self.layout.clone(), self.settings.clone());
-        move |job| {
+        let layout = self.layout.clone();
+        let settings = self.settings.clone();
+        move |job: &Job| {
             let added = add(&layout, &settings, job);
-            if let (Err(error), Ok(_)) = (usage::prune(&layout), &added) {
-                tracing::warn!("cannot remove unused images: {}", error.message);
+            let has_failed = added.as_ref().is_err_and(|error| !error.is_unknown_image());
+            if has_failed || layout.prune_wanted.exists() {
+                match usage::prune(&layout) {
+                    Err(error) if !has_failed => {
+                        tracing::warn!("cannot remove unused images: {}", error.message)
+                    }
+                    _ => {}
+                }
             }
-            added
+            Ok(added)
         }
     }
 
-    /// Blocks.
-    pub fn list(&self) -> Result<Vec<Listing>> {
-        usage::list(&self.layout)
+    /// A locked folder in the store. If its process is killed, the next prune removes it.
+    pub fn scratch(&self) -> Result<Scratch> {
+        self.layout.create()?;
+        Ok(self.layout.scratch()?)
     }
 
-    /// Forgets a name. Its files stay until [`Self::prune`]. Blocks.
-    pub fn remove(&self, reference: &Reference) -> Result<()> {
-        let name = self.layout.name(reference);
-        match layout::existing(fs::remove_file(&name)).cannot("remove", &name)? {
-            Some(()) => layout::sync_directory(&self.layout.names).cannot("remove", &name),
-            None => Err(no_image(reference)),
+    /// Removes one name. The image's files stay until [`Self::prune`].
+    pub fn untag(&self, name: &Name) -> Result<()> {
+        match self.layout.remove_name(name)? {
+            true => Ok(()),
+            false => Err(ImageError::UnknownName(name.name.parse()?)),
         }
     }
 
-    /// Removes what has neither a name nor a container, and gives the bytes freed. During a pull
-    /// or import it gives none, and the last of those to end does the removing. Blocks.
+    /// Keeps the image when its last name and its last lease have gone.
+    pub fn keep_untagged(&self, id: Digest) -> Result<()> {
+        Ok(self.layout.mark(id)?)
+    }
+
+    /// Leaves an untagged image to [`Self::prune`], which spares it only if it has a lease.
+    pub fn let_go(&self, id: Digest) -> Result<()> {
+        self.layout.unmark(id)?;
+        Ok(self.layout.set_condemned(id, true)?)
+    }
+
+    /// Removes every name of an image, and [lets go](Self::let_go) of it.
+    pub fn discard(&self, id: Digest) -> Result<()> {
+        for name in self.layout.names_of(id)? {
+            self.layout.remove_name(&name)?;
+        }
+        self.let_go(id)
+    }
+
+    /// Removes the images that nothing keeps, and gives the bytes freed. During a pull or an
+    /// import it gives none, and the last of those to end does the removing.
     pub fn prune(&self) -> Result<Option<u64>> {
-        usage::prune(&self.layout)
+        Ok(usage::prune(&self.layout)?)
+    }
+
+    /// Whether anything was ever added.
+    pub fn exists(&self) -> bool {
+        self.layout.records.exists()
+    }
+
+    /// Makes [`Self::entry`] and [`Self::discard`] find the names that earlier releases gave.
+    pub fn index_names(&self) -> Result<()> {
+        Ok(self.layout.index_names()?)
+    }
+
+    /// Takes up a store of release 0.2. The service's containers must have their leases.
+    pub fn migrate(&self) -> Result<()> {
+        self.index_names()?;
+        Ok(holds::retire_held_names(&self.layout)?)
     }
 }
 
-pub(super) fn no_image(name: impl std::fmt::Display) -> Failure {
-    let mut error = failure(format!(
-        "there is no image {name} (sortie image ls lists them)"
-    ));
-    error.errno = Some(libc::ENOENT);
-    error
-}
+/// Work for a pool's thread. The outer error is the pool's, and the inner one the store's.
+trait Addition<T>: FnOnce(&Job) -> Result<Result<T>, Failure> + Send + 'static {}
 
-/// What the store has under a name or an id.
-pub(super) fn stored(layout: &Layout, image: &str) -> Result<(Reference, Name, Record)> {
-    let reference = match lookup::find(layout, image)? {
-        Found::Name(name) | Found::Missing(name) => name,
-        Found::Id(mut names) => names.swap_remove(0),
-    };
-    let missing = || no_image(&reference);
-    let (name, _) = layout::read::<Name>(&layout.name(&reference))?.ok_or_else(missing)?;
-    let (record, _) = layout::read(&layout.record(name.id))?.ok_or_else(missing)?;
-    Ok((reference, name, record))
-}
+impl<T, F: FnOnce(&Job) -> Result<Result<T>, Failure> + Send + 'static> Addition<T> for F {}

@@ -150,6 +150,18 @@ impl Shelf {
         Leases::open(&self.folder(&format!("engines/{engine}"))).unwrap()
     }
 
+    fn untag(&self, name: &str) {
+        untag(&self.1, name).unwrap();
+    }
+
+    fn listed(&self) -> Vec<(String, Digest)> {
+        let catalog = self.1.catalog().unwrap();
+        let listings = catalog.iter().flat_map(|(entry, _)| entry.listings(0));
+        let mut listed = Vec::from_iter(listings.map(|image| (image.name, image.id)));
+        listed.sort_by_key(|(name, id)| (name.clone(), id.hex()));
+        listed
+    }
+
     /// Removes what is unused, and says how many images are left.
     fn prune(&self) -> usize {
         self.1.prune().unwrap();
@@ -164,6 +176,12 @@ impl Shelf {
         let acquired = block_on(self.1.acquire(image, &holder("a"), &leases, |_| {}));
         acquired.unwrap().map(|image| image.id)
     }
+}
+
+fn untag(store: &Store, name: &str) -> Result<(), ImageError> {
+    let full = name.parse::<Reference>()?.to_string();
+    let names = store.entry(name)?.names;
+    store.untag(names.iter().find(|name| name.name == full).unwrap())
 }
 
 fn holder(id: &str) -> Id {
@@ -217,10 +235,10 @@ fn the_holds_of_an_engine_without_leases_count_until_they_are_taken_over() {
     assert_eq!(shelf.acquire("leased"), Ok(leased));
     let shown = old_engine.join(format!("runs/_leased-{}/image", leased.hex()));
     assert_eq!(fs::read_link(shown).unwrap(), PathBuf::from(leased.hex()));
-    let listed = shelf.1.list().unwrap();
-    assert!(listed.iter().all(|image| image.containers == 1));
+    let catalog = shelf.1.catalog().unwrap();
+    assert!(catalog.iter().all(|(_, holders)| holders.len() == 1));
     for name in names {
-        shelf.1.remove(&name.parse().unwrap()).unwrap();
+        shelf.untag(name);
     }
     assert_eq!(shelf.prune(), 4);
 
@@ -258,7 +276,7 @@ fn an_acquired_image_stays_whole_while_its_name_is_moved_and_removed() {
             };
             store.import(import, &name, |_| {}).await.unwrap();
             if round % 2 == 1 {
-                store.remove(&name).and(store.prune()).unwrap();
+                untag(&store, "localhost/app").and(store.prune()).unwrap();
             }
         }
     };
@@ -279,7 +297,7 @@ fn an_acquired_image_stays_whole_while_its_name_is_moved_and_removed() {
         enough.store(true, Relaxed);
         launched.unwrap();
     });
-    drop(open().remove(&name.parse().unwrap()));
+    drop(untag(&open(), name));
     open().prune().unwrap();
     assert_eq!(
         fs::read_dir(dir.path().join("images/v1/layers"))
@@ -287,4 +305,133 @@ fn an_acquired_image_stays_whole_while_its_name_is_moved_and_removed() {
             .count(),
         0
     );
+}
+
+#[test]
+fn an_image_with_only_a_lease_is_listed_and_launched_by_its_id() {
+    let shelf = Shelf::new();
+    let id = shelf.add("app", 1);
+    let leases = shelf.leases("../service");
+    shelf.1.lease("app", &holder("web"), &leases).unwrap();
+    shelf.untag("app");
+    assert_eq!(shelf.prune(), 1);
+    assert_eq!(shelf.listed(), [("<none>".into(), id)]);
+    assert_eq!(shelf.1.describe(&id.short()).unwrap().id, id);
+    assert_eq!(shelf.acquire(&id.to_string()), Ok(id));
+
+    leases.release_all(&holder("web")).unwrap();
+    shelf.leases("serve-new").release_all(&holder("a")).unwrap();
+    assert_eq!(shelf.listed(), []);
+    assert!(
+        shelf
+            .1
+            .describe(&id.to_string())
+            .unwrap_err()
+            .is_unknown_image()
+    );
+    assert_eq!(shelf.prune(), 0);
+    assert_eq!(
+        shelf.acquire(&id.to_string()).unwrap_err().errno,
+        Some(libc::ENOENT)
+    );
+}
+
+#[test]
+fn a_discarded_image_cannot_be_leased_while_it_waits_for_the_prune() {
+    let shelf = Shelf::new();
+    let id = shelf.add("app", 1);
+    let leases = shelf.leases("../service");
+    let lease = || shelf.1.lease(&id.to_string(), &holder("web"), &leases);
+    lease().unwrap();
+    shelf.1.discard(id).unwrap();
+    // The first lease still counts.
+    lease().unwrap();
+    leases.release_all(&holder("web")).unwrap();
+    shelf.1.discard(id).unwrap();
+    assert!(lease().unwrap_err().is_unknown_image());
+    assert_eq!(leases.holders(), []);
+}
+
+#[test]
+fn an_image_leased_by_its_id_stays_whole_while_another_process_prunes() {
+    let shelf = Shelf::new();
+    let leases = shelf.leases("../service");
+    let remover = Store::new(shelf.0.path(), Settings::default());
+    for round in 0..200 {
+        let id = shelf.add("app", round);
+        let lease = || shelf.1.lease(&id.to_string(), &holder("web"), &leases);
+        shelf.untag("app");
+        let leased = thread::scope(|scope| {
+            scope.spawn(|| remover.prune().unwrap());
+            loop {
+                let leased = lease();
+                if leased.is_err() || fastrand::u8(..16) == 0 {
+                    break leased;
+                }
+                leases.release_all(&holder("web")).unwrap();
+            }
+        });
+        match leased {
+            Ok(image) => assert!(image.lower[0].join("a").exists(), "round {round}"),
+            Err(error) => assert!(error.is_unknown_image(), "{error}"),
+        }
+        leases.release_all(&holder("web")).unwrap();
+    }
+    assert_eq!(shelf.prune(), 0);
+}
+
+#[test]
+fn held_names_are_hidden_at_once_and_go_when_no_old_engine_can_launch_by_them() {
+    let shelf = Shelf::new();
+    let held = |id: Digest| format!("localhost/sortie-held:{}", id.hex());
+    let tagged = shelf.add("app", 1);
+    shelf.add(&held(tagged), 1);
+    let untagged = shelf.add(&held(id_of(2)), 2);
+    // Release 0.2 kept no index of the names.
+    fs::remove_dir_all(shelf.folder("images/v1/by-id")).unwrap();
+    let owner = shelf.folder("engines/serve-old").join("owner");
+    let link = shelf.folder("containers/b").join("owner");
+    fs::write(&owner, "serve-old").unwrap();
+    fs::hard_link(&owner, &link).unwrap();
+    let expected = [
+        ("<none>".into(), untagged),
+        ("docker.io/library/app:latest".into(), tagged),
+    ];
+    let stored_names = || {
+        fs::read_dir(shelf.folder("images/v1/names"))
+            .unwrap()
+            .count()
+    };
+
+    shelf.1.migrate().unwrap();
+    assert_eq!(stored_names(), 3);
+    assert_eq!(shelf.listed(), expected);
+    assert_eq!(shelf.1.entry(&tagged.to_string()).unwrap().names.len(), 1);
+
+    fs::remove_file(link).unwrap();
+    shelf.1.migrate().unwrap();
+    assert_eq!(stored_names(), 1);
+    assert_eq!(shelf.prune(), 2);
+    assert_eq!(shelf.listed(), expected);
+    // An attempt that a new engine recovers from an old journal still says the held name.
+    assert_eq!(shelf.acquire(&held(untagged)), Ok(untagged));
+    shelf.untag("app");
+    assert_eq!(shelf.prune(), 1);
+}
+
+#[test]
+fn a_draft_is_never_listed_and_goes_with_the_folder_of_its_maker() {
+    let shelf = Shelf::new();
+    let scratch = shelf.1.scratch().unwrap();
+    let folder = scratch.path.clone();
+    shelf.add(&scratch.draft_name().to_string(), 1);
+    assert_eq!(shelf.prune(), 1);
+    assert_eq!(shelf.listed(), []);
+
+    // A killed maker leaves its folder, unlocked.
+    drop(scratch);
+    fs::create_dir(&folder).unwrap();
+    fs::write(folder.join("archive"), "half").unwrap();
+    assert_eq!(shelf.prune(), 0);
+    assert!(!folder.exists());
 }

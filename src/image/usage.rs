@@ -1,35 +1,35 @@
 //! Which images are in use, and the removal of those that are not.
 //!
-//! An image stays for as long as it has a name or a [lease](crate::lease). A launch takes the lease
-//! and then checks that the name is still there; a removal reads the names and then the leases.
+//! An image stays for as long as it has a name, the mark of an untagged image, or a
+//! [lease](crate::lease). A launch takes the lease, and then checks the file by which it found the
+//! image: a name, or for an id the record. A prune reads the names and marks, condemns the records of
+//! all other images, and then reads the leases.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     fs,
+    path::PathBuf,
 };
 
-use serde::{Deserialize, Serialize};
-
 use super::{
-    holds,
-    layout::{self, Layout, Name, Record, entries, existing, names},
+    Name, holds,
+    layout::{self, Layout, Record, Scratch, entries, existing},
 };
 use crate::{
     files::{
-        digest::Digest,
         error::{Context, Result},
         lock,
     },
     lease::{self, Lease, Subject},
-    spec::{Id, Timestamp},
+    spec::{Digest, Id},
 };
 
 /// The containers that use each image.
-fn users(layout: &Layout) -> Result<HashMap<Digest, HashSet<Id>>> {
+pub fn users(layout: &Layout) -> Result<HashMap<Digest, BTreeSet<Id>>> {
     // The holds come first, since a recovery takes the lease before it removes the hold.
     let mut leases = holds::as_leases(layout)?;
     leases.extend(lease::all(&layout.directory).cannot("list the leases in", &layout.directory)?);
-    let mut users = HashMap::<Digest, HashSet<Id>>::new();
+    let mut users = HashMap::<Digest, BTreeSet<Id>>::new();
     for Lease { subject, holder } in leases {
         if let Subject::Image(image) = subject {
             users.entry(image).or_default().insert(holder);
@@ -38,66 +38,86 @@ fn users(layout: &Layout) -> Result<HashMap<Digest, HashSet<Id>>> {
     Ok(users)
 }
 
-/// A line of `sortie image ls`.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Listing {
-    pub name: String,
-    pub id: Digest,
-    pub digest: Digest,
-    pub layers: usize,
-    /// Unpacked, shared layers included.
-    pub size_bytes: u64,
-    pub added: Timestamp,
-    /// How many containers hold it.
-    pub containers: u64,
+/// False for an image that only waits for a prune. The usual answer costs the same in any store.
+pub fn is_kept(layout: &Layout, id: Digest) -> Result<bool> {
+    let keeps = |name: &Name| name.id == id && !name.is_draft();
+    Ok(layout.names_of(id)?.iter().any(keeps)
+        || layout.is_marked(id)?
+        || users(layout)?.contains_key(&id)
+        || layout.all_names()?.iter().any(keeps))
 }
 
-impl Listing {
-    pub(super) fn of(name: Name, record: &Record, containers: u64) -> Self {
-        Self {
-            name: name.name,
-            id: name.id,
-            digest: name.digest,
-            layers: record.layers.len(),
-            size_bytes: record.size_bytes,
-            added: name.added,
-            containers,
-        }
-    }
-}
-
-pub fn list(layout: &Layout) -> Result<Vec<Listing>> {
-    let users = users(layout)?;
-    let mut list = Vec::new();
-    for name in names(layout)? {
-        if let Some((record, _)) = layout::read::<Record>(&layout.record(name.id))? {
-            let containers = users.get(&name.id).map_or(0, HashSet::len) as u64;
-            list.push(Listing::of(name, &record, containers));
-        }
-    }
-    list.sort_by(|a, b| a.name.cmp(&b.name));
-    Ok(list)
-}
-
-/// Removes the images that have neither a name nor a container, and the layers of no image.
-/// Gives the bytes freed, or nothing if an addition is under way, which then does this at its end.
+/// Removes the images that nothing keeps, and the layers of no image. Gives the bytes freed, or
+/// nothing if the store is busy. Then the addition or prune that ends last does the removing.
 pub fn prune(layout: &Layout) -> Result<Option<u64>> {
     layout.create()?;
     layout.sweep()?;
-    // Dropped last: files are moved here under the lock, and deleted after it.
+    // Files are moved here under the lock, and deleted after it.
     let trash = layout.scratch()?;
-    let store = lock::open(&layout.lock)?;
-    if !lock::taken(store.try_lock(), &layout.lock)? {
-        return Ok(None);
+    layout.want_prune();
+    let mut freed = None;
+    loop {
+        let store = lock::open(&layout.lock)?;
+        if !lock::taken(store.try_lock(), &layout.lock)? {
+            return Ok(freed);
+        }
+        layout::remove_file(&layout.prune_wanted)?;
+        let needed = prune_records(layout)?;
+        *freed.get_or_insert(0) += prune_layers(layout, &needed, &trash)?;
+        drop(store);
+        if !layout.prune_wanted.exists() {
+            return Ok(freed);
+        }
     }
+}
+
+/// Gives the layers of the images that stay.
+fn prune_records(layout: &Layout) -> Result<HashSet<PathBuf>> {
+    let mut kept = HashSet::new();
+    for name in layout.all_names()? {
+        if layout.is_abandoned(&name) {
+            layout.remove_name(&name)?;
+        } else {
+            kept.insert(name.id);
+        }
+    }
+    let ids = layout.ids()?;
+    let mut condemned = HashSet::new();
+    for &id in &ids {
+        if !kept.contains(&id) && !layout.is_marked(id)? {
+            layout.set_condemned(id, true)?;
+            condemned.insert(id);
+        }
+    }
+    if !condemned.is_empty() {
+        for id in users(layout)?.keys() {
+            if condemned.remove(id) {
+                layout.set_condemned(*id, false)?;
+            }
+        }
+    }
+    let mut needed = HashSet::new();
+    for id in ids {
+        if condemned.contains(&id) {
+            let index = layout.by_id.join(id.hex());
+            existing(fs::remove_dir_all(&index)).cannot("remove", &index)?;
+            layout::remove_file(&layout.record(id))?;
+        } else if let Some((record, _)) = layout::read::<Record>(&layout.record(id))? {
+            needed.extend(layout.lower(&record));
+        }
+    }
+    Ok(needed)
+}
+
+/// Gives the bytes of the layers that it has moved to `trash`.
+fn prune_layers(layout: &Layout, needed: &HashSet<PathBuf>, trash: &Scratch) -> Result<u64> {
     let mut freed = 0;
-    let needed = prune_records(layout)?;
     for path in entries(&layout.layers)? {
         let directory = path.with_extension("");
         if needed.contains(&directory) {
             continue;
         }
-        let thrown = trash.path.join(directory.file_name().unwrap_or_default());
+        let thrown = trash.path.join(format!("{:016x}", fastrand::u64(..)));
         existing(fs::rename(&directory, thrown)).cannot("remove", &directory)?;
         if path != directory {
             let layer = layout::read::<layout::Layer>(&path).ok().flatten();
@@ -106,24 +126,5 @@ pub fn prune(layout: &Layout) -> Result<Option<u64>> {
         }
     }
     layout::sync_directory(&layout.layers).cannot("sync", &layout.layers)?;
-    Ok(Some(freed))
-}
-
-/// Gives the layers of the images that stay.
-fn prune_records(layout: &Layout) -> Result<HashSet<std::path::PathBuf>> {
-    let records = entries(&layout.records)?;
-    let names = names(layout)?;
-    let mut kept: HashSet<_> = names.iter().map(|name| layout.record(name.id)).collect();
-    if records.iter().any(|record| !kept.contains(record)) {
-        kept.extend(users(layout)?.into_keys().map(|id| layout.record(id)));
-    }
-    let mut needed = HashSet::new();
-    for path in records {
-        if !kept.contains(&path) {
-            fs::remove_file(&path).cannot("remove", &path)?;
-        } else if let Some((record, _)) = layout::read::<Record>(&path)? {
-            needed.extend(record.layers.iter().map(|layer| layout.layer(*layer)));
-        }
-    }
-    Ok(needed)
+    Ok(freed)
 }

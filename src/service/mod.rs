@@ -17,6 +17,7 @@ pub mod find;
 pub mod fleet;
 mod handle;
 mod history;
+pub mod images;
 mod index;
 pub mod launch;
 pub mod list;

@@ -66,3 +66,24 @@ fn a_pull_uses_the_login_of_its_client() {
             .contains("Downloaded newer image")
     );
 }
+
+#[test]
+fn sorties_own_removals_leave_the_image_and_the_files_of_a_stopped_container() {
+    needs_client!("docker/bin/docker");
+    let rig = Rig::new();
+    let host = Host::new(&rig);
+    host.sh("docker run --name web $BOX sh -c 'echo start >>/starts; cat /starts'");
+    let image = "$(docker inspect -f '{{.Image}}' web)";
+    let layer = "$(docker inspect -f '{{.Id}}' web)";
+    let says_who = "is used by the container web";
+    host.refuses(&format!("sortie image rm {image}"), 125, says_who);
+    host.refuses(&format!("sortie layer rm {layer}"), 125, says_who);
+    assert_eq!(host.sh("sortie layer ls --json"), "");
+
+    assert!(host.sh("sortie image rm $BOX 2>&1").contains(says_who));
+    let script = "sortie image prune >/dev/null; sortie images | awk 'NR > 1 { print $1, $NF }'
+        docker start -a web";
+    assert_eq!(host.sh(script), "<none> 1\nstart\nstart\n");
+    let script = "docker rm web >/dev/null; sortie image prune >/dev/null; sortie images --json";
+    assert_eq!(host.sh(script), "");
+}

@@ -1,179 +1,178 @@
 //! The routes that list, name and remove images.
 
+use std::{cmp::Reverse, collections::BTreeSet};
+
 use hyper::StatusCode;
 use serde_json::{Value, json};
 
-use super::{Image, familiar, new_name, reference, repository};
-use crate::api::docker::{
-    Docker, Error, Result,
-    http::{self, Call},
-    registry::SHORT_ID,
+use super::{announce, familiar, new_name, reference, repository, view};
+use crate::{
+    api::docker::{
+        Error, Result,
+        http::{self, Call},
+    },
+    image::{Entry, Name},
+    service::Service,
+    spec::Id,
 };
 
-/// `*` and `?` stand for any characters, and for one, but a slash.
+/// `*` stands for any characters and `?` for one, but neither for a slash.
 fn fits(pattern: &str, name: &str) -> bool {
     let expression = regex_lite::escape(familiar(pattern))
         .replace(r"\*", "[^/]*")
         .replace(r"\?", "[^/]");
     regex_lite::Regex::new(&format!("^{expression}$"))
-        .is_ok_and(|it| it.is_match(name) || it.is_match(repository(name)))
+        .is_ok_and(|whole| whole.is_match(name) || whole.is_match(repository(name)))
+}
+
+/// A container and its running attempt both hold a lease, and count once.
+fn containers_of(service: &Service, holders: &BTreeSet<Id>) -> BTreeSet<Id> {
+    let container = |holder| service.workloads.container_of(holder);
+    holders.iter().map(container).collect()
+}
+
+/// Every image with the number of its containers, the newest first.
+async fn all(service: &Service) -> Result<Vec<(Entry, usize)>> {
+    let catalog = service.images.catalog().await?.into_iter();
+    let counted = catalog.map(|(image, holders)| (image, containers_of(service, &holders).len()));
+    let mut all = Vec::from_iter(counted);
+    all.sort_by_key(|(image, _)| Reverse(view::created(image)));
+    Ok(all)
+}
+
+/// For `system df`: the size of all images, and the summary of each.
+pub async fn summaries(service: &Service) -> Result<(u64, Vec<Value>)> {
+    let all = all(service).await?;
+    let sizes = all.iter().map(|(image, _)| image.description.size_bytes);
+    let summaries = all
+        .iter()
+        .map(|(image, users)| view::summary(image, *users));
+    Ok((sizes.sum(), summaries.collect()))
 }
 
 pub async fn list(call: Call) -> Result {
-    let (docker, filters) = (
-        &call.docker,
-        call.filters(&["before", "dangling", "label", "reference", "since", "until"])?,
-    );
+    let filters = call.filters(&["before", "dangling", "label", "reference", "since", "until"])?;
     let mut bounds = [None; 2];
     for (bound, name) in bounds.iter_mut().zip(["before", "since"]) {
         if let Some(image) = filters.values(name).first() {
-            *bound = Some(docker.images.find(image).await?.created());
+            *bound = Some(view::created(&call.service.images.entry(image).await?));
         }
     }
-    let ([before, since], dangling, mut all) = (
-        bounds,
-        filters.switch("dangling")?,
-        docker.images.all().await?,
-    );
-    all.retain_mut(|it| {
-        let (created, is_dangling) = (it.created(), it.shown_names().next().is_none());
-        it.names
-            .retain(|own| filters.any("reference", |pattern| fits(pattern, familiar(&own.name))));
-        !it.names.is_empty()
-            && filters.prunes(&it.labels(), created)
+    let [before, since] = bounds;
+    let dangling = filters.switch("dangling")?;
+    let mut listed = Vec::new();
+    for (mut image, containers) in all(&call.service).await? {
+        let created = view::created(&image);
+        let is_dangling = image.names.is_empty();
+        let is_wanted =
+            |name: &Name| filters.any("reference", |pattern| fits(pattern, familiar(&name.name)));
+        image.names.retain(is_wanted);
+        if (filters.values("reference").is_empty() || !image.names.is_empty())
+            && filters.prunes(&view::labels(&image), created)
             && dangling.is_none_or(|wanted| wanted == is_dangling)
-            && before.is_none_or(|it| created < it)
+            && before.is_none_or(|before| created < before)
             && since < Some(created)
-    });
-    Ok(http::json(
-        &all.iter().map(|it| it.summary(docker)).collect(),
-    ))
+        {
+            listed.push(view::summary(&image, containers));
+        }
+    }
+    Ok(http::json(&listed.into()))
 }
 
 pub async fn inspect(call: Call, name: &str) -> Result {
-    let image = call.docker.images.find(name).await?;
-    let it = &image.description;
-    Ok(http::json(&json!({
-        "Id": it.id, "RepoTags": image.tags(), "RepoDigests": image.digests(), "Parent": it.parent.map(String::from).unwrap_or_default(),
-        "Comment": "", "Author": "", "DockerVersion": "", "Created": http::time(Some(image.created())), "Config": it.config,
-        "Architecture": "amd64", "Os": "linux", "Size": it.size_bytes, "VirtualSize": it.size_bytes,
-        "GraphDriver": {"Name": "overlay2", "Data": {}}, "RootFS": {"Type": "layers", "Layers": it.layers},
-        "Metadata": {"LastTagTime": http::time(image.shown_names().map(|it| it.added).max())},
-    })))
+    let image = call.service.images.entry(name).await?;
+    Ok(http::json(&view::details(&image)))
 }
 
 pub async fn tag(call: Call, image: &str) -> Result {
-    let (images, name) = (
-        &call.docker.images,
-        new_name(&call)?.ok_or_else(|| Error::invalid("the parameter repo is required"))?,
-    );
-    let id = images.describe(image)?.id;
-    images.store.tag(image, &name).await?;
-    call.docker.events.add(
-        "image",
-        "tag",
-        id,
-        vec![("name", familiar(&name.to_string()).into())],
-    );
+    let name = new_name(&call)?.ok_or_else(|| Error::invalid("the parameter repo is required"))?;
+    let id = call.service.images.store().tag(image, &name).await?;
+    announce(&call.service, "tag", id, familiar(&name.to_string()));
     http::status(StatusCode::CREATED)
 }
 
-/// Removes the name `only`, or else all. An image that a container uses stays, without a tag.
-async fn untag(docker: &Docker, image: &Image, only: Option<&str>) -> Result<Vec<Value>> {
-    let (id, mut report) = (image.description.id, Vec::new());
-    let mut names = Vec::from_iter(
-        image
-            .shown_names()
-            .map(|it| it.name.clone())
-            .filter(|it| only.is_none_or(|only| only == it)),
-    );
-    for name in names.iter().map(|name| familiar(name)) {
+/// Removes `names` of an image, and gives Docker's report. With `delete` the image goes too.
+async fn untag(
+    service: &Service,
+    image: &Entry,
+    names: &[Name],
+    delete: bool,
+) -> Result<Vec<Value>> {
+    let id = image.description.id;
+    match delete {
+        true => service.images.discard(id).await?,
+        false => service.images.untag(image, names.to_vec()).await?,
+    }
+    let mut report = Vec::new();
+    for name in names.iter().map(|name| familiar(&name.name)) {
         report.push(json!({"Untagged": name}));
-        docker
-            .events
-            .add("image", "untag", id, vec![("name", name.into())]);
+        announce(service, "untag", id, name);
     }
-    if names.len() == image.shown_names().count() && image.users(docker).is_empty() {
-        names = image.names.iter().map(|it| it.name.clone()).collect();
+    if delete {
         report.push(json!({"Deleted": id}));
-        docker
-            .events
-            .add("image", "delete", id, vec![("name", id.to_string())]);
+        announce(service, "delete", id, id);
     }
-    docker.images.forget(names).await.map(|()| report)
+    Ok(report)
 }
 
 pub async fn remove(call: Call, given: &str) -> Result {
-    let (docker, force) = (&call.docker, call.flag("force"));
-    let alone = docker.images.in_use.write().await;
-    let (image, name) = (
-        docker.images.find(given).await?,
-        reference(given, None)?.to_string(),
-    );
-    let (only, count) = (
-        image
-            .shown_names()
-            .any(|it| it.name == name)
-            .then_some(&*name),
-        image.shown_names().count(),
-    );
-    let (short, users) = (image.description.id.short(), image.users(docker));
-    let refuse = |remedy, reason: &str| {
-        Err(Error::conflict(format_args!(
-            "conflict: unable to delete {given} ({remedy}) - image {short} is {reason}"
-        )))
-    };
-    let is_running = |id: &&crate::spec::Id| {
-        docker
-            .registry
-            .lock()
-            .find(id.as_str())
-            .is_ok_and(|it| it.state.borrow().is_running())
-    };
-    match (users.iter().find(is_running), users.first()) {
-        _ if only.is_some() && count > 1 => {}
-        (Some(id), _) if only.is_none() => {
-            return refuse(
-                "cannot be forced",
-                &format!("being used by running container {id:.SHORT_ID$}"),
-            );
-        }
-        (_, Some(id)) if !force => {
-            return refuse(
-                "must be forced",
-                &format!("being used by container {id:.SHORT_ID$}"),
-            );
-        }
-        _ if count > 1 && !force => {
-            return refuse("must be forced", "referenced in multiple repositories");
-        }
-        _ => {}
+    let service = &call.service;
+    let image = service.images.entry(given).await?;
+    let id = image.description.id;
+    let full_name = reference(given, None)?.to_string();
+    let named = image.names.iter().find(|name| name.name == full_name);
+    let has_several_names = image.names.len() > 1;
+    if let Some(name) = named.filter(|_| has_several_names) {
+        let report = untag(service, &image, std::slice::from_ref(name), false).await?;
+        return Ok(http::json(&report.into()));
     }
-    let report = untag(docker, &image, only).await?;
-    drop(alone);
-    docker.images.sweep().await?;
+
+    let users = containers_of(service, &service.images.holders(id).await?);
+    // A holder that does not last across starts has its lease only while it is live.
+    let is_running = |user: &&Id| {
+        let workload = service.workloads.get(user);
+        workload.is_none_or(|workload| workload.state().is_running())
+    };
+    let force = call.flag("force");
+    let obstacle = match (users.iter().find(is_running), users.first()) {
+        (Some(user), _) if named.is_none() => Some((
+            "cannot be forced",
+            format!("being used by running container {:.12}", user.as_str()),
+        )),
+        (_, Some(user)) if !force => Some((
+            "must be forced",
+            format!("being used by container {:.12}", user.as_str()),
+        )),
+        _ if has_several_names && !force => Some((
+            "must be forced",
+            "referenced in multiple repositories".into(),
+        )),
+        _ => None,
+    };
+    if let Some((remedy, reason)) = obstacle {
+        let short = id.short();
+        return Err(Error::conflict(format_args!(
+            "conflict: unable to delete {given} ({remedy}) - image {short} is {reason}"
+        )));
+    }
+    let report = untag(service, &image, &image.names, users.is_empty()).await?;
+    service.images.prune_later();
     Ok(http::json(&report.into()))
 }
 
 pub async fn prune(call: Call) -> Result {
-    let (docker, filters) = (
-        &call.docker,
-        call.filters(&["dangling", "label", "label!", "until"])?,
-    );
-    let (only_dangling, mut report) = (filters.switch("dangling")?.unwrap_or(true), Vec::new());
-    let alone = docker.images.in_use.write().await;
-    for it in docker.images.all().await? {
-        let is_unused =
-            it.users(docker).is_empty() && it.names.iter().all(|name| name.containers == 0);
-        if is_unused
-            && filters.prunes(&it.labels(), it.created())
-            && !(only_dangling && it.shown_names().next().is_some())
+    let filters = call.filters(&["dangling", "label", "label!", "until"])?;
+    let only_dangling = filters.switch("dangling")?.unwrap_or(true);
+    let mut report = Vec::new();
+    for (image, containers) in all(&call.service).await? {
+        if containers == 0
+            && (image.names.is_empty() || !only_dangling)
+            && filters.prunes(&view::labels(&image), view::created(&image))
         {
-            report.extend(untag(docker, &it, None).await?);
+            report.extend(untag(&call.service, &image, &image.names, true).await?);
         }
     }
-    drop(alone);
-    let freed = docker.images.sweep().await?;
+    let freed = call.service.images.prune().await?;
     Ok(http::json(
         &json!({"ImagesDeleted": report, "SpaceReclaimed": freed}),
     ))

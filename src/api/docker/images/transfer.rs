@@ -1,29 +1,24 @@
 //! The routes that bring images in and out: pull, import, load and save.
 
-use std::{
-    io::{self, Read},
-    sync::Arc,
-};
+use std::sync::Arc;
 
-use axum::body::Body;
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use serde_json::{Value, json};
-use tempfile::NamedTempFile;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 
-use super::{HELD, apply_changes, check_platform, draft_name, familiar, new_name, reference};
+use super::{announce, apply_changes, check_platform, familiar, new_name, reference};
 use crate::{
-    api::docker::{
-        App, Docker, Error, Result,
-        http::{self, Call, Object},
-    },
     api::{
+        docker::{
+            Error, Result,
+            http::{self, Call, Object},
+        },
         reply,
         transfer::{BodyReader, written_by},
     },
     files::{Progress, progress::Action},
-    image::{Import, Login, Reference, Settings, Store},
-    spec::Failure,
+    image::{ImageError, Login, Reference},
+    service::Service,
 };
 
 pub async fn create(call: Call) -> Result {
@@ -31,7 +26,7 @@ pub async fn create(call: Call) -> Result {
     match (call.text("fromImage"), call.text("fromSrc")) {
         (Some(name), _) => {
             pull(
-                call.docker.clone(),
+                call.service.clone(),
                 reference(name, call.text("tag"))?,
                 login(&call)?,
             )
@@ -63,14 +58,6 @@ fn login(call: &Call) -> Result<Option<Login>> {
     Ok(login.filter(|it| !it.is_empty()))
 }
 
-fn store_with(docker: &Docker, login: Option<Login>) -> Store {
-    let settings = Settings {
-        login,
-        ..docker.images.settings.clone()
-    };
-    Store::new(docker.core.directory().path(), settings)
-}
-
 /// Only checks the login. The client keeps it.
 pub async fn log_in(call: Call) -> Result {
     let mut fields = call.fields().await?;
@@ -84,20 +71,20 @@ pub async fn log_in(call: Call) -> Result {
     // The parser's message could quote a password.
     let login = serde_json::from_value(fields.to_object().into())
         .map_err(|_| Error::invalid("the body is not a login"))?;
-    match store_with(&call.docker, Some(login))
-        .check_login(registry)
-        .await
-    {
+    let store = call.service.images.store().with_login(Some(login));
+    match store.check_login(registry).await {
         Ok(()) => Ok(http::json(
             &json!({"Status": "Login Succeeded", "IdentityToken": ""}),
         )),
-        Err(failure) if failure.errno == Some(libc::EKEYREJECTED) => Err(Error::new(
-            hyper::StatusCode::UNAUTHORIZED,
-            format_args!(
-                "unauthorized: login attempt to {registry} failed: {}",
-                failure.message
-            ),
-        )),
+        Err(ImageError::Failed(failure)) if failure.errno == Some(libc::EKEYREJECTED) => {
+            Err(Error::new(
+                hyper::StatusCode::UNAUTHORIZED,
+                format_args!(
+                    "unauthorized: login attempt to {registry} failed: {}",
+                    failure.message
+                ),
+            ))
+        }
         Err(failure) => Err(failure.into()),
     }
 }
@@ -126,7 +113,8 @@ fn error_line(message: &str) -> Value {
     json!({"errorDetail": {"message": message}, "error": message})
 }
 
-fn refused_pull(name: &Reference, failure: Failure) -> Error {
+fn refused_pull(name: &Reference, error: ImageError) -> Error {
+    let failure = crate::spec::Failure::from(error);
     match failure.errno {
         Some(libc::ENOENT) => Error::not_found(format_args!(
             "manifest for {} not found: manifest unknown, or the repository does not exist: {}",
@@ -142,37 +130,42 @@ fn refused_pull(name: &Reference, failure: Failure) -> Error {
 }
 
 /// A failure before the first layer is the answer's status, and a later one its last line.
-async fn pull(docker: App, name: Reference, login: Option<Login>) -> Result {
-    let store = store_with(&docker, login);
-    let (full, (reports, mut reported)) = (name.to_string(), mpsc::channel(1));
-    let (before, wanted) = (
-        docker.images.describe(&full).ok().map(|it| it.id),
-        name.clone(),
-    );
+async fn pull(service: Arc<Service>, name: Reference, login: Option<Login>) -> Result {
+    let store = service.images.store().with_login(login);
+    let full = name.to_string();
+    let before = service
+        .images
+        .describe(&full)
+        .await
+        .ok()
+        .map(|image| image.id);
+    let first_line = json!({
+        "status": format!("Pulling from {}", name.repository),
+        "id": name.version.to_string(),
+    });
+    let (reports, mut reported) = mpsc::channel(1);
     let mut pulling = Box::pin(async move {
         let report = |progress: &Progress| {
-            Some(progress_lines(progress))
-                .filter(|it| !it.is_empty())
-                .into_iter()
-                .for_each(|lines| drop(reports.try_send(lines)))
+            let lines = progress_lines(progress);
+            if !lines.is_empty() {
+                let _ = reports.try_send(lines);
+            }
         };
-        store
-            .pull(&wanted, report)
-            .await
-            .map_err(|failure| refused_pull(&wanted, failure))
+        let pulled = store.pull(&name, report).await;
+        pulled.map_err(|error| refused_pull(&name, error))
     });
     let (mut lines, mut is_done) = tokio::select! {
         pulled = &mut pulling => pulled.map(|()| (Vec::new(), true))?,
         Some(lines) = reported.recv() => (lines, false),
     };
-    lines.insert(0, json!({"status": format!("Pulling from {}", name.repository), "id": name.version.to_string()}));
+    lines.insert(0, first_line);
     Ok(http::json_stream(async move |output| {
         let last = loop {
             for line in lines.drain(..) {
                 output.line(&line).await?;
             }
             if is_done {
-                break docker.images.find(&full).await;
+                break service.images.entry(&full).await.map_err(Error::from);
             }
             tokio::select! {
                 pulled = &mut pulling => match pulled {
@@ -186,131 +179,71 @@ async fn pull(docker: App, name: Reference, login: Option<Login>) -> Result {
             Ok(image) => image,
             Err(error) => return output.line(&error_line(&error.message)).await,
         };
-        docker.events.add(
-            "image",
-            "pull",
-            familiar(&full),
-            vec![("name", familiar(&full).into())],
-        );
-        for it in image.names.iter().filter(|it| it.name == full) {
+        let shown = familiar(&full);
+        announce(&service, "pull", shown, shown);
+        if let Some(name) = image.names.iter().find(|name| name.name == full) {
             output
-                .line(&json!({"status": format!("Digest: {}", it.digest)}))
+                .line(&json!({"status": format!("Digest: {}", name.digest)}))
                 .await?;
         }
-        let outcome = if before == Some(image.description.id) {
-            "Image is up to date"
-        } else {
-            "Downloaded newer image"
+        let outcome = match before == Some(image.description.id) {
+            true => "Image is up to date",
+            false => "Downloaded newer image",
         };
         output
-            .line(&json!({"status": format!("Status: {outcome} for {}", familiar(&full))}))
+            .line(&json!({"status": format!("Status: {outcome} for {shown}")}))
             .await
     }))
 }
 
-/// Stores an archive in a file that goes when it is dropped.
-async fn receive(docker: &Docker, body: Body) -> Result<NamedTempFile> {
-    let (mut file, most) = (
-        NamedTempFile::new_in(docker.core.directory().trash())?,
-        docker.images.settings.max_image_size,
-    );
-    let (mut body, (sender, received)) =
-        (BodyReader::new(body).take(most.0 + 1), oneshot::channel());
-    // Not one of the shared threads, which a slow client would keep.
-    std::thread::Builder::new()
-        .spawn(move || sender.send(io::copy(&mut body, &mut file).map(|size| (file, size))))?;
-    match received.await.map_err(Error::internal)?? {
-        (_, size) if size > most.0 => Err(Error::new(
-            hyper::StatusCode::PAYLOAD_TOO_LARGE,
-            format_args!("the archive is over {most} (raise --max-image-size)"),
-        )),
-        (file, _) => Ok(file),
-    }
-}
-
-fn bad_archive(failure: Failure) -> Error {
-    match failure.errno {
-        None => Error::invalid(failure.message),
-        Some(_) => failure.into(),
-    }
-}
-
 async fn import(call: Call) -> Result {
-    let (name, draft, mut config) = (new_name(&call)?, draft_name(), Object::new());
+    let name = new_name(&call)?;
+    let mut config = Object::new();
     apply_changes(&mut config, &call.all("changes"))?;
-    let (images, archive) = (
-        &call.docker.images,
-        receive(&call.docker, call.take_body()).await?,
-    );
-    images
-        .store
-        .import(
-            Import {
-                path: archive.path().into(),
-                select: None,
-            },
-            &draft,
-            |_| {},
-        )
-        .await
-        .map_err(bad_archive)?;
-    let id = images.publish(&draft, name, config, None).await?;
-    call.docker
-        .events
-        .add("image", "import", id, vec![("name", id.to_string())]);
+    let images = &call.service.images;
+    let upload = images.receive(BodyReader::new(call.take_body())).await?;
+    let id = match images.import(upload, name, config).await {
+        // No system call has failed, so the archive is at fault.
+        Err(ImageError::Failed(failure)) if failure.errno.is_none() => {
+            return Err(Error::invalid(failure.message));
+        }
+        imported => imported?,
+    };
+    announce(&call.service, "import", id, id);
     Ok(http::json(&json!({"status": id})))
 }
 
 pub async fn load(call: Call) -> Result {
-    let (docker, mut lines) = (&call.docker, String::new());
-    let archive = receive(docker, call.take_body()).await?;
-    let loaded = docker
-        .images
-        .store
-        .load(archive.path().into(), draft_name)
-        .await;
-    // As in Docker, a bad archive is told in the body.
-    if let Err(failure) = &loaded {
-        lines = format!("{}\n", error_line(&failure.message));
-    }
-    for name in loaded.unwrap_or_default() {
-        let (name, id) = (
-            name.to_string(),
-            docker.images.describe(&name.to_string())?.id,
-        );
-        let text = if name.starts_with(HELD) {
-            format!("Loaded image ID: {id}\n")
-        } else {
-            format!("Loaded image: {}\n", familiar(&name))
+    let images = &call.service.images;
+    let upload = images.receive(BodyReader::new(call.take_body())).await?;
+    let report = |(id, name): (crate::spec::Digest, Option<Reference>)| {
+        announce(&call.service, "load", id, id);
+        let text = match name {
+            Some(name) => format!("Loaded image: {}\n", familiar(&name.to_string())),
+            None => format!("Loaded image ID: {id}\n"),
         };
-        docker
-            .events
-            .add("image", "load", id, vec![("name", id.to_string())]);
-        lines += &format!("{}\n", json!({"stream": text}));
-    }
+        format!("{}\n", json!({"stream": text}))
+    };
+    let lines: String = match images.load(upload).await {
+        Ok(loaded) => loaded.into_iter().map(report).collect(),
+        // As in Docker, a bad archive is told in the body.
+        Err(error) => format!("{}\n", error_line(&error.to_string())),
+    };
     Ok(http::json_stream(async move |output| {
         output.send(lines).await
     }))
 }
 
-pub async fn save(docker: &Docker, names: Vec<&str>) -> Result {
+pub async fn save(service: &Service, names: Vec<&str>) -> Result {
     if names.is_empty() {
         return Err(Error::invalid("the parameter names is required"));
     }
+    let names = Vec::from_iter(names.into_iter().map(String::from));
     for name in &names {
-        docker.events.add(
-            "image",
-            "save",
-            docker.images.describe(name)?.id,
-            vec![("name", name.to_string())],
-        );
+        let id = service.images.describe(name).await?.id;
+        announce(service, "save", id, name);
     }
-    let (store, names) = (
-        Arc::clone(&docker.images.store),
-        names.into_iter().map(String::from).collect(),
-    );
-    Ok(reply::typed(
-        reply::TAR,
-        written_by(async move |to| store.save(names, to, |_| {}).await),
-    ))
+    let store = service.images.store().clone();
+    let archive = written_by(async move |to| store.save(names, to, |_| {}).await);
+    Ok(reply::typed(reply::TAR, archive))
 }
