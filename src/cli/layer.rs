@@ -64,13 +64,15 @@ fn list(global: &Global) -> Result {
 fn remove(name: &Id, global: &Global) -> Result {
     let directory = global.path()?;
     // A container has the lease before its layer has any file, so the lease is read second.
-    let path = KeptLayer::new(&directory, name).find();
+    let layer = KeptLayer::new(&directory, name);
+    let path = layer.find();
     let holders = lease::holders(&directory, &Subject::layer(name)).map_err(unreadable_leases)?;
     if !holders.is_empty() {
         let who = Users::in_words(&Users::new(global).of(&holders));
         return Err(format!("the layer {name} is used by {who} (remove that first)").into());
     }
     let path = path.ok_or_else(|| format!("the layer {name} is empty or in use"))?;
+    let _claim = layer.claim()?;
     let thrown = global.directory()?.throw_away(&path);
     rootfs::remove(&thrown.map_err(|error| Error::io("cannot remove a layer", error))?)?;
     match global.json {

@@ -132,6 +132,16 @@ impl Store {
         Ok(Description::of(&self.layout, found.id, &found.record))
     }
 
+    /// An image that the caller has a lease on, by a name or an id.
+    pub fn read_image(&self, image: &str) -> Result<Image> {
+        let found = stored(&self.layout, image)?;
+        Ok(Image::new(
+            found.id,
+            self.layout.lower(&found.record),
+            found.record.defaults,
+        ))
+    }
+
     /// As [`Self::describe`], with all the names of the image.
     pub fn entry(&self, image: &str) -> Result<Entry> {
         describe::entry(&self.layout, image)
