@@ -50,8 +50,10 @@ async fn until(condition: impl Fn() -> bool) {
 
 /// The offset of the first byte that is kept from `offset` on, and all the bytes from there.
 fn stdout_from(dir: &Path, offset: u64) -> (u64, Vec<u8>) {
-    let chunks = read_all(dir, &mut Transcript::of_stream(Stream::Stdout, offset, true));
-    let start = chunks.first().map_or(offset, |chunk| chunk.offset);
+    let mut transcript = Transcript::of_stream(Stream::Stdout, true);
+    transcript.skip_to(offset);
+    let start = transcript.skip_what_is_gone(dir).unwrap();
+    let chunks = read_all(dir, &mut transcript);
     (start, chunks.into_iter().flat_map(|it| it.bytes).collect())
 }
 
@@ -196,7 +198,7 @@ fn a_follower_gets_every_byte_through_many_rotations() {
         let (capture, [out, _]) = create(dir, None, rotation(7001, 1000)).unwrap();
         let bytes = noise(1 << 20);
         let _writing = write(out, &bytes);
-        let mut transcript = Transcript::of_stream(Stream::Stdout, 0, true);
+        let mut transcript = Transcript::of_stream(Stream::Stdout, true);
         let mut read = Vec::new();
         let mut seen = None;
         while read.len() < bytes.len() {

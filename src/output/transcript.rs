@@ -53,15 +53,15 @@ impl Transcript {
         }
     }
 
-    /// The bytes of one stream from `offset`, without their times.
-    pub fn of_stream(stream: Stream, offset: u64, is_rotated: bool) -> Self {
+    /// The bytes of one stream, without their times.
+    pub fn of_stream(stream: Stream, is_rotated: bool) -> Self {
         Self {
             wanted: Stream::BOTH.map(|each| each == stream),
             is_timed: false,
             is_rotated,
             since: None,
             next_entry: 0,
-            offsets: [offset; 2],
+            offsets: [0; 2],
             time: None,
         }
     }
@@ -207,9 +207,37 @@ impl Transcript {
         Ok(missing)
     }
 
-    /// The offset of the next byte of `stream`.
-    pub fn offset(&self, stream: Stream) -> u64 {
-        self.offsets[stream as usize]
+    pub fn is_rotated(&self) -> bool {
+        self.is_rotated
+    }
+}
+
+/// These are for a transcript [of one stream](Self::of_stream).
+impl Transcript {
+    fn only_stream(&self) -> Stream {
+        self.streams().next().unwrap_or_default()
+    }
+
+    /// The offset of the next byte.
+    pub fn position(&self) -> u64 {
+        self.offsets[self.only_stream() as usize]
+    }
+
+    /// How many bytes the stream has ever had. It blocks.
+    pub fn length(&self, folder: &Path) -> io::Result<u64> {
+        self.source(folder, self.only_stream().name()).length()
+    }
+
+    /// Moves on to `offset` unless it is further already, and gives its position.
+    pub fn skip_to(&mut self, offset: u64) -> u64 {
+        self.offsets[self.only_stream() as usize] = self.position().max(offset);
+        self.position()
+    }
+
+    /// Moves past what rotation has removed, and gives its position. It blocks.
+    pub fn skip_what_is_gone(&mut self, folder: &Path) -> io::Result<u64> {
+        let source = self.source(folder, self.only_stream().name());
+        Ok(self.skip_to(source.read(self.position(), 0, Access::Blocking)?.start))
     }
 }
 

@@ -10,7 +10,7 @@ use self::socket::Socket;
 use crate::{
     api,
     engine::Setup,
-    service::{Config, Handle, Service},
+    service::{Config, Service},
     spawn,
     spec::{Failure, Stage},
 };
@@ -34,7 +34,7 @@ pub async fn serve(config: Config, setup: Setup) -> Result<(), Failure> {
     });
     let routers = [
         api::native::router(service.clone()),
-        api::docker::open(Handle(service.clone()))?,
+        api::docker::router(service.clone()),
     ];
     let ended = tokio::select! {
         ended = service.run() => ended,

@@ -6,17 +6,20 @@ use hyper::StatusCode;
 use serde_json::{Value, json};
 
 use super::{
-    Docker, Error, Result, blocking,
-    containers::{address_in, attachments},
+    Error, Result,
+    containers::address_in,
     http::{self, Call, Fields, Object},
-    records::{Connection, Definition},
-    registry::Held,
     translate,
 };
 use crate::{
-    files::digest::Digest,
     network::{self, Ipv6, Options, Subnet6},
-    spec::{self, Endpoint, Id, Mac, Update},
+    service::{
+        Service,
+        networks::attachments,
+        notices::Topic,
+        workload::{Snapshot, Use},
+    },
+    spec::{self, Digest, Endpoint, Id, Mac, Update},
 };
 
 const PREDEFINED: [(&str, &str); 3] = [
@@ -36,7 +39,20 @@ pub fn predefined_id(name: &str) -> String {
     Digest::of(name).hex()
 }
 
+pub fn endpoint_id(container: &Id, network: &Id) -> String {
+    Digest::of(format!("{container} {network}")).hex()
+}
+
 impl Network {
+    fn of(created: network::Definition) -> Self {
+        Self {
+            name: created.name.to_string(),
+            id: created.id.clone(),
+            driver: "bridge",
+            created: Some(created),
+        }
+    }
+
     fn predefined((name, driver): (&str, &'static str)) -> Self {
         Self {
             name: name.into(),
@@ -57,7 +73,8 @@ impl Network {
             .unwrap_or_default()
     }
 
-    pub fn connection(&self, endpoint: Endpoint) -> Result<Connection> {
+    /// Puts `endpoint` on this network.
+    pub fn endpoint(&self, endpoint: Endpoint) -> Result<Endpoint> {
         if self.driver != "bridge" {
             return Err(Error::invalid(format_args!(
                 "container cannot be connected to the {} network beside another: give it as the network mode",
@@ -74,178 +91,145 @@ impl Network {
                 "network-scoped aliases and links are only supported for user-defined networks",
             ));
         }
-        Ok(Connection {
-            network_id: self.id.clone(),
-            endpoint: Endpoint {
-                network: self.name.parse()?,
-                ..endpoint
-            },
+        Ok(Endpoint {
+            network: self.name.parse()?,
+            ..endpoint
         })
     }
 
     /// The running containers on it, by id.
-    fn members(&self, docker: &Docker) -> Object {
-        let all = docker.registry.lock().all();
-        let member = |it: &Held| {
-            let (definition, status) = (it.definition(), docker.status(it)?);
-            let mut shown = json!({"Name": definition.name, "EndpointID": "", "MacAddress": "", "IPv4Address": "", "IPv6Address": ""});
-            if self.driver != "bridge" {
-                return (status.spec.parent.is_none()
-                    && status.spec.network.to_string() == self.name)
-                    .then(|| (it.id.to_string(), shown));
-            }
-            let own = definition
-                .connections
-                .iter()
-                .find(|it| it.network_id == self.id)?;
-            let (_, address, prefix) =
-                attachments(&status).find(|it| it.0 == own.endpoint.network)?;
-            shown["EndpointID"] = Digest::of(format!("{} {}", it.id, self.name)).hex().into();
-            (shown["IPv4Address"], shown["MacAddress"]) = (
-                json!(format!("{address}/{prefix}")),
-                json!(own.endpoint.mac.unwrap_or(Mac::of(address))),
-            );
-            if let Some(Ipv6 { subnet, .. }) = self.ipv6() {
-                shown["IPv6Address"] = json!(format!(
-                    "{}/{}",
-                    address_in(subnet, &status)?,
-                    subnet.prefix()
-                ));
-            }
-            Some((it.id.to_string(), shown))
-        };
-        all.iter().filter_map(member).collect()
+    fn members(&self, service: &Service) -> Object {
+        let users = service.workloads.users(&Use::Network(self.name.clone()));
+        let member = |container: Snapshot| Some((container.definition.id.to_string(), self.member(&container)?));
+        users.iter().filter_map(|user| member(user.snapshot())).collect()
     }
 
-    fn show(&self, docker: &Docker, members: Object) -> Value {
-        let pools = match (&self.created, docker.networks.default_subnet()) {
-            (Some(it), _) => {
-                let mut pool = json!({"Subnet": it.subnet, "Gateway": it.gateway});
-                it.options
-                    .range
-                    .inspect(|range| pool["IPRange"] = json!(range));
-                if !it.options.reserved.is_empty() {
-                    pool["AuxiliaryAddresses"] = json!(it.options.reserved);
-                }
-                let pool6 = it.options.ipv6.map(|ipv6| {
-                    let mut pool = json!({"Subnet": ipv6.subnet, "Gateway": ipv6.gateway()});
-                    ipv6.range.inspect(|range| pool["IPRange"] = json!(range));
-                    pool
-                });
-                [pool].into_iter().chain(pool6).collect()
-            }
-            (None, subnet) if self.driver == "bridge" => {
-                json!([{"Subnet": subnet, "Gateway": subnet.first_host()}])
-            }
-            (None, _) => Value::Null,
+    /// `None` if the container is not on it now.
+    fn member(&self, container: &Snapshot) -> Option<Value> {
+        let definition = &container.definition;
+        let status = container.status()?;
+        let mut shown = json!({
+            "Name": definition.name,
+            "EndpointID": "", "MacAddress": "", "IPv4Address": "", "IPv6Address": "",
+        });
+        if self.driver != "bridge" {
+            return Some(shown);
+        }
+        let place = attachments(status).find(|place| place.network.as_str() == self.name)?;
+        let own = definition.endpoints().into_iter().find(|own| own.network == place.network)?;
+        shown["EndpointID"] = endpoint_id(&definition.id, &place.network).into();
+        shown["IPv4Address"] = format!("{}/{}", place.address, place.prefix_length).into();
+        shown["MacAddress"] = json!(own.mac.unwrap_or(Mac::of(place.address)));
+        if let Some(Ipv6 { subnet, .. }) = self.ipv6() {
+            shown["IPv6Address"] = format!("{}/{}", address_in(subnet, status)?, subnet.prefix()).into();
+        }
+        Some(shown)
+    }
+
+    fn pools(&self, service: &Service) -> Value {
+        let Some(created) = &self.created else {
+            let subnet = service.networks.bridges.default_subnet();
+            let pool = json!([{"Subnet": subnet, "Gateway": subnet.first_host()}]);
+            return if self.driver == "bridge" { pool } else { Value::Null };
         };
+        let mut pools = vec![json!({"Subnet": created.subnet, "Gateway": created.gateway})];
+        if let Some(range) = created.options.range {
+            pools[0]["IPRange"] = json!(range);
+        }
+        if !created.options.reserved.is_empty() {
+            pools[0]["AuxiliaryAddresses"] = json!(created.options.reserved);
+        }
+        if let Some(ipv6) = created.options.ipv6 {
+            pools.push(json!({"Subnet": ipv6.subnet, "Gateway": ipv6.gateway()}));
+            if let Some(range) = ipv6.range {
+                pools[1]["IPRange"] = json!(range);
+            }
+        }
+        pools.into()
+    }
+
+    fn show(&self, service: &Service, members: Object) -> Value {
+        let created = self.created.as_ref();
         json!({
-            "Name": self.name, "Id": self.id, "Created": http::time(Some(self.created.as_ref().map_or(docker.started, |it| it.created))), "Scope": "local", "Driver": self.driver,
-            "EnableIPv4": true, "EnableIPv6": self.ipv6().is_some(), "IPAM": {"Driver": "default", "Options": null, "Config": pools},
-            "Internal": self.created.as_ref().is_some_and(|it| it.options.internal), "Attachable": false, "Ingress": false, "ConfigFrom": {"Network": ""}, "ConfigOnly": false,
-            "Containers": members, "Options": {}, "Labels": self.labels(),
+            "Name": self.name,
+            "Id": self.id,
+            "Created": http::time(Some(created.map_or(service.started, |made| made.created))),
+            "Driver": self.driver,
+            "EnableIPv4": true,
+            "EnableIPv6": self.ipv6().is_some(),
+            "IPAM": {"Driver": "default", "Options": null, "Config": self.pools(service)},
+            "Internal": created.is_some_and(|made| made.options.internal),
+            "Containers": members,
+            "Labels": self.labels(),
+            "Scope": "local", "Attachable": false, "Ingress": false, "Options": {},
+            "ConfigFrom": {"Network": ""}, "ConfigOnly": false,
         })
     }
-}
 
-impl Docker {
-    async fn all_networks(&self) -> Result<Vec<Network>> {
-        let networks = self.networks.clone();
-        let created = blocking(move || networks.list()).await?.into_iter();
-        let created = created.map(|it| Network {
-            name: it.name.to_string(),
-            id: it.id.clone(),
-            driver: "bridge",
-            created: Some(it),
-        });
-        Ok(PREDEFINED
-            .map(Network::predefined)
-            .into_iter()
-            .chain(created)
-            .collect())
-    }
-
-    /// By its name, its id, or the start of that.
-    pub async fn network(&self, text: &str) -> Result<Network> {
-        if let Some(found) = PREDEFINED.into_iter().find(|(name, _)| *name == text) {
-            return Ok(Network::predefined(found));
-        }
-        let (named, mut others): (Vec<_>, Vec<_>) = self
-            .all_networks()
-            .await?
-            .into_iter()
-            .partition(|it| it.name == text);
-        others.retain(|it| it.id.starts_with(text));
-        if named.is_empty() && others.len() > 1 {
-            return Err(Error::invalid(format_args!("network {text} is ambiguous")));
-        }
-        named
-            .into_iter()
-            .chain(others)
-            .next()
-            .ok_or_else(|| Error::not_found(format_args!("network {text} not found")))
-    }
-
-    async fn remove_network(&self, it: &Network) -> Result<()> {
-        let name = it.created.as_ref().map(|it| it.name.clone());
-        let name = name.ok_or_else(|| {
-            Error::forbidden(format_args!(
-                "{} is a pre-defined network and cannot be removed",
-                it.name
-            ))
+    async fn remove(&self, service: &Service) -> Result<()> {
+        let created = self.created.as_ref().ok_or_else(|| {
+            let name = &self.name;
+            Error::forbidden(format_args!("{name} is a pre-defined network and cannot be removed"))
         })?;
-        let networks = self.networks.clone();
-        blocking(move || networks.remove(&name)).await?;
-        self.announce_network(it, "destroy", None);
+        service.remove_network(created).await?;
+        self.notice(service, "destroy", None);
         Ok(())
     }
 
-    fn announce_network(&self, it: &Network, action: &str, container: Option<&Id>) {
-        let attributes = [("name", it.name.clone()), ("type", it.driver.into())]
-            .into_iter()
-            .chain(container.map(|id| ("container", id.to_string())));
-        self.events
-            .add("network", action, &it.id, attributes.collect());
+    fn notice(&self, service: &Service, action: &str, container: Option<&Id>) {
+        let mut attributes = vec![("name", self.name.clone()), ("type", self.driver.into())];
+        attributes.extend(container.map(|id| ("container", id.to_string())));
+        service.notices.add(Topic::Network, action, &self.id, attributes);
+    }
+}
+
+async fn all(service: &Service) -> Result<Vec<Network>> {
+    let created = service.created_networks().await?.into_iter().map(Network::of);
+    Ok(PREDEFINED.map(Network::predefined).into_iter().chain(created).collect())
+}
+
+/// By its name, its id, or the start of its id.
+pub async fn find(service: &Service, text: &str) -> Result<Network> {
+    if let Some(found) = PREDEFINED.into_iter().find(|(name, _)| *name == text) {
+        return Ok(Network::predefined(found));
+    }
+    let missing = || Error::not_found(format_args!("network {text} not found"));
+    let created = service.networks_called(&text.parse().map_err(|_| missing())?).await?;
+    let mut found = Vec::from_iter(created.into_iter().map(Network::of));
+    if found.iter().all(|network| network.name != text) {
+        let predefined = PREDEFINED.map(Network::predefined).into_iter();
+        found.extend(predefined.filter(|network| network.id.starts_with(text)));
+    }
+    match found.len() {
+        0 | 1 => found.pop().ok_or_else(missing),
+        _ => Err(Error::invalid(format_args!("network {text} is ambiguous"))),
     }
 }
 
 pub async fn list(call: Call) -> Result {
-    let (docker, filters) = (
-        &call.docker,
-        call.filters(&["dangling", "driver", "id", "label", "name", "scope", "type"])?,
-    );
-    let (dangling, is_named, all) = (
-        filters.switch("dangling")?,
-        filters.pattern("name")?,
-        docker.all_networks().await?,
-    );
-    let wanted = all.iter().filter(|it| {
-        is_named(&it.name)
-            && filters.any("id", |id| it.id.starts_with(id))
-            && filters.is("driver", it.driver)
+    let service = &call.service;
+    let filters = call.filters(&["dangling", "driver", "id", "label", "name", "scope", "type"])?;
+    let dangling = filters.switch("dangling")?;
+    let is_named = filters.pattern("name")?;
+    let mut networks = all(service).await?;
+    networks.retain(|network| {
+        let is_custom = network.created.is_some();
+        is_named(&network.name)
+            && filters.any("id", |id| network.id.starts_with(id))
+            && filters.is("driver", network.driver)
             && filters.is("scope", "local")
-            && filters.is(
-                "type",
-                if it.created.is_some() {
-                    "custom"
-                } else {
-                    "builtin"
-                },
-            )
-            && filters.labels(&it.labels())
-            && dangling.is_none_or(|unused| {
-                unused == (it.created.is_some() && it.members(docker).is_empty())
-            })
+            && filters.is("type", if is_custom { "custom" } else { "builtin" })
+            && filters.labels(&network.labels())
+            && dangling.is_none_or(|unused| unused == (is_custom && network.members(service).is_empty()))
     });
-    Ok(http::json(
-        &wanted.map(|it| it.show(docker, Object::new())).collect(),
-    ))
+    Ok(http::json(&networks.iter().map(|network| network.show(service, Object::new())).collect()))
 }
 
 pub async fn inspect(call: Call, name: &str) -> Result {
-    let it = call.docker.network(name).await?;
+    let service = &call.service;
+    let network = find(service, name).await?;
     match call.text("scope") {
-        None | Some("local") => Ok(http::json(&it.show(&call.docker, it.members(&call.docker)))),
+        None | Some("local") => Ok(http::json(&network.show(service, network.members(service)))),
         Some(_) => Err(Error::not_found(format_args!("network {name} not found"))),
     }
 }
@@ -284,17 +268,10 @@ fn options(mut fields: Fields) -> Result<Options> {
         pool.finish()?;
     }
     if let Some(mut pool) = pools.pop() {
-        (
-            options.subnet,
-            options.range,
-            options.gateway,
-            options.reserved,
-        ) = (
-            pool.given("Subnet")?,
-            pool.given("IPRange")?,
-            pool.given("Gateway")?,
-            pool.take("AuxiliaryAddresses")?,
-        );
+        options.subnet = pool.given("Subnet")?;
+        options.range = pool.given("IPRange")?;
+        options.gateway = pool.given("Gateway")?;
+        options.reserved = pool.take("AuxiliaryAddresses")?;
         pool.finish()?;
     }
     match pools.is_empty() && pools6.is_empty() {
@@ -307,111 +284,89 @@ fn options(mut fields: Fields) -> Result<Options> {
 
 pub async fn create(call: Call) -> Result {
     let mut fields = call.fields().await?;
-    let (name, networks): (Id, _) = (
-        fields.take::<String>("Name")?.parse()?,
-        call.docker.networks.clone(),
-    );
+    let name: Id = fields.take::<String>("Name")?.parse()?;
     if PREDEFINED.iter().any(|(own, _)| *own == name.as_str()) {
-        return Err(Error::forbidden(format_args!(
-            "{name} is a pre-defined network and cannot be created"
-        )));
+        let message = format_args!("{name} is a pre-defined network and cannot be created");
+        return Err(Error::forbidden(message));
     }
-    let options = options(fields)?;
-    let made = blocking(move || networks.create(name, options)).await?;
-    call.docker.networks.pass_iptables().await;
-    call.docker
-        .announce_network(&call.docker.network(&made.id).await?, "create", None);
-    Ok(http::created(&json!({"Id": made.id, "Warning": ""})))
+    let network = Network::of(call.service.create_network(name, options(fields)?).await?);
+    network.notice(&call.service, "create", None);
+    Ok(http::created(&json!({"Id": network.id, "Warning": ""})))
 }
 
 pub async fn remove(call: Call, name: &str) -> Result {
-    call.docker
-        .remove_network(&call.docker.network(name).await?)
-        .await
-        .and_then(|()| http::no_content())
+    find(&call.service, name).await?.remove(&call.service).await?;
+    http::no_content()
 }
 
 pub async fn prune(call: Call) -> Result {
-    let (filters, mut removed) = (call.filters(&["until", "label", "label!"])?, Vec::new());
-    for it in call.docker.all_networks().await? {
-        let is_due = it
-            .created
-            .as_ref()
-            .is_some_and(|it| filters.prunes(&it.options.labels, it.created));
-        if is_due && call.docker.remove_network(&it).await.is_ok() {
-            removed.push(it.name);
+    let filters = call.filters(&["until", "label", "label!"])?;
+    let mut removed = Vec::new();
+    for network in all(&call.service).await? {
+        let created = network.created.as_ref();
+        let is_due = created.is_some_and(|made| filters.prunes(&made.options.labels, made.created));
+        if is_due && network.remove(&call.service).await.is_ok() {
+            removed.push(network.name);
         }
     }
     Ok(http::json(&json!({"NetworksDeleted": removed})))
 }
 
-/// Gives the container of the request the connections that `change` leaves.
+/// Gives the container of the request the endpoints that `edit` leaves. It is told the container's name.
 async fn rewire(
-    docker: &Docker,
+    call: &Call,
     mut fields: Fields,
-    change: impl FnOnce(&mut Definition) -> Result<()>,
+    edit: impl FnOnce(&Id, &mut Vec<Endpoint>) -> Result<()>,
 ) -> Result<Id> {
-    let it = docker
-        .registry
-        .lock()
-        .find(&fields.take::<String>("Container")?)?;
+    let container = call.container(&fields.take::<String>("Container")?).await?;
     fields.finish()?;
-    let _turn = it.turn().await?;
-    let mut definition = Definition::clone(&it.definition());
-    if !matches!(definition.spec.network, spec::Network::Cni(_)) {
-        return Err(Error::invalid(
-            "a container in the network mode none, host or container cannot be connected to a network, or disconnected",
-        ));
-    }
-    change(&mut definition)?;
-    let update = Update {
-        endpoints: Some(definition.endpoints()),
-        ..Update::default()
-    };
-    docker
-        .change(&it, definition, update)
-        .await
-        .map(|()| it.id.clone())
+    let rewiring = container.change(|definition| {
+        if !matches!(definition.spec.network, spec::Network::Cni(_)) {
+            return Err(Error::invalid(
+                "a container in the network mode none, host or container cannot be connected to a \
+                 network, or disconnected",
+            ));
+        }
+        let endpoints = definition.spec.endpoints();
+        edit(&definition.name, definition.spec.endpoints.insert(endpoints))?;
+        Ok(Update::default())
+    });
+    rewiring.await?;
+    Ok(container.id.clone())
 }
 
 pub async fn connect(call: Call, name: &str) -> Result {
-    let (mut fields, network) = (call.fields().await?, call.docker.network(name).await?);
-    let connection = network.connection(translate::endpoint(fields.nested("EndpointConfig")?)?)?;
-    let add = |it: &mut Definition| match it
-        .connections
-        .iter()
-        .any(|own| own.endpoint.network == connection.endpoint.network)
-    {
-        true => Err(Error::forbidden(format_args!(
-            "endpoint with name {} already exists in network {}",
-            it.name, network.name
-        ))),
-        false => {
-            it.connections.push(connection);
-            Ok(())
+    let mut fields = call.fields().await?;
+    let network = find(&call.service, name).await?;
+    let new = network.endpoint(translate::endpoint(fields.nested("EndpointConfig")?)?)?;
+    let add = |container: &Id, endpoints: &mut Vec<Endpoint>| {
+        if endpoints.iter().any(|own| own.network == new.network) {
+            return Err(Error::forbidden(format_args!(
+                "endpoint with name {container} already exists in network {}",
+                new.network
+            )));
         }
+        endpoints.push(new);
+        Ok(())
     };
-    let id = rewire(&call.docker, fields, add).await?;
-    call.docker.announce_network(&network, "connect", Some(&id));
+    let id = rewire(&call, fields, add).await?;
+    network.notice(&call.service, "connect", Some(&id));
     http::status(StatusCode::OK)
 }
 
 pub async fn disconnect(call: Call, name: &str) -> Result {
-    let (mut fields, network) = (call.fields().await?, call.docker.network(name).await?);
+    let mut fields = call.fields().await?;
+    let network = find(&call.service, name).await?;
     fields.pass(&["Force"]);
-    let take_away = |it: &mut Definition| match it
-        .connections
-        .extract_if(.., |own| own.endpoint.network.as_str() == network.name)
-        .count()
-    {
-        0 => Err(Error::forbidden(format_args!(
-            "container {} is not connected to network {}",
-            it.id, network.name
-        ))),
-        _ => Ok(()),
+    let take_away = |container: &Id, endpoints: &mut Vec<Endpoint>| {
+        let index = endpoints.iter().position(|own| own.network.as_str() == network.name);
+        let name = &network.name;
+        endpoints.remove(index.ok_or_else(|| {
+            Error::forbidden(format_args!("container {container} is not connected to network {name}"))
+        })?);
+        Ok(())
     };
-    let id = rewire(&call.docker, fields, take_away).await?;
-    call.docker
-        .announce_network(&network, "disconnect", Some(&id));
+    let id = rewire(&call, fields, take_away).await?;
+    network.notice(&call.service, "disconnect", Some(&id));
     http::status(StatusCode::OK)
 }

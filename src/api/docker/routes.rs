@@ -1,5 +1,7 @@
 //! From a request's version, method and path to what answers it.
 
+use std::sync::Arc;
+
 use axum::{
     extract::{Request, State},
     response::{IntoResponse, Response},
@@ -8,8 +10,10 @@ use hyper::{Method, StatusCode, header::HeaderValue};
 use percent_encoding::percent_decode_str;
 
 use super::{
-    App, Error, Result, containers as one, exec, http::Call, images, networks, system, volumes,
+    Error, Result, containers as one, exec, http::Call, images, networks, system, volumes,
 };
+
+use crate::service::Service;
 
 /// The minor numbers of the versions that are spoken.
 pub const OLDEST: u8 = 41;
@@ -21,9 +25,9 @@ const HEADERS: [(&str, &str); 4] = [
     ("server", concat!("sortie/", env!("CARGO_PKG_VERSION"))),
 ];
 
-pub async fn serve(State(docker): State<App>, request: Request) -> Response {
+pub async fn serve(State(service): State<Arc<Service>>, request: Request) -> Response {
     let changes_nothing = request.method().is_safe();
-    let answer = answer(docker, request);
+    let answer = answer(service, request);
     let answer = match changes_nothing {
         true => answer.await,
         // A change is carried through also if its client goes away.
@@ -65,7 +69,7 @@ fn split_version(path: &str) -> Result<(u8, &str)> {
     }
 }
 
-async fn answer(docker: App, request: Request) -> Result {
+async fn answer(service: Arc<Service>, request: Request) -> Result {
     let (method, path) = (
         request.method().clone(),
         percent_decode_str(request.uri().path())
@@ -73,11 +77,9 @@ async fn answer(docker: App, request: Request) -> Result {
             .into_owned(),
     );
     let (version, path) = split_version(&path)?;
-    if !*docker.recovered.borrow() {
-        let _ = docker.recovered.subscribe().wait_for(|done| *done).await;
-    }
-    let call = Call::new(docker, version, request);
-    let parts: Vec<_> = path.split('/').filter(|part| !part.is_empty()).collect();
+    service.workloads.until_recovered().await;
+ let call = Call::new(service, version, request);
+let parts: Vec<_> = path.split('/').filter(|part| !part.is_empty()).collect();
     match (method.as_str(), &parts[..]) {
         ("GET" | "HEAD", ["_ping"]) => Ok(system::ping()),
         ("GET", ["version"]) => Ok(system::version()),
@@ -96,7 +98,7 @@ async fn answer(docker: App, request: Request) -> Result {
         ("GET", ["volumes"]) => volumes::list(call).await,
         ("POST", ["volumes", "create"]) => volumes::create(call).await,
         ("POST", ["volumes", "prune"]) => volumes::prune(call).await,
-        ("GET", ["volumes", name]) => volumes::inspect(call, name),
+        ("GET", ["volumes", name]) => volumes::inspect(call, name).await,
         ("DELETE", ["volumes", name]) => volumes::remove(call, name).await,
         ("GET", ["networks"]) => networks::list(call).await,
         ("POST", ["networks", "create"]) => networks::create(call).await,
@@ -142,29 +144,29 @@ fn no_route() -> Error {
 }
 
 async fn on_container(call: Call, method: &Method, name: &str, rest: &[&str]) -> Result {
-    let it = call.docker.registry.lock().find(name)?;
+    let container = call.container(name).await?;
     match (method.as_str(), rest) {
-        ("DELETE", []) => one::remove(call, it).await,
-        ("GET", ["json"]) => one::inspect(call, it).await,
-        ("GET", ["logs"]) => one::logs(call, it),
-        ("GET", ["stats"]) => one::stats(call, it).await,
-        ("GET", ["top"]) => one::top(call, it).await,
-        ("GET", ["changes"]) => one::changes(call, it).await,
-        ("GET", ["export"]) => one::export(call, it).await,
-        ("GET" | "HEAD", ["archive"]) => one::get_archive(call, it, method == Method::GET).await,
-        ("PUT", ["archive"]) => one::put_archive(call, it).await,
-        ("POST", ["start"]) => one::start(call, it).await,
-        ("POST", ["stop"]) => one::stop(call, it).await,
-        ("POST", ["restart"]) => one::restart(call, it).await,
-        ("POST", ["kill"]) => one::kill(call, it).await,
-        ("POST", ["pause"]) => one::pause(call, it, true).await,
-        ("POST", ["unpause"]) => one::pause(call, it, false).await,
-        ("POST", ["rename"]) => one::rename(call, it).await,
-        ("POST", ["resize"]) => one::resize(call, it).await,
-        ("POST", ["update"]) => one::update(call, it).await,
-        ("POST", ["wait"]) => one::wait(call, it),
-        ("POST", ["attach"]) => one::attach(call, it),
-        ("POST", ["exec"]) => exec::create(call, it).await,
+        ("DELETE", []) => one::remove(call, container).await,
+        ("GET", ["json"]) => one::inspect(call, container).await,
+        ("GET", ["logs"]) => one::logs(call, container).await,
+        ("GET", ["stats"]) => one::stats(call, container).await,
+        ("GET", ["top"]) => one::top(call, container).await,
+        ("GET", ["changes"]) => one::changes(call, container).await,
+        ("GET", ["export"]) => one::export(call, container).await,
+        ("GET" | "HEAD", ["archive"]) => one::get_archive(call, container, method == Method::GET).await,
+        ("PUT", ["archive"]) => one::put_archive(call, container).await,
+        ("POST", ["start"]) => one::start(call, container).await,
+        ("POST", ["stop"]) => one::stop(call, container).await,
+        ("POST", ["restart"]) => one::restart(call, container).await,
+        ("POST", ["kill"]) => one::kill(call, container).await,
+        ("POST", ["pause"]) => one::pause(call, container, true).await,
+        ("POST", ["unpause"]) => one::pause(call, container, false).await,
+        ("POST", ["rename"]) => one::rename(call, container).await,
+        ("POST", ["resize"]) => one::resize(call, container).await,
+        ("POST", ["update"]) => one::update(call, container).await,
+        ("POST", ["wait"]) => one::wait(call, container),
+        ("POST", ["attach"]) => one::attach(call, container).await,
+        ("POST", ["exec"]) => exec::create(call, container).await,
         ("GET", ["attach", "ws"]) => Err(Error::unimplemented(
             "WebSockets",
             "attach with POST /containers/ID/attach",
@@ -184,13 +186,13 @@ async fn on_images(call: Call, method: &Method, rest: &[&str]) -> Result {
         ("POST", ["create"]) => images::create(call).await,
         ("POST", ["load"]) => images::load(call).await,
         ("POST", ["prune"]) => images::prune(call).await,
-        ("GET", ["get"]) => images::save(&call.docker, call.all("names")).await,
+        ("GET", ["get"]) => images::save(&call.service, call.all("names")).await,
         ("GET", ["search"]) => Err(Error::unimplemented(
             "search",
             "use the registry's own pages",
         )),
         ("GET", [name @ .., "json"]) => images::inspect(call, &name.join("/")).await,
-        ("GET", [name @ .., "get"]) => images::save(&call.docker, vec![&name.join("/")]).await,
+        ("GET", [name @ .., "get"]) => images::save(&call.service, vec![&name.join("/")]).await,
         ("GET", [.., "history"]) => Err(Error::unimplemented(
             "the history of an image",
             "use skopeo inspect --config",

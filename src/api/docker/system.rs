@@ -1,25 +1,22 @@
 //! What the server says about itself and its host.
 
-use std::{ffi::CStr, num::NonZeroUsize};
+use std::ffi::CStr;
 
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 
 use super::{
-    Result, containers,
+    Result, containers, images, volumes,
     http::{self, Call},
-    records::Phase,
+    
     routes::{NEWEST, OLDEST},
 };
-use crate::{cgroup::Mode, files::digest::Digest, spec::Timestamp};
+use crate::{cgroup::Mode, service::workload::Phase, spec::{Digest, Timestamp}};
 
 /// The release of Docker that brought the newest API that is spoken. Clients compare it to learn
 /// what they may ask for.
 const DOCKER_VERSION: &str = "27.3.0";
 
-pub fn cores() -> usize {
-    std::thread::available_parallelism().map_or(1, NonZeroUsize::get)
-}
 
 pub fn memory_bytes() -> u64 {
     let host = rustix::system::sysinfo();
@@ -52,20 +49,15 @@ pub fn version() -> Response {
 }
 
 pub async fn info(call: Call) -> Result {
-    let (docker, host) = (&call.docker, rustix::system::uname());
-    let (all, directory) = (docker.registry.lock().all(), docker.core.directory().path());
-    let live = all
-        .iter()
-        .filter(|it| it.progress().phase == Phase::Running)
-        .count();
-    let paused = all
-        .iter()
-        .filter(|it| docker.status(it).is_some_and(|status| status.paused))
-        .count();
-    let (is_v2, has_cgroups) = (
-        docker.core.cgroup_mode() == Mode::V2,
-        docker.core.cgroup_mode() != Mode::None,
-    );
+    let service = &call.service;
+    let host = rustix::system::uname();
+    let directory = service.directory().path();
+    let images = service.images.count().await?;
+    let all = containers::listed(service);
+    let live = all.iter().filter(|one| one.state.progress.phase == Phase::Running).count();
+    let paused = all.iter().filter(|one| one.is_paused()).count();
+    let is_v2 = service.setup.cgroups.mode() == Mode::V2;
+    let has_cgroups = service.setup.cgroups.mode() != Mode::None;
     let mut security = vec![
         "name=seccomp,profile=builtin",
         "name=cgroupns",
@@ -73,16 +65,35 @@ pub async fn info(call: Call) -> Result {
     ];
     security.extend((!rustix::process::geteuid().is_root()).then_some("name=rootless"));
     let mut info = json!({
-        "ID": Digest::of(directory.as_os_str().as_encoded_bytes()).short(), "Name": text(host.nodename()), "ServerVersion": DOCKER_VERSION,
-        "Containers": all.len(), "ContainersRunning": live - paused, "ContainersPaused": paused, "ContainersStopped": all.len() - live,
-        "Images": docker.images.all().await?.len(), "Driver": "overlay2", "DriverStatus": [], "DockerRootDir": directory,
-        "Plugins": {"Volume": ["local"], "Network": ["bridge", "host", "null"], "Log": ["json-file", "local"]}, "LoggingDriver": "json-file",
-        "CgroupDriver": if has_cgroups { "cgroupfs" } else { "none" }, "CgroupVersion": if is_v2 { "2" } else { "1" },
-        "KernelVersion": text(host.release()), "OperatingSystem": "Linux", "OSType": "linux", "Architecture": text(host.machine()),
-        "NCPU": cores(), "MemTotal": memory_bytes(), "SystemTime": http::time(Some(Timestamp::now())),
-        "IndexServerAddress": "https://index.docker.io/v1/", "RegistryConfig": {"InsecureRegistryCIDRs": ["127.0.0.0/8"], "IndexConfigs": {}},
-        "Runtimes": {"runc": {}, "sortie": {}}, "DefaultRuntime": "sortie", "Swarm": {"LocalNodeState": "inactive"},
-        "LiveRestoreEnabled": true, "ExperimentalBuild": false, "Debug": false, "Labels": [], "SecurityOptions": security, "IPv4Forwarding": true,
+        "ID": Digest::of(directory.as_os_str().as_encoded_bytes()).short(),
+        "Name": text(host.nodename()),
+        "ServerVersion": DOCKER_VERSION,
+        "Containers": all.len(),
+        "ContainersRunning": live - paused,
+        "ContainersPaused": paused,
+        "ContainersStopped": all.len() - live,
+        "Images": images,
+        "Driver": "overlay2", "DriverStatus": [], "DockerRootDir": directory,
+        "Plugins": {
+            "Volume": ["local"],
+            "Network": ["bridge", "host", "null"],
+            "Log": ["json-file", "local"],
+        },
+        "LoggingDriver": "json-file",
+        "CgroupDriver": if has_cgroups { "cgroupfs" } else { "none" },
+        "CgroupVersion": if is_v2 { "2" } else { "1" },
+        "KernelVersion": text(host.release()),
+        "OperatingSystem": "Linux", "OSType": "linux", "Architecture": text(host.machine()),
+        "NCPU": service.cores,
+        "MemTotal": memory_bytes(),
+        "SystemTime": http::time(Some(Timestamp::now())),
+        "IndexServerAddress": "https://index.docker.io/v1/",
+        "RegistryConfig": {"InsecureRegistryCIDRs": ["127.0.0.0/8"], "IndexConfigs": {}},
+        "Runtimes": {"runc": {}, "sortie": {}}, "DefaultRuntime": "sortie",
+        "Swarm": {"LocalNodeState": "inactive"},
+        "LiveRestoreEnabled": true, "ExperimentalBuild": false, "Debug": false, "Labels": [],
+        "SecurityOptions": security,
+        "IPv4Forwarding": true,
     });
     for limit in [
         "MemoryLimit",
@@ -99,22 +110,20 @@ pub async fn info(call: Call) -> Result {
 }
 
 pub async fn disk_usage(call: Call) -> Result {
-    let (docker, kinds, mut usage) = (&call.docker, call.all("type"), json!({"BuildCache": []}));
+    let service = &call.service;
+    let kinds = call.all("type");
     let wants = move |kind| kinds.is_empty() || kinds.contains(&kind);
+    let mut usage = json!({"BuildCache": []});
     if wants("image") {
-        let images = docker.images.all().await?;
-        usage["LayersSize"] = images
-            .iter()
-            .map(|it| it.description.size_bytes)
-            .sum::<u64>()
-            .into();
-        usage["Images"] = images.iter().map(|it| it.summary(docker)).collect();
+        let (size, images) = images::summaries(service).await?;
+        usage["LayersSize"] = size.into();
+        usage["Images"] = images.into();
     }
     if wants("container") {
-        usage["Containers"] = containers::summaries(docker).await?.into();
+        usage["Containers"] = containers::summaries(service).await?.into();
     }
     if wants("volume") {
-        usage["Volumes"] = docker.volume_usage().await?.into();
+        usage["Volumes"] = volumes::usage(service).await?.into();
     }
     Ok(http::json(&usage))
 }

@@ -71,7 +71,8 @@ impl Template {
             flags.command.push("{}".into());
             defaults = fields(&flags)?;
         }
-        let base = here();
+        flags.require_no_policy()?;
+ let base = here();
         if !is_sweep {
             flags.limits.make_absolute(&base);
             flags.limits.validate()?;
@@ -97,7 +98,8 @@ impl Template {
             false => self.under(line)?,
         };
         spec.make_absolute(&self.base);
-        spec.validate().map(|()| spec)
+        spec.require_no_policy()?;
+ spec.validate().map(|()| spec)
     }
 
     fn filled(&self, line: &str, number: u64) -> std::result::Result<Spec, SpecError> {

@@ -35,7 +35,7 @@ pub enum Command {
     /// As launch, but the container waits with all but its process until `sortie start`
     #[command(after_help = "Examples:\n  sortie create --id job-7 --image alpine echo hello")]
     Create(Box<SpecFlags>),
-    /// Start created containers
+    /// Start containers that were created, or that last across starts and have ended
     #[command(after_help = "Examples:\n  sortie start job-7")]
     Start {
         #[arg(required = true, value_name = "ID")]
@@ -59,6 +59,18 @@ pub enum Command {
         ids: Vec<Id>,
     },
 
+    /// Stop containers if they run, and start them again
+    #[command(after_help = "Examples:\n  sortie restart web\n  sortie restart -t 1 web db")]
+    Restart {
+        /// What to send first [default: the container's stop signal]
+        #[arg(short, long)]
+        signal: Option<Signal>,
+        /// How long to wait before the kill [default: the container's stop grace]
+        #[arg(short = 't', long, aliases = ["timeout", "time"], value_name = "TIME")]
+        grace: Option<Span>,
+        #[arg(required = true, value_name = "ID")]
+        ids: Vec<Id>,
+    },
     /// Send containers a signal
     #[command(after_help = "Examples:\n  sortie kill job-7\n  sortie kill -s HUP job-7")]
     Kill {
@@ -146,7 +158,10 @@ impl Client {
         match command {
             Command::Launch(flags) => self.launch(*flags, State::Running).await,
             Command::Create(flags) => self.launch(*flags, State::Created).await,
-            Command::Start { ids } => self.start(&ids).await,
+            Command::Start { ids } => self.start(&ids, "start", Value::Null).await,
+            Command::Restart { signal, grace, ids } => {
+                self.start(&ids, "restart", json!({"signal": signal, "grace": grace})).await
+            }
             Command::Wait { id } => self.wait(&id).await,
             Command::Stop { signal, grace, ids } => {
                 let body = json!({"signal": signal, "grace": grace});
@@ -172,19 +187,18 @@ impl Client {
     fn show(&self, status: &Status) -> Result {
         match self.json {
             true => print::json(&status.redacted()),
-            false => print::line(&status.id),
+            false => print::line(status.name.as_ref().unwrap_or(&status.id)),
         }
     }
 
-    async fn start(&self, ids: &[Id]) -> Result<ExitCode> {
+    async fn start(&self, ids: &[Id], route: &str, body: Value) -> Result<ExitCode> {
         let start = async |id: &Id| {
-            self.server
-                .insist(
-                    Method::POST,
-                    &format!("/v1/containers/{id}/start?wait=running"),
-                    &(),
-                )
-                .await
+            let path = format!("/v1/containers/{id}/{route}?wait=running");
+            match route {
+                // A repeat would stop the container once more.
+                "restart" => self.server.ask(Method::POST, &path, &body).await,
+                _ => self.server.insist(Method::POST, &path, &body).await,
+            }
         };
         let mut failure = None;
         let code = each(ids, start, |_, status: Status| {

@@ -3,18 +3,20 @@
 use std::{
     io::{self, Write},
     process::ExitCode,
-    thread,
-};
+    thread, time::Duration, };
 
 use clap::Args;
 
-use super::{directory_of, unknown};
+use super::{directory_of, find_workload, unknown};
 use crate::{
     cli::{Error, Global, Result, client::live},
     journal::{Directory, EngineDirectory, Lookup, Role},
-    output::{Stream, Tail},
+    output::{Access, Stream, Transcript},
     spec::Id,
 };
+
+/// Without a server, nothing says when a log has grown.
+const POLL: Duration = Duration::from_millis(50);
 
 #[derive(Args, Clone)]
 #[command(after_help = "\
@@ -88,33 +90,36 @@ impl Logs {
             return Ok(());
         }
         let directory = directory_of(global, id)?;
-        if let Lookup::Absent = directory.read(id)? {
-            return Err(unknown(id));
-        }
-        let (folder, watched) = (directory.container(id), id.clone());
-        let is_live = Box::new(move || may_write(&directory, &watched));
-        let cannot_read = |error| {
-            Error::io(
-                format_args!("{id}: cannot read its {}", stream.name()),
-                error,
-            )
+        let ids = match find_workload(&directory, id)? {
+            Some((definition, progress)) => definition.kept_attempts(progress.attempt).collect(),
+            None if matches!(directory.read(id)?, Lookup::Absent) => return Err(unknown(id)),
+            None => vec![id.clone()],
         };
-        let offset = self
-            .tail
-            .map_or(Ok(*offset), |lines| {
-                Tail::last_lines(&folder, stream, lines)
-            })
-            .map_err(cannot_read)?;
-        let mut tail =
-            Tail::open(&folder, stream, offset, follow.then_some(is_live)).map_err(cannot_read)?;
-        if tail.start() > offset {
-            live::warn_of_rotation(id, stream, tail.start());
+        let cannot_read = |error| Error::io(format_args!("{id}: cannot read its {}", stream.name()), error);
+        let mut parts = Vec::from_iter(ids.iter().map(|id| (directory.container(id), Transcript::of_stream(stream, true))));
+        let mut missing = self.tail;
+        for (folder, transcript) in parts.iter_mut().rev().filter(|_| self.tail.is_some()) {
+            let lines = missing.unwrap_or(0);
+            missing = transcript.skip_to_last(folder, lines).map_err(cannot_read)?;
         }
-        while let Some(bytes) = tail.blocking_next() {
-            let written = output.write_all(&bytes.map_err(cannot_read)?);
-            written
-                .and_then(|()| output.flush())
-                .map_err(Error::output)?;
+        let mut passed = 0;
+        for ((folder, mut transcript), part) in parts.into_iter().zip(&ids) {
+            let wanted = transcript.skip_to(offset.saturating_sub(passed));
+            let start = transcript.skip_what_is_gone(&folder).map_err(cannot_read)?;
+            if start > wanted {
+                live::warn_of_rotation(id, stream, start);
+            }
+            loop {
+                // Asked first, so that the last look comes after the last write.
+                let is_live = *follow && may_write(&directory, part);
+                let mut chunks = transcript.read(&folder, true, Access::Blocking).map_err(cannot_read)?;
+                match chunks.pop() {
+                    Some(chunk) => (output.write_all(&chunk.bytes).and_then(|()| output.flush())).map_err(Error::output)?,
+                    None if is_live => thread::sleep(POLL),
+                    None => break,
+                }
+            }
+            passed += transcript.length(&folder).map_err(cannot_read)?;
         }
         Ok(())
     }

@@ -16,6 +16,8 @@ use crate::{
 
 /// The protocol's name in an HTTP `Upgrade` header.
 pub const UPGRADE: &str = "sortie-exec";
+/// The header that has the id of the exec, in the answer to such an upgrade.
+pub const EXEC_ID: &str = "sortie-exec-id";
 const MAX_PAYLOAD_BYTES: u32 = 1 << 20;
 /// What is read from a stream for one frame.
 pub const CHUNK_BYTES: usize = 64 << 10;

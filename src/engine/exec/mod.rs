@@ -26,7 +26,7 @@ use tokio::{
 
 pub use self::{
     endings::read_ending,
-    frame::{CHUNK_BYTES, Control, Ending, Frame, UPGRADE},
+    frame::{CHUNK_BYTES, Control, EXEC_ID, Ending, Frame, UPGRADE},
     table::Table,
     terminal::resize,
 };

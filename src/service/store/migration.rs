@@ -183,6 +183,9 @@ impl OldDefinition {
         });
         if let Some(id) = self.network_of {
             spec.network = Network::Container(id);
+            // These come with the network.
+            spec.extra_hosts.clear();
+            spec.dns = Default::default();
         } else if let Network::Cni(_) = spec.network {
             let connections = self.connections.into_iter();
             spec.endpoints = Some(connections.map(|old| old.endpoint).collect());

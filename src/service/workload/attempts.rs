@@ -12,7 +12,7 @@ use super::{
 use crate::{
     engine::{Outline, protocol::Command},
     service::{ApiError, Code, Phase, find::Found, launch::Mode},
-    spec::{Exit, Failure, Id, Network, Outcome, Span, Spec, Stage, State, Timestamp},
+    spec::{Exit, Failure, HostNamespace, Id, Network, Outcome, Span, Spec, Stage, State, Timestamp},
 };
 
 /// Between two questions to an engine that is recovering.
@@ -129,7 +129,10 @@ impl Workload {
     /// and a later attempt has another id.
     async fn keep_identity(&self, definition: &Definition, spec: &mut Spec) {
         spec.start_by = None;
-        if spec.hostname.is_none() && spec.has_own_hostname() {
+        let has_others_name = spec.engine_mate().is_some()
+            || spec.bundle.is_some()
+            || spec.host_namespaces.contains(&HostNamespace::Uts);
+        if spec.hostname.is_none() && !has_others_name {
             spec.hostname = Some(format!("{:.HOSTNAME_BYTES$}", self.id));
         }
         if let (Network::Cni(name), None) = (&spec.network, &spec.endpoints)

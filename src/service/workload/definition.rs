@@ -5,9 +5,10 @@ use std::{collections::BTreeMap, path::PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use super::ATTEMPTS_KEPT;
 use crate::{
     lease::Subject,
-    spec::{Digest, Endpoint, Id, MountFrom, Network, Spec, Timestamp},
+    spec::{Digest, Endpoint, Id, Network, Spec, Timestamp},
 };
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -82,6 +83,11 @@ impl Definition {
         id.expect("a generated id has room for a number")
     }
 
+    /// The ids of the attempts that are kept once the attempt `last` has begun, the oldest first.
+    pub fn kept_attempts(&self, last: u32) -> impl Iterator<Item = Id> {
+        (last.saturating_sub(ATTEMPTS_KEPT) + 1..=last).map(|attempt| self.attempt_id(attempt))
+    }
+
     /// The writable layer that its attempts share, if there is one.
     pub fn layer(&self) -> Option<&Id> {
         let own = self.has_own_layer.then_some(&self.prefix);
@@ -90,9 +96,7 @@ impl Definition {
 
     /// The names of the volumes that it mounts.
     pub fn volumes(&self) -> impl Iterator<Item = Id> {
-        let mounts = self.spec.mounts.iter();
-        let volumes = mounts.filter(|mount| mount.from == MountFrom::Volume);
-        volumes.filter_map(|mount| mount.source.iter().next()?.to_str()?.parse().ok())
+        (self.spec.mounts.iter()).filter_map(|mount| Some(mount.volume()?.0))
     }
 
     /// All that must not be deleted while it exists.

@@ -53,7 +53,7 @@ use crate::{
 };
 
 /// The attempts before the last so many are removed, with their logs.
-pub const ATTEMPTS_KEPT: u32 = 64;
+const ATTEMPTS_KEPT: u32 = 64;
 /// A request that would cancel a start first gives it this long, since most starts are brief.
 const BRIEF_START: Duration = Duration::from_secs(2);
 
@@ -263,7 +263,7 @@ impl Workload {
     }
 
     /// Returns when its progress so far survives the death of the front.
-    async fn flush(&self) -> Result<(), ApiError> {
+    pub async fn flush(&self) -> Result<(), ApiError> {
         match self.is_stored() {
             true => self.service.store.flush().await,
             false => Ok(()),

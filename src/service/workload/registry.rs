@@ -15,11 +15,11 @@ use crate::{
     service::{
         ApiError, Code, Phase, RECOVERY_TIMEOUT, Service, Shared,
         events::Kind,
-        find::{Found, Place},
+        find::{Found, Place, in_foreground}, launch::check_same,
         store::{Entry, Stored},
         view::View,
     },
-    spec::Id,
+    spec::{Id, Restart, Spec},
 };
 
 /// Something that workloads are looked up by.
@@ -220,11 +220,48 @@ impl Service {
         defining.await.expect("defining does not panic")
     }
 
+    /// Gives up the leases that were taken for a workload whose creation has been refused.
+    pub fn release_unless_defined(&self, id: &Id) {
+        if self.workloads.get(id).is_none() {
+            self.store.note(Entry::Removed(id.clone()));
+        }
+    }
+
+    /// Makes a workload of a spec with a policy. A repeat gives the same workload, and false.
+    pub async fn launch_workload(
+        self: &Arc<Self>,
+        id: Id,
+        spec: Spec,
+        starts: bool,
+    ) -> Result<(bool, Arc<Workload>), ApiError> {
+        spec.validate()?;
+        self.fleet.check_open()?;
+        let launched = match self.workloads.get(&id) {
+            Some(_) => None,
+            None => self.look(&id).await?,
+        };
+        // Asked again, since a repeat may have overtaken this request.
+        if let Some(workload) = self.workloads.get(&id) {
+            let definition = workload.definition();
+            check_same(&id, definition.submitted.as_deref().unwrap_or(&definition.spec), &spec)?;
+            workload.flush().await?;
+            return Ok((false, workload));
+        }
+        if let Some(found) = launched {
+            check_same(&id, found.view.record().first_spec(), &spec)?;
+        }
+        let definition = Definition {
+            has_own_layer: spec.restart != Restart::No && spec.image.is_some() && spec.layer.is_none(),
+            ..Definition::new(id, spec)
+        };
+        Ok((true, self.define(definition, starts).await?))
+    }
+
     /// Wraps a container that was launched once, so that it takes a workload's requests.
     pub fn wrap(self: &Arc<Self>, found: Found) -> Result<Arc<Workload>, ApiError> {
         let id = &found.view.outline().id;
         if matches!(found.place, Place::Foreground) {
-            return Err(crate::service::find::in_foreground(id));
+            return Err(in_foreground(id));
         }
         if let Some(workload) = self.workloads.owner_of(id) {
             return Ok(workload);

@@ -1,6 +1,6 @@
 //! The steps that make what a workload owns, and remove it again.
 
-use super::{ATTEMPTS_KEPT, Trouble, Workload};
+use super::{Trouble, Workload};
 use crate::{
     rootfs::{self, KeptLayer},
     service::{ApiError, Code},
@@ -43,8 +43,7 @@ impl Workload {
         let _files = self.files.lock().await;
         let definition = self.definition();
         let progress = self.state().progress;
-        for attempt in progress.attempt.saturating_sub(ATTEMPTS_KEPT) + 1..=progress.attempt {
-            self.remove_attempt(&definition.attempt_id(attempt)).await?;
+        for attempt in definition.kept_attempts(progress.attempt) { self.remove_attempt(&attempt).await?;
         }
         if !self.is_stored() {
             return Ok(());

@@ -3,24 +3,16 @@
 mod control;
 mod create;
 mod files;
-mod health;
 mod inspect;
 mod list;
 mod logs;
-mod neighbours;
-mod removal;
-mod runs;
 mod stats;
 
 pub use self::{
-    control::{kill, pause, rename, resize, restart, start, stop, update, wait},
+    control::{kill, pause, prune, remove, rename, resize, restart, start, stop, update, wait},
     create::create,
     files::{changes, commit, export, get_archive, put_archive},
-    health::Health,
-    inspect::{address_in, attachments, inspect},
-    list::{list, summaries},
+    inspect::{address_in, inspect}, list::{list, listed, summaries},
     logs::{attach, logs},
-    removal::{prune, remove},
-    runs::recover,
     stats::{stats, top},
 };

@@ -5,9 +5,7 @@ mod filters;
 mod hijack;
 
 use std::{
-    convert::Infallible,
-    fmt::Display,
-    str::FromStr,
+    fmt::Display, str::FromStr, sync::Arc,
     time::{Duration, SystemTime},
 };
 
@@ -26,10 +24,9 @@ pub use self::{
     filters::Filters,
     hijack::{DetachKeys, Input, Typed, content_type, frame},
 };
-use super::{App, Error, Result};
+use super::{Error, Result};
 use crate::{
-    api::reply,
-    service::Shared,
+    api::{body::read_whole, reply}, service::{Service, Shared, workload::Workload},
     spec::{Span, Timestamp},
 };
 
@@ -38,7 +35,7 @@ const NEVER: &str = "0001-01-01T00:00:00Z";
 
 /// One request.
 pub struct Call {
-    pub docker: App,
+    pub service: Arc<Service>,
     /// The minor number of the API's version.
     pub version: u8,
     pub headers: HeaderMap,
@@ -48,16 +45,14 @@ pub struct Call {
 }
 
 impl Call {
-    pub fn new(docker: App, version: u8, request: Request) -> Self {
+    pub fn new(service: Arc<Service>, version: u8, request: Request) -> Self {
         let (mut parts, body) = request.into_parts();
         let query = form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes());
         let query = query
             .into_owned()
             .filter(|(_, value)| !value.is_empty())
             .collect();
-        Self {
-            docker,
-            version,
+        Self { service, version,
             upgrade: parts.extensions.remove(),
             headers: parts.headers,
             body: Shared::new(body),
@@ -113,9 +108,15 @@ impl Call {
         Filters::parse(self.text("filters").unwrap_or("{}"), known)
     }
 
+    /// By its name, its id, or the start of its id.
+    pub async fn container(&self, name: &str) -> Result<Arc<Workload>> {
+        let found = self.service.workload(name).await?;
+        found.ok_or_else(|| Error::not_found(format_args!("No such container: {name}")))
+    }
+
     /// The body, which is a JSON object or empty.
     pub async fn fields(&self) -> Result<Fields> {
-        let bytes = self.docker.core.read_body(self.take_body()).await?;
+        let (bytes, _memory) = read_whole(self.take_body(), &self.service).await?;
         match bytes.trim_ascii() {
             [] => Ok(Fields::default()),
             json => Fields::of(
@@ -183,10 +184,13 @@ pub struct Gone;
 
 /// The way to one client. A send waits while the client does not read.
 #[derive(Clone)]
-pub struct Output(mpsc::Sender<Bytes>);
+pub struct Output(mpsc::Sender<Piece>);
+
+/// An error breaks the answer off, so that it cannot pass for whole.
+type Piece = Result<Bytes>;
 
 impl Output {
-    fn channel() -> (Self, mpsc::Receiver<Bytes>) {
+    fn channel() -> (Self, mpsc::Receiver<Piece>) {
         let (sender, receiver) = mpsc::channel(1);
         (Self(sender), receiver)
     }
@@ -197,11 +201,19 @@ impl Output {
     }
 
     pub async fn send(&self, bytes: impl Into<Bytes>) -> std::result::Result<(), Gone> {
-        self.0.send(bytes.into()).await.map_err(|_| Gone)
+        self.0.send(Ok(bytes.into())).await.map_err(|_| Gone)
     }
 
     pub async fn line(&self, value: &Value) -> std::result::Result<(), Gone> {
         self.send(format!("{value}\n")).await
+    }
+
+    /// Ends a stream of frames with an error. A terminal's stream has no frame for that.
+    pub async fn fail(&self, tty: bool, error: Error) {
+        if !tty {
+            let _ = self.send(hijack::error_frame(&error.message)).await;
+        }
+        let _ = self.0.send(Err(error)).await;
     }
 
     pub async fn gone(&self) {
@@ -209,9 +221,9 @@ impl Output {
     }
 }
 
-fn body_of(receiver: mpsc::Receiver<Bytes>) -> Body {
-    Body::from_stream(futures_util::stream::unfold(receiver, async |mut it| {
-        Some((Ok::<_, Infallible>(it.recv().await?), it))
+fn body_of(receiver: mpsc::Receiver<Piece>) -> Body {
+    Body::from_stream(futures_util::stream::unfold(receiver, async |mut pieces| {
+        Some((pieces.recv().await?, pieces))
     }))
 }
 

@@ -6,8 +6,8 @@ use serde_json::Value;
 
 use super::{Draft, limits};
 use crate::{
-    api::docker::{Error, Result, http::Fields, records::Restart},
-    spec::{Device, HostNamespace, LogRotate, Size, Spec, Ulimit, blueprint::TerminalSize},
+    api::docker::{Error, Result, http::Fields},
+    spec::{Device, HostNamespace, LogRotate, Restart, Size, Spec, Ulimit, blueprint::TerminalSize},
 };
 
 pub fn restart_policy(host: &mut Fields) -> Result<Option<Restart>> {
@@ -72,7 +72,7 @@ pub fn read(draft: &mut Draft, host: &mut Fields) -> Result<()> {
     if spec.host_namespaces.contains(&HostNamespace::Ipc) {
         draft.mounts.push(super::mounts::hosts_shared_memory());
     }
-    draft.definition.hides_logs = !logs(spec, host.nested("LogConfig")?)?;
+    draft.details.hides_logs = !logs(spec, host.nested("LogConfig")?)?;
     for option in host.take::<Vec<String>>("SecurityOpt")? {
         match option.split_once(['=', ':']).unwrap_or((&option, "true")) {
             ("seccomp", Spec::UNCONFINED) => spec.seccomp = Some(Spec::UNCONFINED.into()),
