@@ -89,12 +89,8 @@ impl Store {
             match (self.remembered).try_lease(&self.layout, image, holder, leases) {
                 Ok(Some(known)) => return Ok(known.image.clone()),
                 Ok(None) => tokio::time::sleep(PRUNE_PAUSE).await,
-                Err(ImageError::UnknownName(name)) if self.settings.pull == Pull::Never => {
-                    return Err(ImageError::MayNotPull(name).into());
-                }
                 Err(ImageError::UnknownName(name)) => {
-                    let work = self.pulling(name.clone(), false);
-                    self.pulls.run(&PULLS, name, work, &mut report).await??;
+                    self.pull_missing(name, &mut report).await?;
                     pulls += 1;
                 }
                 Err(error) => return Err(error.into()),
@@ -155,6 +151,15 @@ impl Store {
     /// The holders of an image's leases. It reads all leases.
     pub fn holders(&self, id: Digest) -> Result<BTreeSet<Id>> {
         Ok(usage::users(&self.layout)?.remove(&id).unwrap_or_default())
+    }
+
+    /// Pulls an image that the store lacks, if the settings allow that. Callers share one pull.
+    pub async fn pull_missing(&self, name: Reference, report: impl FnMut(&Progress)) -> Result<()> {
+        if self.settings.pull == Pull::Never {
+            return Err(ImageError::MayNotPull(name));
+        }
+        let work = self.pulling(name.clone(), false);
+        self.pulls.run(&PULLS, name, work, report).await?
     }
 
     /// Asks the registry what `reference` is now, and downloads the layers that are missing.

@@ -71,7 +71,7 @@ fn a_timeout_ends_all_that_the_command_started_and_nothing_else() {
         let answer = server
             .on("POST", "job/exec?timeout=500ms", command.clone())
             .is(200);
-        (answer["stdout"] == "started\n").then_some(answer)
+        (answer["stdout"]["text"] == "started\n").then_some(answer)
     });
     assert_has(
         &answer,
@@ -212,18 +212,22 @@ fn one_request_runs_a_command_and_gives_its_output() {
     let rig = Rig::new();
     let server = serve_one(&rig, json!({}));
     let post = |query: &str, body| server.on("POST", &format!("job/exec{query}"), body);
-    let body = json!({"command": ["sh", "-c", "cat; echo b >&2; exit 3"], "stdin": "a"});
+    let body = json!({"command": ["sh", "-c", "cat; echo b >&2; exit 3"], "stdin": {"text": "a"}});
     let expected = json!({
-        "exit_code": 3, "signal": null, "error": null, "stdout": "a", "stderr": "b\n",
+        "exit_code": 3, "signal": null, "error": null, 
+"stdout": {"text": "a"}, "stderr": {"text": "b\n"},
         "output_complete": true, "timed_out": false, "out_of_memory": false,
     });
-    assert_eq!(post("", body).is(200), expected);
+    assert_has(&post("", body).is(200), expected);
+    let blob = server.try_call("POST", "/v1/blobs", &[0xff; 300_000]).unwrap().is(200);
+    let body = json!({"command": ["tail", "-c", "3"], "stdin": {"blob": blob["blob"]}});
+    assert_eq!(post("", body).is(200)["stdout"], json!({"base64": "////"}));
     let flood = post(
         "",
         json!({"command": ["sh", "-c", "yes | head -c 2000000"]}),
     )
     .is(200);
-    assert_eq!(flood["stdout"].as_str().unwrap().len(), 1 << 20);
+    assert_eq!(flood["stdout"]["text"].as_str().unwrap().len(), 1 << 20);
     assert_eq!(flood["output_complete"], false);
     let late = post("?timeout=50ms", json!({"command": ["sleep", "600"]})).is(200);
     assert_has(&late, json!({"signal": 9, "timed_out": true}));

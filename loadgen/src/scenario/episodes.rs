@@ -327,7 +327,7 @@ async fn exec(scene: &Scene<'_>) -> Result<()> {
     let command =
         json!({"command": ["/bin/sh", "-c", "read line; echo $line; exit 7"], "stdin": task.id});
     let answer = scene.ask(&task, Method::POST, "/exec", command).await?;
-    let right = answer["exit_code"] == 7 && answer["stdout"] == format!("{}\n", task.id);
+    let right = answer["exit_code"] == 7 && answer["stdout"]["text"] == format!("{}\n", task.id);
     ensure!(
         right || scene.saw(Fault::value_variants()),
         "{}: its exec gave {answer}",

@@ -114,6 +114,12 @@ fn answers_are_as_the_document_says() {
             json!({"containers": {"a": run, "b": sh("cat")}, "pipes": [{"from": "a", "to": "b"}]}),
             200,
         ),
+        ("put", one, "?wait=running", json!({"command": ["sleep", "600"], "restart": "always", "health": {"command": ["true"]}}), 201),
+        ("post", "/v1/containers/{id}/restart", "?wait=running", json!({"grace": 0}), 200),
+        ("post", "/v1/containers/{id}/exec", "", json!({"command": ["cat"], "stdin": {"base64": "/w=="}}), 200),
+        ("put", "/v1/volumes/{name}", "", json!({"labels": {"a": "b"}}), 201),
+        ("get", "/v1/volumes", "", NONE, 200),
+        ("delete", "/v1/volumes/{name}", "", NONE, 204),
         ("get", "/v1/info", "", NONE, 200),
         ("get", "/healthz", "", NONE, 200),
         ("post", "/v1/shutdown", "", NONE, 200),
@@ -125,7 +131,7 @@ fn answers_are_as_the_document_says() {
         }
         let reply = server.call(
             &method.to_uppercase(),
-            &(path.replace("{id}", "job") + rest),
+            &(path.replace("{id}", "job").replace("{name}", "data") + rest),
             body,
         );
         assert_eq!(reply.code, code, "{method} {path}: {}", reply.body);

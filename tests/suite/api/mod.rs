@@ -9,6 +9,7 @@ mod retention;
 mod serving;
 mod shortages;
 mod streams;
+mod workloads;
 
 use crate::harness::*;
 

@@ -10,7 +10,7 @@ use super::*;
 const NONE: Value = Value::Null;
 
 impl Host<'_> {
-    fn pull(&self) {
+    pub(super) fn pull(&self) {
         assert!(
             self.api
                 .call("POST", &format!("/images/create?fromImage={IMAGE}"), NONE)
@@ -20,7 +20,7 @@ impl Host<'_> {
     }
 
     #[track_caller]
-    fn create(&self, name: &str, script: &str, host_config: Value) {
+    pub(super) fn create(&self, name: &str, script: &str, host_config: Value) {
         let body = json!({"Image": IMAGE, "Cmd": ["sh", "-c", script], "HostConfig": host_config});
         self.api
             .call("POST", &format!("/containers/create?name={name}"), body)
@@ -28,13 +28,13 @@ impl Host<'_> {
     }
 
     #[track_caller]
-    fn post(&self, rest: &str, code: u16) -> Value {
+    pub(super) fn post(&self, rest: &str, code: u16) -> Value {
         self.api
             .call("POST", &format!("/containers/{rest}"), NONE)
             .is(code)
     }
 
-    fn inspect(&self, name: &str) -> Value {
+    pub(super) fn inspect(&self, name: &str) -> Value {
         self.api.get(&format!("/containers/{name}/json")).is(200)
     }
 }

@@ -3,9 +3,12 @@
 mod api;
 mod command;
 mod compose;
+mod faults;
 mod images;
 mod neighbours;
+mod one_product;
 mod python;
+mod upgrade;
 
 use std::process::Command;
 
@@ -108,9 +111,8 @@ impl<'a> Host<'a> {
         wait_until("the containers to go", || {
             self.api.get("/containers/json?all=1").is(200) == json!([])
         });
-        assert_eq!(
-            self.sh("find dir/containers dir/layers -mindepth 1 2>/dev/null || true"),
-            ""
-        );
+        let left = "find dir/containers dir/layers dir/service/lease=* -name +open -prune -o -print";
+        let left = format!("{left} 2>/dev/null | grep -vx 'dir/containers\\|dir/layers' || true");
+        assert_eq!(self.sh(&left), "");
     }
 }

@@ -30,19 +30,21 @@ fn a_link_gives_the_names_and_ports_that_gitlab_waits_for() {
 }
 
 #[test]
-fn a_restart_waits_for_the_container_whose_network_it_shares() {
+fn only_the_network_is_shared_and_a_restart_waits_for_its_owner() {
     needs_client!("docker/bin/docker");
     let rig = Rig::new();
     let host = Host::new(&rig);
-    host.sh("docker run -d --name a --restart always $BOX sh -c 'until rm /go; do sleep 0.05; done'
-        docker run -d --name b --restart always --network container:a --stop-timeout 0 $BOX sleep 600");
-    for round in 1..=3 {
-        host.sh("docker exec -d a touch /go");
-        wait_until("both to run again", || {
-            let states = host.sh("docker inspect -f '{{.State.Status}} {{.RestartCount}}' a b");
-            states == format!("running {round}\nrunning {round}\n")
-        });
-    }
+    let script = "docker run -d --name a -m 16m $BOX sleep 600 >/dev/null
+        docker run --rm --network container:a $BOX dd if=/dev/zero of=/dev/null bs=40M count=1
+        docker run -d --name b --restart always --network container:a $BOX \\
+            sh -c 'until rm /go; do sleep 0.05; done' >/dev/null
+        docker stop -t 0 a; docker exec b echo alive; docker exec -d b touch /go";
+    assert_eq!(host.sh(script), "a\nalive\n");
+    let state = || host.sh("docker inspect -f '{{.State.Status}} {{.RestartCount}}' b");
+    wait_until("the end of b", || state() == "restarting 0\n");
+    host.sh("docker start a");
+    wait_until("b to run again", || state() == "running 1\n");
+    host.sh("[ $(docker exec a readlink /proc/1/ns/net) = $(docker exec b readlink /proc/1/ns/net) ]");
     host.sh("docker rm -f b a");
     host.assert_empty();
 }
