@@ -13,7 +13,10 @@ use hyper::body::Body as _;
 use tokio::{runtime::Handle, sync::mpsc, time::timeout};
 
 use super::{PathStat, reply};
-use crate::{files::root::Found, service::{Service, files::Files}};
+use crate::{
+    files::root::Found,
+    service::{Service, files::Files},
+};
 
 /// A peer that sends or takes nothing for this long is given up.
 pub const STALL: Duration = Duration::from_secs(30);

@@ -140,7 +140,10 @@ async fn connect(
             response => break response?,
         }
     };
-    let exec = response.headers().get(EXEC_ID).and_then(|id| id.to_str().ok());
+    let exec = response
+        .headers()
+        .get(EXEC_ID)
+        .and_then(|id| id.to_str().ok());
     let exec = exec.unwrap_or_default().to_owned();
     let upgraded = hyper::upgrade::on(response).await;
     Ok((exec, TokioIo::new(upgraded.map_err(Trouble::from)?)))
@@ -193,11 +196,17 @@ fn stream(fd: BorrowedFd) -> io::Result<Fd> {
 async fn print(mut reader: impl AsyncRead + Unpin, taken: &Notify) -> Result<Option<Ending>> {
     let stdout = stream(stdio::stdout()).map_err(Error::output)?;
     let stderr = stream(stdio::stderr()).map_err(Error::output)?;
-    while let Ok(frame) = Frame::read(&mut reader).await { match frame {
+    while let Ok(frame) = Frame::read(&mut reader).await {
+        match frame {
             Frame::Stdout(bytes) => stdout.write_all(bytes).await.map_err(Error::output)?,
             Frame::Stderr(bytes) => stderr.write_all(bytes).await.map_err(Error::output)?,
             Frame::Control(Control::Taken) => taken.notify_one(),
-            Frame::Control(Control::Ended(ending)) => return Ok(Some(ending)), _ => {} } } Ok(None) }
+            Frame::Control(Control::Ended(ending)) => return Ok(Some(ending)),
+            _ => {}
+        }
+    }
+    Ok(None)
+}
 
 async fn pass_input(send: &impl Fn(Frame), taken: &Notify) {
     let stdin = stream(stdio::stdin());

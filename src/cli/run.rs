@@ -118,7 +118,7 @@ fn status_of(flags: SpecFlags, settings: engine::Settings, global: &Global) -> S
 }
 
 fn check_alone(spec: Spec) -> Result<Spec> {
- spec.require_no_policy()?;
+    spec.require_no_policy()?;
     match spec.parent {
         Some(_) => Err("parent: run has only one container; use launch or batch".into()),
         // It gets this process's own stdin.

@@ -43,7 +43,7 @@ impl<'a> Users<'a> {
         let of_attempt = || {
             let (container, number) = holder.as_str().rsplit_once('-')?;
             number.parse::<u64>().ok()?;
-            names.get(&container.parse().ok()?)
+            names.get(container)
         };
         let name = names.get(holder).or_else(of_attempt);
         name.cloned().unwrap_or_else(|| holder.to_string())

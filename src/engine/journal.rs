@@ -119,7 +119,8 @@ impl Journal {
         let what = format!("cannot open the journal in {:?}", home.path());
         let failure = |error| Failure::io(Stage::Recovering, &what, error);
         let boot = spawn::boot_id().await.map_err(failure)?;
-        let (journal, replay) = journal::Journal::open(home.directory(), home.path()).map_err(failure)?;
+        let (journal, replay) =
+            journal::Journal::open(home.directory(), home.path()).map_err(failure)?;
         let recovered = Recovered::from_replay(replay, Some(&boot));
         Ok((
             Self {

@@ -139,11 +139,21 @@ async fn accept(listener: UnixListener, engine: Engine, current: Current) {
         spawn_local(async move {
             match first_line(&mut socket).await {
                 Ok(Greeting::Control) => take_control(&engine, &current, socket),
-                Ok(Greeting::Exec { id, spec, name, needs_all_input }) => {
-    let order = exec::Order { container: id, spec: *spec, name, needs_all_input };
-    exec::serve(&engine, socket, order).await;
-}
-// An error means that the front has gone, or its client.
+                Ok(Greeting::Exec {
+                    id,
+                    spec,
+                    name,
+                    needs_all_input,
+                }) => {
+                    let order = exec::Order {
+                        container: id,
+                        spec: *spec,
+                        name,
+                        needs_all_input,
+                    };
+                    exec::serve(&engine, socket, order).await;
+                }
+                // An error means that the front has gone, or its client.
                 Ok(Greeting::Run) => drop(super::run::serve(&engine, socket).await),
                 Err(_) => {}
             }

@@ -137,7 +137,7 @@ impl Engine {
         let engine = Self(Rc::new(Shared {
             run_folders: Folders::new(&home.path()),
             execs: super::exec::Table::new(descriptors),
- runs: Cell::new(0),
+            runs: Cell::new(0),
             home,
             journal,
             capacity: launcher.capacity().min(MAX_CONTAINERS),

@@ -216,16 +216,6 @@ impl Store {
         PULLS.run(work, |_| {}).await?
     }
 
-    /// An image that the caller has a lease on, by a name or an id. Blocks.
-    pub fn read_image(&self, image: &str) -> Result<Image> {
-        let (_, name, record) = stored(&self.layout, image)?;
-        Ok(Image::new(
-            name.id,
-            self.layout.lower(&record),
-            record.defaults,
-        ))
-    }
-
     /// Makes an image of the files of `image` with another configuration, and gives its id.
     pub async fn reconfigure(
         &self,

@@ -30,8 +30,7 @@ const MARKER: &str = "sortie-directory-v1";
 /// All the folders in which sortie deletes what it does not know.
 const FOLDERS: [&str; 14] = [
     CONTAINERS, ENGINES, TRASH, "blobs", "cache", "etc", "events", "images", "leases", "networks",
-    "docker", "layers",
-    "service", "volumes",
+    "docker", "layers", "service", "volumes",
 ];
 
 #[derive(Clone, Debug)]

@@ -24,9 +24,9 @@ use std::{
 pub use capture::{Caller, Capture, Destination, Fifos};
 pub use fifo::Place as FifoPlace;
 pub use meter::Report;
+pub use read::Access;
 pub use relay::Outlet;
 pub use spool::Spool;
-pub use read::Access;
 pub use transcript::{Chunk, Transcript};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -3,7 +3,6 @@ use std::{
     io::{Read, Seek, Write},
     os::fd::OwnedFd,
     path::Path,
-    
     time::Duration,
 };
 
@@ -59,7 +58,10 @@ fn stdout_from(dir: &Path, offset: u64) -> (u64, Vec<u8>) {
 
 fn read_all(dir: &Path, transcript: &mut Transcript) -> Vec<Chunk> {
     let reads = std::iter::repeat_with(|| transcript.read(dir, true, Access::Blocking).unwrap());
-    reads.take_while(|read| !read.is_empty()).flatten().collect()
+    reads
+        .take_while(|read| !read.is_empty())
+        .flatten()
+        .collect()
 }
 
 fn names(dir: &Path) -> Vec<String> {
@@ -203,7 +205,11 @@ fn a_follower_gets_every_byte_through_many_rotations() {
         let mut seen = None;
         while read.len() < bytes.len() {
             seen = Some(capture.until_grown(seen).await);
-            read.extend(read_all(dir, &mut transcript).into_iter().flat_map(|it| it.bytes));
+            read.extend(
+                read_all(dir, &mut transcript)
+                    .into_iter()
+                    .flat_map(|it| it.bytes),
+            );
         }
         assert!(read == bytes);
     });
@@ -238,9 +244,15 @@ fn the_last_lines_of_both_streams_come_in_the_order_of_their_writes() {
                 let mut transcript = Transcript::new(&spec, [true; 2], None);
                 let missing = transcript.skip_to_last(dir, count as u64).unwrap();
                 assert_eq!(missing, count.checked_sub(lines.len()).map(|n| n as u64));
-                let read = read_all(dir, &mut transcript).into_iter().flat_map(|it| it.bytes);
+                let read = read_all(dir, &mut transcript)
+                    .into_iter()
+                    .flat_map(|it| it.bytes);
                 let expected = lines[lines.len().saturating_sub(count)..].concat();
-                assert_eq!(String::from_utf8(read.collect()).unwrap(), expected, "seed {seed}");
+                assert_eq!(
+                    String::from_utf8(read.collect()).unwrap(),
+                    expected,
+                    "seed {seed}"
+                );
             }
         });
     }

@@ -96,7 +96,8 @@ impl Transcript {
         if chunks.is_empty() && (has_ended || !self.is_timed) {
             for stream in self.streams() {
                 let offset = &mut moved.offsets[stream as usize];
-                let excerpt = (self.source(folder, stream.name())).read(*offset, READ_BYTES, access)?;
+                let excerpt =
+                    (self.source(folder, stream.name())).read(*offset, READ_BYTES, access)?;
                 *offset = excerpt.end();
                 chunks.extend((!excerpt.bytes.is_empty()).then(|| Chunk {
                     stream,
@@ -197,7 +198,8 @@ impl Transcript {
             self.next_entry = entries.position;
             let index = entry.stream as usize;
             // The empty piece before a change of streams is noted at the same moment as the next.
-            let is_marker = later.is_some_and(|later| (later.time, later.stream) == (entry.time, entry.stream));
+            let is_marker =
+                later.is_some_and(|later| (later.time, later.stream) == (entry.time, entry.stream));
             if self.wanted[index] && !is_marker {
                 let start = entries.clone().end_of_latest(entry.stream)?;
                 missing = streams[index].rewind(&mut self.offsets[index], start, lines)?;
@@ -250,7 +252,11 @@ struct EarlierEntries {
 
 impl EarlierEntries {
     fn next(&mut self) -> io::Result<Option<Entry>> {
-        let entry = self.log.before(self.position)?.last_chunk().map(Entry::decode);
+        let entry = self
+            .log
+            .before(self.position)?
+            .last_chunk()
+            .map(Entry::decode);
         self.position -= entry.map_or(0, |_| ENTRY_BYTES);
         Ok(entry)
     }

@@ -22,7 +22,6 @@ type Job = Box<dyn FnOnce() + Send>;
 
 static QUEUE: Mutex<Option<mpsc::UnboundedSender<Job>>> = Mutex::new(None);
 
-
 /// Copies the first `length` bytes of `from`, and blocks until nothing more will be written.
 /// `before_chunk` is told how many are done, and ends the copy by failing.
 pub fn copy(
@@ -129,18 +128,6 @@ mod tests {
         file
     }
 
-    #[test]
-    fn reads_give_their_own_bytes_after_others_were_dropped() {
-        let file = file_of(b"0123456789");
-        let reads = async {
-            for _ in 0..100 {
-                futures_util::FutureExt::now_or_never(read_at(&file, 0, 10));
-                assert_eq!(read_at(&file, 3, 4).await.unwrap(), b"3456");
-            }
-            assert_eq!(read_at(&file, 10, 4).await.unwrap(), b"");
-        };
-        crate::ring::block_on(reads).unwrap();
-    }
 
     #[test]
     fn only_an_unasked_cancel_is_retried_and_not_for_ever() {

@@ -67,7 +67,7 @@ impl Service {
                 return Ok(files);
             }
             let attempt = workload.latest_attempt();
- let opened = self.files_of_running(&attempt);
+            let opened = self.files_of_running(&attempt);
             if let Some(opened) = self.unless_it_ends(workload, opened).await {
                 return opened;
             }
@@ -112,11 +112,18 @@ impl Service {
         let root = opened.map_err(Into::into).flatten().map_err(|error| {
             Code::WrongState.because(format!("cannot open the root of {id}: {}", cause(&error)))
         })?;
-        Ok(Files { root, mounted: None })
+        Ok(Files {
+            root,
+            mounted: None,
+        })
     }
 
     /// `None` if the workload runs.
-    async fn mount(&self, workload: &Workload, with_mounts: bool) -> Result<Option<Files>, ApiError> {
+    async fn mount(
+        &self,
+        workload: &Workload,
+        with_mounts: bool,
+    ) -> Result<Option<Files>, ApiError> {
         let lock = loop {
             let state = workload.until(|state| !state.progress.is_starting).await;
             if state.progress.is_removing {
@@ -136,7 +143,12 @@ impl Service {
         }
         workload.require_cleaned_up(&workload.latest_attempt())?;
         let spec = Arc::new(definition.attempt_spec());
-        let opening = OpenRoot::open(self.directory(), spec, with_mounts, &self.setup.settings.image);
+        let opening = OpenRoot::open(
+            self.directory(),
+            spec,
+            with_mounts,
+            &self.setup.settings.image,
+        );
         let opened = tokio::select! {
             biased;
             _ = workload.until(|state| state.progress.is_removing) => Err(Trouble::IsRemoving),
@@ -165,7 +177,9 @@ impl Service {
     /// It has no deadline, since it takes as long as the container's changes take to copy.
     pub async fn commit(&self, container: &Container, name: &str) -> Result<Listing, ApiError> {
         let invalid = |why: String| Code::InvalidSpec.because(format!("name: {why}"));
-        let name = name.parse::<Reference>().map_err(|why| invalid(why.to_string()))?;
+        let name = name
+            .parse::<Reference>()
+            .map_err(|why| invalid(why.to_string()))?;
         name.as_new_name().map_err(|why| invalid(why.to_string()))?;
         let workload = match container {
             Container::Launched(id) => return self.commit_running(id, &name).await,
@@ -177,8 +191,8 @@ impl Service {
             {
                 let store = self.images.store();
                 let changes = root.changes().map_err(Trouble::Failed)?;
-                let snapshot = store.snapshot(changes).await?;
-                return Ok(store.commit(snapshot, &name).await?);
+                let snapshot = store.snapshot(changes).await.map_err(Trouble::Failed)?;
+                return Ok(store.commit(snapshot, &name).await.map_err(Trouble::Failed)?);
             }
             let attempt = workload.latest_attempt();
             let committing = self.commit_running(&attempt, &name);
@@ -209,9 +223,12 @@ impl Service {
             Err(error) if error.code == Code::Recovering => return None,
             _ => {}
         }
-        workload.until(|state| !state.is_in(attempt) || state.progress.is_starting).await;
+        workload
+            .until(|state| !state.is_in(attempt) || state.progress.is_starting)
+            .await;
         let name = workload.definition().layer()?.clone();
-        self.on_disk(move |directory| KeptLayer::new(directory.path(), &name).find()).await
+        self.on_disk(move |directory| KeptLayer::new(directory.path(), &name).find())
+            .await
     }
 
     pub async fn written_bytes(&self, workload: &Workload) -> u64 {
@@ -238,7 +255,10 @@ impl Service {
     /// Makes the missing sources of the binds that ask for it, and gives the first of the others
     /// that is missing. A file system that does not answer holds up nobody.
     pub async fn missing_bind(&self, spec: &Spec) -> Option<PathBuf> {
-        let binds = spec.mounts.iter().filter(|mount| mount.from == MountFrom::Host);
+        let binds = spec
+            .mounts
+            .iter()
+            .filter(|mount| mount.from == MountFrom::Host);
         let checks = binds.map(async |bind| {
             let source = bind.source.clone();
             let create = bind.create;
@@ -252,6 +272,10 @@ impl Service {
             let is_missing = timeout(HOST_PATH_PATIENCE, is_missing).await;
             matches!(is_missing, Ok(Ok(true))).then(|| bind.source.clone())
         });
-        futures_util::future::join_all(Vec::from_iter(checks)).await.into_iter().flatten().next()
+        futures_util::future::join_all(Vec::from_iter(checks))
+            .await
+            .into_iter()
+            .flatten()
+            .next()
     }
 }

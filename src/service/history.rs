@@ -27,7 +27,7 @@ struct Survey {
 pub async fn reconcile(service: &Service) {
     service.index.lock().touched = Some(Default::default());
     let past = Arc::new(service.events.past());
- let since = past.since;
+    let since = past.since;
     service.workloads.until_recovered().await;
     let survey = service.on_disk_retrying(move |it| survey(it, &past)).await;
     let survey = survey.unwrap_or_else(|error| {
@@ -43,12 +43,34 @@ pub async fn reconcile(service: &Service) {
             service.events.append(Kind::Finished, view);
         }
     }
-    let mut views = Vec::from_iter(service.index.lock().views().filter(|view| !is_attempt(view)));
-    views.extend(service.workloads.all().iter().map(|workload| workload.view()));
-    for view in views.iter().filter(|view| !touched.contains(&view.outline().id)) {
+    let mut views = Vec::from_iter(
+        service
+            .index
+            .lock()
+            .views()
+            .filter(|view| !is_attempt(view)),
+    );
+    views.extend(
+        service
+            .workloads
+            .all()
+            .iter()
+            .map(|workload| workload.view()),
+    );
+    for view in views
+        .iter()
+        .filter(|view| !touched.contains(&view.outline().id))
+    {
         let before = match survey.logged.get(&view.outline().id) {
             Some(logged) if logged.has_status(view.redacted_json()) => continue,
-            None if view.outline().times.get(&State::Finished).is_some_and(|end| *end < since) => continue,
+            None if view
+                .outline()
+                .times
+                .get(&State::Finished)
+                .is_some_and(|end| *end < since) =>
+            {
+                continue;
+            }
             Some(logged) if logged.kind == Kind::Created => Some(State::Queued),
             Some(logged) if matches!(logged.kind, Kind::Started | Kind::Changed) => {
                 Some(State::Running)

@@ -80,7 +80,10 @@ impl Index {
     /// Up to two of the ids that start with `start`.
     pub fn starting_with(&self, start: &Id) -> Vec<Id> {
         let later = self.live.range(start.clone()..).map(|(id, _)| id).take(2);
-        (later.filter(|id| id.as_str().starts_with(start.as_str())).cloned()).collect()
+        (later
+            .filter(|id| id.as_str().starts_with(start.as_str()))
+            .cloned())
+        .collect()
     }
 
     /// In the order of their ids.

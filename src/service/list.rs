@@ -1,6 +1,10 @@
 //! One page of the containers, in the order of their ids.
 
-use std::{collections::{BTreeMap, HashSet}, io, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    io,
+    sync::Arc,
+};
 
 use super::{ApiError, Code, Phase, Service, events::Cursor, view::View, workload::attempt_prefix};
 use crate::{
@@ -47,13 +51,17 @@ impl Service {
     pub async fn list(&self, filter: Filter) -> Result<Vec<u8>, ApiError> {
         self.reached(Phase::Serving).await;
         self.workloads.until_recovered().await;
- self.fleet.recovered().await?;
+        self.fleet.recovered().await?;
         // Together, so that whatever the page lacks is among the events after the cursor.
         let cursor = self.events.end();
         let mut live: Vec<_> = self.index.lock().views().collect();
         live.retain(|view| self.workloads.owner_of(&view.outline().id).is_none());
         let workloads = self.workloads.all();
-        let prefixes = HashSet::from_iter(workloads.iter().map(|workload| workload.definition().prefix.clone()));
+        let prefixes = HashSet::from_iter(
+            workloads
+                .iter()
+                .map(|workload| workload.definition().prefix.clone()),
+        );
         live.extend(workloads.iter().map(|workload| workload.view()));
         let page = self.in_bulk(move |directory| page(directory, &filter, live, &prefixes, cursor));
         page.await.map_err(|error| {
@@ -63,7 +71,11 @@ impl Service {
 }
 
 /// The attempts whose ids have one of `prefixes` are left out.
-fn page(directory: &Directory, filter: &Filter, mut live: Vec<Arc<View>>, prefixes: &HashSet<Id>,
+fn page(
+    directory: &Directory,
+    filter: &Filter,
+    mut live: Vec<Arc<View>>,
+    prefixes: &HashSet<Id>,
     cursor: Cursor,
 ) -> io::Result<Vec<u8>> {
     let engines = directory.engines()?.into_iter();
@@ -75,8 +87,11 @@ fn page(directory: &Directory, filter: &Filter, mut live: Vec<Arc<View>>, prefix
     let by_id = |view: Arc<View>| (view.outline().id.clone(), view);
     let live: BTreeMap<_, _> = live.into_iter().map(by_id).collect();
     let is_attempt = |id: &Id| attempt_prefix(id).is_some_and(|prefix| prefixes.contains(prefix));
- let stored = match filter.takes(State::Finished) {
-        true => Some(directory.scan_where(|id| is_on_page(id) && !live.contains_key(id) && !is_attempt(id))?),
+    let stored = match filter.takes(State::Finished) {
+        true => Some(
+            directory
+                .scan_where(|id| is_on_page(id) && !live.contains_key(id) && !is_attempt(id))?,
+        ),
         false => None,
     };
     let finished = stored

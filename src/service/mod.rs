@@ -50,27 +50,37 @@ use tokio::{
 use self::{
     admission::Admission,
     events::{Events, Kind},
+    execs::Execs,
     fleet::{Engine, Fleet},
+    images::Images,
     index::Index,
+    logs::Logs,
     metrics::Metrics,
+    networks::Networks,
+    notices::Notices,
     reaper::Reaper,
     retention::Retention,
-    view::View, execs::Execs, images::Images, logs::Logs, networks::Networks, notices::Notices, store::Store, workload::Workloads,
+    store::Store,
+    view::View,
+    workload::Workloads,
 };
 pub use self::{
     admission::Permit,
     config::Config,
     error::{ApiError, Code, ErrorBody},
-    
-    shared::Shared, store::Stored,
+    shared::Shared,
+    store::Stored,
 };
 use crate::{
     engine::Setup,
     files::Blobs,
     journal::Directory,
+    launch::OpenRoot,
+    network,
     ring::shortage,
     spawn,
-    spec::{Failure, Id, Stage, State, Timestamp}, launch::OpenRoot, network, volume::Volumes,
+    spec::{Failure, Id, Stage, State, Timestamp},
+    volume::Volumes,
 };
 
 /// How long a request waits for a recovery before it is answered with `recovering`.
@@ -127,7 +137,8 @@ impl Service {
         let engines = config.engines();
         let directory = &setup.directory;
         let opened = Store::open(directory).await;
-        let (store, stored) = opened.map_err(Stage::Recovering.cannot("read the service's journal"))?;
+        let (store, stored) =
+            opened.map_err(Stage::Recovering.cannot("read the service's journal"))?;
         let service = Arc::new(Self {
             phase: watch::Sender::new(Phase::Recovering),
             index: Shared::default(),
@@ -138,13 +149,16 @@ impl Service {
             blobs: Blobs::new(setup.directory.path(), &setup.settings.files),
             images: Images::new(directory, &setup.settings.image),
             volumes: Volumes::new(directory),
-            networks: Networks::new(network::Networks::new(directory.path(), &setup.settings.network)),
+            networks: Networks::new(network::Networks::new(
+                directory.path(),
+                &setup.settings.network,
+            )),
             workloads: Workloads::default(),
             execs: Execs::new(store.clone()),
             notices: Notices::default(),
             store,
             started: Timestamp::now(),
- cores: std::thread::available_parallelism().map_or(1, Into::into),
+            cores: std::thread::available_parallelism().map_or(1, Into::into),
             logs: Logs::default(),
             reaper: Reaper::default(),
             metrics: Metrics::new(),
@@ -190,7 +204,7 @@ impl Service {
     pub async fn close(&self) {
         self.events.flush();
         let _ = timeout(RECOVERY_TIMEOUT, self.store.flush()).await;
- if self.fleet.has_ended() {
+        if self.fleet.has_ended() {
             self.on_disk(retention::empty_trash).await;
         }
     }
@@ -216,7 +230,10 @@ impl Service {
             return;
         }
         let before = before.map(|view| view.outline().state);
-        match (self.workloads.owner_of(&outline.id), Kind::of(before, outline.state)) {
+        match (
+            self.workloads.owner_of(&outline.id),
+            Kind::of(before, outline.state),
+        ) {
             (None, kind) => self.events.append(kind, &view),
             (Some(workload), Kind::Changed) => workload.log_event(Kind::Changed),
             // A workload logs the start and the end of an attempt when its machine has taken them in.
@@ -288,7 +305,11 @@ async fn recover(service: Arc<Service>) {
 /// server, and blocks.
 pub fn stored_names(directory: &Directory) -> HashMap<Id, String> {
     let mut names = HashMap::new();
-    for (definition, _) in Stored::read(directory).unwrap_or_default().workloads.values() {
+    for (definition, _) in Stored::read(directory)
+        .unwrap_or_default()
+        .workloads
+        .values()
+    {
         for id in [&definition.id, &definition.prefix] {
             names.insert(id.clone(), definition.name.to_string());
         }

@@ -67,7 +67,9 @@ impl Service {
     /// In the order of their names.
     pub async fn created_networks(&self) -> Result<Vec<Definition>, BridgeError> {
         let all = self.with_bridges(network::Networks::list).await?;
-        let names = all.iter().map(|network| (network.id.clone(), network.name.clone()));
+        let names = all
+            .iter()
+            .map(|network| (network.id.clone(), network.name.clone()));
         *self.networks.names.lock() = names.collect();
         Ok(all)
     }
@@ -76,7 +78,9 @@ impl Service {
     pub async fn networks_called(&self, text: &Id) -> Result<Vec<Definition>, BridgeError> {
         let name = self.networks.names.lock().get(text.as_str()).cloned();
         match self.created_network(name.as_ref().unwrap_or(text)).await {
-            Ok(network) if name.is_none() || network.id == text.as_str() => return Ok(vec![network]),
+            Ok(network) if name.is_none() || network.id == text.as_str() => {
+                return Ok(vec![network]);
+            }
             Ok(_) | Err(BridgeError::Unknown(_)) => {}
             Err(error) => return Err(error),
         }
@@ -88,15 +92,25 @@ impl Service {
         Ok(all)
     }
 
-    pub async fn create_network(&self, name: Id, options: Options) -> Result<Definition, BridgeError> {
-        let made = self.with_bridges(move |bridges| bridges.create(name, options)).await?;
-        self.networks.names.lock().insert(made.id.clone(), made.name.clone());
+    pub async fn create_network(
+        &self,
+        name: Id,
+        options: Options,
+    ) -> Result<Definition, BridgeError> {
+        let made = self
+            .with_bridges(move |bridges| bridges.create(name, options))
+            .await?;
+        self.networks
+            .names
+            .lock()
+            .insert(made.id.clone(), made.name.clone());
         Ok(made)
     }
 
     pub async fn remove_network(&self, network: &Definition) -> Result<(), BridgeError> {
         let name = network.name.clone();
-        self.with_bridges(move |bridges| bridges.remove(&name)).await?;
+        self.with_bridges(move |bridges| bridges.remove(&name))
+            .await?;
         self.networks.names.lock().remove(&network.id);
         Ok(())
     }

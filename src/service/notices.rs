@@ -102,7 +102,9 @@ impl Subscription {
     /// Waits for the next notice. `None` if the reader has fallen too far behind.
     pub async fn next(&mut self) -> Option<Arc<Notice>> {
         let next = self.next;
-        let log = self.log.wait_for(|log| next < log.dropped + log.latest.len());
+        let log = self
+            .log
+            .wait_for(|log| next < log.dropped + log.latest.len());
         let log = log.await.ok()?;
         self.next += 1;
         log.latest.get(next.checked_sub(log.dropped)?).cloned()

@@ -54,7 +54,11 @@ fn describe(pid: u32) -> Option<Process> {
     let stat = read("stat")?;
     let (start, rest) = stat.rsplit_once(") ")?;
     let fields = Vec::from_iter(rest.split(' '));
-    let ticks: u64 = fields.get(11..13)?.iter().flat_map(|ticks| ticks.parse::<u64>()).sum();
+    let ticks: u64 = fields
+        .get(11..13)?
+        .iter()
+        .flat_map(|ticks| ticks.parse::<u64>())
+        .sum();
     let status = read("status")?;
     let uids = status.lines().find_map(|line| line.strip_prefix("Uid:"))?;
     Some(Process {

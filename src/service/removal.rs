@@ -38,13 +38,17 @@ impl Removal {
         let view = match directory.read(id)? {
             Lookup::Finished(record) => Some(View::new(*record)),
             Lookup::Absent => return Ok(None),
-            Lookup::Live(Some(owner)) if self.only.is_none() && directory.engine(&owner).exists() => {
+            Lookup::Live(Some(owner))
+                if self.only.is_none() && directory.engine(&owner).exists() =>
+            {
                 let message = format!("{id} is live, in engine {owner}");
                 return Err(Failure::new(Stage::Destroying, message));
             }
             Lookup::Live(_) | Lookup::Damaged(_) => None,
         };
-        if self.only.is_some() && self.only != view.as_ref().and_then(|view| Key::of(view.outline())) {
+        if self.only.is_some()
+            && self.only != view.as_ref().and_then(|view| Key::of(view.outline()))
+        {
             return Ok(None);
         }
         match self.lease.take() {
@@ -67,7 +71,11 @@ impl Service {
         })
     }
 
-    pub(super) fn conclude_removal(&self, removal: &Removal, removed: Removed) -> Result<(), Failure> {
+    pub(super) fn conclude_removal(
+        &self,
+        removal: &Removal,
+        removed: Removed,
+    ) -> Result<(), Failure> {
         let id = &removal.id;
         self.index.lock().release(id, &removal.hold);
         let Some(view) = removed.inspect_err(|_| self.retention.note_litter())? else {
@@ -124,11 +132,13 @@ impl Service {
         self.follow(&mut found, |_| false).await?;
         let status = found.view.status();
         match &status.blocked_on {
-            Some(blocked) if status.state != State::Finished => Err(Code::WrongState.because(format!(
-                "{id} has ended, but its cleanup is blocked on {} ({})",
-                blocked.step,
-                blocked.error.as_deref().unwrap_or("no error")
-            ))),
+            Some(blocked) if status.state != State::Finished => {
+                Err(Code::WrongState.because(format!(
+                    "{id} has ended, but its cleanup is blocked on {} ({})",
+                    blocked.step,
+                    blocked.error.as_deref().unwrap_or("no error")
+                )))
+            }
             _ => Ok(()),
         }
     }
@@ -144,13 +154,16 @@ impl Service {
         // A task of its own, because the hold must end even if the client goes away.
         let removing = tokio::spawn(async move {
             service.events.flush();
-            let (removed, removal) =
-                service.in_bulk(move |directory| (removal.carry_out(directory), removal)).await;
+            let (removed, removal) = service
+                .in_bulk(move |directory| (removal.carry_out(directory), removal))
+                .await;
             let concluded = service.conclude_removal(&removal, removed);
             service.events.flush();
             concluded
         });
         let removed = removing.await.expect("a removal does not panic");
-        removed.map(|()| true).map_err(|failure| Code::Internal.because(failure.message))
+        removed
+            .map(|()| true)
+            .map_err(|failure| Code::Internal.because(failure.message))
     }
 }

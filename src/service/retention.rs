@@ -117,7 +117,7 @@ impl Retention {
     pub fn add_all(&self, keys: impl IntoIterator<Item = Key>) {
         let results = &mut *self.results.lock();
         let was_empty = results.sizes.is_empty();
- for key in keys {
+        for key in keys {
             if self.max_bytes.is_some() {
                 results.unmeasured.push(key.clone());
             }
@@ -169,7 +169,8 @@ async fn keep_trash_empty(service: Arc<Service>) {
         let discarded = service.on_disk(Directory::discarded).await;
         // Asked afterwards, since a lease is doomed before its folder moves.
         let leased = service.logs.leases.doomed();
-        let emptying = service.on_disk(move |_| discarded.is_ok_and(|all| remove_all(all, &leased)));
+        let emptying =
+            service.on_disk(move |_| discarded.is_ok_and(|all| remove_all(all, &leased)));
         if emptying.await {
             littered.await;
             pause = TRASH_PAUSES.0;
@@ -231,7 +232,10 @@ async fn remove_some(service: &Service) -> bool {
     for (index, key) in due.into_iter().enumerate() {
         if let Some(workload) = service.workloads.owner_of(&key.id) {
             if workload.retention_key() == Some(key) {
-                drop(workload.request(Request::Remove { force: false, with_volumes: false }));
+                drop(workload.request(Request::Remove {
+                    force: false,
+                    with_volumes: false,
+                }));
             }
             continue;
         }
@@ -250,7 +254,8 @@ async fn remove_some(service: &Service) -> bool {
     let shares = shares.into_iter().filter(|share| !share.is_empty());
     let removed = join_all(shares.map(|share| {
         service.on_disk(move |directory| {
-            let remove = |(mut removal, key): (Removal, Key)| (removal.carry_out(directory), removal, key);
+            let remove =
+                |(mut removal, key): (Removal, Key)| (removal.carry_out(directory), removal, key);
             share.into_iter().map(remove).collect::<Vec<_>>()
         })
     }));

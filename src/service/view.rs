@@ -8,7 +8,6 @@ use std::{
 use bytes::Bytes;
 
 use crate::{
-    
     engine::{Outline, Report},
     journal::Record,
     spec::{Status, Timestamp},

@@ -40,7 +40,9 @@ impl Service {
     ) -> Result<bool, VolumeError> {
         labels.extend(is_anonymous.then(|| (ANONYMOUS.into(), String::new())));
         let made = name.clone();
-        let is_new = self.with_volumes(move |volumes| volumes.create(&made, labels)).await?;
+        let is_new = self
+            .with_volumes(move |volumes| volumes.create(&made, labels))
+            .await?;
         if is_new {
             self.notice_volume("create", name);
         }
@@ -49,9 +51,13 @@ impl Service {
 
     pub async fn remove_volume(&self, name: &Id) -> Result<(), VolumeError> {
         let doomed = name.clone();
-        match self.with_volumes(move |volumes| volumes.remove(&doomed)).await {
+        match self
+            .with_volumes(move |volumes| volumes.remove(&doomed))
+            .await
+        {
             Err(VolumeError::InUse(name, holders)) => {
-                let mut users = Vec::from_iter(holders.iter().map(|id| self.workloads.container_of(id)));
+                let mut users =
+                    Vec::from_iter(holders.iter().map(|id| self.workloads.container_of(id)));
                 users.dedup();
                 Err(VolumeError::InUse(name, users))
             }
@@ -60,7 +66,12 @@ impl Service {
     }
 
     fn notice_volume(&self, action: &str, name: &Id) {
-        (self.notices).add(Topic::Volume, action, name, vec![("driver", "local".into())]);
+        (self.notices).add(
+            Topic::Volume,
+            action,
+            name,
+            vec![("driver", "local".into())],
+        );
     }
 }
 

@@ -9,8 +9,9 @@ use std::{
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
-    Collect, Content, DeviceAccess, Dns, Endpoint, File, HealthCheck, HostEntry, HostNamespace, Id, Limits,
-    Network, PortRange, Propagation, Publish, Restart, Signal, Size, Span, Timestamp, Ulimits,
+    Collect, Content, DeviceAccess, Dns, Endpoint, File, HealthCheck, HostEntry, HostNamespace, Id,
+    Limits, Network, PortRange, Propagation, Publish, Restart, Signal, Size, Span, Timestamp,
+    Ulimits,
     blueprint::{IdMap, TerminalSize},
 };
 

@@ -82,7 +82,9 @@ impl Status {
             published: Vec::new(),
             port_violations: Vec::new(),
             recycled: Vec::new(),
- name: None, restarts: None, health: None,
+            name: None,
+            restarts: None,
+            health: None,
             collected: BTreeMap::new(),
         }
     }

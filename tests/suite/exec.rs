@@ -214,12 +214,15 @@ fn one_request_runs_a_command_and_gives_its_output() {
     let post = |query: &str, body| server.on("POST", &format!("job/exec{query}"), body);
     let body = json!({"command": ["sh", "-c", "cat; echo b >&2; exit 3"], "stdin": {"text": "a"}});
     let expected = json!({
-        "exit_code": 3, "signal": null, "error": null, 
-"stdout": {"text": "a"}, "stderr": {"text": "b\n"},
+        "exit_code": 3, "signal": null, "error": null,
+    "stdout": {"text": "a"}, "stderr": {"text": "b\n"},
         "output_complete": true, "timed_out": false, "out_of_memory": false,
     });
     assert_has(&post("", body).is(200), expected);
-    let blob = server.try_call("POST", "/v1/blobs", &[0xff; 300_000]).unwrap().is(200);
+    let blob = server
+        .try_call("POST", "/v1/blobs", &[0xff; 300_000])
+        .unwrap()
+        .is(200);
     let body = json!({"command": ["tail", "-c", "3"], "stdin": {"blob": blob["blob"]}});
     assert_eq!(post("", body).is(200)["stdout"], json!({"base64": "////"}));
     let flood = post(

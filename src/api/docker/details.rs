@@ -42,7 +42,10 @@ impl Details {
     /// For a container that sortie's own API has made.
     fn of_spec(definition: &Definition) -> Self {
         let spec = &definition.spec;
-        let variables = spec.env.iter().map(|(name, value)| format!("{name}={value}"));
+        let variables = spec
+            .env
+            .iter()
+            .map(|(name, value)| format!("{name}={value}"));
         let config = json!({
             "Hostname": spec.hostname.as_deref().unwrap_or(definition.id.as_str()),
             "User": spec.user.as_deref().unwrap_or_default(),

@@ -8,8 +8,9 @@ use serde_json::json;
 
 use crate::{
     network::BridgeError,
-    service::{ApiError, Code, workload::Trouble}, volume::VolumeError,
+    service::{ApiError, Code, workload::Trouble},
     spec::{Failure, Id, SpecError, Stage, ValueError, cause},
+    volume::VolumeError,
 };
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -112,7 +113,9 @@ pub fn start_error(failure: &Failure) -> String {
 impl From<VolumeError> for Error {
     fn from(error: VolumeError) -> Self {
         match error {
-            VolumeError::Missing(name) => Self::not_found(format_args!("get {name}: no such volume")),
+            VolumeError::Missing(name) => {
+                Self::not_found(format_args!("get {name}: no such volume"))
+            }
             VolumeError::InUse(name, users) => {
                 let users = Vec::from_iter(users.iter().map(Id::as_str)).join(", ");
                 Self::conflict(format_args!("remove {name}: volume is in use - [{users}]"))

@@ -14,8 +14,17 @@ use crate::{
     spec::{Span, Timestamp},
 };
 
-const FILTERS: [&str; 9] =
-    ["type", "event", "container", "image", "label", "network", "volume", "scope", "daemon"];
+const FILTERS: [&str; 9] = [
+    "type",
+    "event",
+    "container",
+    "image",
+    "label",
+    "network",
+    "volume",
+    "scope",
+    "daemon",
+];
 
 /// `None` if the filters leave it out.
 fn render(notice: &Notice, filters: &Filters) -> Option<Value> {
@@ -29,7 +38,10 @@ fn render(notice: &Notice, filters: &Filters) -> Option<Value> {
     if let Some(container) = &notice.container {
         attributes = container.labels.clone();
         attributes.insert("name".into(), container.name.to_string());
-        attributes.insert("image".into(), container.spec.image.clone().unwrap_or_default());
+        attributes.insert(
+            "image".into(),
+            container.spec.image.clone().unwrap_or_default(),
+        );
     }
     for (name, value) in &notice.attributes {
         attributes.insert(name.to_string(), value.clone());
@@ -40,7 +52,11 @@ fn render(notice: &Notice, filters: &Filters) -> Option<Value> {
             kind == filter && (notice.id.starts_with(wanted) || attribute("name") == wanted)
         })
     };
-    let image = attribute(if notice.topic == Topic::Image { "name" } else { "image" });
+    let image = attribute(if notice.topic == Topic::Image {
+        "name"
+    } else {
+        "image"
+    });
     let is_wanted = filters.is("type", kind)
         && filters.any("event", |wanted| {
             notice.action == wanted || notice.action.split(':').next() == Some(wanted)
@@ -49,7 +65,9 @@ fn render(notice: &Notice, filters: &Filters) -> Option<Value> {
             let tag = image.strip_prefix(wanted);
             notice.id == wanted || tag.is_some_and(|tag| tag.is_empty() || tag.starts_with(':'))
         })
-        && ["container", "network", "volume", "daemon"].into_iter().all(is_named)
+        && ["container", "network", "volume", "daemon"]
+            .into_iter()
+            .all(is_named)
         && filters.is("scope", "local")
         && filters.labels(&attributes);
     let time = http::unix(notice.time);
@@ -75,7 +93,10 @@ pub fn follow(call: Call) -> Result {
     let filters = call.filters(&FILTERS)?;
     let since = call.moment("since")?;
     let until = call.moment("until")?;
-    let mut notices = call.service.notices.subscribe(since.is_some() || until.is_some());
+    let mut notices = call
+        .service
+        .notices
+        .subscribe(since.is_some() || until.is_some());
     Ok(http::json_stream(async move |output| {
         let left = || until.map_or(Span::MAX, |until| until.since(Timestamp::now()));
         while let Ok(notice) = timeout(left(), tokio::task::unconstrained(notices.next())).await {

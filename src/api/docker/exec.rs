@@ -35,7 +35,9 @@ struct Attachment {
 impl Attachment {
     fn of(exec: &Exec) -> Self {
         let stored = exec.record.api_data.as_ref();
-        stored.and_then(|json| serde_json::from_str(json.get()).ok()).unwrap_or_default()
+        stored
+            .and_then(|json| serde_json::from_str(json.get()).ok())
+            .unwrap_or_default()
     }
 
     fn keys(&self) -> Result<DetachKeys> {
@@ -70,7 +72,9 @@ pub async fn create(call: Call, container: Arc<Workload>) -> Result {
     let mut fields = call.fields().await?;
     let command = fields.given::<Words>("Cmd")?;
     let spec = ExecSpec {
-        command: command.ok_or_else(|| Error::invalid("No exec command specified"))?.into(),
+        command: command
+            .ok_or_else(|| Error::invalid("No exec command specified"))?
+            .into(),
         env: translate::variables(fields.take("Env")?),
         cwd: fields.given("WorkingDir")?,
         user: fields.given("User")?,
@@ -91,8 +95,14 @@ pub async fn create(call: Call, container: Arc<Workload>) -> Result {
     spec.validate()?;
     target(&container)?;
     let service = &call.service;
-    let exec = service.execs.create(container.id.clone(), spec, to_raw_value(&attachment).ok());
-    service.notice_exec(&exec, format!("exec_create: {}", exec.record.command.join(" ")), None);
+    let exec = service
+        .execs
+        .create(container.id.clone(), spec, to_raw_value(&attachment).ok());
+    service.notice_exec(
+        &exec,
+        format!("exec_create: {}", exec.record.command.join(" ")),
+        None,
+    );
     Ok(http::created(&json!({"Id": exec.record.id})))
 }
 
@@ -110,10 +120,18 @@ pub async fn start(call: Call, id: &str) -> Result {
     let attempt = target(&*call.container(exec.record.container.as_str()).await?)?;
     let session = call.service.start_exec(&exec, &attempt, false).await?;
     if is_detached {
-        tokio::spawn(attend(exec, session, Input::none(), Output::nowhere(), is_raw));
+        tokio::spawn(attend(
+            exec,
+            session,
+            Input::none(),
+            Output::nowhere(),
+            is_raw,
+        ));
         return http::status(StatusCode::OK);
     }
-    Ok(call.hijack(is_raw, move |input, output| attend(exec, session, input, output, is_raw)))
+    Ok(call.hijack(is_raw, move |input, output| {
+        attend(exec, session, input, output, is_raw)
+    }))
 }
 
 /// The command goes on if its client leaves. Its exit code is there before its output ends.
@@ -196,7 +214,9 @@ async fn pass_input(
 }
 
 pub fn resize(call: Call, id: &str) -> Result {
-    find(&call, id)?.size.send_replace(Some(call.terminal_size()?));
+    find(&call, id)?
+        .size
+        .send_replace(Some(call.terminal_size()?));
     http::status(StatusCode::OK)
 }
 

@@ -100,8 +100,16 @@ impl Network {
     /// The running containers on it, by id.
     fn members(&self, service: &Service) -> Object {
         let users = service.workloads.users(&Use::Network(self.name.clone()));
-        let member = |container: Snapshot| Some((container.definition.id.to_string(), self.member(&container)?));
-        users.iter().filter_map(|user| member(user.snapshot())).collect()
+        let member = |container: Snapshot| {
+            Some((
+                container.definition.id.to_string(),
+                self.member(&container)?,
+            ))
+        };
+        users
+            .iter()
+            .filter_map(|user| member(user.snapshot()))
+            .collect()
     }
 
     /// `None` if the container is not on it now.
@@ -116,12 +124,16 @@ impl Network {
             return Some(shown);
         }
         let place = attachments(status).find(|place| place.network.as_str() == self.name)?;
-        let own = definition.endpoints().into_iter().find(|own| own.network == place.network)?;
+        let own = definition
+            .endpoints()
+            .into_iter()
+            .find(|own| own.network == place.network)?;
         shown["EndpointID"] = endpoint_id(&definition.id, &place.network).into();
         shown["IPv4Address"] = format!("{}/{}", place.address, place.prefix_length).into();
         shown["MacAddress"] = json!(own.mac.unwrap_or(Mac::of(place.address)));
         if let Some(Ipv6 { subnet, .. }) = self.ipv6() {
-            shown["IPv6Address"] = format!("{}/{}", address_in(subnet, status)?, subnet.prefix()).into();
+            shown["IPv6Address"] =
+                format!("{}/{}", address_in(subnet, status)?, subnet.prefix()).into();
         }
         Some(shown)
     }
@@ -130,7 +142,11 @@ impl Network {
         let Some(created) = &self.created else {
             let subnet = service.networks.bridges.default_subnet();
             let pool = json!([{"Subnet": subnet, "Gateway": subnet.first_host()}]);
-            return if self.driver == "bridge" { pool } else { Value::Null };
+            return if self.driver == "bridge" {
+                pool
+            } else {
+                Value::Null
+            };
         };
         let mut pools = vec![json!({"Subnet": created.subnet, "Gateway": created.gateway})];
         if let Some(range) = created.options.range {
@@ -169,7 +185,9 @@ impl Network {
     async fn remove(&self, service: &Service) -> Result<()> {
         let created = self.created.as_ref().ok_or_else(|| {
             let name = &self.name;
-            Error::forbidden(format_args!("{name} is a pre-defined network and cannot be removed"))
+            Error::forbidden(format_args!(
+                "{name} is a pre-defined network and cannot be removed"
+            ))
         })?;
         service.remove_network(created).await?;
         self.notice(service, "destroy", None);
@@ -179,13 +197,23 @@ impl Network {
     fn notice(&self, service: &Service, action: &str, container: Option<&Id>) {
         let mut attributes = vec![("name", self.name.clone()), ("type", self.driver.into())];
         attributes.extend(container.map(|id| ("container", id.to_string())));
-        service.notices.add(Topic::Network, action, &self.id, attributes);
+        service
+            .notices
+            .add(Topic::Network, action, &self.id, attributes);
     }
 }
 
 async fn all(service: &Service) -> Result<Vec<Network>> {
-    let created = service.created_networks().await?.into_iter().map(Network::of);
-    Ok(PREDEFINED.map(Network::predefined).into_iter().chain(created).collect())
+    let created = service
+        .created_networks()
+        .await?
+        .into_iter()
+        .map(Network::of);
+    Ok(PREDEFINED
+        .map(Network::predefined)
+        .into_iter()
+        .chain(created)
+        .collect())
 }
 
 /// By its name, its id, or the start of its id.
@@ -194,7 +222,9 @@ pub async fn find(service: &Service, text: &str) -> Result<Network> {
         return Ok(Network::predefined(found));
     }
     let missing = || Error::not_found(format_args!("network {text} not found"));
-    let created = service.networks_called(&text.parse().map_err(|_| missing())?).await?;
+    let created = service
+        .networks_called(&text.parse().map_err(|_| missing())?)
+        .await?;
     let mut found = Vec::from_iter(created.into_iter().map(Network::of));
     if found.iter().all(|network| network.name != text) {
         let predefined = PREDEFINED.map(Network::predefined).into_iter();
@@ -220,9 +250,15 @@ pub async fn list(call: Call) -> Result {
             && filters.is("scope", "local")
             && filters.is("type", if is_custom { "custom" } else { "builtin" })
             && filters.labels(&network.labels())
-            && dangling.is_none_or(|unused| unused == (is_custom && network.members(service).is_empty()))
+            && dangling
+                .is_none_or(|unused| unused == (is_custom && network.members(service).is_empty()))
     });
-    Ok(http::json(&networks.iter().map(|network| network.show(service, Object::new())).collect()))
+    Ok(http::json(
+        &networks
+            .iter()
+            .map(|network| network.show(service, Object::new()))
+            .collect(),
+    ))
 }
 
 pub async fn inspect(call: Call, name: &str) -> Result {
@@ -295,7 +331,10 @@ pub async fn create(call: Call) -> Result {
 }
 
 pub async fn remove(call: Call, name: &str) -> Result {
-    find(&call.service, name).await?.remove(&call.service).await?;
+    find(&call.service, name)
+        .await?
+        .remove(&call.service)
+        .await?;
     http::no_content()
 }
 
@@ -328,7 +367,10 @@ async fn rewire(
             ));
         }
         let endpoints = definition.spec.endpoints();
-        edit(&definition.name, definition.spec.endpoints.insert(endpoints))?;
+        edit(
+            &definition.name,
+            definition.spec.endpoints.insert(endpoints),
+        )?;
         Ok(Update::default())
     });
     rewiring.await?;
@@ -359,10 +401,14 @@ pub async fn disconnect(call: Call, name: &str) -> Result {
     let network = find(&call.service, name).await?;
     fields.pass(&["Force"]);
     let take_away = |container: &Id, endpoints: &mut Vec<Endpoint>| {
-        let index = endpoints.iter().position(|own| own.network.as_str() == network.name);
+        let index = endpoints
+            .iter()
+            .position(|own| own.network.as_str() == network.name);
         let name = &network.name;
         endpoints.remove(index.ok_or_else(|| {
-            Error::forbidden(format_args!("container {container} is not connected to network {name}"))
+            Error::forbidden(format_args!(
+                "container {container} is not connected to network {name}"
+            ))
         })?);
         Ok(())
     };

@@ -78,8 +78,8 @@ async fn answer(service: Arc<Service>, request: Request) -> Result {
     );
     let (version, path) = split_version(&path)?;
     service.workloads.until_recovered().await;
- let call = Call::new(service, version, request);
-let parts: Vec<_> = path.split('/').filter(|part| !part.is_empty()).collect();
+    let call = Call::new(service, version, request);
+    let parts: Vec<_> = path.split('/').filter(|part| !part.is_empty()).collect();
     match (method.as_str(), &parts[..]) {
         ("GET" | "HEAD", ["_ping"]) => Ok(system::ping()),
         ("GET", ["version"]) => Ok(system::version()),
@@ -153,7 +153,9 @@ async fn on_container(call: Call, method: &Method, name: &str, rest: &[&str]) ->
         ("GET", ["top"]) => one::top(call, container).await,
         ("GET", ["changes"]) => one::changes(call, container).await,
         ("GET", ["export"]) => one::export(call, container).await,
-        ("GET" | "HEAD", ["archive"]) => one::get_archive(call, container, method == Method::GET).await,
+        ("GET" | "HEAD", ["archive"]) => {
+            one::get_archive(call, container, method == Method::GET).await
+        }
         ("PUT", ["archive"]) => one::put_archive(call, container).await,
         ("POST", ["start"]) => one::start(call, container).await,
         ("POST", ["stop"]) => one::stop(call, container).await,

@@ -6,17 +6,21 @@ use axum::response::{IntoResponse, Response};
 use serde_json::json;
 
 use super::{
-    Result, containers, images, volumes,
+    Result, containers,
     http::{self, Call},
-    
+    images,
     routes::{NEWEST, OLDEST},
+    volumes,
 };
-use crate::{cgroup::Mode, service::workload::Phase, spec::{Digest, Timestamp}};
+use crate::{
+    cgroup::Mode,
+    service::workload::Phase,
+    spec::{Digest, Timestamp},
+};
 
 /// The release of Docker that brought the newest API that is spoken. Clients compare it to learn
 /// what they may ask for.
 const DOCKER_VERSION: &str = "27.3.0";
-
 
 pub fn memory_bytes() -> u64 {
     let host = rustix::system::sysinfo();
@@ -54,7 +58,10 @@ pub async fn info(call: Call) -> Result {
     let directory = service.directory().path();
     let images = service.images.count().await?;
     let all = containers::listed(service);
-    let live = all.iter().filter(|one| one.state.progress.phase == Phase::Running).count();
+    let live = all
+        .iter()
+        .filter(|one| one.state.progress.phase == Phase::Running)
+        .count();
     let paused = all.iter().filter(|one| one.is_paused()).count();
     let is_v2 = service.setup.cgroups.mode() == Mode::V2;
     let has_cgroups = service.setup.cgroups.mode() != Mode::None;

@@ -24,7 +24,8 @@ pub fn valid_name(name: &str) -> Result<Id> {
 
 /// For a name in a path, where one that is not valid is one that does not exist.
 fn known_name(name: &str) -> Result<Id> {
-    name.parse().map_err(|_| Error::not_found(format_args!("get {name}: no such volume")))
+    name.parse()
+        .map_err(|_| Error::not_found(format_args!("get {name}: no such volume")))
 }
 
 fn show(service: &Service, volume: &Volume) -> Value {
@@ -40,7 +41,10 @@ fn show(service: &Service, volume: &Volume) -> Value {
 }
 
 fn count_users(service: &Service, volume: &Volume) -> usize {
-    service.workloads.users(&Use::Volume(volume.name.clone())).len()
+    service
+        .workloads
+        .users(&Use::Volume(volume.name.clone()))
+        .len()
 }
 
 /// For `system df`.
@@ -58,12 +62,16 @@ pub async fn usage(service: &Service) -> Result<Vec<Value>> {
 pub async fn create(call: Call) -> Result {
     let mut fields = call.fields().await?;
     let given = fields.given::<String>("Name")?;
-    let name = given.as_deref().map_or_else(|| Ok(Id::generate_long()), valid_name)?;
+    let name = given
+        .as_deref()
+        .map_or_else(|| Ok(Id::generate_long()), valid_name)?;
     let labels = fields.take("Labels")?;
     fields.allow("Driver", &["local"])?;
     fields.finish()?;
     let service = &call.service;
-    service.create_volume(&name, labels, given.is_none()).await?;
+    service
+        .create_volume(&name, labels, given.is_none())
+        .await?;
     Ok(http::created(&show(service, &service.volume(&name).await?)))
 }
 
@@ -114,5 +122,7 @@ pub async fn prune(call: Call) -> Result {
             }
         }
     }
-    Ok(http::json(&json!({"VolumesDeleted": removed, "SpaceReclaimed": freed})))
+    Ok(http::json(
+        &json!({"VolumesDeleted": removed, "SpaceReclaimed": freed}),
+    ))
 }

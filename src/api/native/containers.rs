@@ -100,7 +100,10 @@ async fn answer_for(workload: &Workload, until: Option<Until>, most: Option<Span
 async fn ask(workload: &Arc<Workload>, request: Request, later: Later) -> Answered {
     let began = tokio::time::Instant::now();
     let most = later.timeout.map_or(Span::MAX, |most| most.0);
-    let replied = timeout(later.wait.map_or(Duration::ZERO, |_| most), workload.request(request));
+    let replied = timeout(
+        later.wait.map_or(Duration::ZERO, |_| most),
+        workload.request(request),
+    );
     match replied.await {
         Ok(Err(trouble @ Trouble::IsRemoving)) => return Err(trouble.into()),
         // The status tells of a start that has failed.
@@ -108,7 +111,12 @@ async fn ask(workload: &Arc<Workload>, request: Request, later: Later) -> Answer
         Err(_) => workload.flush().await?,
     }
     let until = later.wait.filter(|_| !matches!(request, Request::Stop(_)));
-    answer_for(workload, until, Some(Span(most.saturating_sub(began.elapsed())))).await
+    answer_for(
+        workload,
+        until,
+        Some(Span(most.saturating_sub(began.elapsed()))),
+    )
+    .await
 }
 
 fn status(view: &View) -> Response {
@@ -138,7 +146,10 @@ pub async fn post(service: App, Params(later): Params<Launch>, body: Json<Spec>)
     let (is_new, mut response) = if spec.has_policy() || service.workloads.get(&id).is_some() {
         let (is_new, workload) = service.launch_workload(id.clone(), spec, starts).await?;
         drop(memory);
-        (is_new, answer_for(&workload, later.wait, later.timeout).await?)
+        (
+            is_new,
+            answer_for(&workload, later.wait, later.timeout).await?,
+        )
     } else {
         service.address_attempts(&mut spec);
         let awaits = later.wait.map(Until::state);
@@ -241,7 +252,9 @@ pub struct Wait {
 pub async fn wait(service: App, container: Container, Params(wait): Params<Wait>) -> Answered {
     let until = wait.until.unwrap_or(Until::Finished);
     match container {
-        Container::Launched(id) => answer(&service, service.find(&id).await?, until, wait.timeout).await,
+        Container::Launched(id) => {
+            answer(&service, service.find(&id).await?, until, wait.timeout).await
+        }
         Container::Workload(workload) => answer_for(&workload, Some(until), wait.timeout).await,
     }
 }
@@ -251,7 +264,12 @@ pub async fn start(service: App, container: Container, Params(later): Params<Lat
         Container::Launched(id) => id,
         Container::Workload(workload) => return ask(&workload, Request::Start, later).await,
     };
-    match (service.order(&id, Command::Start { id: id.clone() }).await?, later.wait) {
+    match (
+        service
+            .order(&id, Command::Start { id: id.clone() })
+            .await?,
+        later.wait,
+    ) {
         (Ordered::TooLate(_), _) => Err(finished(&id)),
         (Ordered::Answered(_, found), Some(until)) => {
             answer(&service, found, until, later.timeout).await
@@ -305,11 +323,20 @@ pub async fn stop(
 ) -> Answered {
     match container {
         Container::Launched(id) => {
-            let command = Command::Stop { id: id.clone(), signal, grace };
+            let command = Command::Stop {
+                id: id.clone(),
+                signal,
+                grace,
+            };
             order_end(&service, &id, command, later).await
         }
         Container::Workload(workload) => {
-            ask(&workload, Request::Stop(workload.stop_with(signal, grace)), later).await
+            ask(
+                &workload,
+                Request::Stop(workload.stop_with(signal, grace)),
+                later,
+            )
+            .await
         }
     }
 }
@@ -324,7 +351,12 @@ pub async fn restart(
         Container::Launched(id) => service.wrap(service.find(&id).await?)?,
         Container::Workload(workload) => workload,
     };
-    ask(&workload, Request::Restart(workload.stop_with(signal, grace)), later).await
+    ask(
+        &workload,
+        Request::Restart(workload.stop_with(signal, grace)),
+        later,
+    )
+    .await
 }
 
 #[derive(Default, Deserialize)]
@@ -342,7 +374,10 @@ pub async fn kill(
     let signal = kill.signal.unwrap_or(Signal::KILL);
     let workload = match container {
         Container::Launched(id) => {
-            let command = Command::Kill { id: id.clone(), signal };
+            let command = Command::Kill {
+                id: id.clone(),
+                signal,
+            };
             return order_end(&service, &id, command, later).await;
         }
         Container::Workload(workload) => workload,

@@ -37,7 +37,6 @@ use crate::{
 /// For each stream, in an answer without an upgrade.
 const MAX_OUTPUT_BYTES: usize = 1 << 20;
 
-
 type Input = BoxStream<'static, Result<Bytes, ApiError>>;
 
 #[derive(Deserialize)]
@@ -75,7 +74,9 @@ pub async fn run(
     upgrade: Option<Extension<OnUpgrade>>,
     Json(mut spec, _memory): Json<ExecSpec>,
 ) -> Result<Response, ApiError> {
-    let wanted = headers.get(header::UPGRADE).is_some_and(|name| name == UPGRADE);
+    let wanted = headers
+        .get(header::UPGRADE)
+        .is_some_and(|name| name == UPGRADE);
     let upgrade = upgrade.filter(|_| wanted);
     if upgrade.is_some() && query.timeout.is_some() {
         let message = "`timeout` does not go with an upgrade: send a signal frame, or disconnect";
@@ -129,13 +130,17 @@ async fn open_input(service: &Arc<Service>, content: Content) -> Result<Input, A
         Err(digest) => digest,
     };
     let blobs = service.blobs.clone();
-    let blob = service.on_disk(move |_| blobs.open(digest)).await.map_err(|failure| {
-        Code::BlobMissing.because(format!("stdin: {}", failure.message))
-    })?;
+    let blob = service
+        .on_disk(move |_| blobs.open(digest))
+        .await
+        .map_err(|failure| Code::BlobMissing.because(format!("stdin: {}", failure.message)))?;
     let pieces = stream::try_unfold((service.clone(), blob.file), async |(service, file)| {
         let reading = service.on_disk(move |_| {
             let mut piece = Vec::new();
-            (&file).take(CHUNK_BYTES as u64).read_to_end(&mut piece).map(|_| (piece, file))
+            (&file)
+                .take(CHUNK_BYTES as u64)
+                .read_to_end(&mut piece)
+                .map(|_| (piece, file))
         });
         let (piece, file) = reading.await.map_err(|error| {
             Code::Internal.because(format!("stdin: cannot read the blob: {}", cause(&error)))
@@ -154,7 +159,10 @@ async fn relay(client: Upgraded, mut session: Session, first: Option<Input>) {
         while let Some(piece) = first.next().await {
             let piece = piece.ok()?;
             for chunk in piece.chunks(CHUNK_BYTES) {
-                session.input.send(Frame::Stdin(piece.slice_ref(chunk))).await;
+                session
+                    .input
+                    .send(Frame::Stdin(piece.slice_ref(chunk)))
+                    .await;
             }
         }
         while let Ok(frame) = Frame::read(&mut from_client).await {

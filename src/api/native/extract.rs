@@ -16,7 +16,10 @@ use crate::{
 impl FromRequestParts<Arc<Service>> for Container {
     type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, service: &Arc<Service>) -> Result<Self, ApiError> {
+    async fn from_request_parts(
+        parts: &mut Parts,
+        service: &Arc<Service>,
+    ) -> Result<Self, ApiError> {
         let PathId(text) = PathId::from_request_parts(parts, service).await?;
         service.container(text).await
     }

@@ -17,7 +17,6 @@ use crate::{
     spec::blueprint::TerminalSize,
 };
 
-
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Stdin {
@@ -26,11 +25,12 @@ pub struct Stdin {
 
 pub async fn stdin(
     service: State<Arc<Service>>,
-    container: Container, Params(stdin): Params<Stdin>,
+    container: Container,
+    Params(stdin): Params<Stdin>,
     mut body: Body,
 ) -> Result<StatusCode, ApiError> {
     let id = container.attempt();
- while let Some(piece) = next_piece(&mut body).await? {
+    while let Some(piece) = next_piece(&mut body).await? {
         if !piece.is_empty() {
             service.write_input(&id, &piece).await?;
         }

@@ -65,7 +65,7 @@ fn routes() -> Vec<Route> {
         route(Method::POST, "/v1/containers/{id}/resize", input::resize),
         route(Method::POST, "/v1/containers/{id}/stop", one::stop),
         route(Method::POST, "/v1/containers/{id}/restart", one::restart),
- route(Method::POST, "/v1/containers/{id}/kill", one::kill),
+        route(Method::POST, "/v1/containers/{id}/kill", one::kill),
         route(Method::POST, "/v1/containers/{id}/pause", one::pause),
         route(Method::POST, "/v1/containers/{id}/resume", one::resume),
         route(Method::POST, "/v1/containers/{id}/exec", exec::run),

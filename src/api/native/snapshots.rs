@@ -56,5 +56,7 @@ pub async fn commit(
     container: Container,
     body: Json<Commit>,
 ) -> Result<Response, ApiError> {
-    Ok(reply::value(&service.commit(&container, &body.0.name).await?))
+    Ok(reply::value(
+        &service.commit(&container, &body.0.name).await?,
+    ))
 }

@@ -14,7 +14,8 @@ use super::{
 use crate::{
     output::{Stream, Transcript},
     service::{
-        ApiError, Code, ErrorBody, Phase, Service, events::Cursor, logs::LogReader, lookup::Container,
+        ApiError, Code, ErrorBody, Phase, Service, events::Cursor, logs::LogReader,
+        lookup::Container,
     },
 };
 
@@ -40,10 +41,14 @@ pub async fn logs(
     let stream = logs.stream.map_or(Ok(Stream::Stdout), |name| name.parse());
     let stream = stream.map_err(bad_query)?;
     let _lease = service.lease_logs(container.attempt());
- let (ids, is_rotated, has_ended) = match &container {
+    let (ids, is_rotated, has_ended) = match &container {
         Container::Launched(id) => {
             let view = service.find(id).await?.view;
-            (vec![id.clone()], view.outline().rotates_logs, view.outline().is_settled)
+            (
+                vec![id.clone()],
+                view.outline().rotates_logs,
+                view.outline().is_settled,
+            )
         }
         Container::Workload(workload) => {
             workload.await_brief_start().await;

@@ -79,8 +79,8 @@ fn the_document_has_exactly_the_fields_and_variants_of_the_types() {
     assert_names::<spec::Userns>("Userns");
     assert_names::<spec::blueprint::IdMap>("IdMap");
     assert_names::<spec::Update>("Update");
- assert_names::<spec::HealthCheck>("HealthCheck");
- assert_names::<volumes::NewVolume>("NewVolume");
+    assert_names::<spec::HealthCheck>("HealthCheck");
+    assert_names::<volumes::NewVolume>("NewVolume");
     assert_names::<spec::ExecSpec>("ExecSpec");
     assert_names::<spec::State>("State");
     assert_names::<spec::Outcome>("Outcome");

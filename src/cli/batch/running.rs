@@ -170,7 +170,7 @@ impl Running {
     /// For a line that does not run. Its siblings would wait for ever.
     fn end_parent_if_essential(&self, spec: &Spec) {
         let parent = spec.parent.as_ref().filter(|_| spec.essential);
-        if let Some(id) = parent.filter(|id| self.live.contains_key(id)) {
+        if let Some(id) = parent.filter(|id| self.live.contains_key(*id)) {
             self.stop_one(id);
         }
     }

@@ -72,7 +72,7 @@ impl Template {
             defaults = fields(&flags)?;
         }
         flags.require_no_policy()?;
- let base = here();
+        let base = here();
         if !is_sweep {
             flags.limits.make_absolute(&base);
             flags.limits.validate()?;
@@ -99,7 +99,7 @@ impl Template {
         };
         spec.make_absolute(&self.base);
         spec.require_no_policy()?;
- spec.validate().map(|()| spec)
+        spec.validate().map(|()| spec)
     }
 
     fn filled(&self, line: &str, number: u64) -> std::result::Result<Spec, SpecError> {

@@ -160,7 +160,8 @@ impl Client {
             Command::Create(flags) => self.launch(*flags, State::Created).await,
             Command::Start { ids } => self.start(&ids, "start", Value::Null).await,
             Command::Restart { signal, grace, ids } => {
-                self.start(&ids, "restart", json!({"signal": signal, "grace": grace})).await
+                self.start(&ids, "restart", json!({"signal": signal, "grace": grace}))
+                    .await
             }
             Command::Wait { id } => self.wait(&id).await,
             Command::Stop { signal, grace, ids } => {

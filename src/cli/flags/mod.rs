@@ -64,8 +64,8 @@ pub struct SpecFlags {
     network: NetworkFlags,
     #[command(flatten)]
     privileges: PrivilegeFlags,
- #[command(flatten)]
- policy: policy::PolicyFlags,
+    #[command(flatten)]
+    policy: policy::PolicyFlags,
 }
 
 #[derive(Args)]
@@ -369,8 +369,8 @@ impl SpecFlags {
             stop_signal: process.stop_signal,
             stop_grace: process.stop_grace,
             restart: self.policy.restart,
- health: self.policy.into_health_check(),
- keep: self.keep,
+            health: self.policy.into_health_check(),
+            keep: self.keep,
             start_by: self.start_by,
             labels: self.label.into_iter().collect(),
         })

@@ -39,7 +39,9 @@ impl PolicyFlags {
             timeout: self.health_timeout.unwrap_or(defaults.timeout),
             retries: self.health_retries.unwrap_or(defaults.retries),
             start_period: self.health_start_period.unwrap_or(defaults.start_period),
-            start_interval: self.health_start_interval.unwrap_or(defaults.start_interval),
+            start_interval: self
+                .health_start_interval
+                .unwrap_or(defaults.start_interval),
         })
     }
 }

@@ -9,7 +9,8 @@ use crate::{
     cli::{Error, Global, Result, client::live, error::warn, print},
     engine,
     journal::{Directory, Lookup},
-    service::Stored, spec::{Id, Outcome, Signal, State, Status, Timestamp, cause},
+    service::Stored,
+    spec::{Id, Outcome, Signal, State, Status, Timestamp, cause},
 };
 
 const CELL_CHARS: usize = 40;
@@ -58,7 +59,17 @@ impl Ls {
                 |status: &Status| serde_json::to_string(&status.redacted()).unwrap_or_default();
             oldest_first(wanted, json).try_for_each(print::line)?;
         } else {
-            let header = ["ID", "NAME", "STATE", "OUTCOME", "AGE", "IMAGE", "COMMAND", "LABELS", "BLOCKED ON"];
+            let header = [
+                "ID",
+                "NAME",
+                "STATE",
+                "OUTCOME",
+                "AGE",
+                "IMAGE",
+                "COMMAND",
+                "LABELS",
+                "BLOCKED ON",
+            ];
             print::table(header, oldest_first(wanted, row))?;
         }
         Ok(ExitCode::SUCCESS)
@@ -104,10 +115,15 @@ fn row(status: &Status) -> [String; 9] {
         None => status.state.to_string(),
     };
     let name = status.name.as_ref().filter(|name| **name != status.id);
-    let labels = status.spec.labels.iter().map(|(name, value)| format!("{name}={value}"));
+    let labels = status
+        .spec
+        .labels
+        .iter()
+        .map(|(name, value)| format!("{name}={value}"));
     [
         // An id that has a name beside it was generated, and its start is enough.
-        name.map_or(status.id.as_str(), |_| status.id.short()).into(),
+        name.map_or(status.id.as_str(), |_| status.id.short())
+            .into(),
         name.map(Id::to_string).unwrap_or_default(),
         state,
         outcome,
@@ -171,9 +187,12 @@ fn stored(directory: Directory) -> Result<impl Iterator<Item = Status>> {
         .collect();
     let workloads = Stored::read(&directory).map_err(cannot_list)?;
     let is_attempt = workloads.attempt_test();
-    let lasting = workloads.workloads.into_values().map(move |(definition, progress)| {
-        super::stored_workload(&directory, &definition, &progress)
-    });
+    let lasting = workloads
+        .workloads
+        .into_values()
+        .map(move |(definition, progress)| {
+            super::stored_workload(&directory, &definition, &progress)
+        });
     let launched = stored.filter(move |(id, _)| !is_attempt(id));
     Ok(lasting.chain(launched.filter_map(move |(id, found)| {
         match found {
@@ -186,4 +205,6 @@ fn stored(directory: Directory) -> Result<impl Iterator<Item = Status>> {
                 cause(&error)
             )),
         }
-        None }))) }
+        None
+    })))
+}

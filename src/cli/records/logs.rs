@@ -3,7 +3,9 @@
 use std::{
     io::{self, Write},
     process::ExitCode,
-    thread, time::Duration, };
+    thread,
+    time::Duration,
+};
 
 use clap::Args;
 
@@ -95,12 +97,22 @@ impl Logs {
             None if matches!(directory.read(id)?, Lookup::Absent) => return Err(unknown(id)),
             None => vec![id.clone()],
         };
-        let cannot_read = |error| Error::io(format_args!("{id}: cannot read its {}", stream.name()), error);
-        let mut parts = Vec::from_iter(ids.iter().map(|id| (directory.container(id), Transcript::of_stream(stream, true))));
+        let cannot_read = |error| {
+            Error::io(
+                format_args!("{id}: cannot read its {}", stream.name()),
+                error,
+            )
+        };
+        let mut parts = Vec::from_iter(
+            ids.iter()
+                .map(|id| (directory.container(id), Transcript::of_stream(stream, true))),
+        );
         let mut missing = self.tail;
         for (folder, transcript) in parts.iter_mut().rev().filter(|_| self.tail.is_some()) {
             let lines = missing.unwrap_or(0);
-            missing = transcript.skip_to_last(folder, lines).map_err(cannot_read)?;
+            missing = transcript
+                .skip_to_last(folder, lines)
+                .map_err(cannot_read)?;
         }
         let mut passed = 0;
         for ((folder, mut transcript), part) in parts.into_iter().zip(&ids) {
@@ -112,9 +124,12 @@ impl Logs {
             loop {
                 // Asked first, so that the last look comes after the last write.
                 let is_live = *follow && may_write(&directory, part);
-                let mut chunks = transcript.read(&folder, true, Access::Blocking).map_err(cannot_read)?;
+                let mut chunks = transcript
+                    .read(&folder, true, Access::Blocking)
+                    .map_err(cannot_read)?;
                 match chunks.pop() {
-                    Some(chunk) => (output.write_all(&chunk.bytes).and_then(|()| output.flush())).map_err(Error::output)?,
+                    Some(chunk) => (output.write_all(&chunk.bytes).and_then(|()| output.flush()))
+                        .map_err(Error::output)?,
                     None if is_live => thread::sleep(POLL),
                     None => break,
                 }

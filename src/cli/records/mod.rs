@@ -15,7 +15,12 @@ use super::{Error, Global, Result, client::live, error::warn, outcome, print};
 use crate::{
     engine,
     journal::{Directory, Lookup},
-    service::{Stored, lookup::is_short_id, workload::{Definition, Phase, Progress}}, spec::{Id, State, Status},
+    service::{
+        Stored,
+        lookup::is_short_id,
+        workload::{Definition, Phase, Progress},
+    },
+    spec::{Id, State, Status},
 };
 
 fn unknown(id: &Id) -> Error {
@@ -47,14 +52,19 @@ fn directory_of(global: &Global, id: &Id) -> Result<Directory> {
 
 /// The workload that `text` stands for in a directory without a server, by the server's own rules.
 fn find_workload(directory: &Directory, text: &Id) -> Result<Option<(Arc<Definition>, Progress)>> {
-    let stored = Stored::read(directory).map_err(|error| Error::io("cannot read the service's journal", error))?;
+    let stored = Stored::read(directory)
+        .map_err(|error| Error::io("cannot read the service's journal", error))?;
     let is_free = matches!(directory.read(text)?, Lookup::Absent);
-    let mut fitting = Vec::from_iter(stored.workloads.into_values().filter(|(definition, progress)| {
-        let is_short = is_short_id(text) && definition.id.as_str().starts_with(text.as_str());
-        definition.id == *text
-            || definition.kept_attempts(progress.attempt).any(|attempt| attempt == *text)
-            || (is_free && (definition.name == *text || is_short))
-    }));
+    let mut fitting = Vec::from_iter(stored.workloads.into_values().filter(
+        |(definition, progress)| {
+            let is_short = is_short_id(text) && definition.id.as_str().starts_with(text.as_str());
+            definition.id == *text
+                || definition
+                    .kept_attempts(progress.attempt)
+                    .any(|attempt| attempt == *text)
+                || (is_free && (definition.name == *text || is_short))
+        },
+    ));
     fitting.sort_by_key(|(definition, _)| (definition.id == *text, definition.name == *text));
     Ok(fitting.pop())
 }
@@ -112,7 +122,9 @@ impl Inspect {
                 None => {
                     let directory = directory_of(global, id)?;
                     match find_workload(&directory, id)? {
-                        Some((definition, progress)) => stored_workload(&directory, &definition, &progress),
+                        Some((definition, progress)) => {
+                            stored_workload(&directory, &definition, &progress)
+                        }
                         None => stored(&directory, id)?,
                     }
                 }

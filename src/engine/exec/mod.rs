@@ -8,12 +8,14 @@ mod terminal;
 
 use std::{
     cell::{Cell, RefCell},
-    future::pending, io, pin::pin, rc::Rc,
+    future::pending,
+    io,
+    pin::pin,
+    rc::Rc,
     sync::Arc,
 };
 
 use bytes::Bytes;
-
 
 use tokio::{
     io::AsyncWriteExt,
@@ -204,7 +206,11 @@ async fn converse(
         let is_input_whole = Cell::new(!order.needs_all_input);
         let listening = async {
             let gone = listen(reader, command, &input, queue, &is_input_whole).await;
-            if client.may_go && is_input_whole.get() { Ok(()) } else { gone }
+            if client.may_go && is_input_whole.get() {
+                Ok(())
+            } else {
+                gone
+            }
         };
         tokio::try_join!(listening, feed(&input, queued, client))?;
         if let Input::Pipe(pipe) = &input {
@@ -273,11 +279,10 @@ async fn listen(
 /// Ends only with the connection.
 async fn feed(
     input: &Input,
-    
+
     mut queued: mpsc::Receiver<Bytes>,
     client: &Client<'_>,
 ) -> io::Result<()> {
-    
     while let Some(bytes) = queued.recv().await {
         input.give(bytes).await;
         client.tell(Control::Taken).await?;

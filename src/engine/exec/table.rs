@@ -45,14 +45,19 @@ impl Table {
     pub fn admit(&self, container: &Id, name: Option<Id>) -> Result<Place<'_>, Refusal> {
         let count = self.counts.borrow().get(container).copied().unwrap_or(0);
         let refuse = |remedy| {
-            Reason::Ceiling.because(format!("{container} already runs {count} commands; {remedy}"))
+            Reason::Ceiling.because(format!(
+                "{container} already runs {count} commands; {remedy}"
+            ))
         };
         if count >= MAX_PER_CONTAINER {
             return Err(refuse("let some end"));
         }
         let shared = (count >= ASSURED).then(|| self.shared.try_acquire());
-        let shared = (shared.transpose()).map_err(|_| refuse("let some end, or raise ulimit -n"))?;
-        self.counts.borrow_mut().insert(container.clone(), count + 1);
+        let shared =
+            (shared.transpose()).map_err(|_| refuse("let some end, or raise ulimit -n"))?;
+        self.counts
+            .borrow_mut()
+            .insert(container.clone(), count + 1);
         let is_killed = watch::Sender::new(false);
         if let Some(name) = name.clone() {
             self.named.borrow_mut().insert(name, is_killed.clone());

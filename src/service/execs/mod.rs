@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tokio::{sync::watch, time::sleep};
 
-pub use self::session::{Collected, ExecInput, ExecOutput, Session};
+pub use self::session::{ExecInput, ExecOutput, Session};
 use super::{
     ApiError, Code, Service, Shared,
     store::{Entry, Store, Stored},
@@ -84,7 +84,9 @@ impl Exec {
 
     pub async fn until_ended(&self) {
         let mut states = self.state.subscribe();
-        let _ = states.wait_for(|state| matches!(state, ExecState::Ended(_))).await;
+        let _ = states
+            .wait_for(|state| matches!(state, ExecState::Ended(_)))
+            .await;
     }
 }
 
@@ -105,7 +107,12 @@ impl Execs {
     }
 
     /// Nothing runs, and nothing is stored, until it is started.
-    pub fn create(&self, container: Id, spec: ExecSpec, api_data: Option<Box<RawValue>>) -> Arc<Exec> {
+    pub fn create(
+        &self,
+        container: Id,
+        spec: ExecSpec,
+        api_data: Option<Box<RawValue>>,
+    ) -> Arc<Exec> {
         let mut room = SHOWN_BYTES;
         let shown = spec.command.iter().map_while(|word| {
             let kept = &word[..word.floor_char_boundary(room.checked_sub(1)?)];
@@ -126,9 +133,13 @@ impl Execs {
     }
 
     fn add(&self, exec: Arc<Exec>) {
-        self.by_id.lock().insert(exec.record.id.clone(), exec.clone());
+        self.by_id
+            .lock()
+            .insert(exec.record.id.clone(), exec.clone());
         let mut by_container = self.by_container.lock();
-        let own = by_container.entry(exec.record.container.clone()).or_default();
+        let own = by_container
+            .entry(exec.record.container.clone())
+            .or_default();
         if own.len() >= KEPT
             && let Some(index) = own.iter().position(|old| !old.is_running())
             && let Some(old) = own.remove(index)
@@ -140,7 +151,8 @@ impl Execs {
 
     fn drop_record(&self, exec: &Exec) {
         self.by_id.lock().remove(&exec.record.id);
-        self.store.note(Entry::ExecForgotten(exec.record.id.clone()));
+        self.store
+            .note(Entry::ExecForgotten(exec.record.id.clone()));
     }
 
     pub fn get(&self, id: &str) -> Option<Arc<Exec>> {
@@ -151,13 +163,17 @@ impl Execs {
     pub fn unfinished(&self, container: &Id) -> Vec<Id> {
         let by_container = self.by_container.lock();
         let own = by_container.get(container).into_iter().flatten();
-        own.filter(|exec| !exec.has_ended()).map(|exec| exec.record.id.clone()).collect()
+        own.filter(|exec| !exec.has_ended())
+            .map(|exec| exec.record.id.clone())
+            .collect()
     }
 
     /// The container has been removed.
     pub fn forget(&self, container: &Id) {
         let own = self.by_container.lock().remove(container);
-        own.into_iter().flatten().for_each(|exec| self.drop_record(&exec));
+        own.into_iter()
+            .flatten()
+            .for_each(|exec| self.drop_record(&exec));
     }
 }
 
@@ -165,7 +181,9 @@ impl Service {
     /// Takes up the execs of earlier fronts.
     pub(super) fn recover_execs(self: &Arc<Self>, stored: &Stored) {
         for (record, attempt, ending) in stored.execs.values() {
-            let state = ending.clone().map_or(ExecState::Running(attempt.clone()), ExecState::Ended);
+            let state = ending
+                .clone()
+                .map_or(ExecState::Running(attempt.clone()), ExecState::Ended);
             let exec = Exec::new(record.clone(), state);
             self.execs.add(exec.clone());
             self.await_exec(exec);
@@ -184,15 +202,22 @@ impl Service {
         let mut spec = match exec.state() {
             ExecState::Created(spec) => spec,
             ExecState::Running(_) => {
-                return Err(Code::WrongState.because(format!("exec command {id} is already running")));
+                return Err(
+                    Code::WrongState.because(format!("exec command {id} is already running"))
+                );
             }
             ExecState::Ended(_) => {
                 return Err(Code::WrongState.because(format!("exec command {id} has already run")));
             }
         };
-        spec.terminal_size = exec.size.borrow().filter(|_| spec.tty).or(spec.terminal_size);
+        spec.terminal_size = exec
+            .size
+            .borrow()
+            .filter(|_| spec.tty)
+            .or(spec.terminal_size);
         exec.state.send_replace(ExecState::Running(attempt.clone()));
-        self.store.note(Entry::ExecStarted(exec.record.clone(), attempt.clone()));
+        self.store
+            .note(Entry::ExecStarted(exec.record.clone(), attempt.clone()));
         let owner = session::Owner {
             service: self.clone(),
             exec: exec.clone(),
@@ -208,11 +233,18 @@ impl Service {
         };
         match self.connect_exec(attempt, &greeting).await {
             Ok(socket) => {
-                self.notice_exec(exec, format!("exec_start: {}", exec.record.command.join(" ")), None);
+                self.notice_exec(
+                    exec,
+                    format!("exec_start: {}", exec.record.command.join(" ")),
+                    None,
+                );
                 Ok(Session::new(socket, Some(owner)))
             }
             Err(error) => {
-                self.end_exec(exec, Ending::failed(Failure::new(Stage::Starting, &error.message)));
+                self.end_exec(
+                    exec,
+                    Ending::failed(Failure::new(Stage::Starting, &error.message)),
+                );
                 Err(error)
             }
         }
@@ -226,7 +258,10 @@ impl Service {
             name: None,
             needs_all_input: false,
         };
-        Ok(Session::new(self.connect_exec(attempt, &greeting).await?, None))
+        Ok(Session::new(
+            self.connect_exec(attempt, &greeting).await?,
+            None,
+        ))
     }
 
     /// Kills the command with all that it has started, if it runs.
@@ -236,7 +271,12 @@ impl Service {
         };
         let name = exec.record.id.clone();
         let service = self.clone();
-        tokio::spawn(async move { service.order(&attempt, Command::KillExec { name }).await.map(drop) });
+        tokio::spawn(async move {
+            service
+                .order(&attempt, Command::KillExec { name })
+                .await
+                .map(drop)
+        });
     }
 
     /// Learns from its engine how a running exec ends, when no session is left to tell.
@@ -271,7 +311,8 @@ impl Service {
     }
 
     fn end_exec(&self, exec: &Exec, ending: Ending) {
-        self.store.note(Entry::ExecEnded(exec.record.id.clone(), ending.clone()));
+        self.store
+            .note(Entry::ExecEnded(exec.record.id.clone(), ending.clone()));
         self.notice_exec(exec, "exec_die".into(), Some(ending.shell_code()));
         exec.state.send_replace(ExecState::Ended(ending));
     }

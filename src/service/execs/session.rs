@@ -62,7 +62,9 @@ pub struct Collected {
 /// Not a transient code, since a client must not repeat a command that may have run.
 fn broken(error: io::Error) -> ApiError {
     let cause = cause(&error);
-    Code::Internal.because(format!("lost the engine, and the command may still run: {cause}"))
+    Code::Internal.because(format!(
+        "lost the engine, and the command may still run: {cause}"
+    ))
 }
 
 impl Service {
@@ -77,7 +79,10 @@ impl Service {
             io::Result::Ok((Frame::read(&mut socket).await?, socket))
         };
         let accepted = timeout(ACCEPT_DEADLINE, accepted).await;
-        match accepted.unwrap_or_else(|late| Err(late.into())).map_err(broken)? {
+        match accepted
+            .unwrap_or_else(|late| Err(late.into()))
+            .map_err(broken)?
+        {
             (Frame::Control(Control::Refused(refusal)), _) => Err(refusal.into()),
             (_, socket) => Ok(socket),
         }
@@ -138,7 +143,11 @@ impl Session {
                     Frame::Stdout(bytes) => (&mut output[0], bytes),
                     Frame::Stderr(bytes) => (&mut output[1], bytes),
                     Frame::Control(Control::Ended(ending)) => {
-                        return Ok(Collected { ending, output, is_complete });
+                        return Ok(Collected {
+                            ending,
+                            output,
+                            is_complete,
+                        });
                     }
                     _ => continue,
                 };

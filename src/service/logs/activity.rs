@@ -55,8 +55,10 @@ impl Service {
     async fn report_activity(self: Arc<Self>, mut found: Found, activity: watch::Sender<bool>) {
         let id = found.view.outline().id.clone();
         let ended = async {
-            while let Err(ApiError { code: Code::Recovering, .. }) =
-                self.follow(&mut found, |_| false).await
+            while let Err(ApiError {
+                code: Code::Recovering,
+                ..
+            }) = self.follow(&mut found, |_| false).await
             {
                 sleep(POLL).await;
             }

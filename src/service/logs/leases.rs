@@ -74,7 +74,11 @@ impl Leases {
     /// Those whose folders may be in the trash.
     pub fn doomed(&self) -> Vec<LogLease> {
         let doomed = self.doomed.lock();
-        doomed.iter().filter_map(Weak::upgrade).map(LogLease).collect()
+        doomed
+            .iter()
+            .filter_map(Weak::upgrade)
+            .map(LogLease)
+            .collect()
     }
 }
 

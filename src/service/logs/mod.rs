@@ -10,7 +10,9 @@ mod leases;
 use std::{
     collections::VecDeque,
     io::{self, ErrorKind},
-    path::Path, sync::Arc, time::Duration,
+    path::Path,
+    sync::Arc,
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -18,10 +20,7 @@ use tokio::sync::watch;
 
 pub use self::leases::LogLease;
 use self::{activity::Activities, leases::Leases};
-use super::{
-    ApiError, Code, Service,
-    workload::Workload,
-};
+use super::{ApiError, Code, Service, workload::Workload};
 use crate::{
     output::{Access, Chunk, Transcript},
     ring::shortage,
@@ -99,10 +98,13 @@ impl LogReader {
                 Ok((transcript, done))
             })
         };
-        let (transcript, done) = shortage::retry(SHORTAGE_TIMEOUT, attempt).await.map_err(|error| {
-            let id = part.lease.id();
-            Code::Internal.because(format!("{id}: cannot read its log: {}", cause(&error)))
-        })?;
+        let (transcript, done) =
+            shortage::retry(SHORTAGE_TIMEOUT, attempt)
+                .await
+                .map_err(|error| {
+                    let id = part.lease.id();
+                    Code::Internal.because(format!("{id}: cannot read its log: {}", cause(&error)))
+                })?;
         part.transcript = transcript;
         Ok(done)
     }
@@ -110,7 +112,9 @@ impl LogReader {
     /// Passes over all but the last so many `lines`. Gives how many containers have none of them.
     pub async fn skip_to_last(&mut self, mut lines: u64) -> Result<usize, ApiError> {
         for index in (0..self.parts.len()).rev() {
-            let skip = move |transcript: &mut Transcript, folder: &_| transcript.skip_to_last(folder, lines);
+            let skip = move |transcript: &mut Transcript, folder: &_| {
+                transcript.skip_to_last(folder, lines)
+            };
             match self.on_part(index, skip).await? {
                 Some(missing) => lines = missing,
                 None => return Ok(index),
@@ -128,9 +132,9 @@ impl LogReader {
     pub async fn skip_to_end(&mut self) -> Result<(), ApiError> {
         self.drop_parts(self.parts.len().saturating_sub(1));
         match self.parts.is_empty() {
- true => Ok(()),
- false => self.on_part(0, Transcript::skip_to_end).await,
- }
+            true => Ok(()),
+            false => self.on_part(0, Transcript::skip_to_end).await,
+        }
     }
 
     /// For a reader of one stream, in which the containers follow one another: moves to `offset`,
@@ -141,7 +145,9 @@ impl LogReader {
             None => 0,
         };
         while self.parts.len() > 1 {
-            let length = self.on_part(0, |transcript, folder| transcript.length(folder)).await?;
+            let length = self
+                .on_part(0, |transcript, folder| transcript.length(folder))
+                .await?;
             if earlier == 0 && offset < self.passed_bytes + length {
                 break;
             }
@@ -152,7 +158,9 @@ impl LogReader {
         let Some(part) = self.parts.front_mut() else {
             return Ok(offset);
         };
-        let mut within = part.transcript.skip_to(offset.saturating_sub(self.passed_bytes));
+        let mut within = part
+            .transcript
+            .skip_to(offset.saturating_sub(self.passed_bytes));
         if part.transcript.is_rotated() {
             within = self.on_part(0, Transcript::skip_what_is_gone).await?;
         }
@@ -167,7 +175,10 @@ impl LogReader {
         if *part.is_live.as_ref()?.borrow() {
             return None;
         }
-        let mut chunks = (part.transcript.read(&part.lease.try_folder()?, true, Access::Cached)).ok()?;
+        let mut chunks = (part
+            .transcript
+            .read(&part.lease.try_folder()?, true, Access::Cached))
+        .ok()?;
         Some(chunks.pop().map(|chunk| chunk.bytes).unwrap_or_default())
     }
 
@@ -186,7 +197,12 @@ impl LogReader {
             }
             match &mut self.parts[0].is_live {
                 Some(activity) if is_live && self.follows => drop(activity.changed().await),
-                _ => self.passed_bytes += self.parts.pop_front().map_or(0, |part| part.transcript.position()),
+                _ => {
+                    self.passed_bytes += self
+                        .parts
+                        .pop_front()
+                        .map_or(0, |part| part.transcript.position())
+                }
             }
         }
         Ok(Vec::new())

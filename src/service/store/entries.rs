@@ -45,7 +45,10 @@ impl Stored {
     pub fn read(directory: &Directory) -> io::Result<Self> {
         let migrated = migration::read(directory)?.unwrap_or_default();
         let replay = Replay::read(&directory.path().join(SERVICE_FOLDER))?;
-        Ok(Self::of(migrated.into_iter().chain(replay.entries), directory))
+        Ok(Self::of(
+            migrated.into_iter().chain(replay.entries),
+            directory,
+        ))
     }
 
     pub(super) fn of(entries: impl Iterator<Item = Entry>, directory: &Directory) -> Self {
@@ -54,7 +57,10 @@ impl Stored {
         // Damage or a crash of the host may have taken the lines of the latest attempts.
         for (definition, progress) in stored.workloads.values_mut() {
             let next = |progress: &Progress| definition.attempt_id(progress.attempt + 1);
-            while !matches!(directory.lookup(&next(progress)), Ok(Lookup::Absent) | Err(_)) {
+            while !matches!(
+                directory.lookup(&next(progress)),
+                Ok(Lookup::Absent) | Err(_)
+            ) {
                 *progress = Progress {
                     attempt: progress.attempt + 1,
                     is_starting: true,
@@ -80,7 +86,8 @@ impl Stored {
             }
             Entry::Removed(id) => drop(self.workloads.remove(&id)),
             Entry::ExecStarted(record, attempt) => {
-                self.execs.insert(record.id.clone(), (record, attempt, None));
+                self.execs
+                    .insert(record.id.clone(), (record, attempt, None));
             }
             Entry::ExecEnded(id, ending) => {
                 if let Some(exec) = self.execs.get_mut(&id) {
@@ -100,7 +107,11 @@ impl Stored {
         }
         for (id, (record, attempt, ending)) in &self.execs {
             entries.push(Entry::ExecStarted(record.clone(), attempt.clone()));
-            entries.extend(ending.clone().map(|ending| Entry::ExecEnded(id.clone(), ending)));
+            entries.extend(
+                ending
+                    .clone()
+                    .map(|ending| Entry::ExecEnded(id.clone(), ending)),
+            );
         }
         entries
     }
@@ -108,8 +119,13 @@ impl Stored {
     /// A test of whether a container is an attempt of one of the workloads.
     pub fn attempt_test(&self) -> impl Fn(&Id) -> bool + use<> {
         let ids: HashSet<Id> = self.workloads.keys().cloned().collect();
-        let prefixes: HashSet<Id> =
-            (self.workloads.values().map(|(definition, _)| definition.prefix.clone())).collect();
-        move |id| ids.contains(id) || attempt_prefix(id).is_some_and(|prefix| prefixes.contains(prefix))
+        let prefixes: HashSet<Id> = (self
+            .workloads
+            .values()
+            .map(|(definition, _)| definition.prefix.clone()))
+        .collect();
+        move |id| {
+            ids.contains(id) || attempt_prefix(id).is_some_and(|prefix| prefixes.contains(prefix))
+        }
     }
 }

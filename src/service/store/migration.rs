@@ -124,7 +124,9 @@ pub fn read(directory: &Directory) -> io::Result<Option<Vec<Entry>>> {
         match journal::decode(line) {
             Ok(OldEntry::Version(1)) => {}
             Ok(OldEntry::Version(other)) => {
-                return Err(io::Error::other(format!("{path:?} has the unknown format {other}")));
+                return Err(io::Error::other(format!(
+                    "{path:?} has the unknown format {other}"
+                )));
             }
             Ok(OldEntry::Defined(old)) => entries.push(Entry::Defined(old.convert()?.into())),
             Ok(OldEntry::Progressed(id, old)) => entries.push(Entry::Progressed(id, old.convert())),
@@ -150,7 +152,10 @@ impl OldMount {
         let (source, from) = match &self.volume {
             Some(name) => {
                 let parts = [Path::new(name.as_str())].into_iter();
-                (parts.chain(self.subpath.as_deref()).collect(), MountFrom::Volume)
+                (
+                    parts.chain(self.subpath.as_deref()).collect(),
+                    MountFrom::Volume,
+                )
             }
             None => (self.source.clone(), MountFrom::Host),
         };
@@ -221,7 +226,11 @@ impl OldDefinition {
             new_volumes: new_volumes.collect(),
             links: self.links,
             gateway_names: self.gateway_names,
-            exposed_ports: exposed.into_iter().flat_map(Map::keys).map(with_protocol).collect(),
+            exposed_ports: exposed
+                .into_iter()
+                .flat_map(Map::keys)
+                .map(with_protocol)
+                .collect(),
             auto_remove: self.auto_remove,
             api_data: Some(to_raw_value(&api_data)?),
             ..Definition::new(self.id, spec)

@@ -43,7 +43,9 @@ impl Store {
             let directory = directory.clone();
             move || writer::run(&store, directory, opened)
         };
-        std::thread::Builder::new().name("store".into()).spawn(run)?;
+        std::thread::Builder::new()
+            .name("store".into())
+            .spawn(run)?;
         Ok((store, stored.await.map_err(io::Error::other)??))
     }
 

@@ -61,7 +61,10 @@ pub fn run(store: &Store, directory: Directory, opened: oneshot::Sender<io::Resu
 }
 
 fn is_full(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+    matches!(
+        error.kind(),
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+    )
 }
 
 impl<'a> Writer<'a> {
@@ -90,7 +93,10 @@ impl<'a> Writer<'a> {
         }
         if let Some(leases) = store.leases.get() {
             let stored = &writer.stored;
-            stored.entries().iter().try_for_each(|entry| follow(leases, entry))?;
+            stored
+                .entries()
+                .iter()
+                .try_for_each(|entry| follow(leases, entry))?;
             // These are of a creation that was cut short, unless their workload's line is damaged.
             for holder in leases.holders().iter().filter(|_| is_whole) {
                 if !stored.workloads.contains_key(holder) {
@@ -125,7 +131,10 @@ impl<'a> Writer<'a> {
     /// Writes whenever somebody flushes, and syncs once at the end.
     async fn write_for_a_while(&mut self) {
         let end = Instant::now() + DELAY;
-        while timeout_at(end, self.store.is_urgent.notified()).await.is_ok() {
+        while timeout_at(end, self.store.is_urgent.notified())
+            .await
+            .is_ok()
+        {
             self.take_queue();
             if Instant::now() > end {
                 break;
@@ -168,7 +177,9 @@ impl<'a> Writer<'a> {
         if let (Some(journal), Some(leases)) = (&self.journal, self.store.leases.get())
             && !self.unwritten.is_empty()
         {
-            self.unwritten.iter().try_for_each(|entry| follow(leases, entry))?;
+            self.unwritten
+                .iter()
+                .try_for_each(|entry| follow(leases, entry))?;
             journal.append(&self.unwritten)?;
             self.unwritten.clear();
         }
@@ -176,15 +187,25 @@ impl<'a> Writer<'a> {
     }
 
     fn refusal(&self, error: &io::Error) -> ApiError {
-        let code = if is_full(error) { Code::StorageFull } else { Code::Internal };
-        code.because(format!("cannot write to {:?}: {}", self.folder(), cause(error)))
+        let code = if is_full(error) {
+            Code::StorageFull
+        } else {
+            Code::Internal
+        };
+        code.because(format!(
+            "cannot write to {:?}: {}",
+            self.folder(),
+            cause(error)
+        ))
     }
 
     /// Every entry has been written.
     async fn end_migration(&mut self) {
         if let Some(journal) = self.journal.as_ref().filter(|_| self.is_migrating) {
             let synced = journal.sync(Duration::ZERO).await;
-            self.is_migrating = synced.and_then(|()| migration::finish(&self.directory)).is_err();
+            self.is_migrating = synced
+                .and_then(|()| migration::finish(&self.directory))
+                .is_err();
         }
     }
 
@@ -211,7 +232,10 @@ fn follow(leases: &Leases, entry: &Entry) -> io::Result<()> {
     match entry {
         Entry::Defined(definition) => {
             let held = leases.held_by(&definition.id);
-            for subject in definition.leased().filter(|subject| !held.contains(subject)) {
+            for subject in definition
+                .leased()
+                .filter(|subject| !held.contains(subject))
+            {
                 let holder = definition.id.clone();
                 leases.take(Lease { subject, holder })?;
             }

@@ -12,7 +12,9 @@ use super::{
 use crate::{
     engine::{Outline, protocol::Command},
     service::{ApiError, Code, Phase, find::Found, launch::Mode},
-    spec::{Exit, Failure, HostNamespace, Id, Network, Outcome, Span, Spec, Stage, State, Timestamp},
+    spec::{
+        Exit, Failure, HostNamespace, Id, Network, Outcome, Span, Spec, Stage, State, Timestamp,
+    },
 };
 
 /// Between two questions to an engine that is recovering.
@@ -183,7 +185,8 @@ impl Workload {
                     started,
                     finished: finished.unwrap_or_else(Timestamp::now),
                     exit_code: exit.map_or(UNKNOWN_EXIT, Exit::shell_code),
-                    oom_killed: status.oom.is_some() || status.outcome == Some(Outcome::OutOfMemory),
+                    oom_killed: status.oom.is_some()
+                        || status.outcome == Some(Outcome::OutOfMemory),
                     error: status.error.clone(),
                 })
             }

@@ -75,7 +75,8 @@ impl Workload {
         // A front that has taken the container over does not know how it is, and asks at once.
         let mut is_due = started < self.service.started;
         loop {
-            self.state.send_modify(|state| state.probes = Some(Arc::new(probes.clone())));
+            self.state
+                .send_modify(|state| state.probes = Some(Arc::new(probes.clone())));
             if !std::mem::take(&mut is_due) {
                 let pause = match probes.excuses(&check, Timestamp::now().since(started)) {
                     true => check.start_interval.min(check.interval),
@@ -89,7 +90,8 @@ impl Workload {
             let before = probes.state;
             probes.add(probe, &check, started);
             if probes.state != before {
-                self.state.send_modify(|state| state.probes = Some(Arc::new(probes.clone())));
+                self.state
+                    .send_modify(|state| state.probes = Some(Arc::new(probes.clone())));
                 self.notice(format!("health_status: {}", probes.state));
                 self.log_event(Kind::Changed);
             }

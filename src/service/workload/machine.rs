@@ -73,7 +73,10 @@ pub enum Request {
     Restart(Stop),
     /// Only puts its restart policy to rest.
     HoldBack,
-    Remove { force: bool, with_volumes: bool },
+    Remove {
+        force: bool,
+        with_volumes: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -467,7 +470,11 @@ impl Machine {
             self.actions.push(Action::Announce(Change::Removed));
         }
         self.answer(Awaited::Removal, result.map(|()| Done::Changed));
-        if is_gone { Step::Gone } else { Step::RetryRemoval }
+        if is_gone {
+            Step::Gone
+        } else {
+            Step::RetryRemoval
+        }
     }
 
     fn overdue(&mut self) -> Step {

@@ -182,7 +182,11 @@ impl Workload {
     /// Gives a command to the attempt that runs.
     pub async fn order(&self, command: impl FnOnce(Id) -> Command) -> Result<Answer, ApiError> {
         let attempt = self.running()?;
-        match self.service.order(&attempt, command(attempt.clone())).await? {
+        match self
+            .service
+            .order(&attempt, command(attempt.clone()))
+            .await?
+        {
             Ordered::Answered(answer, _) => Ok(answer),
             Ordered::TooLate(_) => Err(self.not_running()),
         }
@@ -369,7 +373,11 @@ impl Workload {
                     }
                     self.notice_with("die", vec![("exitCode", progress.exit_code.to_string())]);
                 }
-                if progress.is_over() { Kind::Finished } else { Kind::Changed }
+                if progress.is_over() {
+                    Kind::Finished
+                } else {
+                    Kind::Changed
+                }
             }
         };
         self.log_event(kind);

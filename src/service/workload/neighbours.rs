@@ -42,12 +42,14 @@ impl Workload {
             };
             let theirs = linked.definition();
             let place = attachments(view.status()).find(|place| place.is_on_default_bridge());
-            let address = place.map(|place| IpAddr::from(place.address)).ok_or_else(|| {
-                Code::InvalidSpec.because(format!(
-                    "Cannot link to /{}, as it does not belong to the default network",
-                    theirs.name
-                ))
-            })?;
+            let address = place
+                .map(|place| IpAddr::from(place.address))
+                .ok_or_else(|| {
+                    Code::InvalidSpec.because(format!(
+                        "Cannot link to /{}, as it does not belong to the default network",
+                        theirs.name
+                    ))
+                })?;
             let names = [alias.clone(), theirs.name.to_string()].into_iter();
             let names = names.chain(theirs.spec.hostname.clone());
             (spec.extra_hosts).extend(names.map(|name| HostEntry { name, address }));

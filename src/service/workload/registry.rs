@@ -15,7 +15,8 @@ use crate::{
     service::{
         ApiError, Code, Phase, RECOVERY_TIMEOUT, Service, Shared,
         events::Kind,
-        find::{Found, Place, in_foreground}, launch::check_same,
+        find::{Found, Place, in_foreground},
+        launch::check_same,
         store::{Entry, Stored},
         view::View,
     },
@@ -74,10 +75,15 @@ impl Registry {
 
     fn add(&mut self, workload: &Arc<Workload>, definition: &Definition) {
         self.by_id.insert(workload.id.clone(), workload.clone());
-        self.by_name.insert(definition.name.clone(), workload.clone());
-        self.by_prefix.insert(definition.prefix.clone(), workload.clone());
+        self.by_name
+            .insert(definition.name.clone(), workload.clone());
+        self.by_prefix
+            .insert(definition.prefix.clone(), workload.clone());
         for used in uses(definition) {
-            self.users.entry(used).or_default().insert(workload.id.clone());
+            self.users
+                .entry(used)
+                .or_default()
+                .insert(workload.id.clone());
         }
     }
 
@@ -130,7 +136,11 @@ impl Workloads {
     /// By its whole id or its name.
     pub fn exactly(&self, text: &str) -> Option<Arc<Workload>> {
         let registry = self.registry.lock();
-        (registry.by_id.get(text).or_else(|| registry.by_name.get(text))).cloned()
+        (registry
+            .by_id
+            .get(text)
+            .or_else(|| registry.by_name.get(text)))
+        .cloned()
     }
 
     /// Up to two of those whose ids start with `start`.
@@ -149,7 +159,8 @@ impl Workloads {
     pub fn users(&self, used: &Use) -> Vec<Arc<Workload>> {
         let registry = self.registry.lock();
         let ids = registry.users.get(used).into_iter().flatten();
-        ids.filter_map(|id| registry.by_id.get(id).cloned()).collect()
+        ids.filter_map(|id| registry.by_id.get(id).cloned())
+            .collect()
     }
 
     pub(super) fn insert(&self, workload: &Arc<Workload>) -> Result<(), ApiError> {
@@ -164,7 +175,11 @@ impl Workloads {
         Ok(())
     }
 
-    pub(super) fn replace(&self, workload: &Arc<Workload>, new: &Definition) -> Result<(), ApiError> {
+    pub(super) fn replace(
+        &self,
+        workload: &Arc<Workload>,
+        new: &Definition,
+    ) -> Result<(), ApiError> {
         let mut registry = self.registry.lock();
         registry.check_name(new)?;
         if registry.by_id.contains_key(&workload.id) {
@@ -243,7 +258,11 @@ impl Service {
         // Asked again, since a repeat may have overtaken this request.
         if let Some(workload) = self.workloads.get(&id) {
             let definition = workload.definition();
-            check_same(&id, definition.submitted.as_deref().unwrap_or(&definition.spec), &spec)?;
+            check_same(
+                &id,
+                definition.submitted.as_deref().unwrap_or(&definition.spec),
+                &spec,
+            )?;
             workload.flush().await?;
             return Ok((false, workload));
         }
@@ -251,7 +270,9 @@ impl Service {
             check_same(&id, found.view.record().first_spec(), &spec)?;
         }
         let definition = Definition {
-            has_own_layer: spec.restart != Restart::No && spec.image.is_some() && spec.layer.is_none(),
+            has_own_layer: spec.restart != Restart::No
+                && spec.image.is_some()
+                && spec.layer.is_none(),
             ..Definition::new(id, spec)
         };
         Ok((true, self.define(definition, starts).await?))
@@ -272,15 +293,20 @@ impl Service {
         let mut registry = self.workloads.registry.lock();
         let known = registry.wrapped.get(id).and_then(Weak::upgrade);
         // The id may have been removed and launched again since.
-        if let Some(known) = known.filter(|known| known.definition().created == definition.created) {
+        if let Some(known) = known.filter(|known| known.definition().created == definition.created)
+        {
             return Ok(known);
         }
         let workload = Workload::new(self, definition, state.progress);
         *workload.latest.lock() = Some(found.view.clone());
         if registry.wrapped.len() == registry.wrapped.capacity() {
-            registry.wrapped.retain(|_, wrapped| wrapped.strong_count() > 0);
+            registry
+                .wrapped
+                .retain(|_, wrapped| wrapped.strong_count() > 0);
         }
-        registry.wrapped.insert(id.clone(), Arc::downgrade(&workload));
+        registry
+            .wrapped
+            .insert(id.clone(), Arc::downgrade(&workload));
         drop(registry);
         workload.resume();
         Ok(workload)
@@ -299,9 +325,8 @@ pub fn recover(service: &Arc<Service>, stored: &Stored) -> impl Future<Output = 
     let service = service.clone();
     async move {
         let ids = Vec::from_iter(workloads.iter().map(|workload| workload.latest_attempt()));
-        let reading = service.on_disk_retrying(move |directory| {
-            ids.iter().map(|id| directory.lookup(id)).collect()
-        });
+        let reading = service
+            .on_disk_retrying(move |directory| ids.iter().map(|id| directory.lookup(id)).collect());
         let results: Vec<Lookup> = reading.await.unwrap_or_default();
         for (workload, result) in workloads.iter().zip(results) {
             if let Lookup::Finished(record) = result {

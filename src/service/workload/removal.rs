@@ -16,13 +16,17 @@ impl Workload {
         let definition = self.definition();
         for volume in &definition.new_volumes {
             let labels = volume.labels.clone();
-            (service.create_volume(&volume.name, labels, volume.is_anonymous).await)
+            (service
+                .create_volume(&volume.name, labels, volume.is_anonymous)
+                .await)
                 .map_err(ApiError::from)?;
             if let (Some(path), Some(image)) = (&volume.fill_from, definition.image) {
                 let image = service.images.describe(&image.to_string()).await;
                 let lower = image.map_err(ApiError::from)?.lower.clone();
                 let bound = service.setup.settings.image.size_bound();
-                let filling = service.volumes.fill(&volume.name, lower, path.clone(), bound);
+                let filling = service
+                    .volumes
+                    .fill(&volume.name, lower, path.clone(), bound);
                 filling.await.map_err(ApiError::from)?;
             }
         }
@@ -43,7 +47,8 @@ impl Workload {
         let _files = self.files.lock().await;
         let definition = self.definition();
         let progress = self.state().progress;
-        for attempt in definition.kept_attempts(progress.attempt) { self.remove_attempt(&attempt).await?;
+        for attempt in definition.kept_attempts(progress.attempt) {
+            self.remove_attempt(&attempt).await?;
         }
         if !self.is_stored() {
             return Ok(());

@@ -152,7 +152,13 @@ impl World {
     fn work(&mut self, has_faults: bool) {
         let number = self.machine.progress().attempt;
         let fails = has_faults && self.random.u8(..5) == 0;
-        let outcome = |fails| if fails { Err(Trouble::Cancelled) } else { Ok(()) };
+        let outcome = |fails| {
+            if fails {
+                Err(Trouble::Cancelled)
+            } else {
+                Ok(())
+            }
+        };
         let never_ran = |setback, is_recorded| Event::NeverRan {
             trouble: Trouble::Cancelled,
             setback,
@@ -222,12 +228,22 @@ impl World {
         }
         let progress = self.machine.progress().clone();
         let step = self.machine.step();
-        assert!(matches!(step, Step::Rest | Step::Run | Step::Gone), "stuck in {step:?}");
-        assert!(self.unanswered.is_empty(), "unanswered: {:?}", self.unanswered);
+        assert!(
+            matches!(step, Step::Rest | Step::Run | Step::Gone),
+            "stuck in {step:?}"
+        );
+        assert!(
+            self.unanswered.is_empty(),
+            "unanswered: {:?}",
+            self.unanswered
+        );
         assert_eq!(self.live().is_some(), step == Step::Run);
         assert_eq!(progress.is_removing, step == Step::Gone);
         if self.restart == Restart::No {
-            assert!(self.runs <= self.starts, "it ran more often than it was started");
+            assert!(
+                self.runs <= self.starts,
+                "it ran more often than it was started"
+            );
         }
         if step != Step::Rest || progress.error.is_some() || progress.phase != Phase::Exited {
             return;

@@ -98,7 +98,10 @@ impl Workload {
     /// Its status in sortie's own form.
     pub fn view(&self) -> Arc<View> {
         let id = self.latest_attempt();
-        let seen = self.service.live_view(&id).or_else(|| self.latest.lock().clone());
+        let seen = self
+            .service
+            .live_view(&id)
+            .or_else(|| self.latest.lock().clone());
         let attempt = seen.filter(|view| view.outline().id == id);
         self.view_with(attempt.as_deref().map(View::status))
     }
@@ -107,7 +110,9 @@ impl Workload {
     pub fn view_with(&self, attempt: Option<&Status>) -> Arc<View> {
         let state = self.state();
         let mut status = self.definition().status(&state.progress, attempt);
-        let probes = state.probes.filter(|_| state.progress.phase == Phase::Running);
+        let probes = state
+            .probes
+            .filter(|_| state.progress.phase == Phase::Running);
         status.health = probes.map(|probes| probes.summary().into());
         View::new(Record {
             status,
@@ -169,7 +174,10 @@ impl Definition {
         status.name = Some(self.name.clone());
         status.restarts = Some(progress.restarts);
         status.times.insert(spec::State::Queued, self.created);
-        status.times.entry(status.state).or_insert(progress.finished.unwrap_or(self.created));
+        status
+            .times
+            .entry(status.state)
+            .or_insert(progress.finished.unwrap_or(self.created));
         status
     }
 }

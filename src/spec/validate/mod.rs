@@ -14,8 +14,8 @@ use std::{
 use values::*;
 
 use super::{
-    CollectInto, ExecSpec, Form, HealthCheck, Limits, Mount, MountFrom, Network, Pids, Size, Span, Spec,
-    SpecError, Stdin, Ulimit, Update, Userns, blueprint::IdMap, capability,
+    CollectInto, ExecSpec, Form, HealthCheck, Limits, Mount, MountFrom, Network, Pids, Size, Span,
+    Spec, SpecError, Stdin, Ulimit, Update, Userns, blueprint::IdMap, capability,
 };
 
 const MIN_MEMORY_BYTES: u64 = 256 << 10;

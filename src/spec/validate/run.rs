@@ -26,7 +26,7 @@ impl Spec {
         }
         self.require_no_policy()?;
         let reason = format_args!(
-"an answer holds {} at most; write to a file, and collect it as a blob",
+            "an answer holds {} at most; write to a file, and collect it as a blob",
             Run::MAX_OUTPUT
         );
         require(

@@ -22,22 +22,40 @@ fn a_policy_starts_a_container_again_and_it_stays_one_container() {
     let rig = Rig::new();
     let mut server = rig.serve(&[]);
     let shared = Shared::new(&rig);
-    let script = "echo >> /shared/starts; n=$(wc -l < /shared/starts); echo $n $(hostname); exit $n";
+    let script =
+        "echo >> /shared/starts; n=$(wc -l < /shared/starts); echo $n $(hostname); exit $n";
     let spec = with(shared.spec(script), "restart", json!("on-failure:2"));
     let last = server.on("PUT", "job?wait=finished", spec.clone()).is(201);
-    assert_has(&last, json!({"id": "job", "outcome": "exited", "exit_code": 3, "restarts": 2}));
+    assert_has(
+        &last,
+        json!({"id": "job", "outcome": "exited", "exit_code": 3, "restarts": 2}),
+    );
     assert_eq!(server.on("PUT", "job", spec).is(200), last);
-    server.on("PUT", "job", sleeper()).fails(409, "spec_conflict", "command");
+    server
+        .on("PUT", "job", sleeper())
+        .fails(409, "spec_conflict", "command");
     assert_eq!(server.ids(""), ["job"]);
-    assert_eq!(server.on("GET", "job/logs?tail=2", NONE).body, "2 job\n3 job\n");
-    assert_eq!(server.on("GET", "job/logs?offset=8", NONE).body, "job\n3 job\n");
+    assert_eq!(
+        server.on("GET", "job/logs?tail=2", NONE).body,
+        "2 job\n3 job\n"
+    );
+    assert_eq!(
+        server.on("GET", "job/logs?offset=8", NONE).body,
+        "job\n3 job\n"
+    );
     let expected = ["created", "started", "started", "started", "finished"];
     assert_eq!(types(&server.events("oldest"), "job"), expected);
 
     server.end_front(Signal::TERM).ok();
-    let offline = "sortie ls -q; sortie logs job; sortie logs -n 1 job; sortie inspect job | jq .exit_code";
-    assert_eq!(rig.shell(offline).ok(), "job\n1 job\n2 job\n3 job\n3 job\n3\n");
-    rig.sortie(&["rm", "job"]).finish().fails(125, "only the server");
+    let offline =
+        "sortie ls -q; sortie logs job; sortie logs -n 1 job; sortie inspect job | jq .exit_code";
+    assert_eq!(
+        rig.shell(offline).ok(),
+        "job\n1 job\n2 job\n3 job\n3 job\n3\n"
+    );
+    rig.sortie(&["rm", "job"])
+        .finish()
+        .fails(125, "only the server");
     server.start();
     assert_eq!(server.status("job"), last);
     assert_eq!(types(&server.events("oldest"), "job"), expected);
@@ -72,7 +90,10 @@ fn a_policy_outlasts_a_full_host_and_the_deaths_of_engines() {
     server.on("DELETE", "other?force=true", NONE).is(204);
     wait_for_restarts(&server, "service", restarts + 1);
     let stopped = server.on("POST", "service/stop?wait=finished", json!({"grace": 0}));
-    assert_has(&stopped.is(200), json!({"state": "finished", "outcome": "stopped"}));
+    assert_has(
+        &stopped.is(200),
+        json!({"state": "finished", "outcome": "stopped"}),
+    );
 }
 
 #[test]
@@ -110,12 +131,18 @@ fn health_follows_the_probes_and_a_neighbours_execs_do_not_spoil_it() {
     let exec = |id: &str, body: Value| server.on("POST", &format!("{id}/exec"), body);
     let lasting = json!({"command": ["sleep", "600"], "detach": true});
     for id in ["busy", "web"] {
-        let taken = (0..).take_while(|_| exec(id, lasting.clone()).code == 200).count();
+        let taken = (0..)
+            .take_while(|_| exec(id, lasting.clone()).code == 200)
+            .count();
         assert!((8..=256).contains(&taken), "{taken}");
         exec("busy", lasting.clone()).fails(429, "host_full", "busy already runs");
     }
     let events = server.events(healthy.as_str().unwrap());
-    assert!(events.iter().all(|event| event["status"]["health"]["state"] != "unhealthy"));
+    assert!(
+        events
+            .iter()
+            .all(|event| event["status"]["health"]["state"] != "unhealthy")
+    );
 }
 
 #[test]
@@ -124,20 +151,34 @@ fn an_exec_runs_on_without_a_front_and_its_exit_code_is_kept() {
     let mut server = rig.serve(&[]);
     let shared = Shared::new(&rig);
     server.launch("job", shared.spec("sleep 600"));
-    let script = |code| format!("echo ready; {}; echo more; touch /shared/{code}; exit {code}", Shared::WAIT);
+    let script = |code| {
+        format!(
+            "echo ready; {}; echo more; touch /shared/{code}; exit {code}",
+            Shared::WAIT
+        )
+    };
     let attached = rig.sortie(&["exec", "job", "sh", "-c", &script(3)]).start();
     attached.wait_for_stdout("ready");
-    let detached = server.on("POST", "job/exec", with(sh(&script(4)), "detach", json!(true)));
+    let detached = server.on(
+        "POST",
+        "job/exec",
+        with(sh(&script(4)), "detach", json!(true)),
+    );
     let path = format!("/v1/execs/{}", detached.is(200)["id"].as_str().unwrap());
     server.kill_front();
     server.start();
     assert_eq!(server.get(&path).is(200)["running"], true);
     server.kill_front();
     shared.release();
-    wait_until("their ends", || shared.read("3").and(shared.read("4")).is_some());
+    wait_until("their ends", || {
+        shared.read("3").and(shared.read("4")).is_some()
+    });
     server.start();
     let ended = server.get(&format!("{path}?wait=true")).is(200);
-    assert_has(&ended, json!({"container": "job", "running": false, "exit_code": 4}));
+    assert_has(
+        &ended,
+        json!({"container": "job", "running": false, "exit_code": 4}),
+    );
     attached.finish().fails(3, "the command runs on");
     server.on("DELETE", "job?force=true", NONE).is(204);
     server.get(&path).fails(404, "not_found", "no exec");
@@ -147,12 +188,17 @@ fn an_exec_runs_on_without_a_front_and_its_exit_code_is_kept() {
 fn only_the_server_takes_a_policy() {
     let rig = Rig::new();
     let server = rig.serve(&[]);
-    rig.run(&["--restart", "always", "true"]).fails(125, "restart: only a container of");
+    rig.run(&["--restart", "always", "true"])
+        .fails(125, "restart: only a container of");
     let spec = with(sh("true"), "health", json!({"command": ["true"]}));
-    server.call("POST", "/v1/run", spec.clone()).fails(400, "invalid_spec", "health");
+    server
+        .call("POST", "/v1/run", spec.clone())
+        .fails(400, "invalid_spec", "health");
     assert_eq!(rig.launch(spec)["outcome"], "start_failed");
     let spec = with(sh("true"), "restart", json!("sometimes"));
-    server.on("PUT", "job", spec).fails(400, "invalid_spec", "on-failure:N");
+    server
+        .on("PUT", "job", spec)
+        .fails(400, "invalid_spec", "on-failure:N");
 }
 
 #[test]
@@ -160,7 +206,10 @@ fn retention_removes_a_workload_that_is_over() {
     let rig = Rig::new();
     let server = rig.serve(&["--retain-count", "0"]);
     let spec = with(sh("exit 1"), "restart", json!("on-failure:1"));
-    assert_eq!(server.on("PUT", "job?wait=finished", spec).is(201)["restarts"], 1);
+    assert_eq!(
+        server.on("PUT", "job?wait=finished", spec).is(201)["restarts"],
+        1
+    );
     wait_until("the removal", || server.ids("").is_empty());
     assert_eq!(rig.shell("ls dir/containers").ok(), "");
 }
@@ -169,11 +218,20 @@ fn retention_removes_a_workload_that_is_over() {
 fn a_log_is_whole_if_its_container_is_removed_under_a_slow_reader() {
     let rig = Rig::new();
     let server = rig.serve(&[]);
-    server.on("PUT", "job?wait=finished", sh("seq 1000000")).is(201);
+    server
+        .on("PUT", "job?wait=finished", sh("seq 1000000"))
+        .is(201);
     let reader = server.stream("/v1/containers/job/logs");
     server.on("DELETE", "job", NONE).is(204);
-    server.on("PUT", "job?wait=finished", sh("echo another")).is(201);
+    server
+        .on("PUT", "job?wait=finished", sh("echo another"))
+        .is(201);
     let body = reader.finish().unwrap().body;
-    assert_eq!((body.lines().count(), body.lines().last()), (1_000_000, Some("1000000")));
-    wait_until("an empty trash", || rig.shell("ls dir/trash").ok().is_empty());
+    assert_eq!(
+        (body.lines().count(), body.lines().last()),
+        (1_000_000, Some("1000000"))
+    );
+    wait_until("an empty trash", || {
+        rig.shell("ls dir/trash").ok().is_empty()
+    });
 }

@@ -16,7 +16,10 @@ fn a_slow_reader_gets_all_the_output_of_a_container_that_is_removed() {
     let script = "docker run --rm $BOX sh -c 'seq 2000000; echo FAILED >&2' |
         (head -c 2 >/dev/null; while [ -n \"$(docker ps -aq)\" ]; do sleep 0.05; done; wc -l)";
     let ran = host.script(script).finish();
-    assert_eq!((ran.ok().trim(), ran.stderr.as_str()), ("1999999", "FAILED\n"));
+    assert_eq!(
+        (ran.ok().trim(), ran.stderr.as_str()),
+        ("1999999", "FAILED\n")
+    );
     host.assert_empty();
 }
 
@@ -27,15 +30,26 @@ fn every_follower_gets_the_whole_log_from_a_front_with_few_descriptors() {
     let mut host = Host::new(&rig);
     host.server.shutdown();
     host.server.command = rig.command("prlimit");
-    host.server.command.args(["--nofile=512", SORTIE, "serve", "--engines", "1"]);
+    host.server
+        .command
+        .args(["--nofile=512", SORTIE, "serve", "--engines", "1"]);
     host.server.start();
     host.pull();
     let script = "echo first; echo err >&2; until [ -e /gates/go ]; do sleep 0.02; done; echo last";
-    host.create("job", script, json!({"Binds": [format!("{}:/gates", rig.mkdir("gates"))]}));
+    host.create(
+        "job",
+        script,
+        json!({"Binds": [format!("{}:/gates", rig.mkdir("gates"))]}),
+    );
     host.post("job/start", 204);
-    let follow = |_| host.api.stream("/containers/job/logs?follow=1&stdout=1&stderr=1");
+    let follow = |_| {
+        host.api
+            .stream("/containers/job/logs?follow=1&stdout=1&stderr=1")
+    };
     let mut followers = Vec::from_iter((0..200).map(follow));
-    followers.iter_mut().for_each(|follower| drop(follower.line()));
+    followers
+        .iter_mut()
+        .for_each(|follower| drop(follower.line()));
     rig.write("gates/go", "");
     for follower in followers {
         assert!(follower.finish().unwrap().body.ends_with("last\n"));
@@ -53,7 +67,12 @@ fn starts_with_a_bind_that_never_answers_are_ended_and_hold_up_nobody() {
     let create = |number: usize| {
         let binds = [format!("{}/{number}:/v", hung.path)];
         let body = json!({"Image": IMAGE, "Cmd": ["true"], "HostConfig": {"Binds": binds}});
-        api.call("POST", &format!("/containers/create?name=stuck-{number}"), body).is(201);
+        api.call(
+            "POST",
+            &format!("/containers/create?name=stuck-{number}"),
+            body,
+        )
+        .is(201);
     };
     thread::scope(|scope| {
         (0..520).for_each(|number| drop(scope.spawn(move || create(number))));
@@ -65,15 +84,29 @@ fn starts_with_a_bind_that_never_answers_are_ended_and_hold_up_nobody() {
         ("POST", "/containers/prune", 200),
     ];
     for (number, (method, path, code)) in enders.into_iter().enumerate() {
-        let starting = api.begin("POST", &format!("/containers/stuck-{number}/start"), 0).unwrap();
+        let starting = api
+            .begin("POST", &format!("/containers/stuck-{number}/start"), 0)
+            .unwrap();
         let name = format!("stuck-{number}");
-        wait_until("the start to block", || host.server.status(&name)["blocked_on"].is_object());
-        host.create("other", "true", json!({"Binds": [format!("{}:/v", rig.mkdir("fine"))]}));
+        wait_until("the start to block", || {
+            host.server.status(&name)["blocked_on"].is_object()
+        });
+        host.create(
+            "other",
+            "true",
+            json!({"Binds": [format!("{}:/v", rig.mkdir("fine"))]}),
+        );
         host.post("other/start", 204);
-        api.call("DELETE", "/containers/other?force=1", NONE).is(204);
+        api.call("DELETE", "/containers/other?force=1", NONE)
+            .is(204);
         api.call(method, path, NONE).is(code);
         let refusal = Streamed::read_head(starting).unwrap().finish().unwrap();
-        assert!(refusal.is(409)["message"].as_str().unwrap().contains("stopped before"));
+        assert!(
+            refusal.is(409)["message"]
+                .as_str()
+                .unwrap()
+                .contains("stopped before")
+        );
     }
     host.assert_empty();
     host.server.end_front(rustix::process::Signal::TERM).ok();
@@ -91,17 +124,37 @@ fn starts_under_which_engines_die_run_once_and_have_their_true_results() {
     for round in 0..rounds(6, 1) {
         let names = Vec::from_iter((0..24).map(|number| format!("job-{round}-{number}")));
         for name in &names {
-            host.create(name, &format!("echo >> /runs/{name}; exit 7"), binds.clone());
+            host.create(
+                name,
+                &format!("echo >> /runs/{name}; exit 7"),
+                binds.clone(),
+            );
         }
         let engines = host.server.engine_pids();
-        let start = |name| host.api.begin("POST", &format!("/containers/{name}/start"), 0).unwrap();
+        let start = |name| {
+            host.api
+                .begin("POST", &format!("/containers/{name}/start"), 0)
+                .unwrap()
+        };
         let starts = Vec::from_iter(names.iter().map(start));
         thread::sleep(Duration::from_millis(8 * round as u64 + 5));
         engines.into_iter().for_each(kill_and_wait);
         for (name, start) in names.iter().zip(starts) {
-            Streamed::read_head(start).unwrap().finish().unwrap().is(204);
-            assert_eq!(host.post(&format!("{name}/wait"), 200)["StatusCode"], 7, "{name}");
-            assert_eq!(std::fs::read(rig.path(&format!("runs/{name}"))).unwrap(), b"\n", "{name}");
+            Streamed::read_head(start)
+                .unwrap()
+                .finish()
+                .unwrap()
+                .is(204);
+            assert_eq!(
+                host.post(&format!("{name}/wait"), 200)["StatusCode"],
+                7,
+                "{name}"
+            );
+            assert_eq!(
+                std::fs::read(rig.path(&format!("runs/{name}"))).unwrap(),
+                b"\n",
+                "{name}"
+            );
         }
     }
     host.api.call("POST", "/containers/prune", NONE).is(200);
@@ -117,7 +170,10 @@ fn a_container_whose_journal_lines_are_damaged_keeps_its_files() {
         let id = host.sh("docker run -d --name job $BOX sleep 600; docker exec job touch /mine");
         host.server.kill_all();
         // Of the service's journal, only the definition is left.
-        host.sh(&format!("sed -i '/{}/{{/\"defined\"/!s/^./x/}}' {journals}", id.trim()));
+        host.sh(&format!(
+            "sed -i '/{}/{{/\"defined\"/!s/^./x/}}' {journals}",
+            id.trim()
+        ));
         host.server.start();
         let script = "docker restart -t 0 job; docker exec job ls /mine; docker rm -f job";
         assert_eq!(host.sh(script), "job\n/mine\njob\n", "{journals}");
@@ -131,13 +187,26 @@ fn a_removal_does_not_wait_for_the_grace_of_a_restart() {
     let rig = Rig::new();
     let host = Host::new(&rig);
     host.pull();
-    host.create("job", "trap 'echo term' TERM; echo ready; while :; do sleep 0.02; done", json!({}));
+    host.create(
+        "job",
+        "trap 'echo term' TERM; echo ready; while :; do sleep 0.02; done",
+        json!({}),
+    );
     host.post("job/start", 204);
     host.server.wait_for_log("job", "ready");
-    let restarting = host.api.begin("POST", "/containers/job/restart?t=600", 0).unwrap();
+    let restarting = host
+        .api
+        .begin("POST", "/containers/job/restart?t=600", 0)
+        .unwrap();
     host.server.wait_for_log("job", "term");
-    host.api.call("DELETE", "/containers/job?force=1", NONE).is(204);
-    Streamed::read_head(restarting).unwrap().finish().unwrap().is(409);
+    host.api
+        .call("DELETE", "/containers/job?force=1", NONE)
+        .is(204);
+    Streamed::read_head(restarting)
+        .unwrap()
+        .finish()
+        .unwrap()
+        .is(409);
     host.assert_empty();
 }
 
@@ -147,21 +216,33 @@ fn execs_run_on_through_a_restart_of_the_front() {
     let rig = Rig::new();
     let mut host = Host::new(&rig);
     host.pull();
-    host.create("job", "sleep 600", json!({"Binds": [format!("{}:/gates", rig.mkdir("gates"))]}));
+    host.create(
+        "job",
+        "sleep 600",
+        json!({"Binds": [format!("{}:/gates", rig.mkdir("gates"))]}),
+    );
     host.post("job/start", 204);
     let script = "until [ -e /gates/go ]; do echo waiting; sleep 0.02; done; exit 5";
     let paths = [false, true].map(|tty| {
         let body = json!({"Cmd": ["sh", "-c", script], "Tty": tty, "AttachStdout": true});
         let exec = host.api.call("POST", "/containers/job/exec", body).is(201);
         let path = format!("/exec/{}", exec["Id"].as_str().unwrap());
-        host.api.call("POST", &format!("{path}/start"), json!({"Detach": true})).is(200);
+        host.api
+            .call("POST", &format!("{path}/start"), json!({"Detach": true}))
+            .is(200);
         path + "/json"
     });
     host.server.kill_front();
     host.server.start();
-    assert!(paths.iter().all(|path| host.api.get(path).is(200)["Running"] == true));
+    assert!(
+        paths
+            .iter()
+            .all(|path| host.api.get(path).is(200)["Running"] == true)
+    );
     rig.write("gates/go", "");
     for path in paths {
-        wait_until("the exit code", || host.api.get(&path).is(200)["ExitCode"] == 5);
+        wait_until("the exit code", || {
+            host.api.get(&path).is(200)["ExitCode"] == 5
+        });
     }
 }

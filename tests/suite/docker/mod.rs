@@ -111,7 +111,8 @@ impl<'a> Host<'a> {
         wait_until("the containers to go", || {
             self.api.get("/containers/json?all=1").is(200) == json!([])
         });
-        let left = "find dir/containers dir/layers dir/service/lease=* -name +open -prune -o -print";
+        let left =
+            "find dir/containers dir/layers dir/service/lease=* -name +open -prune -o -print";
         let left = format!("{left} 2>/dev/null | grep -vx 'dir/containers\\|dir/layers' || true");
         assert_eq!(self.sh(&left), "");
     }

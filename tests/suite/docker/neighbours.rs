@@ -44,7 +44,9 @@ fn only_the_network_is_shared_and_a_restart_waits_for_its_owner() {
     wait_until("the end of b", || state() == "restarting 0\n");
     host.sh("docker start a");
     wait_until("b to run again", || state() == "running 1\n");
-    host.sh("[ $(docker exec a readlink /proc/1/ns/net) = $(docker exec b readlink /proc/1/ns/net) ]");
+    host.sh(
+        "[ $(docker exec a readlink /proc/1/ns/net) = $(docker exec b readlink /proc/1/ns/net) ]",
+    );
     host.sh("docker rm -f b a");
     host.assert_empty();
 }

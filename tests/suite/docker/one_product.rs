@@ -13,7 +13,8 @@ fn sorties_commands_take_dockers_containers_by_name_id_or_short_id() {
         sortie ls | tail -n +2 | tr -s ' ' | cut -d ' ' -f 2,3,5,10-
         sortie stop -t 0 web; docker inspect -f '{{.State.Status}}' web
         sortie cp web:/mine mine; sortie start web; docker exec web ls /mine; sortie rm -f web";
-    let expected = format!("web\n/mine\nweb running {IMAGE} 600 team=a\nweb\nexited\nweb\n/mine\nweb\n");
+    let expected =
+        format!("web\n/mine\nweb running {IMAGE} 600 team=a\nweb\nexited\nweb\n/mine\nweb\n");
     assert_eq!(host.sh(script), expected);
     host.assert_empty();
 }
@@ -44,6 +45,9 @@ fn a_restart_policy_keeps_the_image_and_the_files_of_the_first_start() {
             sh -c 'echo >> /starts; [ $(wc -l < /starts) = 3 ] && cat /data/seed'
         sortie wait job; sortie logs job; sortie image rm $BOX >/dev/null; sortie volume rm data || echo refused
         sortie cp job:/starts - | tar -xO | wc -l; sortie rm job; sortie volume rm data";
-    assert_eq!(host.sh(script), "job\nfrom the image\nrefused\n3\njob\ndata\n");
+    assert_eq!(
+        host.sh(script),
+        "job\nfrom the image\nrefused\n3\njob\ndata\n"
+    );
     host.assert_empty();
 }

@@ -18,9 +18,15 @@ fn the_records_of_release_0_2_are_taken_over_while_their_container_runs() {
         panic!("{made}");
     };
     host.server.kill_front();
-    let records = RECORDS.replace("@ID", id).replace("@IMAGE", image).replace("@DIR", &rig.dir);
+    let records = RECORDS
+        .replace("@ID", id)
+        .replace("@IMAGE", image)
+        .replace("@DIR", &rig.dir);
     let line = |json: &str| format!("{:08x} {json}\n", crc32fast::hash(json.as_bytes()));
-    rig.write("dir/docker/containers", String::from_iter(records.lines().map(line)));
+    rig.write(
+        "dir/docker/containers",
+        String::from_iter(records.lines().map(line)),
+    );
     host.sh("rm -r dir/service");
 
     for _ in 0..2 {
@@ -37,7 +43,9 @@ fn the_records_of_release_0_2_are_taken_over_while_their_container_runs() {
         host.server.kill_front();
     }
     host.server.start();
-    wait_until("a probe", || host.inspect("web")["State"]["Health"]["Status"] == "healthy");
+    wait_until("a probe", || {
+        host.inspect("web")["State"]["Health"]["Status"] == "healthy"
+    });
     let script = "docker restart -t 0 web; docker exec web ls /mine /data/seed; docker rm -f web";
     assert_eq!(host.sh(script), "web\n/data/seed\n/mine\nweb\n");
     host.assert_empty();

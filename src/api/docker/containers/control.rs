@@ -56,7 +56,9 @@ pub async fn start(call: Call, container: Arc<Workload>) -> Result {
         return Err(Error::unsupported("checkpoint"));
     }
     if container.snapshot().is_paused() {
-        return Err(Error::conflict("cannot start a paused container, try unpause instead"));
+        return Err(Error::conflict(
+            "cannot start a paused container, try unpause instead",
+        ));
     }
     ask(&container, Request::Start).await
 }
@@ -75,7 +77,10 @@ pub async fn kill(call: Call, container: Arc<Workload>) -> Result {
     container.kill(signal).await.map_err(|trouble| {
         let Error { status, message } = trouble.into();
         let name = &container.definition().name;
-        Error::new(status, format_args!("cannot kill container: {name}: {message}"))
+        Error::new(
+            status,
+            format_args!("cannot kill container: {name}: {message}"),
+        )
     })?;
     if signal == Signal::KILL {
         container.until(|state| !state.is_in(attempt)).await;
@@ -89,7 +94,9 @@ pub async fn pause(_: Call, container: Arc<Workload>, paused: bool) -> Result {
     if container.snapshot().is_paused() == paused {
         let state = if paused { "already" } else { "not" };
         let id = &container.id;
-        return Err(Error::conflict(format_args!("container {id} is {state} paused")));
+        return Err(Error::conflict(format_args!(
+            "container {id} is {state} paused"
+        )));
     }
     match paused {
         true => container.order(|id| Command::Pause { id }).await?,
@@ -103,7 +110,9 @@ pub async fn rename(call: Call, container: Arc<Workload>) -> Result {
     let name = valid_name(call.required("name")?)?;
     let before = container.definition().name.clone();
     if before == name {
-        return Err(Error::invalid("Renaming a container with the same name as its current name"));
+        return Err(Error::invalid(
+            "Renaming a container with the same name as its current name",
+        ));
     }
     let renaming = container.change(|definition| {
         definition.name = name;
@@ -122,7 +131,12 @@ pub async fn resize(call: Call, container: Arc<Workload>) -> Result {
         container.order(|id| Command::Resize { id, size }).await?;
     }
     let attributes = [("height", size.rows), ("width", size.columns)];
-    container.notice_with("resize", attributes.map(|(name, count)| (name, count.to_string())).into());
+    container.notice_with(
+        "resize",
+        attributes
+            .map(|(name, count)| (name, count.to_string()))
+            .into(),
+    );
     http::status(StatusCode::OK)
 }
 
@@ -173,7 +187,9 @@ pub fn wait(call: Call, container: Arc<Workload>) -> Result {
     };
     Ok(http::json_stream(async move |output| {
         let state = container.until(|state| state.ends >= least_ends).await;
-        output.line(&json!({"StatusCode": state.progress.exit_code})).await
+        output
+            .line(&json!({"StatusCode": state.progress.exit_code}))
+            .await
     }))
 }
 
@@ -205,7 +221,10 @@ pub async fn prune(call: Call) -> Result {
     });
     let removals = due.into_iter().map(|container| async move {
         let bytes = service.written_bytes(&container).await;
-        container.remove(false, false).await.map(|()| (container.id.clone(), bytes))
+        container
+            .remove(false, false)
+            .await
+            .map(|()| (container.id.clone(), bytes))
     });
     let mut removals = stream::iter(Vec::from_iter(removals)).buffered(PRUNED_AT_ONCE);
     let mut removed = Vec::new();
@@ -221,6 +240,10 @@ pub async fn prune(call: Call) -> Result {
         }
     }
     let attributes = vec![("reclaimed", freed.to_string())];
-    service.notices.add(Topic::Container, "prune", "", attributes);
-    Ok(http::json(&json!({"ContainersDeleted": removed, "SpaceReclaimed": freed})))
+    service
+        .notices
+        .add(Topic::Container, "prune", "", attributes);
+    Ok(http::json(
+        &json!({"ContainersDeleted": removed, "SpaceReclaimed": freed}),
+    ))
 }

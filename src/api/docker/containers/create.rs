@@ -43,7 +43,10 @@ pub async fn create(call: Call) -> Result {
     })?;
     let service = &call.service;
     let id = Id::generate_long();
-    let image = service.images.lease(&image_name, &id, &service.store.leases()?).await?;
+    let image = service
+        .images
+        .lease(&image_name, &id, &service.store.leases()?)
+        .await?;
     let defined = define(&call, id.clone(), config, &image_name, &image).await;
     defined.inspect_err(|_| service.release_unless_defined(&id))?;
     Ok(http::created(&json!({"Id": id, "Warnings": []})))
@@ -85,7 +88,11 @@ async fn find_neighbours(call: &Call, draft: &mut Draft) -> Result<()> {
         if endpoints.is_empty() && name != Network::BRIDGE {
             endpoint.links.append(&mut draft.links);
         }
-        endpoints.push(networks::find(&call.service, &name).await?.endpoint(endpoint)?);
+        endpoints.push(
+            networks::find(&call.service, &name)
+                .await?
+                .endpoint(endpoint)?,
+        );
     }
     let spec = &mut draft.definition.spec;
     if let Some(first) = endpoints.first() {
@@ -103,7 +110,10 @@ async fn find_neighbours(call: &Call, draft: &mut Draft) -> Result<()> {
     }
     for (alias, name) in &draft.links {
         let linked = call.container(name).await?;
-        draft.definition.links.insert(alias.clone(), linked.id.clone());
+        draft
+            .definition
+            .links
+            .insert(alias.clone(), linked.id.clone());
     }
     Ok(())
 }
@@ -113,8 +123,15 @@ fn inherit_hostname(draft: &mut Draft, name: String) {
     let default = draft.definition.id.short();
     let spec = &mut draft.definition.spec;
     if spec.hostname.as_deref() == Some(default) {
-        draft.details.config.insert("Hostname".into(), name.clone().into());
-        if let Some(variable) = spec.env.get_mut("HOSTNAME").filter(|value| *value == default) {
+        draft
+            .details
+            .config
+            .insert("Hostname".into(), name.clone().into());
+        if let Some(variable) = spec
+            .env
+            .get_mut("HOSTNAME")
+            .filter(|value| *value == default)
+        {
             variable.clone_from(&name);
         }
         spec.hostname = Some(name);
@@ -127,15 +144,26 @@ async fn settle_mounts(call: &Call, draft: &mut Draft) -> Result<()> {
     let definition = &mut draft.definition;
     let tmpfs = definition.spec.tmpfs.iter();
     let mut taken = BTreeSet::from_iter(tmpfs.map(|tmpfs| tmpfs.target.clone()));
-    let (defaults, mut own): (Vec<_>, Vec<_>) = draft.mounts.drain(..).partition(|wanted| wanted.yields);
-    if let Some(twice) = own.iter().find(|wanted| !taken.insert(wanted.mount.target.clone())) {
+    let (defaults, mut own): (Vec<_>, Vec<_>) =
+        draft.mounts.drain(..).partition(|wanted| wanted.yields);
+    if let Some(twice) = own
+        .iter()
+        .find(|wanted| !taken.insert(wanted.mount.target.clone()))
+    {
         let target = twice.mount.target.display();
-        return Err(Error::invalid(format_args!("Duplicate mount point: {target}")));
+        return Err(Error::invalid(format_args!(
+            "Duplicate mount point: {target}"
+        )));
     }
     for (name, read_only) in &draft.volumes_from {
         let theirs = call.container(name).await?.definition();
         let modes = Details::of(&theirs).mount_modes;
-        for mount in theirs.spec.mounts.iter().filter(|mount| taken.insert(mount.target.clone())) {
+        for mount in theirs
+            .spec
+            .mounts
+            .iter()
+            .filter(|mount| taken.insert(mount.target.clone()))
+        {
             let mode = modes.get_key_value(&mount.target);
             (draft.details.mount_modes).extend(mode.map(|(at, mode)| (at.clone(), mode.clone())));
             definition.spec.mounts.push(Mount {
@@ -144,14 +172,22 @@ async fn settle_mounts(call: &Call, draft: &mut Draft) -> Result<()> {
             });
         }
     }
-    own.extend(defaults.into_iter().filter(|wanted| taken.insert(wanted.mount.target.clone())));
+    own.extend(
+        defaults
+            .into_iter()
+            .filter(|wanted| taken.insert(wanted.mount.target.clone())),
+    );
     for mut wanted in own {
         let mount = &mut wanted.mount;
-        if mount.from == MountFrom::Host && DOCKERS_SOCKETS.map(Path::new).contains(&&*mount.source) {
+        if mount.from == MountFrom::Host && DOCKERS_SOCKETS.map(Path::new).contains(&&*mount.source)
+        {
             mount.source = call.service.directory().path().join("docker.sock");
             mount.create = false;
         }
-        draft.details.mount_modes.insert(mount.target.clone(), wanted.mode);
+        draft
+            .details
+            .mount_modes
+            .insert(mount.target.clone(), wanted.mode);
         definition.new_volumes.extend(wanted.volume);
         definition.spec.mounts.push(wanted.mount);
     }

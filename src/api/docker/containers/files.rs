@@ -25,7 +25,10 @@ async fn find(
     path: &Path,
     with_mounts: bool,
 ) -> Result<(Files, Found)> {
-    let files = call.service.files(&Container::Workload(container.clone()), with_mounts).await?;
+    let files = call
+        .service
+        .files(&Container::Workload(container.clone()), with_mounts)
+        .await?;
     match files.find(path).await {
         Ok(found) => Ok((files, found)),
         Err(error) if error.code == Code::NotFound => Err(Error::not_found(format_args!(
@@ -68,7 +71,8 @@ pub async fn changes(call: Call, container: Arc<Workload>) -> Result {
     };
     let lower = call.service.images.describe(&image).await?.lower.clone();
     let changes = differences(upper, lower).await?.into_iter();
-    let shown = changes.map(|(path, kind)| json!({"Path": path.to_string_lossy(), "Kind": kind as u8}));
+    let shown =
+        changes.map(|(path, kind)| json!({"Path": path.to_string_lossy(), "Kind": kind as u8}));
     Ok(http::json(&shown.collect()))
 }
 
@@ -83,7 +87,10 @@ pub async fn commit(call: Call) -> Result {
     let source = &Container::Workload(container.clone());
     let commit = |draft: String| async move { service.commit(source, &draft).await };
     let name = images::new_name(&call)?;
-    let id = service.images.commit_as(commit, name, config, definition.image).await?;
+    let id = service
+        .images
+        .commit_as(commit, name, config, definition.image)
+        .await?;
     container.notice("commit");
     Ok(http::created(&json!({"Id": id})))
 }

@@ -35,7 +35,10 @@ fn over(mut defaults: Value, given: &Object) -> Value {
     for (name, value) in given {
         // A client may spell a name in any case, and reads it back as Docker spells it.
         let mut known = defaults.as_object().into_iter().flat_map(Object::keys);
-        let name = known.find(|key| key.eq_ignore_ascii_case(name)).unwrap_or(name).clone();
+        let name = known
+            .find(|key| key.eq_ignore_ascii_case(name))
+            .unwrap_or(name)
+            .clone();
         match (&mut defaults[name], value) {
             (Value::Object(below), Value::Object(above)) => {
                 let is_set = |(_, value): &(String, Value)| !value.is_null() && value != "";
@@ -88,24 +91,26 @@ pub fn ports(container: &Snapshot) -> Object {
 
 pub fn mounts(service: &Service, container: &Snapshot, details: &Details) -> Value {
     let mounts = container.definition.spec.mounts.iter();
-    let shown = mounts.filter(|mount| mount.from != MountFrom::Parent).map(|mount| {
-        let mut shown = json!({
-            "Type": "bind",
-            "Source": mount.source,
-            "Destination": mount.target,
-            "Mode": details.mount_modes.get(&mount.target).map_or("", String::as_str),
-            "RW": !mount.read_only,
-            "Propagation": mount.propagation.map_or(json!("rprivate"), |kind| json!(kind)),
+    let shown = mounts
+        .filter(|mount| mount.from != MountFrom::Parent)
+        .map(|mount| {
+            let mut shown = json!({
+                "Type": "bind",
+                "Source": mount.source,
+                "Destination": mount.target,
+                "Mode": details.mount_modes.get(&mount.target).map_or("", String::as_str),
+                "RW": !mount.read_only,
+                "Propagation": mount.propagation.map_or(json!("rprivate"), |kind| json!(kind)),
+            });
+            if let Some((name, _)) = mount.volume() {
+                shown["Type"] = "volume".into();
+                shown["Source"] = json!(service.volumes.data(&name));
+                shown["Name"] = json!(name);
+                shown["Driver"] = "local".into();
+                shown["Propagation"] = "".into();
+            }
+            shown
         });
-        if let Some((name, _)) = mount.volume() {
-            shown["Type"] = "volume".into();
-            shown["Source"] = json!(service.volumes.data(&name));
-            shown["Name"] = json!(name);
-            shown["Driver"] = "local".into();
-            shown["Propagation"] = "".into();
-        }
-        shown
-    });
     shown.collect()
 }
 
@@ -125,10 +130,17 @@ pub fn networks(container: &Snapshot, created: &[network::Definition]) -> Object
         let name = network.to_string();
         return Object::from_iter([(name.clone(), blank_endpoint(&predefined_id(&name)))]);
     }
-    let endpoints = definition.spec.endpoints().into_iter().zip(definition.endpoints());
+    let endpoints = definition
+        .spec
+        .endpoints()
+        .into_iter()
+        .zip(definition.endpoints());
     let shown = endpoints.map(|(own, named)| {
         let network = created.iter().find(|network| network.name == own.network);
-        (own.network.to_string(), endpoint(container, &own, &named.aliases, network))
+        (
+            own.network.to_string(),
+            endpoint(container, &own, &named.aliases, network),
+        )
     });
     shown.collect()
 }
@@ -140,10 +152,21 @@ fn endpoint(
     all_names: &[String],
     network: Option<&network::Definition>,
 ) -> Value {
-    let id = network.map_or_else(|| predefined_id(own.network.as_str()), |made| made.id.clone());
+    let id = network.map_or_else(
+        || predefined_id(own.network.as_str()),
+        |made| made.id.clone(),
+    );
     let mut shown = blank_endpoint(&id);
-    let links = Vec::from_iter(own.links.iter().map(|(alias, name)| format!("{name}:{alias}")));
-    for (field, list) in [("Aliases", &own.aliases[..]), ("DNSNames", all_names), ("Links", &links)] {
+    let links = Vec::from_iter(
+        own.links
+            .iter()
+            .map(|(alias, name)| format!("{name}:{alias}")),
+    );
+    for (field, list) in [
+        ("Aliases", &own.aliases[..]),
+        ("DNSNames", all_names),
+        ("Links", &links),
+    ] {
         shown[field] = json!(Some(list).filter(|list| !list.is_empty()));
     }
     if let Some(address) = own.address {
@@ -223,8 +246,17 @@ async fn network_settings(service: &Service, container: &Snapshot) -> Value {
         "Ports": ports(container),
         "HairpinMode": false,
     });
-    let on_bridge = networks.get(Network::BRIDGE).cloned().unwrap_or_else(|| blank_endpoint(""));
-    for field in ["EndpointID", "Gateway", "IPAddress", "IPPrefixLen", "MacAddress"] {
+    let on_bridge = networks
+        .get(Network::BRIDGE)
+        .cloned()
+        .unwrap_or_else(|| blank_endpoint(""));
+    for field in [
+        "EndpointID",
+        "Gateway",
+        "IPAddress",
+        "IPPrefixLen",
+        "MacAddress",
+    ] {
         settings[field] = on_bridge[field].clone();
     }
     settings["Networks"] = networks.into();

@@ -104,7 +104,9 @@ fn listed_ports(container: &Snapshot) -> Vec<Value> {
         for place in places.as_array().into_iter().flatten() {
             let mut published = exposed.clone();
             published["IP"] = place["HostIp"].clone();
-            let host_port = place["HostPort"].as_str().and_then(|port| port.parse::<u16>().ok());
+            let host_port = place["HostPort"]
+                .as_str()
+                .and_then(|port| port.parse::<u16>().ok());
             published["PublicPort"] = host_port.into();
             listed.push(published);
         }
@@ -116,10 +118,12 @@ fn listed_ports(container: &Snapshot) -> Vec<Value> {
 fn summary(service: &Service, container: &Snapshot, created: &[network::Definition]) -> Value {
     let definition = &container.definition;
     let details = Details::of(definition);
-    let words = command(container).into_iter().map(|word| match word.contains(' ') {
-        true => format!("'{word}'"),
-        false => word.into(),
-    });
+    let words = command(container)
+        .into_iter()
+        .map(|word| match word.contains(' ') {
+            true => format!("'{word}'"),
+            false => word.into(),
+        });
     json!({
         "Id": definition.id,
         "Names": [format!("/{}", definition.name)],
@@ -143,16 +147,28 @@ fn passes(container: &Snapshot, filters: &Filters, created: &[network::Definitio
     let progress = &container.state.progress;
     let is_on = |wanted: &str| {
         networks(container, created).iter().any(|(name, endpoint)| {
-            name == wanted || endpoint["NetworkID"].as_str().is_some_and(|id| id.starts_with(wanted))
+            name == wanted
+                || endpoint["NetworkID"]
+                    .as_str()
+                    .is_some_and(|id| id.starts_with(wanted))
         })
     };
     let has_mount = |wanted: &str| {
         definition.volumes().any(|name| name.as_str() == wanted)
-            || (definition.spec.mounts.iter()).any(|mount| *mount.target == *wanted || *mount.source == *wanted)
+            || (definition.spec.mounts.iter())
+                .any(|mount| *mount.target == *wanted || *mount.source == *wanted)
     };
     let publishes = |wanted: &str| {
-        let mut mappings = container.status().into_iter().flat_map(|status| &status.published);
-        mappings.any(|mapping| has_port(wanted, &format!("{}/{}", mapping.host_port, mapping.protocol)))
+        let mut mappings = container
+            .status()
+            .into_iter()
+            .flat_map(|status| &status.published);
+        mappings.any(|mapping| {
+            has_port(
+                wanted,
+                &format!("{}/{}", mapping.host_port, mapping.protocol),
+            )
+        })
     };
     filters.labels(&definition.labels)
         && filters.is("status", state_word(container))
@@ -166,7 +182,10 @@ fn passes(container: &Snapshot, filters: &Filters, created: &[network::Definitio
         && filters.any("volume", has_mount)
         && filters.any("network", is_on)
         && filters.any("expose", |wanted| {
-            definition.exposed_ports.iter().any(|port| has_port(wanted, port))
+            definition
+                .exposed_ports
+                .iter()
+                .any(|port| has_port(wanted, port))
         })
         && filters.any("publish", publishes)
 }
@@ -204,7 +223,9 @@ async fn show(
     let mut shown = Vec::new();
     for container in containers {
         let mut summary = summary(service, &container, created);
-        if with_sizes && let Ok(Some(workload)) = service.workload(container.definition.id.as_str()).await {
+        if with_sizes
+            && let Ok(Some(workload)) = service.workload(container.definition.id.as_str()).await
+        {
             add_sizes(service, &workload, &mut summary).await;
         }
         shown.push(summary);
@@ -216,19 +237,35 @@ async fn show(
 
 /// For `system df`.
 pub async fn summaries(service: &Arc<Service>) -> Result<Vec<Value>> {
-    Ok(show(service, listed(service), &service.created_networks().await?, true).await)
+    Ok(show(
+        service,
+        listed(service),
+        &service.created_networks().await?,
+        true,
+    )
+    .await)
 }
 
 pub async fn list(call: Call) -> Result {
     let service = &call.service;
     let filters = call.filters(&FILTERS)?;
     let states = filters.values("status");
-    if let Some(state) = states.iter().find(|state| !STATES.contains(&state.as_str())) {
-        return Err(Error::invalid(format_args!("invalid filter 'status={state}'")));
+    if let Some(state) = states
+        .iter()
+        .find(|state| !STATES.contains(&state.as_str()))
+    {
+        return Err(Error::invalid(format_args!(
+            "invalid filter 'status={state}'"
+        )));
     }
     let mut bounds = [None; 2];
     for (bound, name) in bounds.iter_mut().zip(["before", "since"]) {
-        if let Some(other) = filters.values(name).first().map(String::as_str).or(call.text(name)) {
+        if let Some(other) = filters
+            .values(name)
+            .first()
+            .map(String::as_str)
+            .or(call.text(name))
+        {
             *bound = Some(call.container(other).await?.definition().created);
         }
     }
@@ -253,5 +290,9 @@ pub async fn list(call: Call) -> Result {
             wanted.push(container);
         }
     }
-    Ok(http::json(&show(service, wanted, &created, call.flag("size")).await.into()))
+    Ok(http::json(
+        &show(service, wanted, &created, call.flag("size"))
+            .await
+            .into(),
+    ))
 }

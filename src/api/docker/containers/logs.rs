@@ -39,8 +39,12 @@ struct Framing {
 impl Framing {
     fn add(&mut self, frames: &mut Vec<u8>, chunk: &Chunk) {
         let is_in_line = &mut self.is_in_line[chunk.stream as usize];
-        for piece in chunk.bytes.split_inclusive(|byte| self.by_line && *byte == b'\n') {
-            let time = (self.timestamps && !*is_in_line).then(|| http::time(Some(chunk.time)) + " ");
+        for piece in chunk
+            .bytes
+            .split_inclusive(|byte| self.by_line && *byte == b'\n')
+        {
+            let time =
+                (self.timestamps && !*is_in_line).then(|| http::time(Some(chunk.time)) + " ");
             let parts = [time.as_deref().unwrap_or_default().as_bytes(), piece];
             http::frame(frames, self.tty, chunk.stream, &parts);
             *is_in_line = !piece.ends_with(b"\n");
@@ -49,7 +53,9 @@ impl Framing {
 
     /// Returns at the end of the logs, or when the client has gone.
     async fn copy(mut self, mut reader: LogReader, output: &Output) {
-        let left = self.until.map_or(Span::MAX, |until| until.since(Timestamp::now()));
+        let left = self
+            .until
+            .map_or(Span::MAX, |until| until.since(Timestamp::now()));
         let mut time_up = std::pin::pin!(sleep(left));
         loop {
             let follows = reader.follows;
@@ -67,7 +73,10 @@ impl Framing {
             };
             let until = self.until;
             let mut frames = Vec::new();
-            for chunk in chunks.iter().filter(|chunk| until.is_none_or(|until| chunk.time <= until)) {
+            for chunk in chunks
+                .iter()
+                .filter(|chunk| until.is_none_or(|until| chunk.time <= until))
+            {
                 self.add(&mut frames, chunk);
             }
             if frames.is_empty() || output.send(frames).await.is_err() {
@@ -85,7 +94,9 @@ pub async fn logs(call: Call, container: Arc<Workload>) -> Result {
     }
     let streams = [call.flag("stdout"), call.flag("stderr")];
     if streams == [false; 2] {
-        return Err(Error::invalid("Bad parameters: you must choose at least one stream"));
+        return Err(Error::invalid(
+            "Bad parameters: you must choose at least one stream",
+        ));
     }
     let framing = Framing {
         tty: definition.spec.tty,
@@ -108,7 +119,9 @@ pub async fn logs(call: Call, container: Arc<Workload>) -> Result {
         reader.drop_parts(earlier);
     }
     let content_type = http::content_type(framing.tty, call.version);
-    Ok(http::stream(content_type, async move |output| framing.copy(reader, &output).await))
+    Ok(http::stream(content_type, async move |output| {
+        framing.copy(reader, &output).await
+    }))
 }
 
 /// Returns if the client detaches.
@@ -118,7 +131,9 @@ async fn feed(service: &Service, container: &Workload, mut input: Input) {
         let bytes = match input.next().await {
             Typed::Detach => return container.notice("detach"),
             Typed::Bytes(bytes) => bytes,
-            Typed::End if spec.open_stdin == Some(OpenStdin::Once) && !spec.tty => Default::default(),
+            Typed::End if spec.open_stdin == Some(OpenStdin::Once) && !spec.tty => {
+                Default::default()
+            }
             Typed::End => return pending().await,
         };
         // What a command no longer reads is dropped.
@@ -156,42 +171,55 @@ pub async fn attach(call: Call, container: Arc<Workload>) -> Result {
     let awaits_start = follows && progress.phase != Phase::Running && !is_done;
     let mut present = None;
     if !awaits_start {
-        let reader = present.insert(LogReader::new(&service, container.logged_attempts()?, &transcript, follows));
+        let reader = present.insert(LogReader::new(
+            &service,
+            container.logged_attempts()?,
+            &transcript,
+            follows,
+        ));
         if !with_logs {
             reader.skip_to_end().await?;
         }
     }
     container.notice("attach");
     let ends = before.state.ends;
-    Ok(call.hijack(tty, async move |mut input: Input, output: Output| {
-        let attached = async {
-            let reader = match present {
-                Some(reader) => reader,
-                None => {
-                    let has_begun = |state: &State| state.progress.phase == Phase::Running || state.ends > ends;
-                    let progress = container.until(has_begun).await.progress;
-                    // This task runs before a removal that follows the end gets to the logs.
-                    let mut attempts = Vec::from_iter(definition.kept_attempts(progress.attempt));
-                    if !with_logs {
-                        let is_new = progress.started != before.state.progress.started;
-                        attempts = Vec::from_iter(attempts.pop().filter(|_| is_new));
+    Ok(
+        call.hijack(tty, async move |mut input: Input, output: Output| {
+            let attached = async {
+                let reader = match present {
+                    Some(reader) => reader,
+                    None => {
+                        let has_begun = |state: &State| {
+                            state.progress.phase == Phase::Running || state.ends > ends
+                        };
+                        let progress = container.until(has_begun).await.progress;
+                        // This task runs before a removal that follows the end gets to the logs.
+                        let mut attempts =
+                            Vec::from_iter(definition.kept_attempts(progress.attempt));
+                        if !with_logs {
+                            let is_new = progress.started != before.state.progress.started;
+                            attempts = Vec::from_iter(attempts.pop().filter(|_| is_new));
+                        }
+                        LogReader::new(&service, attempts, &transcript, true)
                     }
-                    LogReader::new(&service, attempts, &transcript, true)
+                };
+                if tty {
+                    input.detach_on(keys);
+                }
+                let framing = Framing {
+                    tty,
+                    ..Framing::default()
+                };
+                tokio::select! {
+                    () = framing.copy(reader, &output) => {}
+                    () = feed(&service, &container, input), if feeds => {}
                 }
             };
-            if tty {
-                input.detach_on(keys);
-            }
-            let framing = Framing { tty, ..Framing::default() };
+            tokio::pin!(attached);
             tokio::select! {
-                () = framing.copy(reader, &output) => {}
-                () = feed(&service, &container, input), if feeds => {}
+                () = &mut attached => {}
+                () = output.gone() => drop(timeout(LAST_INPUT, attached).await),
             }
-        };
-        tokio::pin!(attached);
-        tokio::select! {
-            () = &mut attached => {}
-            () = output.gone() => drop(timeout(LAST_INPUT, attached).await),
-        }
-    }))
+        }),
+    )
 }

@@ -12,7 +12,8 @@ pub use self::{
     control::{kill, pause, prune, remove, rename, resize, restart, start, stop, update, wait},
     create::create,
     files::{changes, commit, export, get_archive, put_archive},
-    inspect::{address_in, inspect}, list::{list, listed, summaries},
+    inspect::{address_in, inspect},
+    list::{list, listed, summaries},
     logs::{attach, logs},
     stats::{stats, top},
 };

@@ -36,10 +36,13 @@ async fn traffic(service: &Service, container: &Workload) -> Object {
         return Object::new();
     };
     let interfaces = service.traffic(pid).await.into_iter();
-    let shown = interfaces.filter(|traffic| traffic.interface.starts_with("eth")).map(|traffic| {
-        let counters = COUNTERS.map(|(column, name)| (name, traffic.counters.get(column).copied()));
-        (traffic.interface, Value::from_iter(counters))
-    });
+    let shown = interfaces
+        .filter(|traffic| traffic.interface.starts_with("eth"))
+        .map(|traffic| {
+            let counters =
+                COUNTERS.map(|(column, name)| (name, traffic.counters.get(column).copied()));
+            (traffic.interface, Value::from_iter(counters))
+        });
     shown.collect()
 }
 
@@ -52,7 +55,8 @@ async fn sample(service: &Service, container: &Workload, before: &Value) -> Valu
     };
     // Clients divide the container's time by the time that all cores have had.
     let clock = clock_gettime(ClockId::Monotonic);
-    let all_cores = (clock.tv_sec as u64 * 1_000_000_000 + clock.tv_nsec as u64) * service.cores as u64;
+    let all_cores =
+        (clock.tv_sec as u64 * 1_000_000_000 + clock.tv_nsec as u64) * service.cores as u64;
     let networks = traffic(service, container).await;
     json!({
         "id": container.id,
@@ -105,17 +109,27 @@ pub async fn top(call: Call, container: Arc<Workload>) -> Result {
         return Err(Error::unsupported(format_args!("ps_args {arguments:?}")));
     }
     let first = container.live_view().and_then(|view| view.outline().pid);
-    let processes = call.service.processes(first.ok_or_else(|| container.not_running())?).await?;
+    let processes = call
+        .service
+        .processes(first.ok_or_else(|| container.not_running())?)
+        .await?;
     let rows = processes.into_iter().map(|process| {
         let seconds = process.cpu_time.as_secs();
         [
             process.uid.to_string(),
             process.pid.to_string(),
             process.parent.to_string(),
-            format!("{:02}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60),
+            format!(
+                "{:02}:{:02}:{:02}",
+                seconds / 3600,
+                seconds / 60 % 60,
+                seconds % 60
+            ),
             process.command,
         ]
     });
     let titles = ["UID", "PID", "PPID", "TIME", "CMD"];
-    Ok(http::json(&json!({"Titles": titles, "Processes": Vec::from_iter(rows)})))
+    Ok(http::json(
+        &json!({"Titles": titles, "Processes": Vec::from_iter(rows)}),
+    ))
 }

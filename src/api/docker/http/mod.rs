@@ -5,7 +5,9 @@ mod filters;
 mod hijack;
 
 use std::{
-    fmt::Display, str::FromStr, sync::Arc,
+    fmt::Display,
+    str::FromStr,
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
@@ -26,7 +28,8 @@ pub use self::{
 };
 use super::{Error, Result};
 use crate::{
-    api::{body::read_whole, reply}, service::{Service, Shared, workload::Workload},
+    api::{body::read_whole, reply},
+    service::{Service, Shared, workload::Workload},
     spec::{Span, Timestamp},
 };
 
@@ -52,7 +55,9 @@ impl Call {
             .into_owned()
             .filter(|(_, value)| !value.is_empty())
             .collect();
-        Self { service, version,
+        Self {
+            service,
+            version,
             upgrade: parts.extensions.remove(),
             headers: parts.headers,
             body: Shared::new(body),
@@ -222,9 +227,10 @@ impl Output {
 }
 
 fn body_of(receiver: mpsc::Receiver<Piece>) -> Body {
-    Body::from_stream(futures_util::stream::unfold(receiver, async |mut pieces| {
-        Some((pieces.recv().await?, pieces))
-    }))
+    Body::from_stream(futures_util::stream::unfold(
+        receiver,
+        async |mut pieces| Some((pieces.recv().await?, pieces)),
+    ))
 }
 
 /// An answer whose head goes out at once, and whose body is what `write` sends. That is dropped when

@@ -7,7 +7,9 @@ use serde_json::Value;
 use super::{Draft, limits};
 use crate::{
     api::docker::{Error, Result, http::Fields},
-    spec::{Device, HostNamespace, LogRotate, Restart, Size, Spec, Ulimit, blueprint::TerminalSize},
+    spec::{
+        Device, HostNamespace, LogRotate, Restart, Size, Spec, Ulimit, blueprint::TerminalSize,
+    },
 };
 
 pub fn restart_policy(host: &mut Fields) -> Result<Option<Restart>> {

@@ -13,12 +13,13 @@ use serde_json::{Value, json};
 pub use self::{host::restart_policy, limits::limits, mounts::Wanted, network::endpoint};
 use super::{
     Error, Result,
-    http::{Fields, Object, Words},
     details::Details,
+    http::{Fields, Object, Words},
 };
 use crate::{
     image::Description,
-    service::workload::Definition, spec::{Endpoint, HealthCheck, Id, OpenStdin, Restart, Span, Spec},
+    service::workload::Definition,
+    spec::{Endpoint, HealthCheck, Id, OpenStdin, Restart, Span, Spec},
 };
 
 /// A definition, and what has yet to be looked up or made for it.
@@ -38,9 +39,15 @@ pub struct Draft {
 }
 
 /// `config` has had its `Image` read.
-pub fn draft(id: Id, name: Option<Id>, mut config: Fields, image_name: &str, image: &Description) -> Result<Draft> {
+pub fn draft(
+    id: Id,
+    name: Option<Id>,
+    mut config: Fields,
+    image_name: &str,
+    image: &Description,
+) -> Result<Draft> {
     let mut host = config.nested("HostConfig")?;
- let mut networking = config.nested("NetworkingConfig")?;
+    let mut networking = config.nested("NetworkingConfig")?;
     // The libraries for Node and Java repeat here what the query and the headers say.
     config.pass(&["name", "platform", "authConfig"]);
     let short_id = id.short();
@@ -75,7 +82,9 @@ pub fn draft(id: Id, name: Option<Id>, mut config: Fields, image_name: &str, ima
             "can't create 'AutoRemove' container with restart policy",
         ));
     }
-    let mut draft = Draft { definition, details,
+    let mut draft = Draft {
+        definition,
+        details,
         mounts: Vec::new(),
         volumes_from: Vec::new(),
         endpoints: Vec::new(),

@@ -12,7 +12,8 @@ use crate::{
         http::{Fields, Object},
         volumes::valid_name,
     },
-    service::workload::NewVolume, spec::{Id, Mount, MountFrom, Propagation, Spec, Tmpfs},
+    service::workload::NewVolume,
+    spec::{Id, Mount, MountFrom, Propagation, Spec, Tmpfs},
 };
 
 /// A mount whose volume or folder may have yet to be made.
@@ -101,7 +102,7 @@ fn short_form(text: &str) -> Result<Wanted> {
             ("nocopy", Some(volume)) => volume.fill_from = None,
             // As in Docker without SELinux, and on Linux.
             ("" | "rw" | "z" | "Z" | "private" | "rprivate", _) => {}
- ("cached" | "delegated" | "consistent", _) => {}
+            ("cached" | "delegated" | "consistent", _) => {}
             _ => {
                 return Err(Error::unsupported(format_args!(
                     "the option {option:?} in HostConfig.Binds"
@@ -139,7 +140,7 @@ fn long_form(mut mount: Fields, spec: &mut Spec) -> Result<Option<Wanted>> {
         }
         "volume" => {
             let mut options = mount.nested("VolumeOptions")?;
- let mut wanted = volume(source.as_deref(), place)?;
+            let mut wanted = volume(source.as_deref(), place)?;
             let mut driver = options.nested("DriverConfig")?;
             driver
                 .allow("Name", &["local"])
@@ -147,7 +148,9 @@ fn long_form(mut mount: Fields, spec: &mut Spec) -> Result<Option<Wanted>> {
             let subpath = options.given::<PathBuf>("Subpath")?;
             let mut parts = subpath.iter().flat_map(|path| path.components());
             if !parts.all(|part| matches!(part, Component::Normal(_))) {
-                return Err(Error::invalid("subpath must be a relative path within the volume"));
+                return Err(Error::invalid(
+                    "subpath must be a relative path within the volume",
+                ));
             }
             if let Some(volume) = &mut wanted.volume {
                 volume.labels = options.take("Labels")?;
@@ -185,7 +188,9 @@ fn long_form(mut mount: Fields, spec: &mut Spec) -> Result<Option<Wanted>> {
         }
         other => return Err(mount.refuse("Type", other)),
     };
-    if let Some(wanted) = &mut wanted { wanted.mount.read_only = read_only; }
+    if let Some(wanted) = &mut wanted {
+        wanted.mount.read_only = read_only;
+    }
     options.finish().and(mount.finish()).map(|()| wanted)
 }
 
@@ -237,16 +242,15 @@ mod tests {
             let text: String = (0..random.usize(..7))
                 .map(|_| words[random.usize(..words.len())])
                 .collect();
-            if let Ok(Wanted { point, .. }) = short_form(&text) {
+            if let Ok(Wanted { mount, volume, .. }) = short_form(&text) {
                 assert!(
-                    point.target.is_absolute()
-                        && (point.volume.is_some() != point.source.is_absolute()),
+                    mount.target.is_absolute() && (volume.is_some() != mount.source.is_absolute()),
                     "{text}"
                 );
             }
         }
-        assert!(short_form("data:/a:ro,z").unwrap().point.read_only);
-        let shared = short_form("/a:/b:rshared").unwrap().point;
+        assert!(short_form("data:/a:ro,z").unwrap().mount.read_only);
+        let shared = short_form("/a:/b:rshared").unwrap().mount;
         assert_eq!(shared.propagation, Some(Propagation::Rshared));
         let refusal = short_form("/a:/b:sometimes").unwrap_err();
         assert!(refusal.message.contains("sometimes"));

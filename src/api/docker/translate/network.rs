@@ -81,7 +81,7 @@ fn ports(exposed: &[String], host: &mut Fields) -> Result<Vec<Publish>> {
             binding.finish()?;
         }
     }
-    
+
     if host.take("PublishAllPorts")? {
         for port in exposed {
             let port = any_port(port)?;
@@ -145,7 +145,10 @@ pub fn read(
         mode = endpoints.keys().next().cloned().unwrap_or(mode);
     }
     let mode = canonical(&mode);
-    draft.details.host_config.insert("NetworkMode".into(), mode.clone().into());
+    draft
+        .details
+        .host_config
+        .insert("NetworkMode".into(), mode.clone().into());
     let mut first = endpoints
         .remove(&mode)
         .unwrap_or_else(Endpoint::default_bridge);
