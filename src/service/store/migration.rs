@@ -252,7 +252,7 @@ impl OldProgress {
             oom_killed: self.oom_killed,
             error: (!self.error.is_empty()).then(|| Failure::new(Stage::Starting, self.error)),
             restarts: self.restarts,
-            is_stopped: self.is_stopped,
+            is_stopped: self.is_stopped && !self.is_starting,
             is_removing: self.is_removing,
             removes_volumes: self.removes_volumes,
             ..Progress::default()
