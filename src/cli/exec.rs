@@ -23,7 +23,7 @@ use super::{
     terminal::{self, Raw},
 };
 use crate::{
-    engine::exec::{CHUNK_BYTES, Control, Ending, Frame, UPGRADE},
+    engine::exec::{CHUNK_BYTES, Control, EXEC_ID, Ending, Frame, UPGRADE},
     ring::{self, Fd},
     spec::{ExecSpec, Id, Signal, Span},
 };
@@ -82,9 +82,15 @@ impl Exec {
         spec.validate()?;
         let server = Server::new(global.path()?);
         let ending = ring::block_on(async {
-            let connection = connect(&server, &self.id, &spec).await?;
-            let _raw = (self.tty && self.interactive).then(Raw::enter);
-            converse(connection, self.interactive, self.tty).await
+            let (exec, connection) = connect(&server, &self.id, &spec).await?;
+            let raw = (self.tty && self.interactive).then(Raw::enter);
+            let ending = converse(connection, self.interactive, self.tty).await?;
+            drop(raw);
+            if let Some(ending) = ending {
+                return Ok(ending);
+            }
+            warn("lost the server; the command runs on, and its output is dropped from here");
+            Result::<Ending>::Ok(server.get(&format!("/v1/execs/{exec}?wait=true")).await?)
         })??;
         if let Some(limit) = self.timeout.filter(|_| ending.timed_out) {
             warn(format_args!(
@@ -116,12 +122,12 @@ fn conclude(id: &Id, ending: &Ending) -> u8 {
     code.map_or(outcome::OWN_FAILURE, |code| code as u8)
 }
 
-/// Tries again only after a refusal, when the command is known not to have run.
+/// Gives the id of the exec, and its connection. It tries again only after a refusal, when the command is known not to have run.
 async fn connect(
     server: &Server,
     id: &Id,
     spec: &ExecSpec,
-) -> Result<impl AsyncRead + AsyncWrite + use<>> {
+) -> Result<(String, impl AsyncRead + AsyncWrite + use<>)> {
     let body = Bytes::from(serde_json::to_vec(spec).map_err(|error| error.to_string())?);
     let mut retry = Retry::default();
     let response = loop {
@@ -134,15 +140,21 @@ async fn connect(
             response => break response?,
         }
     };
+    let exec = response
+        .headers()
+        .get(EXEC_ID)
+        .and_then(|id| id.to_str().ok());
+    let exec = exec.unwrap_or_default().to_owned();
     let upgraded = hyper::upgrade::on(response).await;
-    Ok(TokioIo::new(upgraded.map_err(Trouble::from)?))
+    Ok((exec, TokioIo::new(upgraded.map_err(Trouble::from)?)))
 }
 
+/// `None` if the connection breaks before the end.
 async fn converse(
     connection: impl AsyncRead + AsyncWrite,
     interactive: bool,
     tty: bool,
-) -> Result<Ending> {
+) -> Result<Option<Ending>> {
     let (reader, mut writer) = tokio::io::split(connection);
     let (queue, mut queued) = mpsc::unbounded_channel::<Frame>();
     let send = |frame| drop(queue.send(frame));
@@ -181,19 +193,19 @@ fn stream(fd: BorrowedFd) -> io::Result<Fd> {
     Ok(fd.try_clone_to_owned()?.into())
 }
 
-async fn print(mut reader: impl AsyncRead + Unpin, taken: &Notify) -> Result<Ending> {
+async fn print(mut reader: impl AsyncRead + Unpin, taken: &Notify) -> Result<Option<Ending>> {
     let stdout = stream(stdio::stdout()).map_err(Error::output)?;
     let stderr = stream(stdio::stderr()).map_err(Error::output)?;
-    loop {
-        let frame = Frame::read(&mut reader).await;
-        match frame.map_err(|_| "the server went away before the command ended")? {
+    while let Ok(frame) = Frame::read(&mut reader).await {
+        match frame {
             Frame::Stdout(bytes) => stdout.write_all(bytes).await.map_err(Error::output)?,
             Frame::Stderr(bytes) => stderr.write_all(bytes).await.map_err(Error::output)?,
             Frame::Control(Control::Taken) => taken.notify_one(),
-            Frame::Control(Control::Ended(ending)) => return Ok(ending),
+            Frame::Control(Control::Ended(ending)) => return Ok(Some(ending)),
             _ => {}
         }
     }
+    Ok(None)
 }
 
 async fn pass_input(send: &impl Fn(Frame), taken: &Notify) {

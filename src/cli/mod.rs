@@ -22,6 +22,7 @@ mod signals;
 mod terminal;
 #[cfg(test)]
 mod tests;
+mod users;
 mod volume;
 
 use std::{env, path::PathBuf, process::ExitCode};

@@ -27,33 +27,57 @@ struct Survey {
 pub async fn reconcile(service: &Service) {
     service.index.lock().touched = Some(Default::default());
     let past = Arc::new(service.events.past());
+    let since = past.since;
+    service.workloads.until_recovered().await;
     let survey = service.on_disk_retrying(move |it| survey(it, &past)).await;
     let survey = survey.unwrap_or_else(|error| {
         tracing::warn!("cannot read the results of earlier runs: {}", cause(&error));
         Survey::default()
     });
-    let mut index = service.index.lock();
-    let touched = index.touched.take().unwrap_or_default();
-    for view in survey.unlogged {
+    let touched = service.index.lock().touched.take().unwrap_or_default();
+    let is_attempt = |view: &View| service.workloads.owner_of(&view.outline().id).is_some();
+    for view in survey.unlogged.iter().filter(|view| !is_attempt(view)) {
         let outline = view.outline();
         let queued = outline.times.get(&State::Queued).copied();
-        if !touched.contains(&outline.id) && !index.awaits(&outline.id, queued) {
-            service.events.append(Kind::Finished, &view);
+        if !touched.contains(&outline.id) && !service.index.lock().awaits(&outline.id, queued) {
+            service.events.append(Kind::Finished, view);
         }
     }
-    for view in index
-        .views()
-        .filter(|it| !touched.contains(&it.outline().id))
+    let mut views = Vec::from_iter(
+        service
+            .index
+            .lock()
+            .views()
+            .filter(|view| !is_attempt(view)),
+    );
+    views.extend(
+        service
+            .workloads
+            .all()
+            .iter()
+            .map(|workload| workload.view()),
+    );
+    for view in views
+        .iter()
+        .filter(|view| !touched.contains(&view.outline().id))
     {
         let before = match survey.logged.get(&view.outline().id) {
             Some(logged) if logged.has_status(view.redacted_json()) => continue,
+            None if view
+                .outline()
+                .times
+                .get(&State::Finished)
+                .is_some_and(|end| *end < since) =>
+            {
+                continue;
+            }
             Some(logged) if logged.kind == Kind::Created => Some(State::Queued),
             Some(logged) if matches!(logged.kind, Kind::Started | Kind::Changed) => {
                 Some(State::Running)
             }
             _ => None,
         };
-        (service.events).append(Kind::of(before, view.outline().state), &view);
+        (service.events).append(Kind::of(before, view.outline().state), view);
     }
     service.events.trim();
     let untouched = |key: &Key| !touched.contains(&key.id);
@@ -76,7 +100,7 @@ fn survey(directory: &Directory, past: &Past) -> io::Result<Survey> {
         };
         let status = &record.status;
         survey.retained.extend(Key::of(&Outline::of(&record)));
-        let is_logged = match survey.logged.remove(&id) {
+        let is_logged = match survey.logged.get(&id) {
             Some(last) => {
                 last.kind == Kind::Finished && last.has_status(&to_json(&status.redacted()))
             }

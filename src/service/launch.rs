@@ -67,6 +67,7 @@ impl Service {
         mode: Mode,
     ) -> Result<Launched, ApiError> {
         spec.validate()?;
+        spec.require_no_policy()?;
         let id = spec.id.get_or_insert_with(Id::generate).clone();
         let spec = Arc::new(spec);
         self.reached(Phase::Serving).await;
@@ -87,7 +88,7 @@ impl Service {
             };
             match (self.look(&id).await?, refusal) {
                 (Some(found), _) => {
-                    check_same(&found.view, &spec)?;
+                    check_same(&id, found.view.record().first_spec(), &spec)?;
                     let created = false;
                     return Ok(Launched { created, found });
                 }
@@ -147,7 +148,7 @@ impl Service {
             return Ok(Sent::Again);
         };
         if reason.is_some() {
-            check_same(&view, spec)?;
+            check_same(id, view.record().first_spec(), spec)?;
         }
         let place = Place::Live(engine, watch);
         Ok(Sent::Recorded(Found { view, place }))
@@ -239,12 +240,12 @@ fn is_off_the_engine(view: &Option<Arc<View>>) -> bool {
     outline.is_some_and(|outline| outline.state >= State::Created || outline.is_blocked)
 }
 
-fn check_same(known: &View, spec: &Spec) -> Result<(), ApiError> {
-    match known.record().first_spec().first_difference(spec) {
+/// For a launch of `spec` under an id that is on record with the spec `known`.
+pub fn check_same(id: &Id, known: &Spec, spec: &Spec) -> Result<(), ApiError> {
+    match known.first_difference(spec) {
         None => Ok(()),
         Some(name) => Err(Code::SpecConflict.because(format!(
-            "{} exists with another spec (`{name}` differs); remove it or choose another id",
-            known.outline().id
+            "{id} exists with another spec (`{name}` differs); remove it or choose another id"
         ))),
     }
 }

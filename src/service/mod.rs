@@ -1,9 +1,9 @@
 //! What the server does with containers, whichever API asks.
 //!
-//! It spreads launches over the engines, finds a container by its id, and keeps the event log and the
-//! finished results. It owns nothing that it cannot rebuild from the engines and the directory, so
-//! the front may be killed at any moment. All of it runs on the front's one thread, and whatever can
-//! block runs beside that.
+//! It spreads launches over the engines, finds a container by its id or name, and keeps the
+//! [workloads](workload), the execs, the event log and the finished results. All that it owns is in
+//! the engines or the directory too, so the front may be killed at any moment. It runs on the front's
+//! one thread, and whatever can block runs beside that.
 //!
 //! The tasks that a launch wakes come from `tokio::spawn`. Waking one from `spawn_local` costs a
 //! write to an eventfd and one more `epoll_wait`.
@@ -12,23 +12,34 @@ mod admission;
 mod config;
 mod error;
 pub mod events;
-mod files;
+pub mod execs;
+pub mod files;
 pub mod find;
 pub mod fleet;
-mod handle;
+
 mod history;
+pub mod images;
 mod index;
 pub mod launch;
 pub mod list;
+pub mod logs;
+pub mod lookup;
 mod metrics;
+pub mod networks;
+pub mod notices;
+mod processes;
 mod reaper;
+mod removal;
 mod retention;
 pub mod run;
 mod shared;
+mod store;
 mod supervise;
 pub mod view;
+mod volumes;
+pub mod workload;
 
-use std::{io, sync::Arc, time::Duration};
+use std::{collections::HashMap, io, sync::Arc, time::Duration};
 
 use tokio::{
     sync::{Semaphore, watch},
@@ -39,27 +50,37 @@ use tokio::{
 use self::{
     admission::Admission,
     events::{Events, Kind},
+    execs::Execs,
     fleet::{Engine, Fleet},
+    images::Images,
     index::Index,
+    logs::Logs,
     metrics::Metrics,
+    networks::Networks,
+    notices::Notices,
     reaper::Reaper,
     retention::Retention,
+    store::Store,
     view::View,
+    workload::Workloads,
 };
 pub use self::{
     admission::Permit,
     config::Config,
     error::{ApiError, Code, ErrorBody},
-    handle::{Followed, Handle},
     shared::Shared,
+    store::Stored,
 };
 use crate::{
     engine::Setup,
     files::Blobs,
     journal::Directory,
+    launch::OpenRoot,
+    network,
     ring::shortage,
     spawn,
-    spec::{Failure, Stage, State},
+    spec::{Failure, Id, Stage, State, Timestamp},
+    volume::Volumes,
 };
 
 /// How long a request waits for a recovery before it is answered with `recovering`.
@@ -89,6 +110,17 @@ pub struct Service {
     pub events: Events,
     pub retention: Retention,
     pub blobs: Blobs,
+    pub images: Images,
+    pub volumes: Volumes,
+    pub networks: Networks,
+    pub workloads: Workloads,
+    pub execs: Execs,
+    pub notices: Notices,
+    pub store: Arc<Store>,
+    pub started: Timestamp,
+    /// How many the front may use.
+    pub cores: usize,
+    logs: Logs,
     reaper: Reaper,
     pub metrics: Metrics,
     bulk: Arc<Semaphore>,
@@ -103,6 +135,10 @@ impl Service {
         descriptors: usize,
     ) -> Result<Arc<Self>, Failure> {
         let engines = config.engines();
+        let directory = &setup.directory;
+        let opened = Store::open(directory).await;
+        let (store, stored) =
+            opened.map_err(Stage::Recovering.cannot("read the service's journal"))?;
         let service = Arc::new(Self {
             phase: watch::Sender::new(Phase::Recovering),
             index: Shared::default(),
@@ -111,6 +147,19 @@ impl Service {
             events: Events::open(setup.directory.path(), config.event_bytes()),
             retention: Retention::new(&config),
             blobs: Blobs::new(setup.directory.path(), &setup.settings.files),
+            images: Images::new(directory, &setup.settings.image),
+            volumes: Volumes::new(directory),
+            networks: Networks::new(network::Networks::new(
+                directory.path(),
+                &setup.settings.network,
+            )),
+            workloads: Workloads::default(),
+            execs: Execs::new(store.clone()),
+            notices: Notices::default(),
+            store,
+            started: Timestamp::now(),
+            cores: std::thread::available_parallelism().map_or(1, Into::into),
+            logs: Logs::default(),
             reaper: Reaper::default(),
             metrics: Metrics::new(),
             bulk: Arc::new(Semaphore::new(BULK_JOBS)),
@@ -121,6 +170,16 @@ impl Service {
         spawn_local(reaping.map_err(Stage::Recovering.cannot("become a subreaper"))?);
         supervise::adopt_all(&service).map_err(Stage::Recovering.cannot("list the engines"))?;
         service.blobs.remove_temporary();
+        let taken_up = service.clone();
+        let taking_up = service.on_disk(move |directory| {
+            taken_up.images.migrate();
+            OpenRoot::remove_leftovers(directory)
+        });
+        if let Err(failure) = taking_up.await {
+            tracing::warn!("{}", failure.message);
+        }
+        tokio::spawn(workload::recover(&service, &stored));
+        service.recover_execs(&stored);
         spawn_local(recover(service.clone()));
         spawn_local(retention::run(service.clone()));
         let flushed = service.clone();
@@ -144,6 +203,7 @@ impl Service {
     /// Writes out what is still in memory, before the front ends.
     pub async fn close(&self) {
         self.events.flush();
+        let _ = timeout(RECOVERY_TIMEOUT, self.store.flush()).await;
         if self.fleet.has_ended() {
             self.on_disk(retention::empty_trash).await;
         }
@@ -170,7 +230,15 @@ impl Service {
             return;
         }
         let before = before.map(|view| view.outline().state);
-        self.events.append(Kind::of(before, outline.state), &view);
+        match (
+            self.workloads.owner_of(&outline.id),
+            Kind::of(before, outline.state),
+        ) {
+            (None, kind) => self.events.append(kind, &view),
+            (Some(workload), Kind::Changed) => workload.log_event(Kind::Changed),
+            // A workload logs the start and the end of an attempt when its machine has taken them in.
+            (Some(_), _) => {}
+        }
         self.metrics.observe(before, outline);
         if outline.state == State::Finished {
             self.retention.add(outline);
@@ -231,4 +299,20 @@ async fn recover(service: Arc<Service>) {
         }
         service.fleet.until(recovered).await;
     }
+}
+
+/// The names of the workloads by their ids, and by the prefixes of their attempts' ids. It needs no
+/// server, and blocks.
+pub fn stored_names(directory: &Directory) -> HashMap<Id, String> {
+    let mut names = HashMap::new();
+    for (definition, _) in Stored::read(directory)
+        .unwrap_or_default()
+        .workloads
+        .values()
+    {
+        for id in [&definition.id, &definition.prefix] {
+            names.insert(id.clone(), definition.name.to_string());
+        }
+    }
+    names
 }

@@ -8,8 +8,9 @@ use serde_json::json;
 
 use crate::{
     network::BridgeError,
-    service::{ApiError, Code},
-    spec::{Failure, SpecError, ValueError, cause},
+    service::{ApiError, Code, workload::Trouble},
+    spec::{Failure, Id, SpecError, Stage, ValueError, cause},
+    volume::VolumeError,
 };
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -79,6 +80,47 @@ impl From<ApiError> for Error {
         match error.code {
             Code::StorageFull => Self::internal(error),
             code => Self::new(code.status(), error),
+        }
+    }
+}
+
+impl From<Trouble> for Error {
+    fn from(trouble: Trouble) -> Self {
+        let Trouble::Failed(failure) = trouble else {
+            return ApiError::from(trouble).into();
+        };
+        let words = start_error(&failure);
+        match failure.stage {
+            Stage::Exec => Self::invalid(words),
+            _ => Self::internal(words),
+        }
+    }
+}
+
+/// A failure of a container, with the phrases that clients look for.
+pub fn start_error(failure: &Failure) -> String {
+    let phrase = match (failure.stage, failure.errno) {
+        (Stage::Exec, Some(libc::ENOENT)) => {
+            "unable to start container process: executable file not found: "
+        }
+        (Stage::Exec, _) => "unable to start container process: ",
+        (Stage::Isolating, Some(libc::EADDRINUSE)) => "port is already allocated: ",
+        _ => "",
+    };
+    format!("{phrase}{}", failure.message)
+}
+
+impl From<VolumeError> for Error {
+    fn from(error: VolumeError) -> Self {
+        match error {
+            VolumeError::Missing(name) => {
+                Self::not_found(format_args!("get {name}: no such volume"))
+            }
+            VolumeError::InUse(name, users) => {
+                let users = Vec::from_iter(users.iter().map(Id::as_str)).join(", ");
+                Self::conflict(format_args!("remove {name}: volume is in use - [{users}]"))
+            }
+            _ => Self::internal(error),
         }
     }
 }

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use tokio::time::timeout;
 
 use super::{
-    extract::{Container, Flag, Json, Params, bad_query},
+    extract::{Flag, Json, Params, PathId, bad_query},
     reply,
 };
 use crate::{
@@ -17,11 +17,13 @@ use crate::{
         protocol::{Answer, Command},
     },
     service::{
-        ApiError, Code, RECOVERY_TIMEOUT, Service,
+        ApiError, Code, Service,
         find::{Found, Ordered, Place, finished},
         launch::Mode,
         list::Filter,
+        lookup::Container,
         view::View,
+        workload::{self, Progress, Request, Trouble, Workload},
     },
     spec::{self, Id, Signal, Span, Spec, Update},
 };
@@ -55,6 +57,15 @@ impl Until {
         }
     }
 
+    /// The same for a workload, whose outcome is that of its last attempt.
+    fn holds_for(self, progress: &Progress) -> bool {
+        match self {
+            Self::Created => !progress.is_starting && !progress.wants_start,
+            Self::Running => progress.phase == workload::Phase::Running || progress.is_over(),
+            Self::Outcome | Self::Finished => progress.is_over(),
+        }
+    }
+
     /// The earliest state in which it can hold.
     fn state(self) -> spec::State {
         match self {
@@ -76,6 +87,38 @@ async fn answer(service: &Service, mut found: Found, until: Until, most: Option<
     Ok(status(&found.view))
 }
 
+/// As [`answer`], for a workload. Without `until` it answers at once.
+async fn answer_for(workload: &Workload, until: Option<Until>, most: Option<Span>) -> Answered {
+    if let Some(until) = until {
+        let waiting = workload.until(|state| until.holds_for(&state.progress));
+        let _ = timeout(most.map_or(Span::MAX, |most| most.0), waiting).await;
+    }
+    Ok(status(&workload.view()))
+}
+
+/// Makes a request of a workload, which has its effect whether or not the client waits.
+async fn ask(workload: &Arc<Workload>, request: Request, later: Later) -> Answered {
+    let began = tokio::time::Instant::now();
+    let most = later.timeout.map_or(Span::MAX, |most| most.0);
+    let replied = timeout(
+        later.wait.map_or(Duration::ZERO, |_| most),
+        workload.request(request),
+    );
+    match replied.await {
+        Ok(Err(trouble @ Trouble::IsRemoving)) => return Err(trouble.into()),
+        // The status tells of a start that has failed.
+        Ok(_) => {}
+        Err(_) => workload.flush().await?,
+    }
+    let until = later.wait.filter(|_| !matches!(request, Request::Stop(_)));
+    answer_for(
+        workload,
+        until,
+        Some(Span(most.saturating_sub(began.elapsed()))),
+    )
+    .await
+}
+
 fn status(view: &View) -> Response {
     reply::typed(reply::JSON, view.line_now())
 }
@@ -95,42 +138,56 @@ pub struct Launch {
     start: Option<Flag>,
 }
 
-pub async fn post(service: App, later: Params<Launch>, body: Json<Spec>) -> Answered {
-    let (Params(later), Json(spec, memory)) = (later, body);
-    let mode = Mode {
-        starts: later.start.is_none_or(|flag| flag.0),
-        awaits: later.wait.map(Until::state),
+pub async fn post(service: App, Params(later): Params<Launch>, body: Json<Spec>) -> Answered {
+    let Json(mut spec, memory) = body;
+    let starts = later.start.is_none_or(|flag| flag.0);
+    let id = spec.id.get_or_insert_with(Id::generate).clone();
+    service.workloads.until_recovered().await;
+    let (is_new, mut response) = if spec.has_policy() || service.workloads.get(&id).is_some() {
+        let (is_new, workload) = service.launch_workload(id.clone(), spec, starts).await?;
+        drop(memory);
+        (
+            is_new,
+            answer_for(&workload, later.wait, later.timeout).await?,
+        )
+    } else {
+        service.address_attempts(&mut spec);
+        let awaits = later.wait.map(Until::state);
+        let launched = service.launch(spec, Mode { starts, awaits }).await?;
+        drop(memory);
+        let response = match later.wait {
+            Some(until) => answer(&service, launched.found, until, later.timeout).await?,
+            None => status(&launched.found.view),
+        };
+        (launched.created, response)
     };
-    let launched = service.launch(spec, mode).await?;
-    drop(memory);
-    let location = format!("/v1/containers/{}", launched.found.view.outline().id);
-    let mut response = match later.wait {
-        Some(until) => answer(&service, launched.found, until, later.timeout).await?,
-        None => status(&launched.found.view),
-    };
-    if launched.created {
+    if is_new {
         *response.status_mut() = StatusCode::CREATED;
-        (response.headers_mut()).extend(location.parse().ok().map(|it| (header::LOCATION, it)));
+        let location = format!("/v1/containers/{id}").parse().ok();
+        (response.headers_mut()).extend(location.map(|path| (header::LOCATION, path)));
     }
     Ok(response)
 }
 
 pub async fn put(
     service: App,
-    id: Container,
+    PathId(id): PathId,
     later: Params<Launch>,
     mut body: Json<Spec>,
 ) -> Answered {
-    let (Container(id), spec) = (id, &mut body.0);
-    if let Some(other) = spec.id.replace(id.clone()).filter(|other| *other != id) {
+    if let Some(other) = body.0.id.replace(id.clone()).filter(|other| *other != id) {
         let message = format!("id: the body says {other}, and the path {id}");
         return Err(Code::InvalidSpec.because(message));
     }
     post(service, later, body).await
 }
 
-pub async fn inspect(service: App, Container(id): Container) -> Answered {
-    let found = service.find(&id).await?;
+pub async fn inspect(service: App, container: Container) -> Answered {
+    let id = match &container {
+        Container::Launched(id) => id,
+        Container::Workload(workload) => return Ok(status(&workload.view())),
+    };
+    let found = service.find(id).await?;
     let Place::Live(engine, _) = &found.place else {
         return Ok(status(&found.view));
     };
@@ -141,10 +198,10 @@ pub async fn inspect(service: App, Container(id): Container) -> Answered {
         return Ok(status(&found.view));
     }
     service.fleet.reach(engine).await?;
-    let asked = service.order(&id, Command::Inspect { id: id.clone() });
+    let asked = service.order(id, Command::Inspect { id: id.clone() });
     match timeout(INSPECT_DEADLINE, asked).await {
         Ok(ordered) => Ok(result(ordered?)),
-        Err(_) => Ok(status(&service.find(&id).await?.view)),
+        Err(_) => Ok(status(&service.find(id).await?.view)),
     }
 }
 
@@ -153,17 +210,25 @@ fn result(ordered: Ordered) -> Response {
     match ordered {
         Ordered::Answered(Answer::Record(record), _) => reply::value(&record.status),
         Ordered::Answered(Answer::Stats(stats), _) => reply::value(&stats),
-        Ordered::Answered(Answer::Image(image), _) => reply::value(&image),
-        Ordered::Answered(Answer::Done | Answer::Path(_), Found { view, .. })
-        | Ordered::TooLate(view) => status(&view),
+        Ordered::Answered(_, Found { view, .. }) | Ordered::TooLate(view) => status(&view),
     }
 }
 
-/// For a command that makes no sense once the container has finished.
-pub async fn order_live(service: &Service, id: &Id, command: Command) -> Answered {
-    match service.order(id, command).await? {
-        Ordered::TooLate(_) => Err(finished(id)),
-        answered => Ok(result(answered)),
+/// For a command that makes no sense unless the container is live.
+pub async fn order_live(
+    service: &Service,
+    container: &Container,
+    command: impl FnOnce(Id) -> Command,
+) -> Answered {
+    match container {
+        Container::Launched(id) => match service.order(id, command(id.clone())).await? {
+            Ordered::TooLate(_) => Err(finished(id)),
+            answered => Ok(result(answered)),
+        },
+        Container::Workload(workload) => match workload.order(command).await? {
+            Answer::Stats(stats) => Ok(reply::value(&stats)),
+            _ => Ok(status(&workload.view())),
+        },
     }
 }
 
@@ -184,16 +249,21 @@ pub struct Wait {
     timeout: Option<Span>,
 }
 
-pub async fn wait(service: App, Container(id): Container, Params(wait): Params<Wait>) -> Answered {
+pub async fn wait(service: App, container: Container, Params(wait): Params<Wait>) -> Answered {
     let until = wait.until.unwrap_or(Until::Finished);
-    answer(&service, service.find(&id).await?, until, wait.timeout).await
+    match container {
+        Container::Launched(id) => {
+            answer(&service, service.find(&id).await?, until, wait.timeout).await
+        }
+        Container::Workload(workload) => answer_for(&workload, Some(until), wait.timeout).await,
+    }
 }
 
-pub async fn start(
-    service: App,
-    Container(id): Container,
-    Params(later): Params<Later>,
-) -> Answered {
+pub async fn start(service: App, container: Container, Params(later): Params<Later>) -> Answered {
+    let id = match container {
+        Container::Launched(id) => id,
+        Container::Workload(workload) => return ask(&workload, Request::Start, later).await,
+    };
     match (
         service
             .order(&id, Command::Start { id: id.clone() })
@@ -208,25 +278,34 @@ pub async fn start(
     }
 }
 
-pub async fn stats(service: App, Container(id): Container) -> Answered {
-    order_live(&service, &id, Command::Stats { id: id.clone() }).await
+pub async fn stats(service: App, container: Container) -> Answered {
+    order_live(&service, &container, |id| Command::Stats { id }).await
 }
 
-pub async fn pause(service: App, Container(id): Container) -> Answered {
-    order_live(&service, &id, Command::Pause { id: id.clone() }).await
+pub async fn pause(service: App, container: Container) -> Answered {
+    order_live(&service, &container, |id| Command::Pause { id }).await
 }
 
-pub async fn resume(service: App, Container(id): Container) -> Answered {
-    order_live(&service, &id, Command::Resume { id: id.clone() }).await
+pub async fn resume(service: App, container: Container) -> Answered {
+    order_live(&service, &container, |id| Command::Resume { id }).await
 }
 
-pub async fn update(service: App, Container(id): Container, body: Json<Update>) -> Answered {
-    body.0.validate()?;
-    let command = Command::Update {
-        id: id.clone(),
-        update: body.0.into(),
+pub async fn update(service: App, container: Container, body: Json<Update>) -> Answered {
+    let Json(update, _memory) = body;
+    update.validate()?;
+    let Container::Workload(workload) = &container else {
+        let update = update.into();
+        return order_live(&service, &container, |id| Command::Update { id, update }).await;
     };
-    order_live(&service, &id, command).await
+    let changing = workload.change(|definition| {
+        let spec = &mut definition.spec;
+        spec.limits = spec.limits.merged(&update.limits);
+        spec.ports = update.ports.clone().or(spec.ports.take());
+        spec.endpoints = update.endpoints.clone().or(spec.endpoints.take());
+        Ok::<_, ApiError>(update)
+    });
+    changing.await?;
+    Ok(status(&workload.view()))
 }
 
 #[derive(Default, Deserialize)]
@@ -236,13 +315,48 @@ pub struct Stop {
     grace: Option<Span>,
 }
 
-pub async fn stop(service: App, id: Container, later: Params<Later>, body: Json<Stop>) -> Answered {
-    let command = Command::Stop {
-        id: id.0.clone(),
-        signal: body.0.signal,
-        grace: body.0.grace,
+pub async fn stop(
+    service: App,
+    container: Container,
+    Params(later): Params<Later>,
+    Json(Stop { signal, grace }, _): Json<Stop>,
+) -> Answered {
+    match container {
+        Container::Launched(id) => {
+            let command = Command::Stop {
+                id: id.clone(),
+                signal,
+                grace,
+            };
+            order_end(&service, &id, command, later).await
+        }
+        Container::Workload(workload) => {
+            ask(
+                &workload,
+                Request::Stop(workload.stop_with(signal, grace)),
+                later,
+            )
+            .await
+        }
+    }
+}
+
+pub async fn restart(
+    service: App,
+    container: Container,
+    Params(later): Params<Later>,
+    Json(Stop { signal, grace }, _): Json<Stop>,
+) -> Answered {
+    let workload = match container {
+        Container::Launched(id) => service.wrap(service.find(&id).await?)?,
+        Container::Workload(workload) => workload,
     };
-    order_end(&service, &id.0, command, later.0).await
+    ask(
+        &workload,
+        Request::Restart(workload.stop_with(signal, grace)),
+        later,
+    )
+    .await
 }
 
 #[derive(Default, Deserialize)]
@@ -251,12 +365,27 @@ pub struct Kill {
     signal: Option<Signal>,
 }
 
-pub async fn kill(service: App, id: Container, later: Params<Later>, body: Json<Kill>) -> Answered {
-    let command = Command::Kill {
-        id: id.0.clone(),
-        signal: body.0.signal.unwrap_or(Signal::KILL),
+pub async fn kill(
+    service: App,
+    container: Container,
+    Params(later): Params<Later>,
+    Json(kill, _): Json<Kill>,
+) -> Answered {
+    let signal = kill.signal.unwrap_or(Signal::KILL);
+    let workload = match container {
+        Container::Launched(id) => {
+            let command = Command::Kill {
+                id: id.clone(),
+                signal,
+            };
+            return order_end(&service, &id, command, later).await;
+        }
+        Container::Workload(workload) => workload,
     };
-    order_end(&service, &id.0, command, later.0).await
+    match workload.kill(signal).await {
+        Err(trouble) if !workload.state().progress.is_over() => Err(trouble.into()),
+        _ => answer_for(&workload, later.wait, later.timeout).await,
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -267,60 +396,21 @@ pub struct Delete {
 
 pub async fn delete(
     service: App,
-    Container(id): Container,
-    Params(delete): Params<Delete>,
+    container: Container,
+    Params(Delete { force: Flag(force) }): Params<Delete>,
 ) -> Result<StatusCode, ApiError> {
-    remove(&service, &id, delete.force.0)
-        .await
-        .map(|()| StatusCode::NO_CONTENT)
-}
-
-pub async fn remove(service: &Arc<Service>, id: &Id, force: bool) -> Result<(), ApiError> {
-    let deadline = tokio::time::Instant::now() + RECOVERY_TIMEOUT;
-    loop {
-        match service.find(id).await {
-            Ok(found) if matches!(found.place, Place::Finished) => {}
-            Ok(_) if force => destroy(service, id).await?,
-            Ok(found) => {
-                let state = found.view.outline().state;
-                let message = format!("{id} is {state}; stop it first, or force the removal");
+    match container {
+        Container::Launched(id) => service.remove_launched(&id, force).await?,
+        Container::Workload(workload) => match workload.remove(force, false).await {
+            Err(Trouble::IsRunning) => {
+                let name = &workload.definition().name;
+                let message = format!("{name} is running; stop it first, or force the removal");
                 return Err(Code::WrongState.because(message));
             }
-            // A result that cannot be read can still be removed.
-            Err(error) if error.code == Code::Internal => {}
-            // So can an id that is taken and that no engine is going to account for.
-            Err(error) if error.code == Code::Recovering && force => {
-                service.fleet.recovered().await?;
-            }
-            Err(error) => return Err(error),
-        }
-        if service.remove(id).await? {
-            return Ok(());
-        }
-        if tokio::time::Instant::now() > deadline {
-            return Err(service.unsettled(id, None));
-        }
+            removed => removed?,
+        },
     }
-}
-
-pub async fn destroy(service: &Service, id: &Id) -> Result<(), ApiError> {
-    let command = Command::Stop {
-        id: id.clone(),
-        signal: None,
-        grace: Some(Span(Duration::ZERO)),
-    };
-    let Ordered::Answered(_, mut found) = service.order(id, command).await? else {
-        return Ok(());
-    };
-    service.follow(&mut found, |_| false).await?;
-    match &found.view.status().blocked_on {
-        Some(on) if found.view.status().state != spec::State::Finished => {
-            let (step, error) = (&on.step, on.error.as_deref().unwrap_or("no error"));
-            let message = format!("{id} has ended, but its cleanup is blocked on {step} ({error})");
-            Err(Code::WrongState.because(message))
-        }
-        _ => Ok(()),
-    }
+    Ok(StatusCode::NO_CONTENT)
 }
 
 pub async fn list(service: App, Params(pairs): Params<Vec<(String, String)>>) -> Answered {

@@ -8,25 +8,14 @@ use serde::Deserialize;
 
 use super::{
     containers::order_live,
-    extract::{Container, Flag, Json, Params},
+    extract::{Flag, Json, Params},
 };
 use crate::{
     api::body::next_piece,
     engine::protocol::Command,
-    service::{ApiError, Service},
-    spec::{Base64, Id, blueprint::TerminalSize},
+    service::{ApiError, Service, lookup::Container},
+    spec::blueprint::TerminalSize,
 };
-
-impl Service {
-    /// It has no deadline, since it lasts until the container reads. No bytes end the input.
-    pub async fn write_input(&self, id: &Id, bytes: &[u8]) -> Result<(), ApiError> {
-        let command = Command::Input {
-            id: id.clone(),
-            bytes: Base64(bytes.into()),
-        };
-        Ok(self.client_of(id).await?.call(command).await.map(drop)?)
-    }
-}
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -36,10 +25,11 @@ pub struct Stdin {
 
 pub async fn stdin(
     service: State<Arc<Service>>,
-    Container(id): Container,
+    container: Container,
     Params(stdin): Params<Stdin>,
     mut body: Body,
 ) -> Result<StatusCode, ApiError> {
+    let id = container.attempt();
     while let Some(piece) = next_piece(&mut body).await? {
         if !piece.is_empty() {
             service.write_input(&id, &piece).await?;
@@ -53,16 +43,8 @@ pub async fn stdin(
 
 pub async fn resize(
     service: State<Arc<Service>>,
-    Container(id): Container,
-    size: Json<TerminalSize>,
+    container: Container,
+    Json(size, _): Json<TerminalSize>,
 ) -> Result<Response, ApiError> {
-    order_live(
-        &service,
-        &id,
-        Command::Resize {
-            id: id.clone(),
-            size: size.0,
-        },
-    )
-    .await
+    order_live(&service, &container, |id| Command::Resize { id, size }).await
 }

@@ -4,18 +4,19 @@ use std::{convert::Infallible, sync::Arc};
 
 use axum::{body::Body, extract::State, response::Response};
 use bytes::Bytes;
-use futures_util::stream::unfold;
+use futures_util::stream::{try_unfold, unfold};
 use serde::Deserialize;
 
 use super::{
-    extract::{Container, Flag, Params, bad_query},
+    extract::{Flag, Params, bad_query},
     reply,
 };
 use crate::{
-    journal::Lookup,
-    output::{Stream, Tail, cached},
-    service::{ApiError, Code, ErrorBody, Phase, Service, events::Cursor, find::Place},
-    spec::{self, cause},
+    output::{Stream, Transcript},
+    service::{
+        ApiError, Code, ErrorBody, Phase, Service, events::Cursor, logs::LogReader,
+        lookup::Container,
+    },
 };
 
 /// Where the bytes of a log really begin.
@@ -34,47 +35,49 @@ pub struct Logs {
 
 pub async fn logs(
     State(service): State<Arc<Service>>,
-    Container(id): Container,
+    container: Container,
     Params(logs): Params<Logs>,
 ) -> Result<Response, ApiError> {
     let stream = logs.stream.map_or(Ok(Stream::Stdout), |name| name.parse());
     let stream = stream.map_err(bad_query)?;
-    let found = service.find(&id).await?;
-    let folder = service.directory().container(&id);
-    let outline = found.view.outline();
-    let is_one_final_file = outline.state == spec::State::Finished && !outline.rotates_logs;
-    if is_one_final_file
-        && logs.offset == 0
-        && logs.tail.is_none()
-        && let Some(bytes) = cached::read_whole(&stream.path(&folder))
-    {
-        return Ok(log_from(0, bytes.into()));
-    }
-    let is_live: Option<Box<dyn Fn() -> bool + Send>> = match found.place {
-        Place::Live(_, watch) if logs.follow.0 => Some(Box::new(move || {
-            let view = watch.borrow().clone();
-            watch.has_changed().is_ok() && view.is_some_and(|it| !it.outline().is_settled)
-        })),
-        Place::Foreground if logs.follow.0 => {
-            let (directory, id) = (service.directory().clone(), id.clone());
-            Some(Box::new(move || {
-                matches!(directory.lookup(&id), Ok(Lookup::Live(_)) | Err(_))
-            }))
+    let _lease = service.lease_logs(container.attempt());
+    let (ids, is_rotated, has_ended) = match &container {
+        Container::Launched(id) => {
+            let view = service.find(id).await?.view;
+            (
+                vec![id.clone()],
+                view.outline().rotates_logs,
+                view.outline().is_settled,
+            )
         }
-        _ => None,
+        Container::Workload(workload) => {
+            workload.await_brief_start().await;
+            let progress = workload.state().progress;
+            let is_rotated = workload.definition().spec.log_rotate.is_some();
+            (workload.logged_attempts()?, is_rotated, !progress.is_live())
+        }
     };
-    let opened = service.on_disk(move |_| {
-        let earliest = logs
-            .tail
-            .map_or(Ok(0), |lines| Tail::last_lines(&folder, stream, lines))?;
-        Tail::open(&folder, stream, logs.offset.max(earliest), is_live)
+    let transcript = Transcript::of_stream(stream, is_rotated);
+    let mut reader = LogReader::new(&service, ids, &transcript, logs.follow.0);
+    if has_ended {
+        reader.mark_ended();
+    }
+    let start = reader.seek(logs.offset, logs.tail).await?;
+    if let Some(bytes) = reader.read_if_small() {
+        return Ok(log_from(start, bytes.into()));
+    }
+    let pieces = try_unfold((reader, start), async |(mut reader, offset)| {
+        let Some(chunk) = reader.next().await?.pop() else {
+            return Ok(None);
+        };
+        // A client counts the bytes, so it must learn of a gap. It may ask again from there.
+        if reader.passed_bytes + chunk.offset > offset {
+            return Err(Code::Internal.because("rotation has removed the next bytes of the log"));
+        }
+        let next = offset + chunk.bytes.len() as u64;
+        Ok(Some((chunk.bytes, (reader, next))))
     });
-    let tail = opened.await.map_err(|error| {
-        Code::Internal.because(format!("{id}: cannot read its log: {}", cause(&error)))
-    })?;
-    let start = tail.start();
-    let bytes = unfold(tail, async |mut tail| Some((tail.next().await?, tail)));
-    Ok(log_from(start, Body::from_stream(bytes)))
+    Ok(log_from(start, Body::from_stream(pieces)))
 }
 
 fn log_from(offset: u64, bytes: Body) -> Response {

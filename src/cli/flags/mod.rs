@@ -3,6 +3,7 @@
 mod environment;
 mod limits;
 mod mount;
+mod policy;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -63,6 +64,8 @@ pub struct SpecFlags {
     network: NetworkFlags,
     #[command(flatten)]
     privileges: PrivilegeFlags,
+    #[command(flatten)]
+    policy: policy::PolicyFlags,
 }
 
 #[derive(Args)]
@@ -365,6 +368,8 @@ impl SpecFlags {
             }),
             stop_signal: process.stop_signal,
             stop_grace: process.stop_grace,
+            restart: self.policy.restart,
+            health: self.policy.into_health_check(),
             keep: self.keep,
             start_by: self.start_by,
             labels: self.label.into_iter().collect(),

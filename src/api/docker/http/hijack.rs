@@ -17,7 +17,7 @@ use tokio::{
     time::sleep,
 };
 
-use super::{Call, Output, body_of};
+use super::{Call, Output, Piece, body_of};
 use crate::{api::reply, engine::exec::CHUNK_BYTES, output::Stream, sys};
 
 /// How long output is held back for a client that has not read the head of the answer.
@@ -39,6 +39,12 @@ pub fn frame(into: &mut Vec<u8>, tty: bool, stream: Stream, parts: &[&[u8]]) {
         into.extend((parts.iter().map(|part| part.len()).sum::<usize>() as u32).to_be_bytes());
     }
     parts.iter().for_each(|part| into.extend_from_slice(part));
+}
+
+/// A frame that makes a client report `message` as an error of the server.
+pub fn error_frame(message: &str) -> Vec<u8> {
+    let length = (message.len() as u32).to_be_bytes();
+    [&[3, 0, 0, 0], &length[..], message.as_bytes()].concat()
 }
 
 /// What ends an attachment to a terminal, such as `ctrl-p,ctrl-q`.
@@ -181,7 +187,7 @@ async fn relay(
     mut socket: UnixStream,
     mut piece: Bytes,
     typed: mpsc::Sender<Bytes>,
-    mut written: mpsc::Receiver<Bytes>,
+    mut written: mpsc::Receiver<Piece>,
 ) {
     let (mut reader, mut writer) = socket.split();
     let input = async {
@@ -213,7 +219,7 @@ async fn relay(
             sleep(pause).await;
             pause = (pause * 2).min(HEAD_TIMEOUT / 200);
         }
-        while let Some(bytes) = next
+        while let Some(Ok(bytes)) = next
             && writer.write_all(&bytes).await.is_ok()
         {
             next = written.recv().await;
