@@ -301,7 +301,7 @@ fn a_deep_tree_without_permissions_is_counted_and_removed() {
             top.path().join("tmp").metadata().unwrap().mode() & 0o777,
             0o400
         );
-        clear(top.path()).unwrap();
+        remove(&top.path().join("tmp")).unwrap();
         assert_eq!(fs::read_dir(top.path()).unwrap().count(), 0);
     });
 }

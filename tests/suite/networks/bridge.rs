@@ -2,7 +2,7 @@
 
 use std::net::{TcpListener, TcpStream, UdpSocket};
 
-use super::{Cni, has_plugins, released};
+use super::{Cni, released};
 use crate::{harness::*, ports::payload_mounts};
 
 pub fn web(publish: &[&str]) -> Value {
