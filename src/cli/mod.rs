@@ -25,7 +25,12 @@ mod tests;
 mod users;
 mod volume;
 
-use std::{env, path::PathBuf, process::ExitCode};
+use std::{
+    env,
+    path::PathBuf,
+    process::ExitCode,
+    sync::{Arc, OnceLock},
+};
 
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
@@ -33,6 +38,7 @@ use crate::{
     engine,
     journal::{Directory, Role},
     ring,
+    service::Stored,
 };
 use error::{Error, Result};
 
@@ -119,6 +125,9 @@ struct Global {
     /// Print JSON instead of text
     #[arg(long, global = true)]
     json: bool,
+    /// What the service has stored, once a command without a server has needed it.
+    #[arg(skip)]
+    stored: Arc<OnceLock<Stored>>,
 }
 
 impl Global {
@@ -145,6 +154,15 @@ impl Global {
     /// Opens the directory if it exists.
     fn existing_directory(&self) -> Result<Option<Directory>> {
         Ok(Directory::open_existing(&self.path()?)?)
+    }
+
+    fn stored(&self, directory: &Directory) -> Result<&Stored> {
+        if let Some(stored) = self.stored.get() {
+            return Ok(stored);
+        }
+        let read = Stored::read(directory)
+            .map_err(|error| Error::io("cannot read the service's journal", error))?;
+        Ok(self.stored.get_or_init(|| read))
     }
 
     /// [`sweep`] for a command that may work without the directory, or without io_uring.

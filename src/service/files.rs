@@ -7,7 +7,14 @@ use std::{
     time::Duration,
 };
 
-use tokio::{sync::OwnedMutexGuard, time::timeout};
+use rustix::{
+    fs::{CWD, Mode, OFlags, ResolveFlags},
+    io::Errno,
+};
+use tokio::{
+    sync::{OwnedMutexGuard, Semaphore},
+    time::timeout,
+};
 
 use super::{
     ApiError, Code, Service,
@@ -21,8 +28,8 @@ use crate::{
     image::{Listing, Reference},
     launch::OpenRoot,
     rootfs::{self, KeptLayer},
-    spawn,
-    spec::{Digest, Id, MountFrom, Spec, State, cause},
+    spawn::Helper,
+    spec::{Digest, Exit, Id, MountFrom, Spec, State, cause},
 };
 
 /// A path of the host that takes longer to answer is left for the container's start to find out.
@@ -192,7 +199,10 @@ impl Service {
                 let store = self.images.store();
                 let changes = root.changes().map_err(Trouble::Failed)?;
                 let snapshot = store.snapshot(changes).await.map_err(Trouble::Failed)?;
-                return Ok(store.commit(snapshot, &name).await.map_err(Trouble::Failed)?);
+                return Ok(store
+                    .commit(snapshot, &name)
+                    .await
+                    .map_err(Trouble::Failed)?);
             }
             let attempt = workload.latest_attempt();
             let committing = self.commit_running(&attempt, &name);
@@ -252,30 +262,39 @@ impl Service {
         keeping.await
     }
 
-    /// Makes the missing sources of the binds that ask for it, and gives the first of the others
-    /// that is missing. A file system that does not answer holds up nobody.
+    /// The first source of a bind that does not exist, and is not to be made at the start.
     pub async fn missing_bind(&self, spec: &Spec) -> Option<PathBuf> {
-        let binds = spec
-            .mounts
-            .iter()
-            .filter(|mount| mount.from == MountFrom::Host);
-        let checks = binds.map(async |bind| {
-            let source = bind.source.clone();
-            let create = bind.create;
-            let is_missing = spawn::on_host_path(&bind.source, move || {
-                if create {
-                    // If this fails, the start says why.
-                    let _ = std::fs::create_dir_all(&source);
+        let search = async {
+            for mount in &spec.mounts {
+                let must_exist = mount.from == MountFrom::Host && !mount.create;
+                if must_exist && is_missing(&mount.source).await {
+                    return Some(mount.source.clone());
                 }
-                !create && source.try_exists().is_ok_and(|exists| !exists)
-            });
-            let is_missing = timeout(HOST_PATH_PATIENCE, is_missing).await;
-            matches!(is_missing, Ok(Ok(true))).then(|| bind.source.clone())
-        });
-        futures_util::future::join_all(Vec::from_iter(checks))
-            .await
-            .into_iter()
-            .flatten()
-            .next()
+            }
+            None
+        };
+        timeout(HOST_PATH_PATIENCE, search).await.ok()?
     }
+}
+
+/// Unless the kernel's cache has the answer, another process looks. A thread that waits for a dead
+/// file system may be impossible to kill, and would keep the front from ending.
+async fn is_missing(path: &Path) -> bool {
+    static LOOKERS: Semaphore = Semaphore::const_new(16);
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    match rustix::fs::openat2(CWD, path, flags, Mode::empty(), ResolveFlags::CACHED) {
+        Err(Errno::AGAIN) => {}
+        opened => return matches!(opened, Err(Errno::NOENT | Errno::NOTDIR)),
+    }
+    let turn = LOOKERS.acquire().await;
+    let test = Helper {
+        program: "test".into(),
+        args: vec!["-e".into(), path.into()],
+        deadline: HOST_PATH_PATIENCE,
+        max_output: 4096,
+        ..Helper::default()
+    };
+    // The ring's operations stay on this thread, which a handler need not.
+    let ran = tokio::task::spawn_local(async move { (test.run().await, turn).0 }).await;
+    matches!(ran, Ok(Ok(output)) if output.exit == Exit::Code(1))
 }

@@ -81,7 +81,7 @@ impl Service {
         let Some(view) = removed.inspect_err(|_| self.retention.note_litter())? else {
             return Ok(());
         };
-        self.retention.forget(view.outline());
+        self.retention.forget(Key::of(view.outline()));
         if self.workloads.owner_of(id).is_none() {
             self.index.lock().touch(id);
             self.events.append(Kind::Removed, &view);

@@ -102,9 +102,8 @@ impl Retention {
         self.add_all(Key::of(outline));
     }
 
-    /// The container has been removed.
-    pub fn forget(&self, outline: &Outline) {
-        if let Some(key) = Key::of(outline) {
+    pub fn forget(&self, key: Option<Key>) {
+        if let Some(key) = key {
             self.results.lock().remove(&key);
         }
     }
@@ -123,7 +122,8 @@ impl Retention {
             }
             results.sizes.entry(key).or_insert(0);
         }
-        if was_empty || self.max_bytes.is_some() || results.sizes.len() > self.max_count {
+        let has_first = was_empty && !results.sizes.is_empty();
+        if has_first || !results.unmeasured.is_empty() || results.sizes.len() > self.max_count {
             self.wake.notify_one();
         }
     }
@@ -231,7 +231,7 @@ async fn remove_some(service: &Service) -> bool {
     let mut shares: [Vec<_>; REMOVERS] = Default::default();
     for (index, key) in due.into_iter().enumerate() {
         if let Some(workload) = service.workloads.owner_of(&key.id) {
-            if workload.retention_key() == Some(key) {
+            if workload.is_retained_as(&key) {
                 drop(workload.request(Request::Remove {
                     force: false,
                     with_volumes: false,

@@ -92,7 +92,7 @@ impl Logs {
             return Ok(());
         }
         let directory = directory_of(global, id)?;
-        let ids = match find_workload(&directory, id)? {
+        let ids = match find_workload(global, &directory, id)? {
             Some((definition, progress)) => definition.kept_attempts(progress.attempt).collect(),
             None if matches!(directory.read(id)?, Lookup::Absent) => return Err(unknown(id)),
             None => vec![id.clone()],

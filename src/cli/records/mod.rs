@@ -16,9 +16,8 @@ use crate::{
     engine,
     journal::{Directory, Lookup},
     service::{
-        Stored,
         lookup::is_short_id,
-        workload::{Definition, Phase, Progress},
+        workload::{Definition, Phase, Progress, attempt_prefix},
     },
     spec::{Id, State, Status},
 };
@@ -51,22 +50,23 @@ fn directory_of(global: &Global, id: &Id) -> Result<Directory> {
 }
 
 /// The workload that `text` stands for in a directory without a server, by the server's own rules.
-fn find_workload(directory: &Directory, text: &Id) -> Result<Option<(Arc<Definition>, Progress)>> {
-    let stored = Stored::read(directory)
-        .map_err(|error| Error::io("cannot read the service's journal", error))?;
-    let is_free = matches!(directory.read(text)?, Lookup::Absent);
-    let mut fitting = Vec::from_iter(stored.workloads.into_values().filter(
-        |(definition, progress)| {
-            let is_short = is_short_id(text) && definition.id.as_str().starts_with(text.as_str());
-            definition.id == *text
-                || definition
-                    .kept_attempts(progress.attempt)
-                    .any(|attempt| attempt == *text)
-                || (is_free && (definition.name == *text || is_short))
-        },
-    ));
-    fitting.sort_by_key(|(definition, _)| (definition.id == *text, definition.name == *text));
-    Ok(fitting.pop())
+fn find_workload<'a>(
+    global: &'a Global,
+    directory: &Directory,
+    text: &Id,
+) -> Result<Option<&'a (Arc<Definition>, Progress)>> {
+    let workloads = &global.stored(directory)?.workloads;
+    let with =
+        |fits: &dyn Fn(&Definition) -> bool| workloads.values().find(|workload| fits(&workload.0));
+    let of_attempt =
+        || attempt_prefix(text).and_then(|prefix| with(&|one| one.prefix.as_str() == prefix));
+    let found = workloads.get(text).or_else(of_attempt);
+    if found.is_some() || !matches!(directory.read(text)?, Lookup::Absent) {
+        return Ok(found);
+    }
+    let is_shortened =
+        |one: &Definition| is_short_id(text) && one.id.as_str().starts_with(text.as_str());
+    Ok(with(&|one| one.name == *text).or_else(|| with(&is_shortened)))
 }
 
 fn stored_workload(directory: &Directory, definition: &Definition, progress: &Progress) -> Status {
@@ -121,9 +121,9 @@ impl Inspect {
                 Some(status) => status,
                 None => {
                     let directory = directory_of(global, id)?;
-                    match find_workload(&directory, id)? {
+                    match find_workload(global, &directory, id)? {
                         Some((definition, progress)) => {
-                            stored_workload(&directory, &definition, &progress)
+                            stored_workload(&directory, definition, progress)
                         }
                         None => stored(&directory, id)?,
                     }
@@ -164,7 +164,7 @@ impl Rm {
         }
         for_each(self.ids, |id| {
             if live::remove(global, id, self.force)?.is_none() {
-                remove_stored(&directory_of(global, id)?, id)?;
+                remove_stored(global, &directory_of(global, id)?, id)?;
             }
             match global.json {
                 true => print::json(&serde_json::json!({"id": id, "removed": true})),
@@ -174,9 +174,9 @@ impl Rm {
     }
 }
 
-fn remove_stored(directory: &Directory, id: &Id) -> Result {
+fn remove_stored(global: &Global, directory: &Directory, id: &Id) -> Result {
     use crate::journal::Role::Server;
-    if find_workload(directory, id)?.is_some() {
+    if find_workload(global, directory, id)?.is_some() {
         return Err(format!("{id}: only the server can remove it (start sortie serve)").into());
     }
     let remedy = match directory.read(id)? {

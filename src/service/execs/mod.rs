@@ -5,7 +5,7 @@ mod session;
 
 use std::{
     collections::{HashMap, VecDeque},
-    sync::Arc,
+    sync::{Arc, Weak},
     time::Duration,
 };
 
@@ -26,8 +26,9 @@ use crate::{
     spec::{ExecSpec, Failure, Id, Stage, blueprint::TerminalSize},
 };
 
-/// For each container. Beyond that, the oldest that does not run is forgotten.
-const KEPT: usize = 1024;
+/// For each container, and for all. Beyond either, the oldest that does not run is forgotten.
+const KEPT_EACH: usize = 1024;
+const KEPT_IN_ALL: usize = 1 << 16;
 /// Of an exec's command line, for its record.
 const SHOWN_BYTES: usize = 4096;
 const RETRY: Duration = Duration::from_millis(250);
@@ -95,6 +96,8 @@ pub struct Execs {
     by_id: Shared<HashMap<Id, Arc<Exec>>>,
     /// The oldest first.
     by_container: Shared<HashMap<Id, VecDeque<Arc<Exec>>>>,
+    /// The oldest first. Some may have been forgotten already.
+    all: Shared<VecDeque<Weak<Exec>>>,
 }
 
 impl Execs {
@@ -103,6 +106,7 @@ impl Execs {
             store,
             by_id: Shared::default(),
             by_container: Shared::default(),
+            all: Shared::default(),
         }
     }
 
@@ -133,26 +137,44 @@ impl Execs {
     }
 
     fn add(&self, exec: Arc<Exec>) {
+        let container = exec.record.container.clone();
         self.by_id
             .lock()
             .insert(exec.record.id.clone(), exec.clone());
-        let mut by_container = self.by_container.lock();
-        let own = by_container
-            .entry(exec.record.container.clone())
-            .or_default();
-        if own.len() >= KEPT
-            && let Some(index) = own.iter().position(|old| !old.is_running())
-            && let Some(old) = own.remove(index)
-        {
-            self.drop_record(&old);
+        let mut all = self.all.lock();
+        all.push_back(Arc::downgrade(&exec));
+        let oldest_of_all = (all.len() > KEPT_IN_ALL)
+            .then(|| all.pop_front()?.upgrade())
+            .flatten();
+        match oldest_of_all {
+            Some(oldest) if oldest.is_running() => all.push_back(Arc::downgrade(&oldest)),
+            Some(oldest) => self.forget_one(&oldest),
+            None => {}
         }
+        let mut by_container = self.by_container.lock();
+        let own = by_container.entry(container).or_default();
+        let is_full = own.len() >= KEPT_EACH;
+        let oldest = is_full
+            .then(|| own.iter().find(|old| !old.is_running()).cloned())
+            .flatten();
         own.push_back(exec);
+        drop(by_container);
+        if let Some(oldest) = oldest {
+            self.forget_one(&oldest);
+        }
     }
 
-    fn drop_record(&self, exec: &Exec) {
-        self.by_id.lock().remove(&exec.record.id);
-        self.store
-            .note(Entry::ExecForgotten(exec.record.id.clone()));
+    fn forget_one(&self, exec: &Arc<Exec>) {
+        let record = &exec.record;
+        self.by_id.lock().remove(&record.id);
+        self.store.note(Entry::ExecForgotten(record.id.clone()));
+        let mut by_container = self.by_container.lock();
+        if let Some(own) = by_container.get_mut(&record.container) {
+            own.retain(|other| !Arc::ptr_eq(other, exec));
+            if own.is_empty() {
+                by_container.remove(&record.container);
+            }
+        }
     }
 
     pub fn get(&self, id: &str) -> Option<Arc<Exec>> {
@@ -173,7 +195,7 @@ impl Execs {
         let own = self.by_container.lock().remove(container);
         own.into_iter()
             .flatten()
-            .for_each(|exec| self.drop_record(&exec));
+            .for_each(|exec| self.forget_one(&exec));
     }
 }
 

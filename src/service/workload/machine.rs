@@ -102,6 +102,15 @@ pub enum Trouble {
     Overdue(&'static str),
 }
 
+impl From<Trouble> for Failure {
+    fn from(trouble: Trouble) -> Self {
+        match trouble {
+            Trouble::Failed(failure) => failure,
+            other => Self::new(Stage::Queued, other.to_string()),
+        }
+    }
+}
+
 pub type Reply = Result<Done, Trouble>;
 
 /// The end of an attempt whose command has run.
@@ -438,6 +447,7 @@ impl Machine {
         if self.progress.stop.take().is_some() {
             trouble = Trouble::Cancelled;
         } else if self.progress.phase == Phase::Restarting && setback != Setback::Lasting {
+            self.progress.error = Some(trouble.into());
             return;
         } else if setback == Setback::EngineDied && self.streak < LAUNCHES {
             self.progress.wants_start = !self.progress.is_stopped;
@@ -446,10 +456,7 @@ impl Machine {
         if progress.wants_start {
             return;
         }
-        let failure = match trouble.clone() {
-            Trouble::Failed(failure) => failure,
-            other => Failure::new(Stage::Queued, other.to_string()),
-        };
+        let failure = Failure::from(trouble.clone());
         progress.exit_code = match (failure.stage, failure.errno) {
             (Stage::Exec, Some(libc::ENOENT)) => 127,
             (Stage::Exec, _) => 126,

@@ -89,6 +89,7 @@ pub struct Workload {
     /// The last status of an attempt that it has seen.
     latest: Shared<Option<Arc<View>>>,
     is_stored: AtomicBool,
+    retention_key: Shared<Option<Key>>,
     /// Held while its definition changes.
     changing: Mutex<()>,
     /// Held while its files are open between two attempts.
@@ -127,6 +128,7 @@ impl Workload {
             }),
             latest: Shared::default(),
             is_stored: AtomicBool::new(false),
+            retention_key: Shared::default(),
             changing: Mutex::default(),
             files: Arc::default(),
         })
@@ -216,6 +218,17 @@ impl Workload {
                 drop(driver);
                 self.send(Event::Request(ticket, request));
             }
+        }
+        if matches!(request, Request::Start) && !self.is_stored() {
+            // A container that was launched with `start=false` waits in its engine.
+            let service = self.service.clone();
+            let id = self.id.clone();
+            tokio::spawn(async move {
+                service
+                    .order(&id, Command::Start { id: id.clone() })
+                    .await
+                    .map(drop)
+            });
         }
         let workload = self.clone();
         async move {
@@ -317,9 +330,7 @@ impl Workload {
         if let Some(earlier) = std::mem::replace(&mut self.driver.lock().work, task) {
             earlier.abort();
         }
-        if step == Step::Rest {
-            self.service.retention.add_all(self.retention_key());
-        }
+        self.update_retention();
     }
 
     async fn work(self: Arc<Self>, step: Step) {
@@ -340,13 +351,21 @@ impl Workload {
         self.send(event);
     }
 
-    /// `None` unless it is over, and retention applies to it.
-    pub(super) fn retention_key(&self) -> Option<Key> {
+    /// Retention applies to a workload only while it is over.
+    fn update_retention(&self) {
         let definition = self.definition();
-        let progress = &self.state.borrow().progress;
-        let applies = self.is_stored() && !definition.spec.keep && progress.is_over();
+        let progress = self.state().progress;
+        let is_over = progress.is_over() && !progress.is_removing;
         let finished = progress.finished.unwrap_or(definition.created);
-        applies.then(|| Key::new(finished, self.id.clone()))
+        let key = (is_over && self.is_stored() && !definition.spec.keep)
+            .then(|| Key::new(finished, self.id.clone()));
+        let earlier = std::mem::replace(&mut *self.retention_key.lock(), key.clone());
+        self.service.retention.forget(earlier);
+        self.service.retention.add_all(key);
+    }
+
+    pub(super) fn is_retained_as(&self, key: &Key) -> bool {
+        self.retention_key.lock().as_ref() == Some(key)
     }
 
     fn announce(&self, change: Change) {

@@ -269,6 +269,7 @@ impl Service {
         if let Some(found) = launched {
             check_same(&id, found.view.record().first_spec(), &spec)?;
         }
+        self.check_room(starts.into())?;
         let definition = Definition {
             has_own_layer: spec.restart != Restart::No
                 && spec.image.is_some()
@@ -336,7 +337,7 @@ pub fn recover(service: &Arc<Service>, stored: &Stored) -> impl Future<Output = 
         service.reached(Phase::Serving).await;
         for workload in &workloads {
             workload.resume();
-            service.retention.add_all(workload.retention_key());
+            workload.update_retention();
         }
         let attended = join_all(workloads.iter().map(|workload| {
             workload.until(|state| state.is_attended || !state.progress.is_live())

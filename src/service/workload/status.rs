@@ -158,7 +158,10 @@ impl Definition {
                     step: format!("its restart after exit code {}", progress.exit_code),
                     since,
                     seconds: spec::Timestamp::now().since(since).as_secs_f64(),
-                    error: None,
+                    error: progress
+                        .error
+                        .as_ref()
+                        .map(|failure| failure.message.clone()),
                     overdue: false,
                 }),
                 ..blank

@@ -83,9 +83,12 @@ fn a_policy_outlasts_a_full_host_and_the_deaths_of_engines() {
         }
         is_taken
     });
-    // Nothing shows a refusal. If this is too short for one, the test only proves less.
-    std::thread::sleep(std::time::Duration::from_millis(500));
-    assert_eq!(server.status("service")["state"], "queued");
+    wait_until("a refusal", || {
+        let blocked = server.status("service")["blocked_on"].take();
+        blocked["error"]
+            .as_str()
+            .is_some_and(|error| error.contains("--max-containers"))
+    });
     server.kill_engines();
     server.on("DELETE", "other?force=true", NONE).is(204);
     wait_for_restarts(&server, "service", restarts + 1);

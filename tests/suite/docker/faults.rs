@@ -65,8 +65,12 @@ fn starts_with_a_bind_that_never_answers_are_ended_and_hold_up_nobody() {
     let hung = rig.hung();
     let api = &host.api;
     let create = |number: usize| {
-        let binds = [format!("{}/{number}:/v", hung.path)];
-        let body = json!({"Image": IMAGE, "Cmd": ["true"], "HostConfig": {"Binds": binds}});
+        let source = format!("{}/{number}", hung.path);
+        let binds = match number % 2 {
+            0 => json!({"Binds": [format!("{source}:/v")]}),
+            _ => json!({"Mounts": [{"Type": "bind", "Source": source, "Target": "/v"}]}),
+        };
+        let body = json!({"Image": IMAGE, "Cmd": ["true"], "HostConfig": binds});
         api.call(
             "POST",
             &format!("/containers/create?name=stuck-{number}"),
@@ -108,6 +112,13 @@ fn starts_with_a_bind_that_never_answers_are_ended_and_hold_up_nobody() {
                 .contains("stopped before")
         );
     }
+    let missing = json!([{"Type": "bind", "Source": rig.path("missing"), "Target": "/v"}]);
+    let body = json!({"Image": IMAGE, "Cmd": ["true"], "HostConfig": {"Mounts": missing}});
+    assert!(
+        api.call("POST", "/containers/create", body)
+            .body
+            .contains("does not exist")
+    );
     host.assert_empty();
     host.server.end_front(rustix::process::Signal::TERM).ok();
     drop(hung);

@@ -57,7 +57,7 @@ fn a_missing_folder_is_made_at_each_start_and_dockers_socket_is_sorties() {
     let rig = Rig::new();
     let host = Host::new(&rig);
     let script = "docker create --name a -v $PWD/work:/w -v /var/run/docker.sock:/s $BOX stat -c %i /s >/dev/null
-        rmdir work; docker start -a a; docker rm a >/dev/null; ls -d work";
+        docker start -a a >/dev/null; rmdir work; docker start -a a; docker rm a >/dev/null; ls -d work";
     assert_eq!(
         host.sh(script),
         host.sh("stat -c %i dir/docker.sock; echo work")

@@ -14,7 +14,7 @@ fn sorties_commands_take_dockers_containers_by_name_id_or_short_id() {
         sortie stop -t 0 web; docker inspect -f '{{.State.Status}}' web
         sortie cp web:/mine mine; sortie start web; docker exec web ls /mine; sortie rm -f web";
     let expected =
-        format!("web\n/mine\nweb running {IMAGE} 600 team=a\nweb\nexited\nweb\n/mine\nweb\n");
+        format!("web\n/mine\nweb running {IMAGE} sleep 600 team=a\nweb\nexited\nweb\n/mine\nweb\n");
     assert_eq!(host.sh(script), expected);
     host.assert_empty();
 }
