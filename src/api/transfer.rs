@@ -18,7 +18,7 @@ const LINGER: Duration = Duration::from_secs(10);
 const PIECE_BYTES: usize = 128 << 10;
 
 fn stalled() -> io::Error {
-    io::Error::from_raw_os_error(libc::ETIMEDOUT)
+    io::Error::new(io::ErrorKind::TimedOut, "connection timed out")
 }
 
 /// Reads the rest of a body that is refused. Most clients send all of theirs before they look for
@@ -62,7 +62,7 @@ impl Read for BodyReader {
             let Some(frame) = frame.map_err(|_| stalled())? else {
                 return Ok(0);
             };
-            let frame = frame.map_err(|_| io::Error::from_raw_os_error(libc::ECONNRESET))?;
+            let frame = frame.map_err(|_| io::Error::from(io::ErrorKind::ConnectionReset))?;
             self.piece = frame.into_data().unwrap_or_default();
         }
         (&mut self.piece).reader().read(buffer)

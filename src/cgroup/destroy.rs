@@ -13,7 +13,7 @@ use rustix::{
 };
 use tokio::time::{Instant, sleep};
 
-use super::{Cgroup, Controller, directory::with_remedy, file, parent::Hierarchy};
+use super::{Cgroup, Controller, file, parent::Hierarchy};
 use crate::{
     ring::shortage,
     spec::{Failure, Stage},
@@ -244,5 +244,5 @@ async fn removal_failure(cgroup: &Path, error: io::Error) -> Failure {
             )
         }
     };
-    with_remedy(failure, &reason)
+    failure.with_remedy(reason)
 }

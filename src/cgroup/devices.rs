@@ -10,7 +10,7 @@ use std::{
 
 use rustix::fs::OFlags;
 
-use super::{directory::with_remedy, file, parent::refusal};
+use super::{file, parent::refusal};
 use crate::{
     spec::{
         Failure, Stage,
@@ -43,7 +43,7 @@ pub fn restrict(cgroup: &Path, unified: bool, rules: &[DeviceRule]) -> Result<()
         } else {
             "a container may use only the devices that its parent may"
         };
-        with_remedy(failure, remedy)
+        failure.with_remedy(remedy)
     })
 }
 

@@ -14,11 +14,6 @@ pub const OWN: &str = "own";
 /// Each round moves what was forked during the last one.
 const MOVE_ROUNDS: usize = 100;
 
-pub fn with_remedy(mut failure: Failure, remedy: &str) -> Failure {
-    failure.message = format!("{} ({remedy})", failure.message);
-    failure
-}
-
 /// Whether a v2 cgroup is the host's root, the only one that may have both processes and
 /// controlled children.
 pub fn is_root(cgroup: &Path) -> bool {
@@ -39,7 +34,7 @@ pub fn creation_failure(path: &Path, error: io::Error) -> Failure {
         }
         _ => return failure,
     };
-    with_remedy(failure, remedy)
+    failure.with_remedy(remedy)
 }
 
 /// Makes `target` and whatever is missing above it, with `wanted` controllers on the way down.
@@ -116,7 +111,7 @@ async fn enable(
     attempt.await.map_err(|error| {
         let what = format!("cannot enable {change} in cgroup {}", cgroup.display());
         let remedy = "name a writable cgroup without processes with --cgroup-parent";
-        with_remedy(Failure::io(Stage::Isolating, what, error), remedy)
+        Failure::io(Stage::Isolating, what, error).with_remedy(remedy)
     })
 }
 

@@ -248,6 +248,6 @@ fn step_into_leaf(own: &Path) -> Result<(), Failure> {
     step().map_err(|error| {
         let what = format!("cannot move into cgroup {}", leaf.display());
         let failure = Failure::io(Stage::Isolating, what, error);
-        directory::with_remedy(failure, "name another cgroup with --cgroup-parent")
+        failure.with_remedy("name another cgroup with --cgroup-parent")
     })
 }

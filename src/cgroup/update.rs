@@ -7,9 +7,7 @@ use std::{
 };
 
 use super::{
-    Cgroup, Controller,
-    directory::{self, with_remedy},
-    file,
+    Cgroup, Controller, directory, file,
     group::Purpose,
     parent::{Hierarchy, refusal},
     settings::{self, Setting},
@@ -287,5 +285,5 @@ fn explain(setting: &Setting, error: io::Error, stage: Stage) -> Failure {
         (Controller::Io, libc::EOPNOTSUPP) => "the disk's I/O scheduler has no weights",
         _ => return failure,
     };
-    with_remedy(failure, remedy)
+    failure.with_remedy(remedy)
 }

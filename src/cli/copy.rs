@@ -282,7 +282,11 @@ async fn copy_in(from: PathBuf, container: &Remote, to: &Path, keeps_owners: boo
         container.ask(Method::PUT, &directory, body).await,
         packed.try_recv(),
     ) {
-        (Err(Trouble::Broken(_)), Ok(failure)) if failure.errno.is_some() => Err(failure.into()),
+        (Err(Trouble::Broken(_)), Ok(failure))
+            if failure.errno.is_some() || failure.kind == crate::spec::FailureKind::Stalled =>
+        {
+            Err(failure.into())
+        }
         (answer, _) => Ok(answer.map(drop)?),
     }
 }

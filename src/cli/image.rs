@@ -91,7 +91,8 @@ impl Image {
         match self {
             Self::Pull(Pull { images, settings }) => {
                 let images = images.iter().map(|image| parse(image));
-                let (images, store) = (images.collect::<Result<Vec<_>>>()?, open(settings)?);
+                let images = images.collect::<Result<Vec<_>>>()?;
+                let store = open(settings)?;
                 interruptible(async {
                     for name in &images {
                         store.pull(name, bars()).await?;
@@ -107,7 +108,8 @@ impl Image {
                 settings,
             } => {
                 let name = parse(&name)?;
-                let (store, import) = (open(settings)?, Import { path: file, select });
+                let store = open(settings)?;
+                let import = Import { path: file, select };
                 interruptible(async {
                     store.import(import, &name, bars()).await?;
                     print_added(&store, &name, global)
@@ -118,7 +120,8 @@ impl Image {
                 interruptible(save(&store, images, output.filter(|path| path != "-")))
             }
             Self::Tag { image, name } => {
-                let (store, name) = (open(Settings::default())?, parse(&name)?);
+                let store = open(Settings::default())?;
+                let name = parse(&name)?;
                 interruptible(async {
                     store.tag(&image, &name).await?;
                     print_added(&store, &name, global)
@@ -292,7 +295,8 @@ fn interruptible(work: impl Future<Output = Result>) -> Result<ExitCode> {
 
 /// Draws a bar for each part, if stderr is a terminal. They are erased when it is dropped.
 fn bars() -> impl FnMut(&Progress) {
-    let (screen, mut bars) = (MultiProgress::new(), Vec::new());
+    let screen = MultiProgress::new();
+    let mut bars = Vec::new();
     move |progress| {
         bars.resize_with(progress.parts.len(), || {
             screen.add(ProgressBar::no_length())

@@ -11,7 +11,6 @@ mod flags;
 mod hints;
 mod image;
 mod layer;
-mod users;
 mod manual;
 mod network;
 mod outcome;
@@ -23,6 +22,7 @@ mod signals;
 mod terminal;
 #[cfg(test)]
 mod tests;
+mod users;
 
 use std::{env, path::PathBuf, process::ExitCode};
 

@@ -15,14 +15,13 @@ use crate::{
     spec::{Failure, Stage},
 };
 
-fn refusal(mut failure: Failure) -> Refusal {
+fn refusal(failure: Failure) -> Refusal {
     let reason = match failure.errno {
-        Some(libc::ENOSPC | libc::EDQUOT) => Reason::StorageFull,
+        _ if failure.is_storage_full() => Reason::StorageFull,
         Some(_) => Reason::Failed,
         None => Reason::WrongState,
     };
-    failure.message.insert_str(0, "cannot commit: ");
-    reason.because(failure.message)
+    reason.because(failure.within("cannot commit").message)
 }
 
 pub async fn commit(engine: &Engine, container: &Container, name: &str) -> Reply {

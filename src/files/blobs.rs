@@ -21,11 +21,11 @@ use super::{
     Settings,
     archive::by_descriptor,
     digest::{Digest, Hashing},
-    error::{Context, Result},
+    error::{Context, Result, failure},
     job::Job,
     lock,
 };
-use crate::spec::{Failure, Size, Stage};
+use crate::spec::{Failure, FailureKind, Size};
 
 const MAX_BLOBS: u64 = 100_000;
 const BLOCK_BYTES: u64 = 4096;
@@ -62,18 +62,8 @@ impl Usage {
     }
 }
 
-fn failure(errno: i32, message: String) -> Failure {
-    Failure {
-        errno: Some(errno),
-        ..Failure::new(Stage::Provisioning, message)
-    }
-}
-
 fn missing(digest: Digest) -> Failure {
-    failure(
-        libc::ENOENT,
-        format!("there is no blob {digest} (upload it again)"),
-    )
+    failure(format!("there is no blob {digest} (upload it again)")).of_kind(FailureKind::Missing)
 }
 
 impl Blobs {
@@ -93,7 +83,7 @@ impl Blobs {
         }
     }
 
-    /// Counts as a use. A missing one fails with `ENOENT`.
+    /// Counts as a use. A missing one fails as [`FailureKind::Missing`].
     pub fn open(&self, digest: Digest) -> Result<Blob> {
         let path = self.path_of(digest);
         let file = match File::open(&path) {
@@ -111,7 +101,7 @@ impl Blobs {
         Ok(Blob { file, path, size })
     }
 
-    /// Fails with `EFBIG` if a blob of this size would be refused.
+    /// Fails as [`FailureKind::TooLarge`] if a blob of this size would be refused.
     pub fn check_size(&self, bytes: u64) -> Result<()> {
         if bytes <= self.max_each.0 {
             return Ok(());
@@ -121,10 +111,8 @@ impl Blobs {
         } else {
             "--max-blob-size"
         };
-        Err(failure(
-            libc::EFBIG,
-            format!("a blob can have {} at most (raise {flag})", self.max_each),
-        ))
+        let message = format!("a blob can have {} at most (raise {flag})", self.max_each);
+        Err(failure(message).of_kind(FailureKind::TooLarge))
     }
 
     /// Gives the digest and the size of `content`. Blocks.
@@ -244,7 +232,7 @@ impl Blobs {
         Ok(kept)
     }
 
-    /// A missing one fails with `ENOENT`. Blocks.
+    /// A missing one fails as [`FailureKind::Missing`]. Blocks.
     pub fn remove(&self, digest: Digest) -> Result<()> {
         let path = self.path_of(digest);
         match fs::remove_file(&path) {

@@ -15,7 +15,7 @@ use super::{
     Progress, Settings,
     digest::Digest,
     error::{Context, Result},
-    http::{Bound, Client, Download, Fault, Request, url::shown},
+    http::{Bound, Client, Download, HttpError, Request, url::shown},
     job::{DOWNLOADS, Job, Meter, SharedJobs},
     lock::{self, Claim},
 };
@@ -113,7 +113,7 @@ impl Cache {
             too_large: self.settings.fetch_bound().exceeded(),
             meter,
         };
-        client.download(&download, |range| {
+        let downloaded = client.download(&download, |range| {
             let request = Request {
                 header: range.map(|range| ("range", range)),
                 ..Request::default()
@@ -126,12 +126,13 @@ impl Cache {
                 404 | 410 => " (check the URL)",
                 _ => "",
             };
-            Err(Fault::of_status(
+            Err(HttpError::of_status(
                 response.status(),
                 response.headers(),
                 remedy,
             ))
-        })
+        });
+        Ok(downloaded?)
     }
 
     /// Also removes what killed processes had begun. Whoever has a file open can still read it.

@@ -16,9 +16,8 @@ pub fn failure_of(error: impl std::error::Error) -> Failure {
 }
 
 /// Puts `what` in front of a failure's message.
-pub fn within(what: impl Display, mut failure: Failure) -> Failure {
-    failure.message = format!("{what}: {}", failure.message);
-    failure
+pub fn within(what: impl Display, failure: Failure) -> Failure {
+    failure.within(what)
 }
 
 pub trait Context<T> {
@@ -30,11 +29,11 @@ impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
     fn cannot(self, verb: &str, path: impl AsRef<Path>) -> Result<T> {
         self.map_err(|error| {
             let what = format!("cannot {verb} {:?}", path.as_ref());
-            let mut failure = Failure::io(Stage::Provisioning, what, error);
-            if matches!(failure.errno, Some(libc::ENOSPC | libc::EDQUOT)) {
-                failure.message += " (free some space on that file system)";
+            let failure = Failure::io(Stage::Provisioning, what, error);
+            match failure.is_storage_full() {
+                true => failure.with_remedy("free some space on that file system"),
+                false => failure,
             }
-            failure
         })
     }
 }

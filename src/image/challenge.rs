@@ -9,7 +9,7 @@ use super::credentials::Login;
 use crate::{
     files::{
         error::failure,
-        http::{Client, Fault, Request, Response, url},
+        http::{Client, HttpError, Request, Response, url},
     },
     spec::Size,
 };
@@ -45,7 +45,9 @@ impl Challenge {
         let mut all = headers
             .filter_map(|value| value.to_str().ok())
             .map(Self::parse);
-        all.find(|it| response.status() == 401 && matches!(&*it.scheme, "basic" | "bearer"))
+        all.find(|challenge| {
+            response.status() == 401 && matches!(&*challenge.scheme, "basic" | "bearer")
+        })
     }
 
     pub fn parse(header: &str) -> Self {
@@ -76,7 +78,7 @@ impl Challenge {
         login: &Login,
         repository: &str,
         client: &Client,
-    ) -> Result<Answer, Fault> {
+    ) -> Result<Answer, HttpError> {
         let bearer = |token: &str| Answer::Authorization(format!("Bearer {token}"));
         if self.scheme == "basic" {
             return Ok(login.basic().map_or(Answer::None, Answer::Authorization));
@@ -90,7 +92,9 @@ impl Challenge {
         }
         // serde's message could quote the token.
         let grant = serde_json::from_slice::<Grant>(&client.read(response, MAX_REPLY)?).ok();
-        let tokens = grant.into_iter().flat_map(|it| [it.token, it.access_token]);
+        let tokens = grant
+            .into_iter()
+            .flat_map(|grant| [grant.token, grant.access_token]);
         let token = tokens.flatten().find(|token| !token.is_empty());
         Ok(bearer(
             &token.ok_or_else(|| failure("the registry granted no token"))?,
@@ -102,14 +106,12 @@ impl Challenge {
         login: &Login,
         repository: &str,
         client: &Client,
-    ) -> Result<Response, Fault> {
+    ) -> Result<Response, HttpError> {
         let realm = self.realm();
         let realm = realm.ok_or_else(|| failure("the registry names no server for tokens"))?;
         // A mirror may know the repository by another name than the one that was asked for.
-        let (own, named) = (
-            format!("repository:{repository}:pull"),
-            self.parameters.get("scope"),
-        );
+        let own = format!("repository:{repository}:pull");
+        let named = self.parameters.get("scope");
         let mut scopes = Vec::from_iter(named.iter().flat_map(|all| all.split_whitespace()));
         if !repository.is_empty() && !scopes.contains(&&*own) {
             scopes.push(&own);

@@ -20,7 +20,7 @@ use crate::files::{
     job::Job,
     root::{Root, open_in_root},
 };
-use crate::spec::{Spec, in_sandbox};
+use crate::spec::{Spec, Timestamp, in_sandbox};
 
 /// What a container has written.
 pub struct Changes {
@@ -36,15 +36,15 @@ impl Changes {
     /// The writable layer has only the mount point of a large blob.
     fn add_mounted_blobs(&self, tree: &mut Tree) -> Result<()> {
         let spec = &self.spec;
-        let mounts =
-            (spec.mounts.iter().map(|it| &it.target)).chain(spec.tmpfs.iter().map(|it| &it.target));
+        let mounts = (spec.mounts.iter().map(|mount| &mount.target))
+            .chain(spec.tmpfs.iter().map(|tmpfs| &tmpfs.target));
         let is_in_root = |path: &Path| {
-            in_sandbox(path).is_none() && !mounts.clone().any(|it| path.starts_with(it))
+            in_sandbox(path).is_none() && !mounts.clone().any(|target| path.starts_with(target))
         };
         for file in spec
             .files
             .iter()
-            .filter(|it| it.content.inline().is_err() && is_in_root(&it.path))
+            .filter(|file| file.content.inline().is_err() && is_in_root(&file.path))
         {
             let path = &file.path;
             let Ok(found) = open_in_root(&self.root.fd, path, OFlags::PATH) else {
@@ -119,10 +119,11 @@ impl Snapshot {
         })
     }
 
-    /// The layer never was an archive, so it has no digest. A random id stands in for one, which
+    /// The layer never was an archive, so it has no digest. A random id takes its place, which
     /// saves reading it all again.
     pub(super) fn publish(self, name: &Reference, layout: &Layout) -> Result<Listing> {
-        let (mut record, scratch) = (self.below, &self.addition.scratch);
+        let mut record = self.below;
+        let scratch = &self.addition.scratch;
         let layer = Layer {
             chain_id: install::chain(
                 record.layers.last().copied(),
@@ -133,8 +134,10 @@ impl Snapshot {
         install::commit(&layer, &self.directory, layout, scratch)?;
         record.layers.push(layer.chain_id);
         record.size_bytes += layer.size_bytes;
-        (record.created, record.parent, record.saved_as) =
-            (Some(crate::spec::Timestamp::now()), None, None);
+        let now = Timestamp::now();
+        record.created = Some(now);
+        record.parent = None;
+        record.saved_as = None;
         let id = Digest::of(format!("commit {}", layer.chain_id));
         scratch.publish(&layout.record(id), &record)?;
         layout.keep(scratch, Some(name), id, id)?;
@@ -144,7 +147,7 @@ impl Snapshot {
             digest: id,
             layers: record.layers.len(),
             size_bytes: record.size_bytes,
-            added: crate::spec::Timestamp::now(),
+            added: now,
             containers: 0,
         })
     }

@@ -103,7 +103,8 @@ impl Credentials {
                 Err(error) => helper_failure = Some(format!("{program} failed: {error}")),
             }
         }
-        let is_filled = |login: &Option<Login>| login.as_ref().is_some_and(|it| !it.is_empty());
+        let is_filled =
+            |login: &Option<Login>| login.as_ref().is_some_and(|login| !login.is_empty());
         let login = closest(&config.auths, registry, repository, is_filled)
             .cloned()
             .flatten();
@@ -179,7 +180,8 @@ fn read(path: &Path) -> Result<DockerConfig> {
     }
     // serde's message could quote a password.
     serde_json::from_str(&json).map_err(|error| {
-        let (line, column) = (error.line(), error.column());
+        let line = error.line();
+let column = error.column();
         failure(format!(
             "{path:?} is not a Docker configuration (correct the JSON at line {line}, column {column})"
         ))

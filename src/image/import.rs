@@ -15,6 +15,7 @@ use serde::Deserialize;
 
 use super::{
     Settings,
+    error::{BadImage, Result},
     install::{self, Installer},
     layout::{Layer, Layout, Record, Scratch, entries, read},
     manifest::{self, Configuration, Document, MAX_DOCUMENT},
@@ -23,7 +24,7 @@ use super::{
 use crate::files::{
     archive::{self, Budget, Ending, Tree},
     digest::{Digest, Hashing},
-    error::{Context, Result, failure, printable},
+    error::{Context, printable},
     http::verify,
     job::Job,
     progress::Action,
@@ -44,7 +45,7 @@ pub struct Import {
 }
 
 /// An image as files in a directory.
-struct Found {
+struct Unpacked {
     digest: Option<Digest>,
     configuration: Vec<u8>,
     layers: Vec<PathBuf>,
@@ -72,9 +73,7 @@ impl Import {
             (Some(found), _) => found,
             (None, Some(unpacked)) => adopt(&directory, unpacked, layout, scratch)?,
             (None, None) => {
-                return Err(failure(
-                    "the directory is not an OCI layout (run a plain root with --rootfs)",
-                ));
+                return Err(BadImage::NotALayout.into());
             }
         };
         found.install(&folder, Some(reference), (layout, scratch), settings, job)
@@ -126,7 +125,8 @@ impl Import {
         };
         meter.begin(Action::Unpacking, size);
         let (content, compressed) = archive::decompress(meter.reader(input))?;
-        let (mut content, mut budget) = (Hashing::new(content), Budget::new(settings.size_bound()));
+        let mut content = Hashing::new(content);
+        let mut budget = Budget::new(settings.size_bound());
         let tree = Tree::layer(directory, &[], &mut budget, job)?;
         archive::unpack_tar(&mut content, Ending::of(compressed), tree)?;
         meter.begin(Action::Done, None);
@@ -134,7 +134,7 @@ impl Import {
     }
 
     /// Docker's own list comes first: the index beside it can name platforms that were not saved.
-    fn find(&self, folder: &Folder, reference: &Reference) -> Result<Option<Found>> {
+    fn find(&self, folder: &Folder, reference: &Reference) -> Result<Option<Unpacked>> {
         if let Some(list) = folder.saved() {
             let names = |saved: &Saved| saved.repo_tags.clone().unwrap_or_default();
             let saved = self.choose(list, names, reference)?.swap_remove(0);
@@ -146,7 +146,7 @@ impl Import {
         }
     }
 
-    fn find_in_layout(&self, folder: &Folder, reference: &Reference) -> Result<Found> {
+    fn find_in_layout(&self, folder: &Folder, reference: &Reference) -> Result<Unpacked> {
         let chosen = self.choose(
             folder.index()?.manifests.unwrap_or_default(),
             names_of,
@@ -174,15 +174,13 @@ impl Import {
         }
         if entries.is_empty() {
             let all = printable(&all.concat().join(", "));
-            return Err(failure(format!(
-                "it holds the images [{all}] (choose one with --select)"
-            )));
+            return Err(BadImage::SeveralImages(all).into());
         }
         Ok(entries)
     }
 }
 
-impl Found {
+impl Unpacked {
     fn install(
         &self,
         folder: &Folder,
@@ -224,16 +222,16 @@ fn adopt(
     (diff_id, size_bytes): (Digest, u64),
     layout: &Layout,
     scratch: &Scratch,
-) -> Result<Found> {
+) -> Result<Unpacked> {
     if entries(directory)?.is_empty() {
-        return Err(failure("the archive holds no files"));
+        return Err(BadImage::NoFiles.into());
     }
     let layer = Layer {
         chain_id: install::chain(None, diff_id),
         size_bytes,
     };
     install::commit(&layer, directory, layout, scratch)?;
-    Ok(Found {
+    Ok(Unpacked {
         digest: None,
         configuration: Configuration::bare(diff_id),
         // It is in the store now, so it is never opened.
@@ -251,13 +249,13 @@ struct Saved {
 }
 
 impl Saved {
-    fn open(self, folder: &Folder) -> Result<Found> {
+    fn open(self, folder: &Folder) -> Result<Unpacked> {
         let configuration = folder.read(&self.config)?;
         let stem = self.config.file_stem().and_then(|stem| stem.to_str());
         if let Some(stated) = stem.and_then(|stem| stem.parse().ok()) {
             verify(stated, Digest::of(&configuration))?;
         }
-        Ok(Found {
+        Ok(Unpacked {
             digest: None,
             configuration,
             layers: self.layers,
@@ -282,12 +280,12 @@ impl Folder {
     }
 
     /// `entries` are those of one image in the index.
-    fn resolve(&self, entries: Vec<manifest::Choice>) -> Result<Found> {
+    fn resolve(&self, entries: Vec<manifest::Choice>) -> Result<Unpacked> {
         let digest = (entries.len() == 1)
             .then(|| entries[0].digest())
             .transpose()?;
         let manifest = Document::index(entries).resolve(|digest| self.read_blob(digest))?;
-        Ok(Found {
+        Ok(Unpacked {
             digest,
             configuration: self.read_blob(manifest.config.digest)?,
             layers: manifest.layers.iter().map(|l| blob(l.digest)).collect(),
@@ -295,17 +293,20 @@ impl Folder {
     }
 
     /// Each with its names. A bare tag in an OCI layout is none.
-    fn images(&self) -> Result<Vec<(Vec<String>, Found)>> {
+    fn images(&self) -> Result<Vec<(Vec<String>, Unpacked)>> {
         if let Some(list) = self.saved() {
             return list
                 .into_iter()
-                .map(|it| Ok((it.repo_tags.clone().unwrap_or_default(), it.open(self)?)))
+                .map(|saved| {
+                    Ok((
+                        saved.repo_tags.clone().unwrap_or_default(),
+                        saved.open(self)?,
+                    ))
+                })
                 .collect();
         }
         if self.open(Path::new("oci-layout")).is_err() {
-            return Err(failure(
-                "the archive holds no image (import a plain root instead)",
-            ));
+            return Err(BadImage::NoImage.into());
         }
         let mut by_names = std::collections::BTreeMap::<_, Vec<_>>::new();
         for entry in self.index()?.manifests.unwrap_or_default() {
@@ -325,7 +326,7 @@ impl Folder {
         let file = File::from(opened.cannot("open its", path)?);
         match file.metadata().cannot("open its", path)?.is_file() {
             true => Ok(file),
-            false => Err(failure(format!("its {path:?} is not a regular file"))),
+            false => Err(BadImage::NotAFile(path.into()).into()),
         }
     }
 
@@ -333,13 +334,14 @@ impl Folder {
         let mut json = Vec::new();
         let mut file = self.open(path)?.take(MAX_DOCUMENT.0 + 1);
         match file.read_to_end(&mut json).cannot("read its", path)? as u64 > MAX_DOCUMENT.0 {
-            true => Err(failure(format!("its {path:?} is over {MAX_DOCUMENT}"))),
+            true => Err(BadImage::LargeDocument(path.into()).into()),
             false => Ok(json),
         }
     }
 
     fn read_blob(&self, digest: Digest) -> Result<Vec<u8>> {
         let json = self.read(&blob(digest))?;
-        verify(digest, Digest::of(&json)).map(|()| json)
+        verify(digest, Digest::of(&json))?;
+        Ok(json)
     }
 }

@@ -8,6 +8,7 @@ use std::{
 
 use super::{
     Settings,
+    error::{BadImage, Result},
     layout::{Layer, Layout, Record, Scratch, sync_directory},
     manifest::{Configuration, Defaults, MAX_LAYERS},
     reference::Reference,
@@ -15,7 +16,7 @@ use super::{
 use crate::files::{
     archive::{self, Budget, Ending, Tree},
     digest::{Digest, Hashing},
-    error::{Context, Result, failure, within},
+    error::Context,
     http::verify,
     job::{Job, Meter},
     progress::Action,
@@ -56,14 +57,10 @@ impl<'a> Installer<'a> {
         } = Configuration::parse(configuration)?;
         let diff_ids = rootfs.diff_ids.unwrap_or_default();
         if diff_ids.len() != layers {
-            return Err(failure(
-                "its manifest and configuration list different layers",
-            ));
+            return Err(BadImage::LayersDiffer.into());
         }
         if !(1..=MAX_LAYERS).contains(&layers) {
-            return Err(failure(format!(
-                "it has {layers} layers (build it with 1 to {MAX_LAYERS})"
-            )));
+            return Err(BadImage::LayerCount(layers).into());
         }
         let mut steps: Vec<Step> = Vec::new();
         for diff_id in diff_ids {
@@ -98,10 +95,10 @@ impl<'a> Installer<'a> {
         let mut lower = Vec::new();
         for (index, step) in self.steps.iter().enumerate() {
             let added = match step.stored_bytes {
-                Some(bytes) => budget.spend(bytes),
+                Some(bytes) => budget.spend(bytes).map_err(Into::into),
                 None => open(index).and_then(|blob| self.unpack(step, blob, &lower, &mut budget)),
             };
-            added.map_err(|error| within(format!("layer {}", index + 1), error))?;
+            added.map_err(|error| error.within(format!("layer {}", index + 1)))?;
             step.meter.begin(Action::Done, None);
             lower.insert(0, self.layout.layer(step.chain_id));
         }
@@ -115,8 +112,8 @@ impl<'a> Installer<'a> {
 
         self.scratch
             .publish(&self.layout.record(self.id), &record)?;
-        self.layout
-            .keep(self.scratch, reference, self.id, digest.unwrap_or(self.id))
+        let digest = digest.unwrap_or(self.id);
+        Ok(self.layout.keep(self.scratch, reference, self.id, digest)?)
     }
 
     fn unpack(
@@ -128,7 +125,8 @@ impl<'a> Installer<'a> {
     ) -> Result<()> {
         let size = blob.metadata().ok().map(|metadata| metadata.len());
         step.meter.begin(Action::Unpacking, size);
-        let (directory, before) = (self.scratch.directory()?, budget.spent_bytes);
+        let directory = self.scratch.directory()?;
+        let before = budget.spent_bytes;
         let mut content = Hashing::new(archive::decompress(step.meter.reader(blob))?.0);
         let tree = Tree::layer(&directory, lower, budget, &step.meter.job)?;
         archive::unpack_tar(&mut content, Ending::Checked, tree)?;
@@ -137,7 +135,7 @@ impl<'a> Installer<'a> {
             chain_id: step.chain_id,
             size_bytes: budget.spent_bytes - before,
         };
-        commit(&layer, &directory, self.layout, self.scratch)
+        Ok(commit(&layer, &directory, self.layout, self.scratch)?)
     }
 }
 
@@ -149,7 +147,12 @@ pub fn chain(below: Option<Digest>, diff_id: Digest) -> Digest {
 }
 
 /// Moves an unpacked layer into the store.
-pub fn commit(layer: &Layer, directory: &Path, layout: &Layout, scratch: &Scratch) -> Result<()> {
+pub fn commit(
+    layer: &Layer,
+    directory: &Path,
+    layout: &Layout,
+    scratch: &Scratch,
+) -> Result<(), crate::spec::Failure> {
     if layout.find_layer(layer.chain_id)?.is_some() {
         return Ok(());
     }
@@ -157,7 +160,8 @@ pub fn commit(layer: &Layer, directory: &Path, layout: &Layout, scratch: &Scratc
     scratch.sync()?;
     scratch.publish(&path.with_extension("json"), layer)?;
     // A plain rename would replace an empty layer that is mounted.
-    let (here, flags) = (rustix::fs::CWD, rustix::fs::RenameFlags::NOREPLACE);
+    let here = rustix::fs::CWD;
+    let flags = rustix::fs::RenameFlags::NOREPLACE;
     let moved = match rustix::fs::renameat_with(here, directory, here, &path, flags) {
         Err(rustix::io::Errno::INVAL) => fs::rename(directory, &path),
         moved => moved.map_err(Into::into),

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
+use super::error::{BadImage, Result};
 use crate::{
     files::{
         digest::Digest,
-        error::{Result, failure, failure_of, printable},
+        error::{failure_of, printable},
     },
     spec::Size,
 };
@@ -17,11 +18,9 @@ pub const MAX_LAYERS: usize = 128;
 const MAX_INDEX_DEPTH: usize = 4;
 pub const ARCHITECTURE: &str = "amd64";
 
-pub fn parse<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T> {
-    serde_json::from_slice(json).map_err(|error| {
-        let error = printable(&error.to_string());
-        failure(format!("its {what} is not valid: {error}"))
-    })
+pub fn parse<T: DeserializeOwned>(what: &'static str, json: &[u8]) -> Result<T> {
+    serde_json::from_slice(json)
+        .map_err(|error| BadImage::InvalidDocument(what, printable(&error.to_string())).into())
 }
 
 /// A manifest, or an index of them.
@@ -51,7 +50,7 @@ pub struct Choice {
 
 impl Choice {
     pub fn digest(&self) -> Result<Digest> {
-        self.digest.parse().map_err(failure_of)
+        Ok(self.digest.parse().map_err(failure_of)?)
     }
 }
 
@@ -75,12 +74,9 @@ impl Platform {
     }
 }
 
-fn wrong_platform<'a>(offered: impl Iterator<Item = &'a Platform>) -> crate::spec::Failure {
+fn wrong_platform<'a>(offered: impl Iterator<Item = &'a Platform>) -> BadImage {
     let offered: Vec<_> = offered.map(Platform::name).collect();
-    let offered = printable(&offered.join(", "));
-    failure(format!(
-        "it is built for [{offered}], not linux/{ARCHITECTURE} (build it for this platform)"
-    ))
+    BadImage::WrongPlatform(printable(&offered.join(", ")))
 }
 
 pub struct Manifest {
@@ -115,18 +111,16 @@ impl Document {
             let chosen = fitting.ok_or_else(|| wrong_platform(offered))?;
             self = parse("manifest", &load(chosen.digest()?)?)?;
         }
-        Err(failure("its indexes are nested too deeply"))
+        Err(BadImage::DeepIndexes.into())
     }
 
     fn into_manifest(self) -> Result<Manifest> {
-        let old = "its manifest is neither OCI nor Docker schema 2 (push it with a current tool)";
-        let config = self.config.ok_or_else(|| failure(old))?;
+        let config = self.config.ok_or(BadImage::OldManifest)?;
         let layers = self.layers.unwrap_or_default();
         let is_tar =
             |kind: &str| kind.is_empty() || kind.contains(".tar") && !kind.contains("+enc");
         if let Some(other) = layers.iter().find(|layer| !is_tar(&layer.media_type)) {
-            let kind = printable(&other.media_type);
-            return Err(failure(format!("it holds {kind}, which is no plain layer")));
+            return Err(BadImage::UnknownMediaType(printable(&other.media_type)).into());
         }
         Ok(Manifest { config, layers })
     }
@@ -153,7 +147,7 @@ impl Configuration {
     pub fn parse(json: &[u8]) -> Result<Self> {
         let configuration: Self = parse("configuration", json)?;
         if !configuration.platform.fits() {
-            return Err(wrong_platform([&configuration.platform].into_iter()));
+            return Err(wrong_platform([&configuration.platform].into_iter()).into());
         }
         Ok(configuration)
     }

@@ -7,7 +7,8 @@ use std::{
 };
 
 use super::{
-    Settings,
+    ImageError, Settings,
+    error::Result,
     install::Installer,
     layout::Layout,
     manifest::{self, Descriptor, Document},
@@ -16,7 +17,7 @@ use super::{
 };
 use crate::files::{
     digest::Digest,
-    error::{Context, Result, failure},
+    error::{Context, failure},
     job::{Job, Meter, locked},
     lock::{self, Claim},
     progress::Action,
@@ -47,10 +48,11 @@ pub fn pull(
     let manifest = document.resolve(|digest| registry.manifest(&Version::Digest(digest)))?;
     let sizes = manifest.layers.iter().map(|layer| layer.size);
     if sizes.fold(0, u64::saturating_add) > settings.max_image_size.0 {
-        return Err(settings.size_bound().exceeded());
+        return Err(settings.size_bound().exceeded().into());
     }
     let configuration = registry.configuration(manifest.config.digest)?;
-    let (count, scratch) = (manifest.layers.len(), &addition.scratch);
+    let count = manifest.layers.len();
+    let scratch = &addition.scratch;
     let installer = Installer::new(&configuration, count, layout, scratch, job)?;
     meter.begin(Action::Done, None);
 
@@ -70,10 +72,10 @@ pub fn pull(
                 }
             });
             if let (0, Err(error)) = (earlier, started) {
-                return Err(failure(format!("cannot start a thread: {error}")));
+                return Err(ImageError::no_thread(error));
             }
         }
-        let open = |index: usize| (blobs[index].recv()).unwrap_or(Err(failure("cancelled")));
+        let open = |index: usize| (blobs[index].recv()).unwrap_or(Err(failure("cancelled").into()));
         let installed = installer.install(Some(reference), Some(Digest::of(&top)), settings, open);
         // After a failure, the other downloads are of no use.
         job.cancel();

@@ -9,17 +9,18 @@ use std::{
 use ureq::http::Uri;
 
 use super::{
-    Settings,
+    ImageError, Settings,
     challenge::{Answer, Challenge, MAX_REPLY},
     credentials::{Credentials, Login},
+    error::Result,
     manifest::{Descriptor, MAX_DOCUMENT},
     reference::{DOCKER_HUB, Reference, Version, canonical_registry, host_and_port},
 };
 use crate::files::{
     digest::Digest,
-    error::{Result, failure, printable, within},
+    error::{failure, printable},
     http::{
-        Bound, Client, Download, Fault, Request, Response, header, is_loopback,
+        Bound, Client, Download, HttpError, Request, Response, Retry, header, is_loopback,
         url::{self, Origin},
         verify,
     },
@@ -62,11 +63,11 @@ impl<'a> Registry<'a> {
 
     /// For a reference without a repository.
     pub fn ping(&self) -> Result<()> {
-        self.client.retry(|| self.get("", None).map(drop))
+        Ok(self.client.retry(|| self.get("", None).map(drop))?)
     }
 
     pub fn manifest(&self, version: &Version) -> Result<Vec<u8>> {
-        self.client.retry(|| {
+        let read = self.client.retry(|| {
             let path = format!("manifests/{version}");
             let response = self.get(&path, Some(("accept", MANIFEST_TYPES)))?;
             let stated = header(&response, "docker-content-digest").and_then(|d| d.parse().ok());
@@ -77,10 +78,11 @@ impl<'a> Registry<'a> {
                 Version::Tag(_) => stated.filter(|_| !signed),
             };
             if let Some(expected) = expected {
-                verify(expected, Digest::of(&json)).map_err(|e| within("its manifest", e))?;
+                verify(expected, Digest::of(&json)).map_err(|e| e.within("its manifest"))?;
             }
             Ok(json)
-        })
+        });
+        Ok(read?)
     }
 
     pub fn configuration(&self, digest: Digest) -> Result<Vec<u8>> {
@@ -90,7 +92,7 @@ impl<'a> Registry<'a> {
             verify(digest, Digest::of(&json))?;
             Ok(json)
         });
-        read.map_err(|error| within("its configuration", error))
+        read.map_err(|error| ImageError::from(error).within("its configuration"))
     }
 
     pub fn layer(&self, layer: &Descriptor, file: &File, meter: &Meter) -> Result<()> {
@@ -103,11 +105,11 @@ impl<'a> Registry<'a> {
         };
         let path = format!("blobs/{}", layer.digest);
         let request = |range: Option<&str>| self.get(&path, range.map(|range| ("range", range)));
-        self.client.download(&download, request)
+        Ok(self.client.download(&download, request)?)
     }
 
     /// A successful response, after any redirects and challenges.
-    fn get(&self, path: &str, extra: Extra) -> Result<Response, Fault> {
+    fn get(&self, path: &str, extra: Extra) -> Result<Response, HttpError> {
         let (url, response) = self.open(path, extra)?;
         let response = self.authorized(&url, response, extra)?;
         let send = |url: &Uri| self.authorized(url, self.send(url, extra)?, extra);
@@ -118,7 +120,7 @@ impl<'a> Registry<'a> {
     }
 
     /// The registry's first answer. Plain HTTP is tried only where TLS has never worked.
-    fn open(&self, path: &str, extra: Extra) -> Result<(Uri, Response), Fault> {
+    fn open(&self, path: &str, extra: Extra) -> Result<(Uri, Response), HttpError> {
         let Reference {
             registry,
             repository,
@@ -145,22 +147,24 @@ impl<'a> Registry<'a> {
             return attempt(scheme);
         }
         match attempt("https") {
-            Err(fault @ (Fault::NoTls | Fault::Passing(..) | Fault::Stalled(_)))
-                if is_insecure(registry, self.settings) =>
+            Err(error)
+                if is_insecure(registry, self.settings)
+                    && (error == HttpError::NoTls || error.retry() != Retry::Never) =>
             {
                 match attempt("http")? {
-                    (_, response) if is_tls_port(&response) => Err(fault),
+                    (_, response) if is_tls_port(&response) => Err(error),
                     answer => Ok(answer),
                 }
             }
-            Err(Fault::NoTls) => Err(Fault::Final(failure(format!(
+            Err(HttpError::NoTls) => Err(failure(format!(
                 "{host} does not speak HTTPS (allow plain HTTP with --insecure-registry {registry})"
-            )))),
+            ))
+            .into()),
             answer => answer,
         }
     }
 
-    fn send(&self, url: &Uri, extra: Extra) -> Result<Response, Fault> {
+    fn send(&self, url: &Uri, extra: Extra) -> Result<Response, HttpError> {
         let request = Request {
             header: extra,
             authorization: locked(&self.authorizations).get(&Origin::of(url)).cloned(),
@@ -171,7 +175,12 @@ impl<'a> Registry<'a> {
 
     /// `response`, or if that is a challenge the one to its answer. Tokens expire, so any request
     /// can meet one.
-    fn authorized(&self, url: &Uri, response: Response, extra: Extra) -> Result<Response, Fault> {
+    fn authorized(
+        &self,
+        url: &Uri,
+        response: Response,
+        extra: Extra,
+    ) -> Result<Response, HttpError> {
         let Some(challenge) = Challenge::of(&response) else {
             return Ok(response);
         };
@@ -191,7 +200,11 @@ impl<'a> Registry<'a> {
     }
 
     /// Those of the server at `url`, which after a redirect need not be the registry.
-    fn credentials(&self, url: &Uri, challenge: &Challenge) -> Result<Credentials> {
+    fn credentials(
+        &self,
+        url: &Uri,
+        challenge: &Challenge,
+    ) -> Result<Credentials, crate::spec::Failure> {
         let host = canonical_registry(url::address(url));
         let is_plain = |url: &Uri| !Origin::of(url).tls;
         let exposed = is_plain(url) || challenge.realm().as_ref().is_some_and(is_plain);
@@ -214,16 +227,17 @@ impl<'a> Registry<'a> {
                 remedy: "check the name, and the login that came with the request".into(),
             });
         }
-        let (file, job) = (self.settings.registry_auth.as_deref(), &self.client.job);
+        let file = self.settings.registry_auth.as_deref();
+        let job = &self.client.job;
         Credentials::load(file, &host, &self.reference.repository, job)
     }
 
     /// `about_login` is the remedy for a refusal of access.
-    fn refusal(&self, response: Response, about_login: &str) -> Fault {
-        let (remedy, errno) = match response.status().as_u16() {
-            401 | 403 => (format!(" ({about_login})"), Some(libc::EKEYREJECTED)),
-            404 => (" (check the name and the tag)".into(), Some(libc::ENOENT)),
-            _ => (String::new(), None),
+    fn refusal(&self, response: Response, about_login: &str) -> HttpError {
+        let remedy = match response.status().as_u16() {
+            401 | 403 => format!(" ({about_login})"),
+            404 => " (check the name and the tag)".into(),
+            _ => String::new(),
         };
         let (head, body) = response.into_parts();
         let body = self.client.read(Response::new(body), MAX_REPLY);
@@ -233,14 +247,8 @@ impl<'a> Registry<'a> {
         let reply: serde_json::Value = reply.unwrap_or_default();
         let words = reply["errors"][0]["message"].as_str();
         let words = words.map(|words| format!(": {}", printable(words)));
-        match Fault::of_status(
-            head.status,
-            &head.headers,
-            &(words.unwrap_or_default() + &remedy),
-        ) {
-            Fault::Final(failure) => Fault::Final(crate::spec::Failure { errno, ..failure }),
-            passing => passing,
-        }
+        let detail = words.unwrap_or_default() + &remedy;
+        HttpError::of_status(head.status, &head.headers, &detail)
     }
 }
 

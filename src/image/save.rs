@@ -136,10 +136,8 @@ impl<W: Write> Archive<'_, W> {
         if let Some(known) = self.layers.get(&chain_id) {
             return Ok(*known);
         }
-        let (meter, place) = (
-            self.job.meter(format!("layer {}", chain_id.short())),
-            &self.scratch.path,
-        );
+        let meter = self.job.meter(format!("layer {}", chain_id.short()));
+        let place = &self.scratch.path;
         let mut file = tempfile::tempfile_in(place).cannot("write in", place)?;
         let mut packer = Packer::new(BufWriter::with_capacity(128 << 10, Hashing::new(&file)));
         let ids = IdMaps::own_as_root();
@@ -161,7 +159,8 @@ impl<W: Write> Archive<'_, W> {
 
     fn json(&mut self, value: &Value) -> Result<Blob> {
         let text = value.to_string();
-        let (digest, size) = (Digest::of(&text), text.len() as u64);
+        let digest = Digest::of(&text);
+        let size = text.len() as u64;
         self.blob(Blob { digest, size }, text.as_bytes())
     }
 

@@ -30,7 +30,7 @@ use super::{
 use crate::{
     files::{
         Progress,
-        error::{failure, failure_of, within},
+        error::{failure, failure_of},
         job::{COPIES, Job, PULLS, SharedJobs},
     },
     lease::Leases,
@@ -176,14 +176,14 @@ impl Store {
         };
         let settings = self.settings.clone();
         let ping = move |job: &Job| Ok(Registry::new(&top, &settings, job).ping());
-        Ok(PULLS.run(ping, |_| {}).await??)
+        PULLS.run(ping, |_| {}).await?
     }
 
     fn pulling(&self, name: Reference, again: bool) -> impl Addition<()> + use<> {
         self.adding(move |layout, settings, job| {
             let pulled = pull(&name, again, layout, settings, job);
             layout.want_prune();
-            Ok(pulled.map_err(|error| within(format!("cannot pull {name}"), error))?)
+            pulled.map_err(|error| error.within(format!("cannot pull {name}")))
         })
     }
 
@@ -197,8 +197,7 @@ impl Store {
         let work = self.adding(move |layout, settings, job| {
             let imported = import.run(&name, layout, settings, job);
             layout.want_prune();
-            Ok(imported
-                .map_err(|error| within(format!("cannot import {:?}", import.path), error))?)
+            imported.map_err(|error| error.within(format!("cannot import {:?}", import.path)))
         });
         PULLS.run(work, report).await?
     }
@@ -206,8 +205,7 @@ impl Store {
     /// Adds all the images of an archive. Gives their ids, with the names that they have in it.
     pub async fn load(&self, path: PathBuf) -> Result<Vec<(Digest, Option<Reference>)>> {
         let import = Import { path, select: None };
-        let work =
-            self.adding(move |layout, settings, job| Ok(import.load(layout, settings, job)?));
+        let work = self.adding(move |layout, settings, job| import.load(layout, settings, job));
         PULLS.run(work, |_| {}).await?
     }
 

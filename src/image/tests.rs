@@ -330,10 +330,8 @@ fn an_image_with_only_a_lease_is_listed_and_launched_by_its_id() {
             .is_unknown_image()
     );
     assert_eq!(shelf.prune(), 0);
-    assert_eq!(
-        shelf.acquire(&id.to_string()).unwrap_err().errno,
-        Some(libc::ENOENT)
-    );
+    let refused = shelf.acquire(&id.to_string()).unwrap_err();
+    assert!(refused.message.starts_with("there is no image with the id"));
 }
 
 #[test]

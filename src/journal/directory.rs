@@ -138,9 +138,8 @@ impl Directory {
 }
 
 fn unusable(path: &Path, error: io::Error) -> Failure {
-    let mut failure = Failure::io(Stage::Queued, format!("cannot use {path:?}"), error);
-    failure.message += " (choose another directory with --dir or SORTIE_DIR)";
-    failure
+    Failure::io(Stage::Queued, format!("cannot use {path:?}"), error)
+        .with_remedy("choose another directory with --dir or SORTIE_DIR")
 }
 
 /// Marks a directory as sortie's, unless somebody else's files are where sortie would delete them.

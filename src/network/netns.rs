@@ -166,12 +166,12 @@ impl NetnsAhead {
 }
 
 fn cannot_create(error: io::Error) -> Failure {
-    let mut failure = Failure::io(Stage::Isolating, "cannot create a network namespace", error);
-    failure.message += match failure.errno {
-        Some(libc::ENOSPC) => " (raise the sysctl user.max_net_namespaces)",
-        Some(libc::EPERM) => " (it takes CAP_SYS_ADMIN and CAP_NET_ADMIN; or use --network host)",
-        Some(libc::EMFILE) => " (raise the limit on descriptors with ulimit -n)",
-        _ => "",
+    let failure = Failure::io(Stage::Isolating, "cannot create a network namespace", error);
+    let remedy = match failure.errno {
+        Some(libc::ENOSPC) => "raise the sysctl user.max_net_namespaces",
+        Some(libc::EPERM) => "it takes CAP_SYS_ADMIN and CAP_NET_ADMIN; or use --network host",
+        Some(libc::EMFILE) => "raise the limit on descriptors with ulimit -n",
+        _ => return failure,
     };
-    failure
+    failure.with_remedy(remedy)
 }

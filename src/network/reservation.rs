@@ -48,8 +48,7 @@ pub fn reserve(publish: &Publish) -> Result<(Option<OwnedFd>, Publish), Failure>
         ))
     };
     hold().map_err(|error: Errno| {
-        let mut failure = Failure::io(Stage::Isolating, format!("cannot publish {publish}"), error);
-        failure.message += " (choose another port or address of the host)";
-        failure
+        Failure::io(Stage::Isolating, format!("cannot publish {publish}"), error)
+            .with_remedy("choose another port or address of the host")
     })
 }

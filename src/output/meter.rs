@@ -85,12 +85,12 @@ impl Meter {
     /// Notes that bytes are missing, and why. The first cause is the one reported.
     pub fn fail(&self, what: impl Display, error: io::Error) {
         let full = matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT));
-        let mut failure = Failure::io(Stage::Output, what, error);
-        failure.message += match full {
-            true => " (later output was discarded; free some space, or set limits.output)",
-            false => " (later output was discarded)",
+        let failure = Failure::io(Stage::Output, what, error);
+        let remedy = match full {
+            true => "later output was discarded; free some space, or set limits.output",
+            false => "later output was discarded",
         };
-        let _ = self.error.set(failure);
+        let _ = self.error.set(failure.with_remedy(remedy));
         self.lose();
     }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     engine::protocol::{Reason, Refusal},
-    spec::{Failure, Id, SpecError},
+    spec::{Failure, FailureKind, Id, SpecError},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,22 +91,20 @@ impl ApiError {
     /// For a transfer of files that has failed. A failure without an errno is the input's fault.
     pub fn of_transfer(failure: Failure) -> Self {
         let code = match failure.errno {
+            _ if failure.kind == FailureKind::Missing => Code::NotFound,
+            _ if failure.kind == FailureKind::TooLarge => Code::TooLarge,
+            _ if failure.kind == FailureKind::Stalled => Code::RequestTimeout,
             Some(libc::ENOENT) => Code::NotFound,
             Some(libc::EFBIG) => Code::TooLarge,
-            Some(libc::ETIMEDOUT) => Code::RequestTimeout,
+
             Some(libc::ENOSPC | libc::EDQUOT) => Code::StorageFull,
             Some(libc::EROFS | libc::EBUSY | libc::EISDIR | libc::EPERM | libc::EACCES) => {
                 Code::WrongState
             }
             None
-            | Some(
-                libc::ENOTDIR
-                | libc::ELOOP
-                | libc::EXDEV
-                | libc::ENAMETOOLONG
-                | libc::EINVAL
-                | libc::ECONNRESET,
-            ) => Code::InvalidRequest,
+            | Some(libc::ENOTDIR | libc::ELOOP | libc::EXDEV | libc::ENAMETOOLONG | libc::EINVAL) => {
+                Code::InvalidRequest
+            }
             Some(_) => Code::Internal,
         };
         code.because(failure.message)

@@ -247,18 +247,14 @@ fn prune_later(store: Arc<Store>, scratch: Option<Scratch>) {
 
 impl From<ImageError> for ApiError {
     fn from(error: ImageError) -> Self {
-        let code = match &error {
-            ImageError::NotAName(_) | ImageError::AmbiguousId(_) => Code::InvalidRequest,
-            ImageError::UnknownName(_) | ImageError::UnknownId(_) | ImageError::MayNotPull(_) => {
-                Code::NotFound
+        let code = match error.innermost() {
+            ImageError::NotAName(_) | ImageError::AmbiguousId(_) | ImageError::BadImage(_) => {
+                Code::InvalidRequest
             }
+            ImageError::UnknownName(_) | ImageError::UnknownId(_) => Code::NotFound,
             ImageError::UploadTooLarge(_) => Code::TooLarge,
-            ImageError::Failed(failure)
-                if matches!(failure.errno, Some(libc::ENOSPC | libc::EDQUOT)) =>
-            {
-                Code::StorageFull
-            }
-            ImageError::Vanishing(_) | ImageError::Failed(_) => Code::Internal,
+            ImageError::Failed(failure) if failure.is_storage_full() => Code::StorageFull,
+            _ => Code::Internal,
         };
         code.because(error.to_string())
     }

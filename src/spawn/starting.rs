@@ -165,40 +165,40 @@ const CREATE: &str = "create the process";
 /// The command itself could not be executed.
 pub fn exec_failure(command: &str, errno: i32) -> Failure {
     let error = io::Error::from_raw_os_error(errno);
-    let mut failure = Failure::io(Stage::Exec, format!("cannot run {command:?}"), error);
-    failure.message += match errno {
-        libc::ENOENT if command.contains('/') => " (it or its interpreter is not in the root)",
-        libc::ENOENT => " (executable file not found in $PATH)",
-        libc::EACCES => " (it must be a file with execute permission, on a mount that allows it)",
-        libc::ENOEXEC => " (it is for another architecture, or a script without a #! line)",
-        libc::E2BIG => " (shorten the arguments or the environment)",
-        libc::ENOMEM => " (raise the memory limit)",
-        libc::EAGAIN => " (raise the limit on processes)",
-        _ => "",
+    let failure = Failure::io(Stage::Exec, format!("cannot run {command:?}"), error);
+    let remedy = match errno {
+        libc::ENOENT if command.contains('/') => "it or its interpreter is not in the root",
+        libc::ENOENT => "executable file not found in $PATH",
+        libc::EACCES => "it must be a file with execute permission, on a mount that allows it",
+        libc::ENOEXEC => "it is for another architecture, or a script without a #! line",
+        libc::E2BIG => "shorten the arguments or the environment",
+        libc::ENOMEM => "raise the memory limit",
+        libc::EAGAIN => "raise the limit on processes",
+        _ => return failure,
     };
-    failure
+    failure.with_remedy(remedy)
 }
 
 /// Names the ceiling or setting that an errno stands for.
 pub(super) fn failure(what: &str, kind: Kind, error: io::Error) -> Failure {
     let creating = kind == Kind::Create;
-    let mut failure = Failure::io(Stage::Starting, format!("cannot {what}"), error);
-    failure.message += match failure.errno.unwrap_or(0) {
-        libc::EMFILE => " (raise the limit on descriptors with ulimit -n)",
-        libc::ENFILE => " (raise the sysctl fs.file-max)",
-        libc::ENOMEM => " (the host or the container's memory limit leaves too little)",
+    let failure = Failure::io(Stage::Starting, format!("cannot {what}"), error);
+    let remedy = match failure.errno.unwrap_or(0) {
+        libc::EMFILE => "raise the limit on descriptors with ulimit -n",
+        libc::ENFILE => "raise the sysctl fs.file-max",
+        libc::ENOMEM => "the host or the container's memory limit leaves too little",
         libc::ELOOP if kind == Kind::MountKernelFiles => {
-            " (it must be mounted on ordinary directory, not behind a link)"
+            "it must be mounted on ordinary directory, not behind a link"
         }
         libc::EAGAIN if creating => {
-            " (raise the sysctl kernel.pid_max or kernel.threads-max, pids.max of the parent \
-             cgroup, or ulimit -u)"
+            "raise the sysctl kernel.pid_max or kernel.threads-max, pids.max of the parent \
+             cgroup, or ulimit -u"
         }
-        libc::ENOSPC if creating => " (raise the sysctls user.max_*_namespaces)",
+        libc::ENOSPC if creating => "raise the sysctls user.max_*_namespaces",
         libc::EPERM if creating => {
-            " (run as root, or allow unprivileged user namespaces; see sortie doctor)"
+            "run as root, or allow unprivileged user namespaces; see sortie doctor"
         }
-        _ => "",
+        _ => return failure,
     };
-    failure
+    failure.with_remedy(remedy)
 }

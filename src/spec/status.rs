@@ -207,7 +207,23 @@ impl Exit {
 pub struct Failure {
     pub stage: Stage,
     pub message: String,
+    /// Only what the kernel has answered, never a number chosen by sortie.
     pub errno: Option<i32>,
+    /// It is neither stored nor sent.
+    #[serde(skip)]
+    pub kind: FailureKind,
+}
+
+/// What a caller may want to tell apart among failures that have no errno.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum FailureKind {
+    /// What was asked for is not in a store.
+    Missing,
+    TooLarge,
+    /// The peer of a transfer has sent or taken nothing for too long.
+    Stalled,
+    #[default]
+    Other,
 }
 
 impl Failure {
@@ -217,6 +233,7 @@ impl Failure {
             stage,
             message,
             errno: None,
+            kind: FailureKind::Other,
         }
     }
 
@@ -227,7 +244,31 @@ impl Failure {
             stage,
             message: format!("{what}: {}", cause(&error)),
             errno: error.raw_os_error(),
+            kind: match error.kind() {
+                io::ErrorKind::TimedOut => FailureKind::Stalled,
+                _ => FailureKind::Other,
+            },
         }
+    }
+
+    pub fn of_kind(self, kind: FailureKind) -> Self {
+        Self { kind, ..self }
+    }
+
+    /// The same failure, as a part of `what`: `WHAT: MESSAGE`.
+    pub fn within(self, what: impl fmt::Display) -> Self {
+        let message = format!("{what}: {}", self.message);
+        Self { message, ..self }
+    }
+
+    /// The same failure, with what to do about it: `MESSAGE (REMEDY)`.
+    pub fn with_remedy(self, remedy: impl fmt::Display) -> Self {
+        let message = format!("{} ({remedy})", self.message);
+        Self { message, ..self }
+    }
+
+    pub fn is_storage_full(&self) -> bool {
+        matches!(self.errno, Some(libc::ENOSPC | libc::EDQUOT))
     }
 }
 

@@ -98,7 +98,7 @@ impl Service {
         mut blobs: impl Iterator<Item = (&'static str, Digest)>,
     ) -> Result<(), ApiError> {
         blobs.try_for_each(|(field, digest)| match self.blobs.open(digest) {
-            Err(failure) if failure.errno == Some(libc::ENOENT) => {
+            Err(failure) if failure.kind == crate::spec::FailureKind::Missing => {
                 Err(Code::BlobMissing.because(format!("{field}: {}", failure.message)))
             }
             opened => opened.map(drop).map_err(ApiError::of_transfer),

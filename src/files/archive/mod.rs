@@ -105,6 +105,9 @@ pub fn damaged(error: io::Error) -> Failure {
     let cause = super::error::printable(&cause(&error));
     match error.kind() {
         io::ErrorKind::UnexpectedEof => truncated(),
+        io::ErrorKind::TimedOut | io::ErrorKind::ConnectionReset => {
+            failure(format!("cannot read it: {cause}"))
+        }
         _ if error.raw_os_error().is_some() => failure(format!("cannot read it: {cause}")),
         _ => failure(format!(
             "the archive is damaged: {cause} (make or download it again)"

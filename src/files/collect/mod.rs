@@ -120,13 +120,16 @@ impl<W: Write> Collector<'_, W> {
             let error = to.and_then(|to| self.one(one, to)).err()?;
             Some(within(format!("cannot collect {:?}", one.path), error))
         });
-        let Some(mut first) = failures.next() else {
+        let Some(first) = failures.next() else {
             return Ok(());
         };
-        if let more @ 1.. = failures.count() {
-            first.message += &format!("; {more} more failed");
-        }
-        Err(first)
+        Err(match failures.count() {
+            0 => first,
+            more => Failure {
+                message: format!("{}; {more} more failed", first.message),
+                ..first
+            },
+        })
     }
 
     fn one(&mut self, collect: &Collect, destination: Option<Destination>) -> Result<()> {

@@ -4,14 +4,9 @@ use std::{fs::File, io::Read, os::unix::fs::FileExt};
 
 use sha2::{Digest as _, Sha256};
 
-use super::{Client, FIRST_PAUSE, Fault, Response};
+use super::{Client, FIRST_PAUSE, Response, Retry, error::Result};
 use crate::{
-    files::{
-        digest::Digest,
-        error::{Result, failure},
-        job::Meter,
-        progress::Action,
-    },
+    files::{digest::Digest, error::failure, job::Meter, progress::Action},
     spec::{Failure, Stage},
 };
 
@@ -35,10 +30,11 @@ impl Client {
     pub fn download(
         &self,
         download: &Download,
-        request: impl Fn(Option<&str>) -> Result<Response, Fault>,
+        request: impl Fn(Option<&str>) -> Result<Response>,
     ) -> Result<()> {
         let mut received = Received::default();
-        let (mut failures, mut furthest) = (0, 0);
+        let mut failures = 0;
+        let mut furthest = 0;
         loop {
             // Only a digest can show that two halves belong together.
             let resume = download.digest.is_some() && received.bytes > 0;
@@ -47,19 +43,22 @@ impl Client {
                 .and_then(|response| self.receive(response, download, &mut received));
             match attempt {
                 Ok(()) => break,
-                Err(Fault::Passing(..) | Fault::Stalled(_))
-                    if download.digest.is_some() && received.bytes > furthest =>
+                Err(error)
+                    if error.retry() != Retry::Never
+                        && download.digest.is_some()
+                        && received.bytes > furthest =>
                 {
-                    (failures, furthest) = (0, received.bytes);
+                    failures = 0;
+                    furthest = received.bytes;
                     self.job.sleep(FIRST_PAUSE)?;
                 }
-                Err(fault) => self.pause(fault, &mut failures)?,
+                Err(error) => self.pause(error, &mut failures)?,
             }
         }
         // A cancel can look like the end of a body that has no stated length.
         self.job.check()?;
         let expected = download.digest;
-        expected.map_or(Ok(()), |digest| verify(digest, received.hasher.into()))
+        Ok(expected.map_or(Ok(()), |digest| verify(digest, received.hasher.into()))?)
     }
 
     fn receive(
@@ -67,7 +66,7 @@ impl Client {
         response: Response,
         download: &Download,
         received: &mut Received,
-    ) -> Result<(), Fault> {
+    ) -> Result<()> {
         let Download { file, meter, .. } = download;
         let unsaved = |error| Failure::io(Stage::Provisioning, "cannot save the download", error);
         if response.status() != 206 {
@@ -83,7 +82,10 @@ impl Client {
             if total.unwrap_or(received.bytes) > download.max_bytes {
                 return Err(download.too_large.clone().into());
             }
-            let chunk = match body.read(&mut buffer).map_err(|error| self.fault(error))? {
+            let chunk = match body
+                .read(&mut buffer)
+                .map_err(|error| self.explain(error))?
+            {
                 0 => return Ok(()),
                 read => &buffer[..read],
             };
@@ -95,7 +97,7 @@ impl Client {
     }
 }
 
-pub fn verify(expected: Digest, actual: Digest) -> Result<()> {
+pub fn verify(expected: Digest, actual: Digest) -> Result<(), Failure> {
     if expected == actual {
         return Ok(());
     }

@@ -4,90 +4,129 @@ use std::{io, time::Duration};
 
 use ureq::http::{HeaderMap, StatusCode};
 
-use super::Bound;
+use super::{ATTEMPTS, Bound, MAX_REDIRECTS};
 use crate::{
-    files::error::{failure, printable, within},
-    spec::{Failure, Span, cause},
+    files::error::{failure, printable},
+    spec::{Failure, Size, Span, cause},
 };
 
-/// Why an attempt failed.
-pub enum Fault {
-    Final(Failure),
-    /// Another may succeed, after the pause that the server asked for.
-    Passing(Failure, Option<Duration>),
-    /// Worth another only if this one brought a download forward.
-    Stalled(Failure),
+pub type Result<T, E = HttpError> = std::result::Result<T, E>;
+
+/// No message repeats a URL, which may hold a password.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum HttpError {
+    #[error("the server answered {status}{detail}")]
+    Status {
+        status: StatusCode,
+        detail: String,
+        retry_after: Option<Duration>,
+    },
+    #[error("the proxy answered 407 Proxy Authentication Required (check the login in its URL)")]
+    ProxyLogin,
+    #[error(
+        "{0} names no proxy (write [SCHEME://][USER:PASSWORD@]HOST[:PORT], with http, https, \
+         socks4, socks4a or socks5, and with %XX for a password's punctuation)"
+    )]
+    NotAProxy(String),
+    #[error("the server sent nothing for {} (check the network, or raise {})", .0.value, .0.flag)]
+    Stalled(Bound<Span>),
+    #[error("the host name is not known (check its spelling)")]
+    UnknownHost,
+    #[error("the connection failed: {0}")]
+    Broken(String),
     /// What the server sent in place of a handshake is not TLS.
+    #[error("the server does not speak HTTPS")]
     NoTls,
+    #[error(
+        "TLS failed: {0} (for a private certificate authority, add it to the host's or set SSL_CERT_FILE)"
+    )]
+    Tls(String),
+    #[error("the server pointed from HTTPS to HTTP")]
+    Downgraded,
+    #[error("it is redirected over {MAX_REDIRECTS} times")]
+    TooManyRedirects,
+    #[error("the answer is larger than {0}")]
+    AnswerTooLarge(Size),
+    /// The first field is the variable that names the proxy.
+    #[error("through {0}: {1}")]
+    ThroughProxy(String, Box<Self>),
+    #[error("{0} (try again in {1})")]
+    Postponed(Box<Self>, Span),
+    #[error("{0} (tried {ATTEMPTS} times; try again later)")]
+    Exhausted(Box<Self>),
+    #[error("{}", .0.message)]
+    Failed(#[from] Failure),
 }
 
-impl From<Failure> for Fault {
-    fn from(failure: Failure) -> Self {
-        Self::Final(failure)
-    }
+/// Whether another attempt is worth making.
+#[derive(PartialEq)]
+pub enum Retry {
+    Never,
+    /// After the pause that the server has asked for, if any.
+    After(Option<Duration>),
+    /// Only if the attempt that failed has brought a download forward.
+    IfAdvancing,
 }
 
-impl Fault {
+impl HttpError {
     /// For an answer that is not a success. `detail` is appended as it is.
     pub fn of_status(status: StatusCode, headers: &HeaderMap, detail: &str) -> Self {
         if status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
-            return failure(format!(
-                "the proxy answered {status} (check the login in its URL)"
-            ))
-            .into();
+            return Self::ProxyLogin;
         }
-        let failure = failure(format!("the server answered {status}{detail}"));
-        let pause = headers
+        let seconds = headers
             .get("retry-after")
             .and_then(|value| value.to_str().ok()?.parse().ok());
-        match status.as_u16() {
-            408 | 429 | 500 | 502..=504 => Self::Passing(failure, pause.map(Duration::from_secs)),
-            _ => Self::Final(failure),
+        Self::Status {
+            status,
+            detail: detail.into(),
+            retry_after: seconds.map(Duration::from_secs),
         }
     }
 
     pub(super) fn of_error(error: ureq::Error, stall: Bound<Span>) -> Self {
-        let Bound { value, flag } = stall;
-        let refuse = |message: &str| Self::Final(failure(message));
-        let broken =
-            |cause: &str| Self::Passing(failure(format!("the connection failed: {cause}")), None);
         match error {
-            ureq::Error::Timeout(_) => Self::Stalled(failure(format!(
-                "the server sent nothing for {value} (check the network, or raise {flag})"
-            ))),
-            ureq::Error::HostNotFound => {
-                Self::Stalled(failure("the host name is not known (check its spelling)"))
-            }
-            // Its text would repeat the URL.
-            ureq::Error::BadUri(_) => refuse("the URL is not valid"),
-            ureq::Error::ConnectProxyFailed(reason) => broken(&printable(&reason)),
+            ureq::Error::Timeout(_) => Self::Stalled(stall),
+            ureq::Error::HostNotFound => Self::UnknownHost,
+            ureq::Error::BadUri(_) => failure("the URL is not valid").into(),
+            ureq::Error::ConnectProxyFailed(reason) => Self::Broken(printable(&reason)),
             ureq::Error::Rustls(error) => Self::of_tls(&error),
             ureq::Error::Io(error) => {
-                tls_error(&error).map_or_else(|| broken(&cause(&error)), Self::of_tls)
+                tls_error(&error).map_or_else(|| Self::Broken(cause(&error)), Self::of_tls)
             }
-            error => refuse(&printable(&error.to_string())),
+            error => failure(printable(&error.to_string())).into(),
         }
     }
 
     fn of_tls(error: &rustls::Error) -> Self {
-        if let rustls::Error::InvalidMessage(_) = error {
-            return Self::NoTls;
+        match error {
+            rustls::Error::InvalidMessage(_) => Self::NoTls,
+            error => Self::Tls(printable(&error.to_string())),
         }
-        Self::Final(failure(format!(
-            "TLS failed: {} (for a private certificate authority, add it to the host's or set \
-             SSL_CERT_FILE)",
-            printable(&error.to_string())
-        )))
     }
 
-    /// Says that the request went through the proxy that `variable` names.
-    pub(super) fn through(self, variable: &str) -> Self {
-        let told = |failure| within(format!("through {variable}"), failure);
+    pub fn retry(&self) -> Retry {
         match self {
-            Self::Final(failure) => Self::Final(told(failure)),
-            Self::Passing(failure, pause) => Self::Passing(told(failure), pause),
-            Self::Stalled(failure) => Self::Stalled(told(failure)),
-            Self::NoTls => Self::NoTls,
+            Self::Status {
+                status,
+                retry_after,
+                ..
+            } if matches!(status.as_u16(), 408 | 429 | 500 | 502..=504) => {
+                Retry::After(*retry_after)
+            }
+            Self::Broken(_) => Retry::After(None),
+            Self::Stalled(_) | Self::UnknownHost => Retry::IfAdvancing,
+            Self::ThroughProxy(_, error) => error.retry(),
+            _ => Retry::Never,
+        }
+    }
+}
+
+impl From<HttpError> for Failure {
+    fn from(error: HttpError) -> Self {
+        match error {
+            HttpError::Failed(failure) => failure,
+            error => failure(error.to_string()),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Blocking HTTP with proxies, redirects, a stall deadline, retries and resumed downloads.
 
 mod download;
-mod fault;
+mod error;
 mod proxy;
 mod route;
 #[cfg(test)]
@@ -18,11 +18,11 @@ use ureq::{
 
 pub use self::{
     download::{Download, verify},
-    fault::Fault,
+    error::{HttpError, Retry},
 };
-use self::{route::Route, url::Origin};
+use self::{error::Result, route::Route, url::Origin};
 use super::{
-    error::{Result, failure, within},
+    error::failure,
     job::{Job, locked},
 };
 use crate::spec::{Failure, Size, Span};
@@ -41,11 +41,11 @@ pub fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
 
 /// `host` is without a port.
 pub fn is_loopback(host: &str) -> bool {
-    host.eq_ignore_ascii_case("localhost") || proxy::ip(host).is_some_and(|it| it.is_loopback())
+    host.eq_ignore_ascii_case("localhost") || proxy::ip(host).is_some_and(|ip| ip.is_loopback())
 }
 
 /// A bound, and the flag that sets it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Bound<T> {
     pub value: T,
     pub flag: &'static str,
@@ -86,7 +86,8 @@ impl Client {
     }
 
     fn route(&self, url: &Uri) -> Result<Route> {
-        let (origin, mut routes) = (Origin::of(url), locked(&self.routes));
+        let origin = Origin::of(url);
+        let mut routes = locked(&self.routes);
         if let Some(route) = routes.get(&origin) {
             return Ok(route.clone());
         }
@@ -111,15 +112,15 @@ impl Client {
     }
 
     /// One request, whose answer may be a redirect.
-    pub fn send(&self, url: &Uri, request: &Request) -> Result<Response, Fault> {
+    pub fn send(&self, url: &Uri, request: &Request) -> Result<Response> {
         self.job.check()?;
         if self.https_only && !Origin::of(url).tls {
-            return Err(failure("the server pointed from HTTPS to HTTP").into());
+            return Err(HttpError::Downgraded);
         }
         let route = self.route(url)?;
         let login = request.authorization.clone().or_else(|| url::login(url));
-        let headers =
-            (request.header.into_iter()).chain(login.as_deref().map(|it| ("authorization", it)));
+        let headers = (request.header.into_iter())
+            .chain(login.as_deref().map(|login| ("authorization", login)));
         let head = headers.fold(route.request(url), |head, (name, value)| {
             head.header(name, value)
         });
@@ -130,9 +131,9 @@ impl Client {
                 route.agent.run(head.method("POST").body(form.as_str())?)
             }
         };
-        run().map_err(|error| match (self.fault(error), &route.proxy) {
-            (fault, Some(proxy)) => fault.through(&proxy.variable),
-            (fault, None) => fault,
+        run().map_err(|error| match (self.explain(error), &route.proxy) {
+            (error @ HttpError::NoTls, _) | (error, None) => error,
+            (error, Some(proxy)) => HttpError::ThroughProxy(proxy.variable.clone(), error.into()),
         })
     }
 
@@ -141,8 +142,8 @@ impl Client {
         &self,
         mut url: Uri,
         mut response: Response,
-        send: impl Fn(&Uri) -> Result<Response, Fault>,
-    ) -> Result<Response, Fault> {
+        send: impl Fn(&Uri) -> Result<Response>,
+    ) -> Result<Response> {
         let mut followed = 0;
         while let (301..=303 | 307 | 308, Some(location)) = (
             response.status().as_u16(),
@@ -150,17 +151,17 @@ impl Client {
         ) {
             followed += 1;
             if followed > MAX_REDIRECTS {
-                return Err(failure(format!("it is redirected over {MAX_REDIRECTS} times")).into());
+                return Err(HttpError::TooManyRedirects);
             }
             let next = url::join(&url, &String::from_utf8_lossy(location.as_bytes()));
-            url = next.map_err(|error| within("its redirect", error))?;
+            url = next.map_err(|error| error.within("its redirect"))?;
             response = send(&url)?;
         }
         Ok(response)
     }
 
     /// [`Self::send`] with its redirects. No secret of `request` goes to another origin.
-    pub fn call(&self, url: &Uri, request: &Request) -> Result<Response, Fault> {
+    pub fn call(&self, url: &Uri, request: &Request) -> Result<Response> {
         let elsewhere = Request {
             header: request.header,
             ..Request::default()
@@ -176,45 +177,42 @@ impl Client {
         })
     }
 
-    fn fault(&self, error: impl Into<ureq::Error>) -> Fault {
-        Fault::of_error(error.into(), self.stall)
+    fn explain(&self, error: impl Into<ureq::Error>) -> HttpError {
+        HttpError::of_error(error.into(), self.stall)
     }
 
     /// The whole of a short body.
-    pub fn read(&self, response: Response, limit: Size) -> Result<Vec<u8>, Fault> {
+    pub fn read(&self, response: Response, limit: Size) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         let mut body = response.into_body().into_reader().take(limit.0 + 1);
-        body.read_to_end(&mut bytes).map_err(|e| self.fault(e))?;
+        body.read_to_end(&mut bytes).map_err(|e| self.explain(e))?;
         if bytes.len() as u64 > limit.0 {
-            return Err(failure(format!("the answer is larger than {limit}")).into());
+            return Err(HttpError::AnswerTooLarge(limit));
         }
         Ok(bytes)
     }
 
-    pub fn retry<T>(&self, mut attempt: impl FnMut() -> Result<T, Fault>) -> Result<T> {
+    pub fn retry<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         let mut failures = 0;
         loop {
             match attempt() {
                 Ok(value) => return Ok(value),
-                Err(fault) => self.pause(fault, &mut failures)?,
+                Err(error) => self.pause(error, &mut failures)?,
             }
         }
     }
 
     /// Waits for the next attempt, or gives up.
-    fn pause(&self, fault: Fault, failures: &mut u32) -> Result<()> {
-        let (mut failure, asked) = match fault {
-            Fault::Final(failure) | Fault::Stalled(failure) => return Err(failure),
-            Fault::NoTls => return Err(failure("the server does not speak HTTPS")),
-            Fault::Passing(failure, asked) => (failure, asked),
+    fn pause(&self, error: HttpError, failures: &mut u32) -> Result<()> {
+        let Retry::After(asked) = error.retry() else {
+            return Err(error);
         };
         let backoff = (FIRST_PAUSE * (1 << *failures)).mul_f64(0.5 + fastrand::f64());
         *failures += 1;
-        failure.message += &match asked.unwrap_or(backoff) {
-            pause if pause > LONGEST_PAUSE => format!(" (try again in {})", Span(pause)),
-            _ if *failures == ATTEMPTS => format!(" (tried {ATTEMPTS} times; try again later)"),
-            pause => return self.job.sleep(pause),
-        };
-        Err(failure)
+        match asked.unwrap_or(backoff) {
+            pause if pause > LONGEST_PAUSE => Err(HttpError::Postponed(error.into(), Span(pause))),
+            _ if *failures == ATTEMPTS => Err(HttpError::Exhausted(error.into())),
+            pause => Ok(self.job.sleep(pause)?),
+        }
     }
 }

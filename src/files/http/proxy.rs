@@ -5,10 +5,11 @@ use std::net::IpAddr;
 use ureq::http::Uri;
 
 use super::{
+    HttpError,
+    error::Result,
     is_loopback,
     url::{self, Origin},
 };
-use crate::files::error::{Result, failure};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Proxy {
@@ -36,10 +37,7 @@ pub fn choose(to: &Origin, environment: impl Fn(&str) -> Option<String>) -> Resu
     }
     match parse(&value) {
         Some(url) => Ok(Some(Proxy { variable, url })),
-        None => Err(failure(format!(
-            "{variable} names no proxy (write [SCHEME://][USER:PASSWORD@]HOST[:PORT], with http, \
-             https, socks4, socks4a or socks5, and with %XX for a password's punctuation)"
-        ))),
+        None => Err(HttpError::NotAProxy(variable)),
     }
 }
 

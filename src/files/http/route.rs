@@ -14,10 +14,11 @@ use ureq::{
 };
 
 use super::{
+    error::Result,
     proxy::{self, Proxy},
     url::{self, Origin},
 };
-use crate::files::error::{Result, failure};
+use crate::files::error::failure;
 
 #[derive(Clone)]
 pub struct Route {
@@ -50,7 +51,8 @@ impl Route {
     pub fn request(&self, url: &Uri) -> Builder {
         let forwarder = self.proxy.as_ref().filter(|proxy| forwards(proxy, url));
         let peer = forwarder.map_or(url, |proxy| &proxy.url);
-        let (scheme, address) = (peer.scheme_str().unwrap_or_default(), url::address(peer));
+        let scheme = peer.scheme_str().unwrap_or_default();
+        let address = url::address(peer);
         let mut request = Builder::new().uri(format!("{scheme}://{address}{}", url::target(url)));
         if let Some(proxy) = forwarder {
             request = request.header("host", url::address(url));

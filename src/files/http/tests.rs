@@ -34,8 +34,8 @@ fn a_proxy_that_cannot_be_used_is_an_error_without_its_password() {
         "http://",
     ] {
         let error = chosen("http://a", &[("http_proxy", bad)]).unwrap_err();
-        assert!(error.message.starts_with("http_proxy names no proxy"));
-        assert!(!error.message.contains("sec"), "{bad}");
+        assert!(error.to_string().starts_with("http_proxy names no proxy"));
+        assert!(!error.to_string().contains("sec"), "{bad}");
     }
 }
 

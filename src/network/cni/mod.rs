@@ -358,9 +358,11 @@ fn failure(plugin: &Plugin, verb: Verb, fault: &Fault) -> Failure {
 }
 
 fn roll_failure(stage: Stage, error: io::Error) -> Failure {
-    let mut failure = Failure::io(stage, format!("cannot use {}", roll::HOST_STATE), error);
-    if failure.errno == Some(libc::EACCES) {
-        failure.message += " (CNI networks need root; use --network none or host)";
+    let failure = Failure::io(stage, format!("cannot use {}", roll::HOST_STATE), error);
+    match failure.errno {
+        Some(libc::EACCES) => {
+            failure.with_remedy("CNI networks need root; use --network none or host")
+        }
+        _ => failure,
     }
-    failure
 }

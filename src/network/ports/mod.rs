@@ -100,9 +100,8 @@ impl Ports {
 }
 
 fn unsupported(error: io::Error) -> Failure {
-    let mut failure = Failure::io(Stage::Isolating, "cannot list sockets for `ports`", error);
-    failure.message += " (the kernel needs the modules tcp_diag and udp_diag)";
-    failure
+    Failure::io(Stage::Isolating, "cannot list sockets for `ports`", error)
+        .with_remedy("the kernel needs the modules tcp_diag and udp_diag")
 }
 
 impl Watch {

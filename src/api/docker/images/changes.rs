@@ -94,7 +94,7 @@ fn apply(config: &mut Object, line: &str) -> Option<()> {
         "ENV" => {
             let mut env: Vec<String> = config
                 .get("Env")
-                .and_then(|it| serde_json::from_value(it.clone()).ok())
+                .and_then(|env| serde_json::from_value(env.clone()).ok())
                 .unwrap_or_default();
             for (name, value) in pairs(text)? {
                 env.retain(|pair| pair.split('=').next() != Some(&name));

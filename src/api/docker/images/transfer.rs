@@ -43,7 +43,7 @@ fn login(call: &Call) -> Result<Option<Login>> {
     let Some(header) = call
         .headers
         .get("x-registry-auth")
-        .filter(|it| !it.is_empty())
+        .filter(|header| !header.is_empty())
     else {
         return Ok(None);
     };
@@ -55,7 +55,7 @@ fn login(call: &Call) -> Result<Option<Login>> {
     // The parser's message could quote a password.
     let login =
         login.ok_or_else(|| Error::invalid("X-Registry-Auth is not a login as JSON in base64"))?;
-    Ok(login.filter(|it| !it.is_empty()))
+    Ok(login.filter(|login| !login.is_empty()))
 }
 
 /// Only checks the login. The client keeps it.
@@ -76,16 +76,11 @@ pub async fn log_in(call: Call) -> Result {
         Ok(()) => Ok(http::json(
             &json!({"Status": "Login Succeeded", "IdentityToken": ""}),
         )),
-        Err(ImageError::Failed(failure)) if failure.errno == Some(libc::EKEYREJECTED) => {
-            Err(Error::new(
-                hyper::StatusCode::UNAUTHORIZED,
-                format_args!(
-                    "unauthorized: login attempt to {registry} failed: {}",
-                    failure.message
-                ),
-            ))
-        }
-        Err(failure) => Err(failure.into()),
+        Err(error) if matches!(error.registry_status(), Some(401 | 403)) => Err(Error::new(
+            hyper::StatusCode::UNAUTHORIZED,
+            format_args!("unauthorized: login attempt to {registry} failed: {error}"),
+        )),
+        Err(error) => Err(error.into()),
     }
 }
 
@@ -114,18 +109,17 @@ fn error_line(message: &str) -> Value {
 }
 
 fn refused_pull(name: &Reference, error: ImageError) -> Error {
-    let failure = crate::spec::Failure::from(error);
-    match failure.errno {
-        Some(libc::ENOENT) => Error::not_found(format_args!(
-            "manifest for {} not found: manifest unknown, or the repository does not exist: {}",
-            familiar(&name.to_string()),
-            failure.message
+    match error.registry_status() {
+        Some(404) => Error::not_found(format_args!(
+            "manifest for {} not found: manifest unknown, or the repository does not exist: {error}",
+            familiar(&name.to_string())
         )),
-        Some(libc::EKEYREJECTED) => Error::not_found(format_args!(
-            "pull access denied for {}, repository does not exist or may require 'docker login': {}",
-            name.repository, failure.message
+        Some(401 | 403) => Error::not_found(format_args!(
+            "pull access denied for {}, repository does not exist or may require 'docker login': \
+             {error}",
+            name.repository
         )),
-        _ => failure.into(),
+        _ => error.into(),
     }
 }
 
@@ -202,13 +196,15 @@ async fn import(call: Call) -> Result {
     apply_changes(&mut config, &call.all("changes"))?;
     let images = &call.service.images;
     let upload = images.receive(BodyReader::new(call.take_body())).await?;
-    let id = match images.import(upload, name, config).await {
-        // No system call has failed, so the archive is at fault.
-        Err(ImageError::Failed(failure)) if failure.errno.is_none() => {
-            return Err(Error::invalid(failure.message));
-        }
-        imported => imported?,
-    };
+    let id =
+        images
+            .import(upload, name, config)
+            .await
+            .map_err(|error| match error.innermost() {
+                ImageError::Failed(failure) if failure.errno.is_some() => Error::internal(error),
+                // No system call has failed, so the archive is at fault.
+                _ => Error::invalid(error),
+            })?;
     announce(&call.service, "import", id, id);
     Ok(http::json(&json!({"status": id})))
 }

@@ -287,11 +287,11 @@ impl<'a> Tree<'a> {
             };
             hidden
                 .cannot("mark as deleted", path)
-                .map_err(|mut error| {
-                    if error.errno == Some(libc::EPERM) {
-                        error.message += " (an overlay cannot hold layers; put --dir on a disk)";
+                .map_err(|failure| match failure.errno {
+                    Some(libc::EPERM) => {
+                        failure.with_remedy("an overlay cannot hold layers; put --dir on a disk")
                     }
-                    error
+                    _ => failure,
                 })?;
         }
         for (path, time) in &self.times {
