@@ -108,6 +108,12 @@ struct BriefStatus {
     paused: bool,
     #[serde(skip, default = "empty_spec")]
     spec: Arc<Spec>,
+    #[serde(skip)]
+    name: Option<Id>,
+    #[serde(skip)]
+    restarts: Option<u32>,
+    #[serde(skip)]
+    health: Option<Box<spec::Health>>,
     output_complete: bool,
     times: BTreeMap<spec::State, spec::Timestamp>,
 }
@@ -216,6 +222,8 @@ stored! {
         is_shifted: bool,
         #[serde(skip_serializing_if = "Option::is_none")]
         extras: Option<Arc<Extras>>,
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        writes_start_note: bool,
     } + {
         #[serde(rename = "fleeting")]
         ephemeral: bool,

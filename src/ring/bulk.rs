@@ -1,4 +1,4 @@
-//! Reads and copies regular files on a tokio-uring thread, away from the engine's ring.
+//! Copies regular files on a tokio-uring thread, away from the engine's ring.
 //!
 //! tokio-uring cannot cancel an operation, and frees buffers that are in flight when its runtime is
 //! dropped. So a job always runs to its end, whether or not its caller still waits, and the thread,
@@ -21,20 +21,6 @@ const CHUNK_BYTES: u64 = 256 << 10;
 type Job = Box<dyn FnOnce() + Send>;
 
 static QUEUE: Mutex<Option<mpsc::UnboundedSender<Job>>> = Mutex::new(None);
-
-/// Up to `length` bytes from `offset`; none at the end of the file.
-pub async fn read_at(file: &File, offset: u64, length: usize) -> io::Result<Vec<u8>> {
-    let file = file.try_clone()?;
-    let answer = submit(move || async move {
-        let file = tokio_uring::fs::File::from_std(file);
-        let buffer = Vec::with_capacity(length);
-        let (read, mut bytes) = retrying(buffer, |it| file.read_at(it, offset)).await;
-        file.close().await?;
-        bytes.truncate(length);
-        read.map(|_| bytes)
-    });
-    answer?.await.map_err(io::Error::other)?
-}
 
 /// Copies the first `length` bytes of `from`, and blocks until nothing more will be written.
 /// `before_chunk` is told how many are done, and ends the copy by failing.
@@ -142,18 +128,6 @@ mod tests {
         file
     }
 
-    #[test]
-    fn reads_give_their_own_bytes_after_others_were_dropped() {
-        let file = file_of(b"0123456789");
-        let reads = async {
-            for _ in 0..100 {
-                futures_util::FutureExt::now_or_never(read_at(&file, 0, 10));
-                assert_eq!(read_at(&file, 3, 4).await.unwrap(), b"3456");
-            }
-            assert_eq!(read_at(&file, 10, 4).await.unwrap(), b"");
-        };
-        crate::ring::block_on(reads).unwrap();
-    }
 
     #[test]
     fn only_an_unasked_cancel_is_retried_and_not_for_ever() {

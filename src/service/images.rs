@@ -95,6 +95,20 @@ impl Images {
             .await
     }
 
+    /// As [`Self::lease`], after a pull if the image is missing and the settings allow one.
+    pub async fn pull_and_lease(
+        &self,
+        image: &str,
+        holder: &Id,
+        leases: &Arc<Leases>,
+    ) -> Result<Arc<Description>, ApiError> {
+        match self.lease(image, holder, leases).await {
+            Err(ImageError::UnknownName(name)) => self.store.pull_missing(name, |_| {}).await?,
+            leased => return Ok(leased?),
+        }
+        Ok(self.lease(image, holder, leases).await?)
+    }
+
     /// Whether `id` is `ancestor`, or was committed from a container of one of its descendants.
     pub async fn descends(&self, id: Digest, ancestor: Digest) -> bool {
         let search = move |store: &Store| {

@@ -67,6 +67,7 @@ impl Service {
         mode: Mode,
     ) -> Result<Launched, ApiError> {
         spec.validate()?;
+        spec.require_no_policy()?;
         let id = spec.id.get_or_insert_with(Id::generate).clone();
         let spec = Arc::new(spec);
         self.reached(Phase::Serving).await;
@@ -87,7 +88,7 @@ impl Service {
             };
             match (self.look(&id).await?, refusal) {
                 (Some(found), _) => {
-                    check_same(&found.view, &spec)?;
+                    check_same(&id, found.view.record().first_spec(), &spec)?;
                     let created = false;
                     return Ok(Launched { created, found });
                 }
@@ -107,7 +108,7 @@ impl Service {
         self.fleet.check_open()?;
         self.check_blobs(spec.blobs())?;
         let slot = self.admission.enter().await?;
-        let (engine, client) = match &spec.parent {
+        let (engine, client) = match spec.engine_mate() {
             Some(parent) => self.engine_of_parent(parent).await?,
             None => self.fleet.choose().await?,
         };
@@ -131,7 +132,7 @@ impl Service {
         let reason = refusal.as_ref().map(|refusal| refusal.reason);
         match (refusal, reason) {
             (_, Some(Reason::IdTaken)) => return Ok(Sent::Again),
-            (_, Some(Reason::EngineFull)) if spec.parent.is_none() => {
+            (_, Some(Reason::EngineFull)) if spec.engine_mate().is_none() => {
                 self.fleet.change(&engine, |link| link.full = true);
                 return Ok(Sent::Again);
             }
@@ -147,7 +148,7 @@ impl Service {
             return Ok(Sent::Again);
         };
         if reason.is_some() {
-            check_same(&view, spec)?;
+            check_same(id, view.record().first_spec(), spec)?;
         }
         let place = Place::Live(engine, watch);
         Ok(Sent::Recorded(Found { view, place }))
@@ -231,7 +232,7 @@ impl Flight {
 
 fn may_hang(spec: &Spec) -> bool {
     let is_cni = matches!(spec.network, Network::Cni(_));
-    is_cni || spec.image.is_some() || spec.parent.is_some() || !spec.fetch.is_empty()
+    is_cni || spec.image.is_some() || spec.engine_mate().is_some() || !spec.fetch.is_empty()
 }
 
 fn is_off_the_engine(view: &Option<Arc<View>>) -> bool {
@@ -239,12 +240,12 @@ fn is_off_the_engine(view: &Option<Arc<View>>) -> bool {
     outline.is_some_and(|outline| outline.state >= State::Created || outline.is_blocked)
 }
 
-fn check_same(known: &View, spec: &Spec) -> Result<(), ApiError> {
-    match known.record().first_spec().first_difference(spec) {
+/// For a launch of `spec` under an id that is on record with the spec `known`.
+pub fn check_same(id: &Id, known: &Spec, spec: &Spec) -> Result<(), ApiError> {
+    match known.first_difference(spec) {
         None => Ok(()),
         Some(name) => Err(Code::SpecConflict.because(format!(
-            "{} exists with another spec (`{name}` differs); remove it or choose another id",
-            known.outline().id
+            "{id} exists with another spec (`{name}` differs); remove it or choose another id"
         ))),
     }
 }

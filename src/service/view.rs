@@ -8,7 +8,6 @@ use std::{
 use bytes::Bytes;
 
 use crate::{
-    api::reply,
     engine::{Outline, Report},
     journal::Record,
     spec::{Status, Timestamp},
@@ -65,7 +64,7 @@ impl View {
     /// As [`line`](Self::line), with the time that it has been blocked brought up to date.
     pub fn line_now(&self) -> Bytes {
         match self.blocked_status_now() {
-            Some(status) => reply::line(&to_json(&status)),
+            Some(status) => [to_json(&status), b"\n".into()].concat().into(),
             None => self.line().clone(),
         }
     }

@@ -8,14 +8,27 @@ use serde::{Deserialize, de::DeserializeOwned};
 
 use crate::{
     api::body::read_whole,
-    service::{ApiError, Code, Permit, Service},
+    service::{ApiError, Code, Permit, Service, lookup::Container},
     spec::{self, Id},
 };
 
-/// The id in the path.
-pub struct Container(pub Id);
+/// The container that the path names.
+impl FromRequestParts<Arc<Service>> for Container {
+    type Rejection = ApiError;
 
-impl<S: Send + Sync> FromRequestParts<S> for Container {
+    async fn from_request_parts(
+        parts: &mut Parts,
+        service: &Arc<Service>,
+    ) -> Result<Self, ApiError> {
+        let PathId(text) = PathId::from_request_parts(parts, service).await?;
+        service.container(text).await
+    }
+}
+
+/// The id in the path.
+pub struct PathId(pub Id);
+
+impl<S: Send + Sync> FromRequestParts<S> for PathId {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {

@@ -7,12 +7,12 @@ use hyper::{Method, StatusCode};
 use serde::Deserialize;
 
 use super::{
-    extract::{Container, Json, Params},
+    extract::{Json, Params},
     reply,
 };
 use crate::{
-    api::PathStat,
-    service::{ApiError, Service},
+    api::transfer::{BodyReader, archive},
+    service::{ApiError, Service, lookup::Container},
 };
 
 #[derive(Deserialize)]
@@ -24,33 +24,25 @@ pub struct Place {
 /// Also for `HEAD`.
 pub async fn get(
     State(service): State<Arc<Service>>,
-    Container(id): Container,
+    container: Container,
     Params(place): Params<Place>,
     method: Method,
 ) -> Result<Response, ApiError> {
-    let found = service.find_file(&id, &place.path).await?;
-    let stat = PathStat::of(&found).to_header();
-    let body = match method {
-        Method::HEAD => Body::empty(),
-        _ => service.pack(found, ()).await,
-    };
-    let mut response = reply::typed(reply::TAR, body);
-    response
-        .headers_mut()
-        .extend(stat.map(|stat| (PathStat::HEADER, stat)));
-    Ok(response)
+    let files = service.files(&container, true).await?;
+    let found = files.find(&place.path).await?;
+    Ok(archive(&service, files, found, method != Method::HEAD).await)
 }
 
 pub async fn put(
     State(service): State<Arc<Service>>,
-    Container(id): Container,
+    container: Container,
     Params(place): Params<Place>,
     body: Body,
 ) -> Result<StatusCode, ApiError> {
-    service
-        .unpack(&id, &place.path, body)
-        .await
-        .map(|()| StatusCode::OK)
+    let body = BodyReader::new(body);
+    let files = service.files(&container, true).await?;
+    service.unpack(&files, &place.path, body).await?;
+    Ok(StatusCode::OK)
 }
 
 #[derive(Default, Deserialize)]
@@ -61,8 +53,10 @@ pub struct Commit {
 
 pub async fn commit(
     State(service): State<Arc<Service>>,
-    Container(id): Container,
+    container: Container,
     body: Json<Commit>,
 ) -> Result<Response, ApiError> {
-    Ok(reply::value(&service.commit(&id, &body.0.name).await?))
+    Ok(reply::value(
+        &service.commit(&container, &body.0.name).await?,
+    ))
 }

@@ -14,6 +14,7 @@ impl Spec {
             ("log_rotate", self.log_rotate.is_some()),
             ("log_times", self.log_times),
             ("open_stdin", self.open_stdin.is_some()),
+            ("network", self.network.container().is_some()),
             ("parent", self.parent.is_some()),
             ("pod", self.pod),
         ] {
@@ -23,6 +24,7 @@ impl Spec {
                 "a run is on no record; launch it with POST /v1/containers",
             )?;
         }
+        self.require_no_policy()?;
         let reason = format_args!(
             "an answer holds {} at most; write to a file, and collect it as a blob",
             Run::MAX_OUTPUT

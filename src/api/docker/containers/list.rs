@@ -1,15 +1,20 @@
 //! The list of containers, and its filters.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, sync::Arc};
 
 use serde_json::{Value, json};
 
-use super::inspect::Seen;
+use super::inspect::{add_sizes, command, mounts, networks, ports, state_word};
 use crate::{
     api::docker::{
-        Docker, Error, Result,
+        Error, Result,
+        details::Details,
         http::{self, Call, Filters},
-        records::Phase,
+    },
+    network,
+    service::{
+        Service,
+        workload::{Phase, Snapshot},
     },
     spec::{PortRange, Timestamp},
 };
@@ -69,189 +74,225 @@ fn has_port(wanted: &str, actual: &str) -> bool {
             .is_some_and(|(range, port): (PortRange, _)| range.contains(port))
 }
 
-impl Seen {
-    fn health(&self) -> &str {
-        self.state
-            .health
-            .as_ref()
-            .filter(|_| self.state.is_running())
-            .map_or("none", |it| it.word())
-    }
+fn health_word(container: &Snapshot) -> String {
+    let state = &container.state;
+    let probes = state.probes.as_ref().filter(|_| state.is_running());
+    probes.map_or("none".into(), |probes| probes.state.to_string())
+}
 
-    fn sentence(&self) -> String {
-        let progress = &self.state.progress;
-        let (up, code, ended) = (
-            ago(progress.started),
-            progress.exit_code,
-            ago(progress.finished),
-        );
-        match (self.word(), self.health()) {
-            ("paused", _) => format!("Up {up} (Paused)"),
-            ("running", "none") => format!("Up {up}"),
-            ("running", "starting") => format!("Up {up} (health: starting)"),
-            ("running", health) => format!("Up {up} ({health})"),
-            ("restarting", _) => format!("Restarting ({code}) {ended} ago"),
-            ("exited", _) => format!("Exited ({code}) {ended} ago"),
-            ("removing", _) => "Removal In Progress".into(),
-            _ => "Created".into(),
-        }
-    }
-
-    fn summary(&self, docker: &Docker) -> Value {
-        let (definition, mut ports) = (&self.definition, Vec::new());
-        for (name, places) in self.ports() {
-            let (port, protocol) = name.split_once('/').unwrap_or_default();
-            let number = |text: Option<&str>| text?.parse::<u16>().ok();
-            match places.as_array() {
-                None => ports.push(json!({"PrivatePort": number(Some(port)), "Type": protocol})),
-                Some(places) => ports.extend(places.iter().map(|it| json!({"IP": it["HostIp"], "PrivatePort": number(Some(port)), "PublicPort": number(it["HostPort"].as_str()), "Type": protocol}))),
-            }
-        }
-        let quoted = self.command().into_iter().map(|word| {
-            if word.contains(' ') {
-                format!("'{word}'")
-            } else {
-                word.into()
-            }
-        });
-        json!({
-            "Id": definition.id, "Names": [format!("/{}", definition.name)], "Image": definition.image_name(), "ImageID": definition.image,
-            "Command": Vec::from_iter(quoted).join(" "), "Created": http::unix(definition.created).as_secs(), "Ports": ports, "Labels": definition.labels,
-            "State": self.word(), "Status": self.sentence(), "HostConfig": {"NetworkMode": definition.host_config.get("NetworkMode")},
-            "NetworkSettings": {"Networks": self.networks(docker)}, "Mounts": self.mounts(),
-        })
-    }
-
-    fn passes(&self, docker: &Docker, filters: &Filters) -> bool {
-        let (definition, progress) = (&self.definition, &self.state.progress);
-        let is_on = |wanted: &str| {
-            self.networks(docker).iter().any(|(name, it)| {
-                name == wanted
-                    || it["NetworkID"]
-                        .as_str()
-                        .is_some_and(|id| id.starts_with(wanted))
-            })
-        };
-        let mut published = self
-            .status
-            .iter()
-            .flat_map(|it| &it.published)
-            .map(|it| format!("{}/{}", it.host_port, it.protocol));
-        filters.labels(&definition.labels)
-            && filters.is("status", self.word())
-            && filters.is("health", self.health())
-            && filters.is("is-task", "false")
-            && filters.is("isolation", "default")
-            && filters.any("id", |wanted| definition.id.as_str().starts_with(wanted))
-            && filters.any("exited", |code| {
-                progress.phase == Phase::Exited && code.parse() == Ok(progress.exit_code)
-            })
-            && filters.any("volume", |wanted| {
-                definition.mounts.iter().any(|it| {
-                    it.volume.as_deref() == Some(wanted)
-                        || *it.target == *wanted
-                        || *it.source == *wanted
-                })
-            })
-            && filters.any("network", is_on)
-            && filters.any("expose", |wanted| {
-                self.exposed().any(|port| has_port(wanted, &port))
-            })
-            && (filters.values("publish").is_empty()
-                || published.any(|port| filters.any("publish", |wanted| has_port(wanted, &port))))
-            && filters.any("ancestor", |image| {
-                docker
-                    .images
-                    .describe(image)
-                    .is_ok_and(|it| docker.images.descends(definition.image, it.id))
-            })
+fn sentence(container: &Snapshot) -> String {
+    let progress = &container.state.progress;
+    let up = ago(progress.started);
+    let ended = format!("({}) {} ago", progress.exit_code, ago(progress.finished));
+    match (state_word(container), health_word(container).as_str()) {
+        ("paused", _) => format!("Up {up} (Paused)"),
+        ("running", "none") => format!("Up {up}"),
+        ("running", "starting") => format!("Up {up} (health: starting)"),
+        ("running", health) => format!("Up {up} ({health})"),
+        ("restarting", _) => format!("Restarting {ended}"),
+        ("exited", _) => format!("Exited {ended}"),
+        ("removing", _) => "Removal In Progress".into(),
+        _ => "Created".into(),
     }
 }
 
-/// The newest first.
-async fn select(
-    docker: &Docker,
-    wanted: impl Fn(&Seen) -> bool,
-    most: usize,
+fn listed_ports(container: &Snapshot) -> Vec<Value> {
+    let mut listed = Vec::new();
+    for (name, places) in ports(container) {
+        let (port, protocol) = name.split_once('/').unwrap_or_default();
+        let exposed = json!({"PrivatePort": port.parse::<u16>().ok(), "Type": protocol});
+        for place in places.as_array().into_iter().flatten() {
+            let mut published = exposed.clone();
+            published["IP"] = place["HostIp"].clone();
+            let host_port = place["HostPort"]
+                .as_str()
+                .and_then(|port| port.parse::<u16>().ok());
+            published["PublicPort"] = host_port.into();
+            listed.push(published);
+        }
+        listed.extend(places.is_null().then_some(exposed));
+    }
+    listed
+}
+
+fn summary(service: &Service, container: &Snapshot, created: &[network::Definition]) -> Value {
+    let definition = &container.definition;
+    let details = Details::of(definition);
+    let words = command(container)
+        .into_iter()
+        .map(|word| match word.contains(' ') {
+            true => format!("'{word}'"),
+            false => word.into(),
+        });
+    json!({
+        "Id": definition.id,
+        "Names": [format!("/{}", definition.name)],
+        "Image": definition.spec.image.as_deref().unwrap_or_default(),
+        "ImageID": definition.image.map(String::from).unwrap_or_default(),
+        "Command": Vec::from_iter(words).join(" "),
+        "Created": http::unix(definition.created).as_secs(),
+        "Ports": listed_ports(container),
+        "Labels": definition.labels,
+        "State": state_word(container),
+        "Status": sentence(container),
+        "HostConfig": {"NetworkMode": details.host_config.get("NetworkMode")},
+        "NetworkSettings": {"Networks": networks(container, created)},
+        "Mounts": mounts(service, container, &details),
+    })
+}
+
+/// For all filters but those that name another container, an image or a pattern.
+fn passes(container: &Snapshot, filters: &Filters, created: &[network::Definition]) -> bool {
+    let definition = &container.definition;
+    let progress = &container.state.progress;
+    let is_on = |wanted: &str| {
+        networks(container, created).iter().any(|(name, endpoint)| {
+            name == wanted
+                || endpoint["NetworkID"]
+                    .as_str()
+                    .is_some_and(|id| id.starts_with(wanted))
+        })
+    };
+    let has_mount = |wanted: &str| {
+        definition.volumes().any(|name| name.as_str() == wanted)
+            || (definition.spec.mounts.iter())
+                .any(|mount| *mount.target == *wanted || *mount.source == *wanted)
+    };
+    let publishes = |wanted: &str| {
+        let mut mappings = container
+            .status()
+            .into_iter()
+            .flat_map(|status| &status.published);
+        mappings.any(|mapping| {
+            has_port(
+                wanted,
+                &format!("{}/{}", mapping.host_port, mapping.protocol),
+            )
+        })
+    };
+    filters.labels(&definition.labels)
+        && filters.is("status", state_word(container))
+        && filters.is("health", &health_word(container))
+        && filters.is("is-task", "false")
+        && filters.is("isolation", "default")
+        && filters.any("id", |wanted| definition.id.as_str().starts_with(wanted))
+        && filters.any("exited", |code| {
+            progress.phase == Phase::Exited && code.parse() == Ok(progress.exit_code)
+        })
+        && filters.any("volume", has_mount)
+        && filters.any("network", is_on)
+        && filters.any("expose", |wanted| {
+            definition
+                .exposed_ports
+                .iter()
+                .any(|port| has_port(wanted, port))
+        })
+        && filters.any("publish", publishes)
+}
+
+async fn has_ancestor(service: &Service, container: &Snapshot, ancestors: &[String]) -> bool {
+    let Some(own) = container.definition.attempt_spec().image else {
+        return false;
+    };
+    for ancestor in ancestors {
+        if let Ok(ancestor) = service.images.describe(ancestor).await
+            && let Ok(own) = service.images.describe(&own).await
+            && service.images.descends(own.id, ancestor.id).await
+        {
+            return true;
+        }
+    }
+    false
+}
+
+/// What Docker's lists have, the newest first. The results of sortie's own containers are left to
+/// their schedulers.
+pub fn listed(service: &Service) -> Vec<Snapshot> {
+    let mut all = service.snapshots();
+    all.retain(|one| one.definition.api_data.is_some() || !one.state.progress.is_over());
+    all.sort_by_key(|one| Reverse(one.definition.created));
+    all
+}
+
+async fn show(
+    service: &Arc<Service>,
+    containers: Vec<Snapshot>,
+    created: &[network::Definition],
     with_sizes: bool,
-) -> Result<Vec<Value>> {
-    let (mut all, mut shown) = (docker.registry.lock().all(), Vec::new());
-    all.sort_by_cached_key(|it| Reverse(it.definition().created));
-    for (it, seen) in all
-        .iter()
-        .map(|it| (it, Seen::of(docker, it)))
-        .filter(|(_, seen)| wanted(seen))
-        .take(most)
-        .collect::<Vec<_>>()
-    {
-        let mut summary = seen.summary(docker);
-        if with_sizes {
-            docker.add_sizes(it, &mut summary).await?;
+) -> Vec<Value> {
+    let mut shown = Vec::new();
+    for container in containers {
+        let mut summary = summary(service, &container, created);
+        if with_sizes
+            && let Ok(Some(workload)) = service.workload(container.definition.id.as_str()).await
+        {
+            add_sizes(service, &workload, &mut summary).await;
         }
         shown.push(summary);
         // A long list must not hold up the other clients.
         tokio::task::consume_budget().await;
     }
-    Ok(shown)
+    shown
 }
 
-pub async fn summaries(docker: &Docker) -> Result<Vec<Value>> {
-    select(docker, |_| true, usize::MAX, true).await
+/// For `system df`.
+pub async fn summaries(service: &Arc<Service>) -> Result<Vec<Value>> {
+    Ok(show(
+        service,
+        listed(service),
+        &service.created_networks().await?,
+        true,
+    )
+    .await)
 }
 
 pub async fn list(call: Call) -> Result {
-    let (docker, filters) = (&*call.docker, call.filters(&FILTERS)?);
-    if let Some(state) = filters
-        .values("status")
+    let service = &call.service;
+    let filters = call.filters(&FILTERS)?;
+    let states = filters.values("status");
+    if let Some(state) = states
         .iter()
-        .find(|it| !STATES.contains(&it.as_str()))
+        .find(|state| !STATES.contains(&state.as_str()))
     {
         return Err(Error::invalid(format_args!(
             "invalid filter 'status={state}'"
         )));
     }
-    let created = |name| {
-        let other = filters
+    let mut bounds = [None; 2];
+    for (bound, name) in bounds.iter_mut().zip(["before", "since"]) {
+        if let Some(other) = filters
             .values(name)
             .first()
             .map(String::as_str)
-            .or(call.text(name));
-        other
-            .map(|it| {
-                docker
-                    .registry
-                    .lock()
-                    .find(it)
-                    .map(|it| it.definition().created)
-            })
-            .transpose()
-    };
-    let (before, since, is_named) = (
-        created("before")?,
-        created("since")?,
-        filters.pattern("name")?,
-    );
-    let most = call
-        .parsed::<i64>("limit")?
-        .and_then(|it| usize::try_from(it).ok())
-        .filter(|it| *it > 0);
-    let all = call.flag("all") || most.is_some() || !filters.values("status").is_empty();
-    let wanted = |seen: &Seen| {
-        let (name, created) = (&seen.definition.name, seen.definition.created);
-        (all || seen.state.is_running())
-            && before.is_none_or(|it| created < it)
-            && since.is_none_or(|it| created > it)
+            .or(call.text(name))
+        {
+            *bound = Some(call.container(other).await?.definition().created);
+        }
+    }
+    let [before, since] = bounds;
+    let is_named = filters.pattern("name")?;
+    let limit = call.parsed::<i64>("limit")?.filter(|limit| *limit > 0);
+    let wants_all = call.flag("all") || limit.is_some() || !states.is_empty();
+    let ancestors = filters.values("ancestor");
+    let created = service.created_networks().await?;
+    let mut wanted = Vec::new();
+    for container in listed(service) {
+        let definition = &container.definition;
+        let name = definition.name.as_str();
+        if limit.is_none_or(|limit| (wanted.len() as i64) < limit)
+            && (wants_all || container.state.is_running())
+            && before.is_none_or(|before| definition.created < before)
+            && since < Some(definition.created)
             && (is_named(name) || is_named(&format!("/{name}")))
-            && seen.passes(docker, &filters)
-    };
+            && passes(&container, &filters, &created)
+            && (ancestors.is_empty() || has_ancestor(service, &container, ancestors).await)
+        {
+            wanted.push(container);
+        }
+    }
     Ok(http::json(
-        &select(
-            docker,
-            wanted,
-            most.unwrap_or(usize::MAX),
-            call.flag("size"),
-        )
-        .await?
-        .into(),
+        &show(service, wanted, &created, call.flag("size"))
+            .await
+            .into(),
     ))
 }
