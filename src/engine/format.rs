@@ -119,13 +119,13 @@ struct BriefStatus {
 }
 
 impl Entry {
-    pub fn state(machine: &Machine, inventory: &Inventory, ephemeral: bool) -> Self {
+    pub fn state(machine: &Machine, inventory: Inventory, ephemeral: bool) -> Self {
         Self::State(Box::new(State {
             status: machine.status().clone(),
             intent: machine.intent().clone().into(),
             resources: Resources {
                 ephemeral,
-                ..inventory.clone().into()
+                ..inventory.into()
             },
         }))
     }
@@ -197,8 +197,8 @@ macro_rules! stored {
             $($(#[$meta])* pub $field: $kind,)*
             $($($(#[$more])* pub $own: $own_kind,)*)?
         }
-        conversion!($inner => $name, |it| Self { $($field: it.$field.convert(),)* $($($own: Default::default(),)*)? });
-        conversion!($name => $inner, |it| Self { $($field: it.$field.convert(),)* $($($lost: Default::default(),)*)? });
+        conversion!($inner => $name, |value| Self { $($field: value.$field.convert(),)* $($($own: Default::default(),)*)? });
+        conversion!($name => $inner, |value| Self { $($field: value.$field.convert(),)* $($($lost: Default::default(),)*)? });
     )*};
 }
 
@@ -291,11 +291,11 @@ macro_rules! stored_enum {
         pub enum $name {
             $($(#[$meta])* $variant $(($kind))?,)*
         }
-        conversion!($inner => $name, |it| {
+        conversion!($inner => $name, |value| {
             type Inner = $inner;
-            match it { $(Inner::$variant $(($value))? => Self::$variant $(($value))?,)* }
+            match value { $(Inner::$variant $(($value))? => Self::$variant $(($value))?,)* }
         });
-        conversion!($name => $inner, |it| match it { $($name::$variant $(($value))? => Self::$variant $(($value))?,)* });
+        conversion!($name => $inner, |value| match value { $($name::$variant $(($value))? => Self::$variant $(($value))?,)* });
     )*};
 }
 

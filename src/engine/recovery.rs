@@ -17,9 +17,9 @@ use crate::{
     cgroup::Mode,
     image,
     journal::{Claim, EngineDirectory, Lookup, Record},
-    launch::EXIT_FILE,
+    launch::{EXIT_FILE, Route},
     lease,
-    lifecycle::{End, Fact, Found, Machine, Step},
+    lifecycle::{End, Fact, Fate, Machine, Step},
     spawn::{Child, Identity},
     spec::{Failure, Id, Signal, Spec, Stage, Status},
 };
@@ -68,22 +68,27 @@ pub async fn recover(engine: &Engine, recovered: Recovered) -> Result<(), Failur
             pods::link(&parent, child);
         }
     }
-    let all: Vec<_> = containers.iter().map(|it| &**it.resources()).collect();
+    let all: Vec<_> = containers
+        .iter()
+        .map(|container| &**container.resources())
+        .collect();
     let failures = engine.launcher.remove_strays(&all, STRAY_TIMEOUT).await;
-    (engine.warnings.borrow_mut()).extend(failures.into_iter().map(|it| it.message));
+    (engine.warnings.borrow_mut()).extend(failures.into_iter().map(|failure| failure.message));
     settle_leases(engine)?;
 
     // What this cannot remove is met again when the engine ends.
     tokio::task::spawn_local(engine.run_folders.remove_all());
 
-    let trust_in = |it: &Container| {
-        if unknown.contains(it.id()) && trust != Trust::Rebooted {
+    let trust_in = |container: &Container| {
+        if unknown.contains(container.id()) && trust != Trust::Rebooted {
             Trust::Unknown
         } else {
             trust
         }
     };
-    let searches = containers.iter().map(|it| find(engine, it, trust_in(it)));
+    let searches = containers
+        .iter()
+        .map(|container| find(engine, container, trust_in(container)));
     let found: Vec<_> = stream::iter(searches).buffered(AT_ONCE).collect().await;
     let found = found.into_iter().collect::<io::Result<Vec<_>>>();
     let found = found.map_err(Stage::Recovering.cannot("adopt a process"))?;
@@ -108,7 +113,7 @@ pub async fn recover(engine: &Engine, recovered: Recovered) -> Result<(), Failur
     }
     containers
         .iter()
-        .for_each(|it| driver::set_going(engine, it));
+        .for_each(|container| driver::set_going(engine, container));
     Ok(())
 }
 
@@ -154,7 +159,8 @@ fn restore_result(
     if missing && engine.home.store(&record).is_err() {
         // Most likely the disk is full. As a container, it is tried again.
         let machine = Machine::to_store(record.status, record.submitted, now());
-        (engine.containers.borrow_mut()).insert(id, Container::new(engine, machine, None, false));
+        (engine.containers.borrow_mut())
+            .insert(id, Container::new(engine, machine, Route::Logs, false));
     }
     Ok(())
 }
@@ -182,7 +188,7 @@ fn revive(engine: &Engine, id: Id, saved: Saved, trust: Trust) -> io::Result<()>
     });
     state.status.spec = spec;
     let machine = Machine::restore(state.status, submitted, state.intent.into(), now());
-    let container = Container::new(engine, machine, None, state.resources.ephemeral);
+    let container = Container::new(engine, machine, Route::Logs, state.resources.ephemeral);
     (engine.launcher).reopen(container.resources(), state.resources.into(), saved.process);
     engine.containers.borrow_mut().insert(id, container);
     Ok(())
@@ -222,19 +228,17 @@ fn revive_unrecorded(engine: &Engine) -> io::Result<Vec<Id>> {
             Status::queued(id.clone(), Arc::default(), now().wall),
             now(),
         );
-        let container = Container::new(engine, machine, None, false);
+        let container = Container::new(engine, machine, Route::Logs, false);
         engine.containers.borrow_mut().insert(id.clone(), container);
     }
     Ok(ids)
 }
 
-async fn find(engine: &Engine, container: &Container, trust: Trust) -> io::Result<Found> {
-    let (step, exit_file) = (
-        container.step(),
-        container.resources().folder().join(EXIT_FILE),
-    );
+async fn find(engine: &Engine, container: &Container, trust: Trust) -> io::Result<Fate> {
+    let step = container.step();
+    let exit_file = container.resources().folder().join(EXIT_FILE);
     if step > Step::Kill {
-        return Ok(Found::Nothing);
+        return Ok(Fate::Nothing);
     }
     let unknown = match trust {
         Trust::Rebooted => Some("the host was restarted"),
@@ -245,9 +249,9 @@ async fn find(engine: &Engine, container: &Container, trust: Trust) -> io::Resul
         Trust::Damaged if step < Step::Spawn => Some("its record is damaged"),
         _ if step >= Step::Spawn => None,
         _ if exit_file.exists() => Some("its record is cut short"),
-        _ => return Ok(Found::Nothing),
+        _ => return Ok(Fate::Nothing),
     };
-    let inventory = container.resources().inventory().clone();
+    let inventory = container.resources().inventory();
     if unknown.is_none()
         && inventory.writes_start_note
         && inventory.process.is_none()
@@ -265,29 +269,27 @@ async fn find(engine: &Engine, container: &Container, trust: Trust) -> io::Resul
             (End::Unknown(_), _) => (lost(why), None),
             known => known,
         };
-        return Ok(Found::Ended { end, at });
+        return Ok(Fate::Ended { end, at });
     }
     let exit = match child {
         Some(child) if !child.has_ended() => {
-            let (pid, has_run) = (
-                child.pid(),
-                fs::metadata(exit_file).map_or(true, |it| it.len() > 0),
-            );
+            let pid = child.pid();
+            let has_run = fs::metadata(exit_file).map_or(true, |file| file.len() > 0);
             engine.launcher.adopt(container.resources(), child, has_run);
-            return Ok(Found::Alive { pid });
+            return Ok(Fate::Alive { pid });
         }
         Some(child) => child.peek().await.ok(),
         None => None,
     };
     // With no cgroup to look in, a process that was never recorded may still be there.
-    let recorded = container.resources().inventory().process.is_some();
+    let recorded = container.resources().identity().is_some();
     let gone = recorded || engine.launcher.cgroups().mode() != Mode::None;
     let (end, at) = watch::interpret(container, exit, gone);
-    Ok(Found::Ended { end, at })
+    Ok(Fate::Ended { end, at })
 }
 
 async fn adopt(container: &Container) -> io::Result<Option<Child>> {
-    let recorded = container.resources().inventory().process;
+    let recorded = container.resources().identity();
     let cgroup = match (recorded, container.resources().cgroup()) {
         (Some(identity), _) => return Child::adopt(identity).await,
         (None, Some(cgroup)) => cgroup,
@@ -303,10 +305,11 @@ async fn adopt(container: &Container) -> io::Result<Option<Child>> {
 }
 
 /// Opens again what a started container held.
-async fn take_over(engine: &Engine, container: &Container, found: &Found) {
-    let (spec, step) = (container.spec(), container.step());
+async fn take_over(engine: &Engine, container: &Container, found: &Fate) {
+    let spec = container.spec();
+    let step = container.step();
     let had_logs = container.machine().status().stdout_path.is_some();
-    let restarts = step < Step::Spawn && matches!(found, Found::Nothing);
+    let restarts = step < Step::Spawn && matches!(found, Fate::Nothing);
     if had_logs && step <= Step::Drain && !restarts {
         engine.launcher.reopen_logs(container.resources());
         // A terminal's master went with its engine.
@@ -314,7 +317,8 @@ async fn take_over(engine: &Engine, container: &Container, found: &Found) {
             container.observe(engine, Fact::OutputLost);
         }
     }
-    let (launcher, resources) = (&engine.launcher, container.resources());
+    let launcher = &engine.launcher;
+    let resources = container.resources();
     if resources.running().is_some()
         && let Err(failure) = launcher
             .resume_network(resources)

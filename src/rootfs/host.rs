@@ -42,7 +42,8 @@ pub struct HostRoot {
 }
 
 fn link(path: impl Into<PathBuf>, to: impl Into<PathBuf>) -> Entry {
-    let (path, to) = (path.into(), to.into());
+    let path = path.into();
+    let to = to.into();
     Entry::Symlink { path, to }
 }
 
@@ -85,11 +86,11 @@ impl HostRoot {
         });
         let sources = paths
             .clone()
-            .map(|path| rustix::fs::stat(path).map(|it| (it.st_dev, it.st_ino)));
+            .map(|path| rustix::fs::stat(path).map(|source| (source.st_dev, source.st_ino)));
         Ok(Self {
             sources: sources.collect::<Result<_, _>>()?,
             can_idmap: user_namespace
-                .is_some_and(|it| paths.all(|path| spawn::can_idmap(path, it))),
+                .is_some_and(|namespace| paths.all(|path| spawn::can_idmap(path, namespace))),
             skeleton,
             mounts,
         })
@@ -117,15 +118,18 @@ impl HostRoot {
 
     /// Refuses a mount whose place would have to be made among the host's programs.
     pub fn check_targets(spec: &Spec) -> Result<(), Failure> {
-        let volumes = spec.mounts.iter().map(|mount| &mount.target);
-        let targets = volumes.chain(spec.tmpfs.iter().map(|tmpfs| &tmpfs.target));
-        let is_nested = |it: &PathBuf| targets.clone().any(|top| top != it && it.starts_with(top));
-        let is_missing = |it: &&PathBuf| {
+        let targets = spec.mount_targets();
+        let is_nested = |path: &PathBuf| {
+            targets
+                .clone()
+                .any(|top| top != path && path.starts_with(top))
+        };
+        let is_missing = |path: &&PathBuf| {
             PROGRAMS
                 .iter()
-                .any(|top| it.starts_with(top) && Path::new(top).exists())
-                && !it.exists()
-                && !is_nested(it)
+                .any(|top| path.starts_with(top) && Path::new(top).exists())
+                && !path.exists()
+                && !is_nested(path)
         };
         match targets.clone().find(is_missing) {
             None => Ok(()),

@@ -301,7 +301,7 @@ fn a_deep_tree_without_permissions_is_counted_and_removed() {
             top.path().join("tmp").metadata().unwrap().mode() & 0o777,
             0o400
         );
-        clear(top.path()).unwrap();
+        remove(&top.path().join("tmp")).unwrap();
         assert_eq!(fs::read_dir(top.path()).unwrap().count(), 0);
     });
 }
@@ -342,7 +342,7 @@ fn stdin_gives_no_hold_on_the_hosts_file() {
             stdin.read_to_end(&mut read).unwrap();
             assert!(read == content);
             let _ = stdin.set_permissions(Permissions::from_mode(0o777));
-            let _ = fs::write(tree::fd_path(&stdin), "changed");
+            let _ = fs::write(tree::by_descriptor(&stdin), "changed");
             assert!(fs::read(&path).unwrap() == content);
             assert_eq!(path.metadata().unwrap().mode(), mode);
         }

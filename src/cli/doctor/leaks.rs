@@ -19,7 +19,6 @@ use crate::{
     cgroup::{Parent, Tree},
     cli::{Error, Result, sweep},
     journal::{Directory, EngineDirectory, EngineName, Lookup, Role},
-    network::bridge_leases,
     rootfs::remove_tree,
     spec::Id,
 };
@@ -36,7 +35,6 @@ pub enum Kind {
     Engine,
     Cgroup,
     Mount,
-    Lease,
     Sandbox,
 }
 
@@ -61,7 +59,8 @@ pub fn is_dead(directory: &Directory, name: &EngineName) -> bool {
 
 pub fn find(directory: &Directory, parent: &Parent) -> Vec<Leak> {
     let of = |kind, paths: Vec<PathBuf>| {
-        let (repaired, error) = (false, None);
+        let repaired = false;
+        let error = None;
         paths.into_iter().map(move |path| Leak {
             kind,
             path,
@@ -72,7 +71,6 @@ pub fn find(directory: &Directory, parent: &Parent) -> Vec<Leak> {
     of(Kind::Engine, engines(directory))
         .chain(of(Kind::Cgroup, cgroups(directory, parent)))
         .chain(of(Kind::Mount, mounts(directory)))
-        .chain(of(Kind::Lease, leases(directory)))
         .chain(of(Kind::Sandbox, sandboxes(directory)))
         .collect()
 }
@@ -92,8 +90,8 @@ fn cgroups(directory: &Directory, parent: &Parent) -> Vec<PathBuf> {
     let somewhere = |tree: String| {
         parent
             .paths()
-            .map(|it| it.join(&tree))
-            .find(|it| it.exists())
+            .map(|top| top.join(&tree))
+            .find(|folder| folder.exists())
     };
     let trees = parent.children(&prefix).into_iter();
     trees.filter(has_no_seat).filter_map(somewhere).collect()
@@ -111,7 +109,7 @@ fn is_owned(directory: &Directory, id: &Id) -> bool {
 }
 
 fn is_abandoned(directory: &Directory, folder: &Path) -> bool {
-    let changed = fs::symlink_metadata(folder).map(|it| it.ctime().unsigned_abs());
+    let changed = fs::symlink_metadata(folder).map(|folder| folder.ctime().unsigned_abs());
     let changed = changed.map(|seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds));
     changed.is_ok_and(|time| {
         time.elapsed().is_ok_and(|age| age > SETTLED)
@@ -141,25 +139,6 @@ fn mounts(directory: &Directory) -> Vec<PathBuf> {
         .map(crate::cgroup::unescape)
         .filter(is_leaked)
         .collect()
-}
-
-/// Those of the built-in network: each file holds `ID-SUFFIX`.
-fn leases(directory: &Directory) -> Vec<PathBuf> {
-    let holder = |path: &Path| -> Option<Id> {
-        fs::read_to_string(path)
-            .ok()?
-            .lines()
-            .next()?
-            .rsplit_once('-')?
-            .0
-            .parse()
-            .ok()
-    };
-    let is_leaked = |path: &PathBuf| {
-        holder(path).is_some_and(|id| !is_owned(directory, &id) && holder(path) == Some(id))
-    };
-    let files = bridge_leases(directory.path()).map(|(_, file)| file);
-    files.filter(is_leaked).collect()
 }
 
 fn sandboxes(directory: &Directory) -> Vec<PathBuf> {
@@ -197,7 +176,7 @@ async fn remove(Leak { kind, path, .. }: &Leak, parent: &Parent) -> Result {
         Kind::Mount => {
             unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).map_err(Into::into)
         }
-        Kind::Lease => fs::remove_file(path),
+
         Kind::Sandbox => remove_tree(path),
     };
     removed.map_err(|error| Error::io("cannot remove it", error))
