@@ -2,6 +2,7 @@
 //! stored formats; this library only carries the two programs.
 
 mod api;
+mod batch;
 mod cgroup;
 mod cli;
 mod engine;

@@ -8,6 +8,7 @@ pub mod huge_pages;
 pub mod mount;
 pub mod net;
 pub mod quota;
+pub mod socket_queue;
 pub mod spread;
 
 /// How many this process may run on. The standard library would read cgroup files beside the ring.

@@ -1,7 +1,6 @@
 //! `sortie serve`: its flags, its file, and the start of the front.
 
 use std::{
-    io,
     path::{Path, PathBuf},
     process::ExitCode,
 };
@@ -10,7 +9,7 @@ use clap::{Args, FromArgMatches};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Global, Result, error::Mistake};
+use super::{Error, Global, Result, error::Mistake};
 use crate::{
     cgroup,
     engine::{Settings, Setup},
@@ -54,8 +53,7 @@ impl Serve {
             None => self.options,
         };
         let directory = global.directory()?;
-        let log = tracing_subscriber::fmt().with_writer(io::stderr);
-        let _ = log.with_target(false).log_internal_errors(false).try_init();
+        let _log = server::Log::start().map_err(Error::thread)?;
         // A task that panicked would leave the front half alive. A dead front loses nothing.
         let report = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {

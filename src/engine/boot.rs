@@ -3,7 +3,7 @@
 use std::{
     ffi::OsString,
     fs::File,
-    io,
+    io::{self, Write},
     os::{
         fd::{AsFd, OwnedFd},
         unix::{fs::OpenOptionsExt, net},
@@ -14,7 +14,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use tokio::{io::AsyncWriteExt, net::UnixStream, time::timeout};
+use tokio::{net::UnixStream, time::timeout};
 
 use super::{Connection, Settings, Setup, protocol::this_binary, wire};
 use crate::{
@@ -43,27 +43,41 @@ pub struct Orders {
 
 /// Starts an engine, and returns once it has recovered. One of a `batch` dies with this process.
 pub async fn start(setup: &Setup) -> Result<(Connection, Child), Failure> {
-    let cannot = |error| Failure::io(Stage::Queued, "cannot start an engine", error);
-    let (ours, options) = streams(setup).map_err(cannot)?;
-    let join = |(key, value): (OsString, OsString)| [key, value].join("=".as_ref());
-    let environment: Vec<_> = std::env::vars_os().map(join).collect();
-    let program = "/proc/self/exe".as_ref();
-    let plan = Plan::host_program(program, &["sortie", "__engine"], &environment, &options)?;
-    drop(options);
+    
+    let copy = setup.clone();
+    let prepared = spawn::off_thread(move || prepare(&copy)).await;
+    let (ours, plan) = prepared.map_err(cannot_start)??;
     let child = spawn::spawn(plan).await?;
-    let connected = timeout(RECOVERY_TIMEOUT, connect(setup, ours)).await;
+    let connected = timeout(RECOVERY_TIMEOUT, async { Connection::over(into_async(ours)?).await }).await;
     match connected.map_err(io::Error::from).flatten() {
         Ok(connection) => Ok((connection, child)),
         Err(error) => {
             let _ = child.signal(Signal::KILL);
             let _ = child.wait().await;
-            Err(cannot(error))
+            Err(cannot_start(error))
         }
     }
 }
 
+fn cannot_start(error: io::Error) -> Failure {
+    Failure::io(Stage::Queued, "cannot start an engine", error)
+}
+
+/// Gives the plan for the process, and this end of its stdin. Blocks.
+fn prepare(setup: &Setup) -> Result<(net::UnixStream, Plan), Failure> {
+    let (ours, options) = streams(setup).map_err(cannot_start)?;
+    let join = |(key, value): (OsString, OsString)| [key, value].join("=".as_ref());
+    let environment: Vec<_> = std::env::vars_os().map(join).collect();
+    let program = "/proc/self/exe".as_ref();
+    let plan = Plan::host_program(program, &["sortie", "__engine"], &environment, &options)?;
+    Ok((ours, plan))
+}
+
 fn streams(setup: &Setup) -> io::Result<(net::UnixStream, Options)> {
-    let (ours, theirs) = net::UnixStream::pair()?;
+    let (mut ours, theirs) = net::UnixStream::pair()?;
+    // A full socket is an error, since nobody reads it yet.
+    ours.set_nonblocking(true)?;
+    ours.write_all(&orders(setup)?)?;
     let foreground = setup.name.role() == Role::Foreground;
     let stderr = match foreground {
         true => io::stderr().as_fd().try_clone_to_owned().ok(),
@@ -91,7 +105,7 @@ pub fn into_async(socket: net::UnixStream) -> io::Result<UnixStream> {
     UnixStream::from_std(socket)
 }
 
-async fn connect(setup: &Setup, socket: net::UnixStream) -> io::Result<Connection> {
+fn orders(setup: &Setup) -> io::Result<Vec<u8>> {
     let orders = Orders {
         directory: setup.directory.path().into(),
         name: setup.name.clone(),
@@ -99,8 +113,6 @@ async fn connect(setup: &Setup, socket: net::UnixStream) -> io::Result<Connectio
         cgroups: setup.cgroups.clone(),
         binary: this_binary(),
     };
-    let (mut socket, mut line) = (into_async(socket)?, Vec::new());
-    wire::push_line(&mut line, &orders)?;
-    socket.write_all(&line).await?;
-    Connection::over(socket).await
+    let mut line = Vec::new();
+    wire::push_line(&mut line, &orders).map(|()| line)
 }

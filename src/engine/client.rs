@@ -4,9 +4,12 @@ use std::{
     collections::HashMap,
     fs::File,
     io,
+    os::unix::net,
+    path::Path,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     net::{UnixStream, unix::OwnedReadHalf},
@@ -14,13 +17,14 @@ use tokio::{
 };
 
 use super::{
-    Report,
+    Expiry, Report,
     protocol::{Command, Greeting, Hello, Message, Reason, Reply, Request, VERSION},
     wire,
 };
 use crate::{
     journal::{Directory, EngineName},
-    spec::State,
+    spawn::off_thread,
+    spec::{Id, State},
 };
 
 /// Sends commands, from any thread.
@@ -55,14 +59,23 @@ fn lock(waiting: &Mutex<Waiting>) -> MutexGuard<'_, Waiting> {
     waiting.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// The lookup of the socket may wait for the disk. The connection waits for no engine.
+fn connect(folder: &Path) -> io::Result<net::UnixStream> {
+    let folder = File::open(folder)?;
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    rustix::net::connect(&socket, &SocketAddrUnix::new(wire::socket_in(&folder))?)?;
+    Ok(socket.into())
+}
+
 /// Opens a connection to a live server engine.
 pub async fn greet(
     directory: &Directory,
     name: &EngineName,
     greeting: &Greeting,
 ) -> io::Result<UnixStream> {
-    let folder = File::open(directory.engine(name))?;
-    let mut socket = UnixStream::connect(wire::socket_in(&folder)).await?;
+    let folder = directory.engine(name);
+    let mut socket = UnixStream::from_std(off_thread(move || connect(&folder)).await??)?;
     let mut line = Vec::new();
     wire::push_line(&mut line, greeting)?;
     socket.write_all(&line).await?;
@@ -111,14 +124,21 @@ impl Client {
     /// Sends the command now, whether or not the reply is awaited. The caller bounds how many
     /// are under way.
     pub fn call(&self, command: Command) -> impl Future<Output = Reply> + Send + use<> {
-        self.call_awaiting(command, None)
+        self.launch(command, None, None)
     }
 
-    /// As [`call`](Self::call), with [`Request::awaits`].
-    pub fn call_awaiting(
+    /// Whether the engine answers before it ends. Every release answers this question at once.
+    pub async fn ping(&self) -> bool {
+        let reply = self.call(Command::Inspect { id: Id::generate() }).await;
+        !reply.is_err_and(|refusal| refusal.reason == Reason::Disconnected)
+    }
+
+    /// As [`call`](Self::call), with [`Request::awaits`] and [`Request::expires`].
+    pub fn launch(
         &self,
         command: Command,
         awaits: Option<State>,
+ expires: Option<Expiry>,
     ) -> impl Future<Output = Reply> + Send + use<> {
         let (sender, reply) = oneshot::channel();
         let mut waiting = lock(&self.waiting);
@@ -127,8 +147,7 @@ impl Client {
         let request = Request {
             number,
             command,
-            awaits,
-        };
+            awaits, expires };
         if !waiting.closed && self.requests.send(request).is_ok() {
             waiting.replies.insert(number, sender);
         }

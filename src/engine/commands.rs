@@ -51,7 +51,12 @@ impl Container {
 impl Engine {
     /// Launches, stops and signals take effect whether or not the answer is awaited.
     pub fn call(&self, command: Command) -> Later {
-        (self.begin(command)).unwrap_or_else(|refusal| ready(Err(refusal)).boxed_local())
+        self.call_before(command, None)
+    }
+
+    /// As [`call`](Self::call), with [`Request::expires`](super::protocol::Request::expires).
+    pub(super) fn call_before(&self, command: Command, expiry: Option<super::Expiry>) -> Later {
+        (self.begin(command, expiry)).unwrap_or_else(|refusal| ready(Err(refusal)).boxed_local())
     }
 
     pub(super) fn find(&self, id: &Id) -> Result<Rc<Container>, Refusal> {
@@ -59,14 +64,14 @@ impl Engine {
         found.ok_or_else(|| Reason::NotFound.because(format!("{id} is not a live container")))
     }
 
-    fn begin(&self, command: Command) -> Result<Later, Refusal> {
+    fn begin(&self, command: Command, expiry: Option<super::Expiry>) -> Result<Later, Refusal> {
         let answer = match command {
             Command::Launch { id, spec } => {
-                self.launch(id.clone(), spec, None, false)?;
+                self.launch(id.clone(), spec, None, false, expiry)?;
                 return Ok(self.clone().acknowledge(id).boxed_local());
             }
             Command::Create { id, spec } => {
-                self.launch(id.clone(), spec, None, true)?;
+                self.launch(id.clone(), spec, None, true, expiry)?;
                 return Ok(self.clone().acknowledge(id).boxed_local());
             }
             Command::Start { id } => return self.start(&*self.find(&id)?),

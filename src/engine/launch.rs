@@ -1,9 +1,9 @@
 //! Accepts a container: records it, claims its id, and starts its task.
 
-use std::{io, rc::Rc, sync::Arc};
+use std::{fs, io, rc::Rc, sync::Arc};
 
 use super::{
-    Engine,
+    Engine, Expiry,
     container::{Container, Keeps, now},
     driver, pods,
     protocol::{Reason, Refusal},
@@ -30,7 +30,7 @@ pub fn unwritable(engine: &Engine, error: &io::Error) -> Refusal {
 impl Engine {
     /// Launches a container on the caller's streams. Without `keep` it leaves no record.
     pub fn launch_attached(&self, id: Id, spec: Arc<Spec>, to: Attached) -> Result<(), Refusal> {
-        self.launch(id, spec, Some(to), false)
+        self.launch(id, spec, Some(to), false, None)
     }
 
     /// One that is `held` waits to be started.
@@ -40,7 +40,12 @@ impl Engine {
         spec: Arc<Spec>,
         attached: Option<Attached>,
         held: bool,
+        expiry: Option<Expiry>,
     ) -> Result<(), Refusal> {
+        let check_expiry = || expiry.map_or(Ok(()), Expiry::check);
+        // Only the check after the claim decides. This one keeps an id that has gone to another
+        // engine out of the journal.
+        check_expiry()?;
         if self.containers.borrow().contains_key(&id) {
             return Err(taken(&id));
         }
@@ -60,6 +65,7 @@ impl Engine {
         let actions = machine.launch(held, attached.is_some(), now);
         let container = Container::new(self, machine, attached, is_ephemeral);
         self.claim(&container)?;
+        check_expiry().inspect_err(|_| self.give_up_claim(&id))?;
 
         if let Some(parent) = parent {
             pods::link(&parent, &container);
@@ -133,6 +139,14 @@ impl Engine {
         };
         self.journal.drop_id(container.id().clone());
         Err(refusal)
+    }
+
+    /// The journal goes first. A recovery would start a claimed id that the journal has.
+    fn give_up_claim(&self, id: &Id) {
+        self.journal.drop_id(id.clone());
+        if let Err(error) = self.home.directory().discard(id).and_then(fs::remove_dir_all) {
+            tracing::warn!("{id}: cannot give up the id: {}", cause(&error));
+        }
     }
 }
 

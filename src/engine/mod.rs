@@ -8,6 +8,7 @@ mod container;
 mod disk_guard;
 mod driver;
 pub mod exec;
+mod expiry;
 mod format;
 mod input;
 mod journal;
@@ -34,6 +35,7 @@ mod wire;
 pub use boot::start;
 pub use client::{Changes, Client, Connection, greet};
 
+pub use expiry::Expiry;
 pub use process::process_main;
 pub use report::{Outline, Report};
 pub use settings::Settings;

@@ -200,7 +200,7 @@ async fn obey(
             }
             _ => None,
         };
-        let mut reply = engine.call(request.command);
+        let mut reply = engine.call_before(request.command, request.expires);
         if let Some(reply) = (&mut reply).now_or_never() {
             outbox.reply(request.number, reply, launched.as_ref());
             continue;

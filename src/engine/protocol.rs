@@ -16,7 +16,8 @@ use crate::{
     },
 };
 
-/// Version 2 sends a change as a [`Report`](super::Report), and has [`Request::awaits`].
+/// Version 2 sends a change as a [`Report`](super::Report), and has [`Request::awaits`] and
+/// [`Request::expires`].
 pub const VERSION: u32 = 2;
 /// In a server engine's folder.
 pub const SOCKET: &str = "engine.sock";
@@ -41,6 +42,9 @@ pub struct Request<C = Command> {
     /// and the earlier changes by a moment, to send them together.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub awaits: Option<State>,
+    /// For a launch. An engine that has not claimed the id by then refuses it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires: Option<super::Expiry>,
 }
 
 /// Commands take effect in the order in which they were sent; their replies come in any order.
@@ -190,6 +194,8 @@ pub enum Reason {
     Invalid,
     /// This engine is full or retiring; another may take the launch.
     EngineFull,
+    /// The launch or run was past its [expiry](super::Expiry), and may be sent again.
+    Expired,
     /// The host is at a ceiling, which the message names.
     Ceiling,
     StorageFull,

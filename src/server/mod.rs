@@ -1,11 +1,12 @@
 //! The front: the process that has the [service](crate::service), and serves both APIs on their sockets.
 
+mod log;
 mod socket;
 mod systemd;
 
 use tokio::signal::unix::{SignalKind, signal};
 
-pub use self::socket::SOCKET;
+pub use self::{log::Log, socket::SOCKET};
 use self::socket::Socket;
 use crate::{
     api,

@@ -120,7 +120,8 @@ async fn converse(
     stream: UnixStream,
     mut closing: watch::Receiver<()>,
 ) {
-    let (routes, metrics) = (TowerToHyperService::new(router), &service.metrics);
+    let routes = TowerToHyperService::new(router);
+ let metrics = &service.metrics;
     let answering = service_fn(|request| {
         let answer = routes.call(request);
         async move {

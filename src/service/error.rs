@@ -127,7 +127,7 @@ impl From<Refusal> for ApiError {
             Reason::Invalid => Code::InvalidSpec,
             Reason::EngineFull | Reason::Ceiling => Code::HostFull,
             Reason::StorageFull => Code::StorageFull,
-            Reason::Disconnected => Code::Recovering,
+            Reason::Disconnected | Reason::Expired => Code::Recovering,
             Reason::Failed => Code::Internal,
         };
         code.because(refusal.message)

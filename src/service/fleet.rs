@@ -4,15 +4,16 @@ use std::{
     collections::BTreeMap,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use tokio::{sync::Notify, time::timeout};
 
-use super::{ANSWER_DEADLINE, ApiError, Code, RECOVERY_TIMEOUT, Shared};
+use super::{ApiError, Code, Permit, RECOVERY_TIMEOUT, Shared, heartbeat::Pulse};
 use crate::{
-    engine::{Client, protocol::Command},
+    engine::{Client, Expiry, protocol::Command},
     journal::EngineName,
     spec::Span,
 };
@@ -21,6 +22,16 @@ use crate::{
 pub const GIVE_UP_AFTER: u32 = 3;
 /// When every engine has this percentage of its capacity, another one starts.
 const NEARLY_FULL: usize = 90;
+/// How often a launch or a run is sent. Each attempt follows a refusal that another engine may not
+/// repeat, or an engine's death or silence.
+const ATTEMPTS: u32 = 8;
+const FIRST_EXPIRY: Duration = Duration::from_secs(2);
+
+/// For each attempt to send a launch or a run, how long an engine has to begin it. The time grows,
+/// so that a host on which every engine is late still gets its work done.
+pub fn attempts() -> impl Iterator<Item = Duration> {
+    (1..=ATTEMPTS).map(|attempt| FIRST_EXPIRY * attempt)
+}
 
 /// An engine directory, whichever process holds it at the moment.
 pub struct Engine {
@@ -30,8 +41,10 @@ pub struct Engine {
     pub link: Shared<Link>,
     /// Live containers, and launches on their way.
     load: AtomicUsize,
-    /// Launches that hold a slot of the admission.
-    pub starting: AtomicUsize,
+    /// Launches and runs that hold a slot of the admission.
+    starting: AtomicUsize,
+    /// It has sent a change since the heartbeat last looked, which spares it a ping.
+    pub has_reported: AtomicBool,
     /// For the next runs.
     pub idle_connections: Shared<Vec<super::run::Connection>>,
 }
@@ -42,6 +55,7 @@ pub struct Link {
     pub client: Option<Client>,
     /// Of the last process that answered.
     pub process: Option<Process>,
+    pub pulse: Pulse,
     pub retiring: bool,
     /// It refused a launch for lack of room, and no container of it has finished since.
     pub full: bool,
@@ -73,16 +87,20 @@ impl Engine {
         self.link.lock().client.clone()
     }
 
+    pub fn pulse(&self) -> Pulse {
+        self.link.lock().pulse
+    }
+
     /// Whether its load has reached `percent` of its capacity.
     fn is_filled(&self, percent: usize) -> bool {
         let link = self.link.lock();
-        let filled = |it: &Process| self.load() * 100 >= it.capacity.saturating_mul(percent);
+        let filled = |process: &Process| self.load() * 100 >= process.capacity.saturating_mul(percent);
         link.full || link.process.as_ref().is_some_and(filled)
     }
 
     fn is_accepting(&self) -> bool {
         let link = self.link.lock();
-        link.client.is_some() && !link.retiring
+        link.client.is_some() && !link.retiring && link.pulse == Pulse::Answering
     }
 
     /// It takes launches, or is expected to soon.
@@ -107,24 +125,31 @@ impl Engine {
         }
     }
 
+    /// For a request that the engine has not answered.
     pub fn silent(&self) -> ApiError {
-        let name = &self.name;
+        let pid = self.link.lock().process.as_ref().map(|process| process.pid);
         Code::Recovering.because(format!(
-            "engine {name} did not answer within {ANSWER_DEADLINE:?}, and may still act"
+            "engine {} does not answer, and may still act on what it was sent (continue or kill \
+             process {})",
+            self.name,
+            pid.unwrap_or_default()
         ))
     }
 
     pub fn unavailable(&self) -> ApiError {
+        if self.pulse() != Pulse::Answering {
+            return self.silent();
+        }
         let error = self.link.lock().error.clone();
-        let reason = error.map_or_else(|| "try again".into(), |it| format!("so far: {it}"));
+        let reason = error.map_or_else(|| "try again".into(), |error| format!("so far: {error}"));
         Code::Recovering.because(format!("engine {} is recovering; {reason}", self.name))
     }
 }
 
 /// One container's share of an engine's load.
-pub struct Tenancy(Arc<Engine>);
+pub struct LoadShare(Arc<Engine>);
 
-impl Tenancy {
+impl LoadShare {
     pub fn new(engine: &Arc<Engine>) -> Self {
         engine.load.fetch_add(1, Relaxed);
         Self(engine.clone())
@@ -135,9 +160,28 @@ impl Tenancy {
     }
 }
 
-impl Drop for Tenancy {
+impl Drop for LoadShare {
     fn drop(&mut self) {
         self.0.load.fetch_sub(1, Relaxed);
+    }
+}
+
+/// A slot of the admission, for as long as a launch or a run keeps an engine busy with its start.
+pub struct Starting {
+    engine: Arc<Engine>,
+    _slot: Permit,
+}
+
+impl Starting {
+    pub fn new(engine: &Arc<Engine>, slot: Permit) -> Self {
+        engine.starting.fetch_add(1, Relaxed);
+        Self { engine: engine.clone(), _slot: slot }
+    }
+}
+
+impl Drop for Starting {
+    fn drop(&mut self) {
+        self.engine.starting.fetch_sub(1, Relaxed);
     }
 }
 
@@ -172,13 +216,17 @@ impl Fleet {
         self.engines.lock().values().cloned().collect()
     }
 
-    pub fn add(&self, name: EngineName, inherited: bool) -> Arc<Engine> {
+    pub fn len(&self) -> usize {
+ self.engines.lock().len()
+ }
+
+ pub fn add(&self, name: EngineName, inherited: bool) -> Arc<Engine> {
         let engine = Arc::new(Engine {
             name: name.clone(),
             inherited,
             link: Shared::default(),
             load: AtomicUsize::new(0),
-            starting: AtomicUsize::new(0),
+            starting: AtomicUsize::new(0), has_reported: AtomicBool::new(false),
             idle_connections: Shared::default(),
         });
         self.engines.lock().insert(name, engine.clone());
@@ -207,6 +255,17 @@ impl Fleet {
         }
     }
 
+    /// Waits until what `engine` was sent with `expiry` is better off with another engine.
+    pub async fn until_overdue(&self, engine: &Engine, expiry: Expiry) {
+        let can_move = || engine.pulse() >= Pulse::Silent && self.is_serving();
+        self.until(|| can_move().then_some(())).await;
+        expiry.passed().await;
+    }
+
+    pub async fn until_hung(&self, engine: &Engine) {
+        self.until(|| (engine.pulse() == Pulse::Hung).then_some(())).await;
+    }
+
     pub fn container_sent(&self, engine: &Engine) {
         if engine.is_filled(NEARLY_FULL) {
             self.changed.notify_waiters();
@@ -214,7 +273,7 @@ impl Fleet {
     }
 
     pub fn container_finished(&self, engine: &Engine) {
-        let surplus = engine.load() == 0 && self.engines.lock().len() > self.wanted;
+        let surplus = engine.load() == 0 && self.len() > self.wanted;
         if surplus || engine.link.lock().full {
             self.change(engine, |link| link.full = false);
         }
@@ -222,12 +281,18 @@ impl Fleet {
 
     pub fn recovering(&self) -> Option<Arc<Engine>> {
         let engines = self.engines.lock();
-        engines.values().find(|it| it.is_recovering()).cloned()
+        engines.values().find(|engine| engine.is_recovering()).cloned()
+    }
+
+    pub fn silent(&self) -> Vec<Arc<Engine>> {
+        let mut engines = self.engines();
+        engines.retain(|engine| engine.pulse() >= Pulse::Silent);
+        engines
     }
 
     /// Lets new engines make up for those that were found and have not answered yet.
     pub fn give_up_on_the_silent(&self) {
-        for engine in self.engines().iter().filter(|it| it.is_recovering()) {
+        for engine in self.engines().iter().filter(|engine| engine.is_recovering()) {
             self.change(engine, |link| {
                 link.failures = link.failures.max(GIVE_UP_AFTER);
                 link.error.get_or_insert("it does not answer".into());
@@ -236,21 +301,22 @@ impl Fleet {
     }
 
     pub fn is_serving(&self) -> bool {
-        self.engines.lock().values().any(|it| it.is_accepting())
+        self.engines.lock().values().any(|engine| engine.is_accepting())
     }
 
     /// Waits until every live container is known.
     pub async fn recovered(&self) -> Result<(), ApiError> {
         let recovered = self.until(|| self.recovering().is_none().then_some(()));
         let _ = timeout(RECOVERY_TIMEOUT, recovered).await;
-        self.recovering().map_or(Ok(()), |it| Err(it.unavailable()))
+        self.recovering().map_or(Ok(()), |engine| Err(engine.unavailable()))
     }
 
     /// Waits until `engine` can be asked. `None` if it has ended for good.
     pub async fn reach(&self, engine: &Engine) -> Result<Option<Client>, ApiError> {
         let reached = self.until(|| {
             let link = engine.link.lock();
-            (link.ended || link.client.is_some()).then(|| link.client.clone())
+            let answers = link.client.is_some() && link.pulse == Pulse::Answering;
+            (link.ended || answers).then(|| link.client.clone())
         });
         (timeout(RECOVERY_TIMEOUT, reached).await).map_err(|_| engine.unavailable())
     }
@@ -267,29 +333,34 @@ impl Fleet {
 
     fn least_busy(&self) -> Option<(Arc<Engine>, Client)> {
         let engines = self.engines.lock();
-        let open = (engines.values()).filter(|it| it.is_accepting() && !it.is_filled(100));
-        let engine = open.min_by_key(|it| (it.starting.load(Relaxed), it.load()));
+        let open = (engines.values()).filter(|engine| engine.is_accepting() && !engine.is_filled(100));
+        let engine = open.min_by_key(|engine| (engine.starting.load(Relaxed), engine.load()));
         engine.and_then(|engine| Some((engine.clone(), engine.client()?)))
     }
 
     pub fn none_serving(&self) -> ApiError {
         let failed = |engine: &Arc<Engine>| engine.link.lock().error.clone();
         let reason = self.engines.lock().values().find_map(failed);
+        let reason = reason.or_else(|| Some(self.silent().first()?.silent().message));
         let reason = reason.unwrap_or_else(|| "try again".into());
         Code::Recovering.because(format!("no engine can take a launch: {reason}"))
     }
 
     pub fn resize(&self) -> Option<Resize> {
         let engines = self.engines.lock();
-        let counted = || engines.values().filter(|it| it.counts());
+        let counted = || engines.values().filter(|engine| engine.counts());
+        let with_pulse = |pulse| counted().filter(move |engine| engine.pulse() == pulse);
+        // Whatever hangs every engine would hang the new ones too, so the fleet doubles at most.
+        let usable = counted().count() - with_pulse(Pulse::Hung).count().min(self.wanted);
         // An empty engine without room would be followed by another like it.
-        let crowded = counted().all(|it| it.is_filled(NEARLY_FULL) && it.load() > 0);
-        if counted().count() < self.wanted || crowded {
+        let is_crowded = |engine: &Arc<Engine>| engine.is_filled(NEARLY_FULL) && engine.load() > 0;
+        let answering = || with_pulse(Pulse::Answering);
+        if usable < self.wanted || (answering().next().is_some() && answering().all(is_crowded)) {
             return Some(Resize::Grow);
         }
-        let roomy = || counted().filter(|it| it.is_accepting() && !it.is_filled(50));
-        let surplus = counted().count() > self.wanted && roomy().count() > 1;
-        let idle = roomy().find(|it| surplus && it.load() == 0);
+        let roomy = || counted().filter(|engine| engine.is_accepting() && !engine.is_filled(50));
+        let surplus = usable > self.wanted && roomy().count() > 1;
+        let idle = roomy().find(|engine| surplus && engine.load() == 0);
         idle.cloned().map(Resize::Retire)
     }
 

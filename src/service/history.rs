@@ -26,7 +26,7 @@ struct Survey {
 /// Runs beside the requests. Whatever changes meanwhile gets its event in the usual way.
 pub async fn reconcile(service: &Service) {
     service.index.lock().touched = Some(Default::default());
-    let past = Arc::new(service.events.past());
+    let past = Arc::new(service.events.past().await);
     let survey = service.on_disk_retrying(move |it| survey(it, &past)).await;
     let survey = survey.unwrap_or_else(|error| {
         tracing::warn!("cannot read the results of earlier runs: {}", cause(&error));

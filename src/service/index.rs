@@ -9,7 +9,7 @@ use std::{
 use tokio::sync::watch;
 
 use super::{
-    fleet::{Engine, Tenancy},
+    fleet::{Engine, LoadShare},
     view::View,
 };
 use crate::spec::{Id, State, Timestamp};
@@ -24,7 +24,7 @@ pub type Watch = watch::Receiver<Option<Arc<View>>>;
 
 struct Entry {
     /// None while the id is held for a removal.
-    tenancy: Option<Tenancy>,
+    share: Option<LoadShare>,
     since: Timestamp,
     view: watch::Sender<Option<Arc<View>>>,
 }
@@ -32,14 +32,14 @@ struct Entry {
 impl Entry {
     fn new(engine: Option<&Arc<Engine>>) -> Self {
         Self {
-            tenancy: engine.map(Tenancy::new),
+            share: engine.map(LoadShare::new),
             since: Timestamp::now(),
             view: watch::Sender::new(None),
         }
     }
 
     fn is_in(&self, engine: &Arc<Engine>) -> bool {
-        (self.tenancy.as_ref()).is_some_and(|tenancy| Arc::ptr_eq(tenancy.engine(), engine))
+        (self.share.as_ref()).is_some_and(|share| Arc::ptr_eq(share.engine(), engine))
     }
 }
 
@@ -71,8 +71,8 @@ impl Index {
             return (at.elapsed() < RECENT).then(|| Known::Finished(view.clone()));
         };
         let watch = entry.view.subscribe();
-        Some(match (entry.view.borrow().clone(), &entry.tenancy) {
-            (Some(view), Some(tenancy)) => Known::Live(view, tenancy.engine().clone(), watch),
+        Some(match (entry.view.borrow().clone(), &entry.share) {
+            (Some(view), Some(share)) => Known::Live(view, share.engine().clone(), watch),
             _ => Known::Held(watch),
         })
     }
@@ -92,7 +92,7 @@ impl Index {
     /// repeat of a launch that finished long ago.
     pub fn awaits(&self, id: &Id, queued: Option<Timestamp>) -> bool {
         self.live.get(id).is_some_and(|entry| {
-            let launched = entry.tenancy.is_some() && queued >= Some(entry.since);
+            let launched = entry.share.is_some() && queued >= Some(entry.since);
             launched || entry.view.borrow().is_some()
         })
     }
@@ -136,7 +136,7 @@ impl Index {
         self.touch(id);
         let entry = (self.live.entry(id.clone())).or_insert_with(|| Entry::new(Some(engine)));
         if !entry.is_in(engine) {
-            entry.tenancy = Some(Tenancy::new(engine));
+            entry.share = Some(LoadShare::new(engine));
         }
         let before = entry.view.send_replace(Some(view.clone()));
         if view.outline().state == State::Finished {

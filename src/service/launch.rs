@@ -1,30 +1,25 @@
 //! A launch, which may be repeated under its id any number of times and starts at most once.
 
-use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{pin::pin, sync::Arc, time::Duration};
 
-use tokio::{sync::oneshot, time::timeout};
+use tokio::{sync::oneshot, time::{sleep, timeout}};
 
 use super::{
-    ANSWER_DEADLINE, ApiError, Code, Phase, RECOVERY_TIMEOUT, Service,
-    admission::Permit,
+    ANSWER_DEADLINE, ApiError, Code, Permit, Phase, RECOVERY_TIMEOUT, Service,
     find::{Found, Place},
-    fleet::Engine,
+    fleet::{self, Engine, Starting},
     index::Watch,
     view::View,
 };
 use crate::{
     engine::{
-        Client,
+        Client, Expiry,
         protocol::{Command, Reason, Reply},
     },
-    spec::{Id, Network, Spec, State},
+    journal::Lookup,
+    spec::{Digest, Id, Network, Spec, State, Timestamp},
 };
 
-/// Each follows a refusal that another engine may not repeat, or a death of one.
-const ATTEMPTS: usize = 8;
 /// How long a recorded launch keeps its slot if it has not started by then.
 const HOLD: Duration = Duration::from_secs(1);
 /// The same for one that depends on something outside sortie, and may hang there.
@@ -70,12 +65,12 @@ impl Service {
         let id = spec.id.get_or_insert_with(Id::generate).clone();
         let spec = Arc::new(spec);
         self.reached(Phase::Serving).await;
-        for _ in 0..ATTEMPTS {
+        for time_to_begin in fleet::attempts() {
             // A new id is the common case, so the directory is asked only after a refusal.
             let is_known = self.index.lock().contains(&id);
             let sent = match is_known {
                 true => Ok(Sent::Again),
-                false => self.send(&id, &spec, mode).await,
+                false => self.send(&id, &spec, mode, time_to_begin).await,
             };
             let refusal = match sent {
                 Ok(Sent::Recorded(found)) => {
@@ -102,10 +97,10 @@ impl Service {
         self: &Arc<Self>,
         id: &Id,
         spec: &Arc<Spec>,
-        mode: Mode,
+        mode: Mode, time_to_begin: Duration,
     ) -> Result<Sent, ApiError> {
         self.fleet.check_open()?;
-        self.check_blobs(spec.blobs())?;
+        self.check_blobs(spec.blobs().collect()).await?;
         let slot = self.admission.enter().await?;
         let (engine, client) = match &spec.parent {
             Some(parent) => self.engine_of_parent(parent).await?,
@@ -116,21 +111,23 @@ impl Service {
             return Ok(Sent::Again);
         };
         let (answer, answered) = oneshot::channel();
-        let flight = Flight {
+        let launch = SentLaunch {
             service: self.clone(),
             engine: engine.clone(),
             id: id.clone(),
             watch: watch.clone(),
-            _slot: slot,
+            sent: Timestamp::now(),
+            // The child of a pod can go to no other engine, and its own may be of protocol 1.
+            expiry: spec.parent.is_none().then(|| Expiry::after(time_to_begin)),
+            
         };
         // A task of its own, because the client may go away and the engine still has the launch.
-        tokio::spawn(flight.begin(&client, spec, mode, answer));
-        let answered = timeout(ANSWER_DEADLINE, answered).await;
-        let reply = answered.map_err(|_| engine.silent())?;
-        let refusal = reply.ok().and_then(Result::err);
+        tokio::spawn(launch.begin(&client, spec, mode, slot, answer));
+        let reply = timeout(ANSWER_DEADLINE, answered).await.ok().and_then(Result::ok);
+        let refusal = reply.ok_or_else(|| engine.silent())?.err();
         let reason = refusal.as_ref().map(|refusal| refusal.reason);
         match (refusal, reason) {
-            (_, Some(Reason::IdTaken)) => return Ok(Sent::Again),
+            (_, Some(Reason::IdTaken | Reason::Expired)) => return Ok(Sent::Again),
             (_, Some(Reason::EngineFull)) if spec.parent.is_none() => {
                 self.fleet.change(&engine, |link| link.full = true);
                 return Ok(Sent::Again);
@@ -167,13 +164,29 @@ impl Service {
         Err(Code::ParentNotRunning.because(format!("parent {parent} {reason}")))
     }
 
-    /// For so many more containers.
+    /// Fails if the store lacks one of `blobs`, each of which comes with the field that names it.
+    /// The others count as used.
+    pub async fn check_blobs(&self, blobs: Vec<(&'static str, Digest)>) -> Result<(), ApiError> {
+        if blobs.is_empty() {
+            return Ok(());
+        }
+        let store = self.blobs.clone();
+        let check = move |(field, digest)| match store.open(digest) {
+            Err(failure) if failure.errno == Some(libc::ENOENT) => {
+                Err(Code::BlobMissing.because(format!("{field}: {}", failure.message)))
+            }
+            opened => opened.map(drop).map_err(ApiError::of_transfer),
+        };
+        self.on_disk(|_| blobs.into_iter().try_for_each(check)).await
+    }
+
+    /// Fails unless so many more containers may be live.
     pub fn check_room(&self, more: usize) -> Result<(), ApiError> {
         let live = || {
             self.fleet
                 .engines()
                 .iter()
-                .map(|it| it.load())
+                .map(|engine| engine.load())
                 .sum::<usize>()
         };
         match self.config.max_containers {
@@ -186,46 +199,89 @@ impl Service {
 }
 
 /// A launch from when it is sent until it no longer keeps its engine busy.
-struct Flight {
+struct SentLaunch {
     service: Arc<Service>,
     engine: Arc<Engine>,
     id: Id,
     watch: Watch,
-    _slot: Permit,
+    sent: Timestamp,
+    expiry: Option<Expiry>,
 }
 
-impl Flight {
-    /// Sends the launch now, and returns what sees it through.
+impl SentLaunch {
+    /// Sends the launch now, and returns what sees it through. If the engine hangs with the launch,
+    /// `answer` is dropped.
     fn begin(
         mut self,
         client: &Client,
         spec: &Arc<Spec>,
         mode: Mode,
-        answer: oneshot::Sender<Reply>,
+        slot: Permit, answer: oneshot::Sender<Reply>,
     ) -> impl Future<Output = ()> + use<> {
         let hold = if may_hang(spec) { SHORT_HOLD } else { HOLD };
-        self.engine.starting.fetch_add(1, Relaxed);
-        self.service.fleet.container_sent(&self.engine);
-        let (id, spec) = (self.id.clone(), spec.clone());
+        let mut starting = Some(Starting::new(&self.engine, slot));
+self.service.fleet.container_sent(&self.engine);
+        let id = self.id.clone();
+        let spec = spec.clone();
         let command = if mode.starts {
             Command::Launch { id, spec }
         } else {
             Command::Create { id, spec }
         };
-        let reply = client.call_awaiting(command, mode.awaits);
+        let reply = client.launch(command, mode.awaits, self.expiry);
         async move {
-            let reply = reply.await;
+            let mut coming = pin!(reply);
+            let mut answer = Some(answer);
+            
+            let reply = loop {
+                tokio::select! {
+                    biased;
+                    reply = &mut coming => break reply,
+                    () = self.until_withdrawn() => {
+                        break Err(Reason::Expired.because("the engine does not answer"));
+                    }
+                    () = self.until_hopeless(), if answer.is_some() => {
+                        // The id stays held, since the engine may still wake up and report it.
+                        answer = None;
+ drop(starting.take());
+                    }
+                }
+            };
             let refused = reply.as_ref().err().map(|refusal| refusal.reason);
             if refused.is_some_and(|reason| reason != Reason::Disconnected) {
                 self.service.index.lock().release(&self.id, &self.watch);
             }
-            let _ = answer.send(reply);
+            let _ = answer.map(|answer| answer.send(reply));
             if refused.is_none() {
                 let _ = timeout(hold, self.watch.wait_for(is_off_the_engine)).await;
             }
-            self.engine.starting.fetch_sub(1, Relaxed);
-            drop(self);
+            drop(starting);
         }
+    }
+
+    /// Returns when the engine hangs, and a new one has had the time to take the launch over.
+    async fn until_hopeless(&self) {
+        self.service.fleet.until_hung(&self.engine).await;
+        sleep(RECOVERY_TIMEOUT).await;
+    }
+
+    /// Returns only when it is certain that a silent engine will never start this launch.
+    async fn until_withdrawn(&self) {
+        if let Some(expiry) = self.expiry {
+            self.service.fleet.until_overdue(&self.engine, expiry).await;
+            let id = self.id.clone();
+            let stored = self.service.on_disk_retrying(move |directory| directory.lookup(&id));
+            let is_unclaimed = match Box::pin(stored).await {
+                Ok(Lookup::Absent) => true,
+                Ok(Lookup::Live(Some(owner))) => owner != self.engine.name,
+                Ok(Lookup::Finished(record)) => !record.status.is_queued_since(self.sent),
+                Ok(Lookup::Live(None) | Lookup::Damaged(_)) | Err(_) => false,
+            };
+            if is_unclaimed && self.watch.borrow().is_none() {
+                return;
+            }
+        }
+        std::future::pending().await
     }
 }
 

@@ -46,6 +46,7 @@ pub struct Metrics {
     queued: Gauge,
     retained: Gauge,
     engines: Gauge,
+    silent_engines: Gauge,
 }
 
 fn add<M: Metric + Default + Clone>(registry: &mut Registry, name: &str, help: &str) -> M {
@@ -63,7 +64,7 @@ impl Metrics {
         let stages = Family::<Label, Histogram>::new_with_constructor(buckets);
         all.register("stage_seconds", "Time spent in each stage", stages.clone());
         Self {
-            stages: LIVE_STATES.map(|it| stages.get_or_create_owned(&[("stage", it.to_string())])),
+            stages: LIVE_STATES.map(|state| stages.get_or_create_owned(&[("stage", state.to_string())])),
             launches: add(all, "launches", "Containers that were accepted"),
             finished: add(all, "finished", "Containers that finished, by outcome"),
             errors: add(all, "errors", "Requests that failed, by code"),
@@ -74,6 +75,7 @@ impl Metrics {
             queued: add(all, "waiting_launches", "Launches that wait for admission"),
             retained: add(all, "retained_results", "Results subject to retention"),
             engines: add(all, "engines", "Engines that answer"),
+ silent_engines: add(all, "silent_engines", "Engines that are alive and do not answer"),
             registry,
         }
     }
@@ -103,7 +105,7 @@ impl Metrics {
             self.launches.inc();
         }
         for ((state, entered), (next, left)) in times.iter().zip(times.iter().skip(1)) {
-            let stage = LIVE_STATES.iter().position(|it| it == state);
+            let stage = LIVE_STATES.iter().position(|live| live == state);
             if let Some(stage) = stage.filter(|_| Some(*next) > before) {
                 self.stages[stage].observe(left.since(*entered).as_secs_f64());
             }
@@ -137,8 +139,10 @@ impl Metrics {
         self.queued.set(service.admission.queued() as i64);
         self.retained.set(service.retention.count() as i64);
         let engines = service.fleet.engines();
-        let answering = engines.iter().filter_map(|engine| engine.client());
-        self.engines.set(answering.count() as i64);
+        let connected = engines.iter().filter_map(|engine| engine.client()).count() as i64;
+        let silent = service.fleet.silent().len() as i64;
+        self.engines.set(connected - silent);
+        self.silent_engines.set(silent);
         let mut output = String::new();
         text::encode(&mut output, &self.registry).expect("a string takes every write");
         output

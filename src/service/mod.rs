@@ -16,6 +16,7 @@ mod files;
 pub mod find;
 pub mod fleet;
 mod handle;
+pub mod heartbeat;
 mod history;
 mod index;
 pub mod launch;
@@ -143,7 +144,8 @@ impl Service {
 
     /// Writes out what is still in memory, before the front ends.
     pub async fn close(&self) {
-        self.events.flush();
+        // A disk that does not answer must not keep the front from ending.
+        let _ = timeout(RECOVERY_TIMEOUT, self.events.flush()).await;
         if self.fleet.has_ended() {
             self.on_disk(retention::empty_trash).await;
         }

@@ -11,26 +11,23 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
+    thread,
     time::Duration,
 };
 
 use rustix::process::{Pid, WaitId, WaitIdOptions};
 use tokio::{
     signal::unix::{SignalKind, signal},
-    sync::Notify,
+    sync::{Notify, oneshot},
     time::{sleep, timeout},
 };
 
-use super::{RECOVERY_TIMEOUT, Service};
-use crate::{
-    engine::{
-        self,
-        protocol::{Command, Reason},
-    },
-    spec::Id,
-};
+use super::{RECOVERY_TIMEOUT, Service, heartbeat::Pulse};
+use crate::{engine, journal::Directory, ring, spec::cause};
 
 const PAUSE: Duration = Duration::from_millis(50);
+/// A sweep runs an engine, which otherwise has a main thread.
+const SWEEP_STACK_BYTES: usize = 8 << 20;
 
 #[derive(Default)]
 pub struct Reaper {
@@ -61,7 +58,6 @@ impl Reaper {
 pub fn start(service: Arc<Service>) -> io::Result<impl Future<Output = ()>> {
     let mut child_ended = signal(SignalKind::child())?;
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
-    service.reaper.request_sweep();
     Ok(async move {
         loop {
             tokio::select! {
@@ -70,14 +66,28 @@ pub fn start(service: Arc<Service>) -> io::Result<impl Future<Output = ()>> {
             }
             // In this task, so that no round takes the status of a plugin that the sweep runs.
             if service.reaper.sweep.swap(false, Relaxed) {
-                for warning in engine::sweep(service.directory()).await {
-                    tracing::warn!("{warning}");
-                }
+                sweep(service.directory().clone()).await;
             }
             reap(&service).await;
             sleep(PAUSE).await;
         }
     })
+}
+
+/// A sweep is the recovery of whole engines, so it has a thread and a ring of its own.
+async fn sweep(directory: Directory) {
+    let (done, swept) = oneshot::channel();
+    let sweep = move || done.send(ring::block_on(engine::sweep(&directory))).is_ok();
+    let started = thread::Builder::new().stack_size(SWEEP_STACK_BYTES).spawn(sweep);
+    let warnings = match (started, swept.await) {
+        (_, Ok(Ok(warnings))) => warnings,
+        (_, Ok(Err(no_ring))) => vec![format!("cannot sweep: {no_ring}")],
+        (Err(no_thread), _) => vec![format!("cannot sweep: {}", cause(&no_thread))],
+        (Ok(_), Err(_)) => Vec::new(),
+    };
+    for warning in warnings {
+        tracing::warn!("{warning}");
+    }
 }
 
 fn wait(child: WaitId, options: WaitIdOptions) -> bool {
@@ -86,12 +96,11 @@ fn wait(child: WaitId, options: WaitIdOptions) -> bool {
 }
 
 async fn reap(service: &Service) {
-    service.reaper.sparing.store(false, Relaxed);
-    if !wait(WaitId::All, WaitIdOptions::NOWAIT) {
-        return;
-    }
     service.reaper.sparing.store(true, Relaxed);
-    let children = service.on_disk(|_| zombies()).await;
+    let mut children = service.on_disk(|_| zombies()).await;
+    if children.is_empty() {
+        return service.reaper.sparing.store(false, Relaxed);
+    }
     // An engine that answers now was alive when the children were listed, so each of those is
     // either known as a container or is none. The next attachment starts another round.
     match timeout(RECOVERY_TIMEOUT, all_engines_answer(service)).await {
@@ -99,28 +108,23 @@ async fn reap(service: &Service) {
         Ok(false) => return,
         Err(_) => return service.reaper.wake(),
     }
-    let live: HashSet<i32> = {
-        let index = service.index.lock();
-        index
-            .views()
-            .filter_map(|view| view.outline().pid)
-            .collect()
-    };
-    for pid in children.into_iter().filter(|pid| !live.contains(pid)) {
-        if let Some(pid) = Pid::from_raw(pid) {
-            wait(WaitId::Pid(pid), WaitIdOptions::empty());
+    let live = HashSet::<i32>::from_iter(service.index.lock().views().filter_map(|view| view.outline().pid));
+    children.retain(|child| !live.contains(&child.as_raw_pid()));
+    let reap_all = move |_: &_| {
+        for child in children {
+            wait(WaitId::Pid(child), WaitIdOptions::empty());
         }
-    }
+    };
+    service.on_disk(reap_all).await;
 }
 
 async fn all_engines_answer(service: &Service) -> bool {
     for engine in service.fleet.engines() {
-        let Some(client) = engine.client() else {
-            return false;
-        };
-        let reply = client.call(Command::Inspect { id: Id::generate() }).await;
-        if reply.is_err_and(|refusal| refusal.reason == Reason::Disconnected) {
-            return false;
+        // The pings of one round after another would pile up before a silent engine.
+        let answers = || (engine.pulse() == Pulse::Answering).then(|| engine.client());
+        match service.fleet.until(answers).await {
+            Some(client) if client.ping().await => {}
+            _ => return false,
         }
     }
     true
@@ -128,11 +132,12 @@ async fn all_engines_answer(service: &Service) -> bool {
 
 /// The children that have ended. Every process is tried, since the list of a task's children needs
 /// a kernel option and may skip some while they change.
-fn zombies() -> Vec<i32> {
+fn zombies() -> Vec<Pid> {
+    if !wait(WaitId::All, WaitIdOptions::NOWAIT) {
+        return Vec::new();
+    }
     let entries = fs::read_dir("/proc").into_iter().flatten();
-    let pids = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    let is_dead_child = |pid: &i32| {
-        Pid::from_raw(*pid).is_some_and(|pid| wait(WaitId::Pid(pid), WaitIdOptions::NOWAIT))
-    };
-    pids.filter(is_dead_child).collect()
+    let numbers = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let pids = numbers.filter_map(Pid::from_raw);
+    pids.filter(|pid| wait(WaitId::Pid(*pid), WaitIdOptions::NOWAIT)).collect()
 }

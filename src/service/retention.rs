@@ -223,7 +223,7 @@ async fn remove_some(service: &Service) -> bool {
         return false;
     }
     // Once a result is gone, the next front cannot make up for an end that the log lacks.
-    service.events.flush();
+    service.events.flush().await;
     let shares = keys.chunks(BATCH / REMOVERS).map(<[Key]>::to_vec);
     let removed = join_all(shares.map(|keys| {
         service.on_disk(move |directory| {
@@ -274,10 +274,10 @@ impl Service {
         // A task of its own, because the hold must end even if the client goes away.
         let removal = tokio::spawn(async move {
             let doomed = id.clone();
-            service.events.flush();
+            service.events.flush().await;
             let removed = service.in_bulk(move |it| forget(it, &doomed, None)).await;
             let concluded = service.conclude_removal(&id, &hold, removed);
-            service.events.flush();
+            service.events.flush().await;
             concluded.map_err(|failure| failure.message)
         });
         let removed = removal.await.unwrap_or_else(|error| Err(error.to_string()));

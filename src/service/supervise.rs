@@ -4,7 +4,7 @@ use std::{
     collections::HashSet,
     fs,
     io::{self, ErrorKind},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -16,6 +16,7 @@ use tokio::{
 use super::{
     Service,
     fleet::{Engine, GIVE_UP_AFTER, Process, Resize},
+    heartbeat::{self, Pulse},
     view::View,
 };
 use crate::{
@@ -23,7 +24,7 @@ use crate::{
         self, Changes, Connection, Setup,
         protocol::{Hello, this_binary},
     },
-    journal::{EngineDirectory, EngineName, Lookup, Record, Role},
+    journal::{Directory, EngineDirectory, EngineName, Lookup, Record, Role},
     spec::{Failure, Stage, State, cause},
 };
 
@@ -77,7 +78,7 @@ pub async fn run(service: &Arc<Service>) -> Result<(), Failure> {
                 }
             }
         }
-        has_served |= fleet.engines().iter().any(|it| it.client().is_some());
+        has_served |= fleet.engines().iter().any(|engine| engine.client().is_some());
         let failed = |engine: &Arc<Engine>| engine.link.lock().failures >= GIVE_UP_AFTER;
         let hopeless = !has_served && fleet.engines().iter().all(failed);
         hopeless.then(|| {
@@ -90,9 +91,13 @@ pub async fn run(service: &Arc<Service>) -> Result<(), Failure> {
     let ended = ended.await;
     for engine in fleet.engines().iter().filter(|engine| !engine.has_run()) {
         // These never started, and would pile up with every attempt.
-        if let Ok(Some(home)) = EngineDirectory::take_existing(service.directory(), &engine.name) {
-            let _ = home.vacate();
-        }
+        let name = engine.name.clone();
+        let vacate = move |directory: &_| {
+            if let Ok(Some(home)) = EngineDirectory::take_existing(directory, &name) {
+                let _ = home.vacate();
+            }
+        };
+        service.on_disk(vacate).await;
     }
     ended
 }
@@ -143,22 +148,18 @@ async fn keep_running(service: Arc<Service>, engine: Arc<Engine>) {
 
 fn is_settled(service: &Service, engine: &Arc<Engine>) -> bool {
     let containers = service.index.lock().of_engine(engine);
-    (containers.iter()).all(|(_, view)| view.as_ref().is_some_and(|it| it.outline().is_settled))
+    (containers.iter()).all(|(_, view)| view.as_ref().is_some_and(|view| view.outline().is_settled))
 }
 
 /// Reaches the engine's process, or starts one. `None` if its directory is gone.
 async fn connect(service: &Service, engine: &Engine) -> Result<Option<Connection>, ConnectError> {
-    let (directory, name) = (service.directory(), &engine.name);
     let is_new = !engine.has_run();
-    let (began, mut pause) = (Instant::now(), FIRST_PAUSE);
+    let began = Instant::now();
+    let mut pause = FIRST_PAUSE;
     let late = |_| ConnectError::NoHello;
     loop {
-        // The directory is made before the process, so that the next front finds every engine.
-        let home = match is_new {
-            true => EngineDirectory::take(directory, name),
-            false => EngineDirectory::take_existing(directory, name),
-        };
-        match home.map(|home| home.is_some()) {
+        let name = engine.name.clone();
+        match service.on_disk(move |directory| is_vacant(directory, &name, is_new)).await {
             Err(error) if error.kind() == ErrorKind::NotFound && !is_new => return Ok(None),
             Err(error) => return Err(ConnectError::Lock(error)),
             Ok(true) => {
@@ -167,7 +168,7 @@ async fn connect(service: &Service, engine: &Engine) -> Result<Option<Connection
             }
             Ok(false) => {}
         }
-        let opened = timeout(HELLO_DEADLINE, Connection::open(directory, name)).await;
+        let opened = timeout(HELLO_DEADLINE, Connection::open(service.directory(), &engine.name)).await;
         match opened.map_err(late)? {
             Ok(connection) => return Ok(Some(connection)),
             Err(error) if began.elapsed() > DEAF_DEADLINE => {
@@ -177,6 +178,16 @@ async fn connect(service: &Service, engine: &Engine) -> Result<Option<Connection
         }
         pause = (pause * 2).min(Duration::from_millis(50));
     }
+}
+
+/// Whether no process holds the engine's directory. A new directory is made before its process, so
+/// that the next front finds every engine.
+fn is_vacant(directory: &Directory, name: &EngineName, is_new: bool) -> io::Result<bool> {
+    let home = match is_new {
+        true => EngineDirectory::take(directory, name)?,
+        false => EngineDirectory::take_existing(directory, name)?,
+    };
+    Ok(home.is_some())
 }
 
 fn settings(service: &Service) -> Vec<u8> {
@@ -190,23 +201,19 @@ async fn start(service: &Service, engine: &Engine) -> Result<Connection, Connect
     }
     // Without the file, as on a full disk, the engine counts as having the present settings.
     let path = service.directory().engine(&engine.name).join(SETTINGS);
-    if fs::write(&path, settings(service)).is_err() {
-        let _ = fs::remove_file(path);
-    }
-    let setup = Setup {
-        directory: service.directory().clone(),
-        name: engine.name.clone(),
-        settings: service.setup.settings.clone(),
-        cgroups: service.setup.cgroups.clone(),
-    };
+    let settings = settings(service);
+    let write = move |_: &_| fs::write(&path, settings).or_else(|_| fs::remove_file(&path));
+    let _ = service.on_disk(write).await;
+    let setup = Setup { name: engine.name.clone(), ..service.setup.clone() };
     // The reaper waits for the process.
     let started = engine::start(&setup).await;
     (started.map(|(connection, _)| connection)).map_err(ConnectError::Start)
 }
 
-fn is_outdated(service: &Service, hello: &Hello) -> bool {
-    let started_with = fs::read(service.directory().engine(&hello.name).join(SETTINGS));
-    hello.binary != this_binary() || started_with.is_ok_and(|it| it != settings(service))
+async fn is_outdated(service: &Service, hello: &Hello) -> bool {
+    let path = service.directory().engine(&hello.name).join(SETTINGS);
+    let (binary, started_with) = service.on_disk(|_| (this_binary(), fs::read(path))).await;
+    hello.binary != binary || started_with.is_ok_and(|old| old != settings(service))
 }
 
 /// Takes in what an engine holds, and then its changes until it ends.
@@ -216,7 +223,7 @@ async fn follow(service: &Arc<Service>, engine: &Arc<Engine>, connection: Connec
         client,
         changes,
     } = connection;
-    let retire = hello.retiring || is_outdated(service, &hello) || engine.link.lock().retiring;
+    let is_outdated = is_outdated(service, &hello).await;
     for warning in &hello.warnings {
         tracing::warn!("engine {}: {warning}", engine.name);
     }
@@ -233,8 +240,8 @@ async fn follow(service: &Arc<Service>, engine: &Arc<Engine>, connection: Connec
         drop(client.call(shutdown));
     }
     service.fleet.change(engine, |link| {
-        link.client = Some(client);
-        (link.failures, link.error, link.full) = (0, None, false);
+        link.client = Some(client.clone());
+        link.failures = 0; link.error = None; link.full = false;
         link.process = Some(Process {
             pid: hello.pid,
             version: hello.version,
@@ -242,20 +249,32 @@ async fn follow(service: &Arc<Service>, engine: &Arc<Engine>, connection: Connec
             warnings: hello.warnings,
         });
     });
-    if retire {
+    if hello.retiring || is_outdated || engine.link.lock().retiring {
         engine.retire();
     }
     service.reaper.wake();
-    let publishing = tokio::spawn(publish_all(service.clone(), engine.clone(), changes));
+    let service = service.clone();
+    let engine = engine.clone();
+    let publishing = tokio::spawn(async move {
+        tokio::select! {
+            biased;
+            () = publish_all(&service, &engine, changes) => {}
+            never = heartbeat::watch(&service, &engine, &client, hello.pid) => match never {},
+        }
+        service.fleet.change(&engine, |link| {
+            link.client = None;
+            link.pulse = Pulse::Answering;
+        });
+    });
     publishing.await.expect("publishing does not panic");
 }
 
-async fn publish_all(service: Arc<Service>, engine: Arc<Engine>, mut changes: Changes) {
+async fn publish_all(service: &Service, engine: &Arc<Engine>, mut changes: Changes) {
     while let Some(report) = changes.next().await {
-        service.publish(&engine, View::of_report(report));
+        engine.has_reported.store(true, Relaxed);
+        service.publish(engine, View::of_report(report));
         tokio::task::consume_budget().await;
     }
-    service.fleet.change(&engine, |link| link.client = None);
 }
 
 /// What the index has in `engine` and is not among `live` has finished, or was never recorded.
@@ -267,7 +286,7 @@ async fn settle_missing(service: &Service, engine: &Arc<Engine>, live: &[Record]
         return;
     }
     let ids = missing.clone();
-    let found = service.on_disk_retrying(move |it| ids.iter().map(|id| it.lookup(id)).collect());
+    let found = service.on_disk_retrying(move |directory| ids.iter().map(|id| directory.lookup(id)).collect());
     let mut found = found.await.map(Vec::into_iter).unwrap_or_default();
     for id in missing {
         if let Some(Lookup::Finished(record)) = found.next() {

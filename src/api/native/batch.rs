@@ -1,12 +1,6 @@
 //! Specs in and final statuses out, both as JSON Lines and both streamed.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    convert::Infallible,
-    num::NonZeroU16,
-    sync::Arc,
-    time::Duration,
-};
+use std::{convert::Infallible, num::NonZeroU16, sync::Arc, time::Duration};
 
 use axum::{body::Body, extract::State, response::Response};
 use bytes::Bytes;
@@ -21,19 +15,13 @@ use tokio::{
 use super::{extract::Params, reply, streams::error_line};
 use crate::{
     api::body::next_piece,
+    batch::{Job, LOOKAHEAD_BYTES, Schedule, Slot},
     engine::protocol::Command,
     service::{ApiError, Code, Permit, Service, launch::Mode, view::to_json},
-    spec::{
-        self, Failure, Id, Spec, SpecError, Stage, Status,
-        text::{Line, Splitter},
-    },
+    spec::{self, Failure, Id, Spec, Stage, Status, text::Splitter},
 };
 
 const DEFAULT_JOBS: usize = 64;
-/// How far past a line that waits the batch looks for an essential child.
-const LOOKAHEAD_LINES: usize = 1024;
-/// No more lines are read while those that wait or run have this much text.
-const WINDOW_BYTES: usize = 16 << 20;
 const RETRY: Duration = Duration::from_millis(100);
 
 #[derive(Deserialize)]
@@ -42,40 +30,29 @@ pub struct Options {
     jobs: Option<NonZeroU16>,
 }
 
-struct Job {
-    number: u64,
-    bytes: usize,
-    spec: Result<Box<Spec>, SpecError>,
-    /// These are also read from a line that is invalid, since other lines may be waiting for it.
-    parent: Option<Id>,
-    is_essential: bool,
-}
-
-impl Job {
-    fn parent(&self) -> Option<&Id> {
-        self.parent.as_ref()
-    }
-}
-
 struct Batch {
     service: Arc<Service>,
-    jobs: usize,
     /// None after its end.
     body: Option<Body>,
     lines: Splitter,
-    waiting: VecDeque<Job>,
-    waiting_children: usize,
-    /// Each gives its answer, the length of its line and its id. Dropping them abandons only the
-    /// waits.
-    running: JoinSet<(Bytes, usize, Option<Id>)>,
-    /// The running lines that have an id, and whether their children start out of turn. Those of a
-    /// parent with an essential child do, since they wait for each other.
-    parents: HashMap<Id, bool>,
-    window_bytes: usize,
+    schedule: Schedule,
+    /// Dropping these abandons only the waits.
+    running: JoinSet<Finished>,
+    /// The text of the lines that wait or run, which bounds the memory of their specs.
+    open_bytes: usize,
     /// Shared by the lines that are not yet recorded, so that a child can wait for its parent's.
     unrecorded: Arc<RwLock<()>>,
     /// For the line that is being read.
     _memory: Permit,
+}
+
+/// What came of a line.
+struct Finished {
+    answer: Bytes,
+    line_bytes: usize,
+    /// Under which the schedule knows it. A line that repeats a live id has a slot instead.
+    id: Option<Id>,
+    _slot: Option<Slot>,
 }
 
 pub async fn run(
@@ -86,15 +63,11 @@ pub async fn run(
     let mut batch = Batch {
         _memory: service.admission.reserve_body(Spec::MAX_BYTES as u32)?,
         service,
-        jobs: options.jobs.map_or(DEFAULT_JOBS, |jobs| jobs.get().into()),
+        
         body: Some(body),
         lines: Splitter::new(Spec::MAX_BYTES),
-        waiting: VecDeque::new(),
-        waiting_children: 0,
-        running: JoinSet::new(),
-        parents: HashMap::new(),
-        window_bytes: 0,
-        unrecorded: Arc::default(),
+        schedule: Schedule::new(options.jobs.map_or(DEFAULT_JOBS, |jobs| jobs.get().into())),
+ running: JoinSet::new(), open_bytes: 0,unrecorded: Arc::default(),
     };
     // A client that expects `100 Continue` gets it only if the body is asked for before the answer.
     read_more(&mut batch.body, &mut batch.lines).await?;
@@ -123,29 +96,25 @@ async fn read_more(body: &mut Option<Body>, lines: &mut Splitter) -> Result<(), 
 
 impl Batch {
     fn has_room(&self) -> bool {
-        self.waiting.len() < LOOKAHEAD_LINES && self.window_bytes < WINDOW_BYTES
+        self.schedule.has_room() && self.open_bytes < LOOKAHEAD_BYTES
     }
 
     async fn next(&mut self) -> Result<Option<Bytes>, ApiError> {
         loop {
-            loop {
-                if let Some(job) = self.next_to_start() {
-                    self.start(job).await;
-                } else if self.has_room()
-                    && let Some(line) = self.lines.next_line()
-                {
-                    self.enqueue(line);
-                } else {
-                    break;
-                }
+            while self.has_room() && let Some(line) = self.lines.next_line() {
+                let job = Job::new(line, true, |text| spec::from_json(text.as_bytes()));
+                self.open_bytes += job.bytes;
+                self.schedule.push(job);
             }
             let wants_more = self.has_room() && self.body.is_some();
             tokio::select! {
-                Some(done) = self.running.join_next() => {
-                    let (answer, bytes, id) = done.map_err(|it| Code::Internal.because(it.to_string()))?;
-                    self.window_bytes -= bytes;
-                    id.and_then(|id| self.parents.remove(&id));
-                    return Ok(Some(answer));
+                biased;
+                Some((job, slot)) = self.schedule.next() => self.start(job, slot).await,
+                Some(finished) = self.running.join_next() => {
+                    let finished = finished.map_err(|error| Code::Internal.because(error.to_string()))?;
+                    self.open_bytes -= finished.line_bytes;
+                    finished.id.and_then(|id| self.schedule.ended(&id));
+                    return Ok(Some(finished.answer));
                 }
                 read = read_more(&mut self.body, &mut self.lines), if wants_more => read?,
                 else => return Ok(None),
@@ -153,137 +122,71 @@ impl Batch {
         }
     }
 
-    fn enqueue(&mut self, Line { number, text }: Line) {
-        let bytes = text.as_ref().map_or(0, String::len);
-        let spec = text
-            .clone()
-            .and_then(|text| spec::from_json::<Box<Spec>>(text.as_bytes()));
-        let (parent, is_essential) = match &spec {
-            Ok(spec) => (spec.parent.clone(), spec.essential),
-            Err(_) => {
-                let outline = Spec::outline(&text.unwrap_or_default());
-                (outline.parent, outline.essential)
-            }
-        };
-        self.window_bytes += bytes;
-        let job = Job {
-            number,
-            bytes,
-            spec,
-            parent,
-            is_essential,
-        };
-        self.waiting_children += usize::from(job.parent().is_some());
-        self.waiting.push_back(job);
-    }
-
-    fn is_out_of_turn(&self, job: &Job) -> bool {
-        job.parent().and_then(|id| self.parents.get(id)) == Some(&true)
-    }
-
-    fn next_to_start(&mut self) -> Option<Job> {
-        let mut index = (self.running.len() < self.jobs).then_some(0);
-        if self.waiting_children > 0 {
-            for id in self
-                .waiting
-                .iter()
-                .filter(|it| it.is_essential)
-                .flat_map(|it| &it.parent)
-            {
-                self.parents.entry(id.clone()).and_modify(|it| *it = true);
-            }
-            index = index.or(self.waiting.iter().position(|it| self.is_out_of_turn(it)));
-        }
-        let job = self.waiting.remove(index?)?;
-        self.waiting_children -= usize::from(job.parent().is_some());
-        Some(job)
-    }
-
-    async fn start(&mut self, job: Job) {
-        let is_out_of_turn = self.is_out_of_turn(&job);
-        if job.parent().is_some() {
+    async fn start(&mut self, job: Job, mut slot: Option<Slot>) {
+        // A pod has no slot, so only this wait keeps many from being launched at once.
+        if job.spec.parent.is_some() || job.spec.pod {
             drop(self.unrecorded.write().await);
         }
-        let Job {
-            number,
-            bytes,
-            spec,
-            parent,
-            is_essential,
-        } = job;
-        // Only a parent of this batch is stopped, and not for a line that repeats a live one's id.
-        let is_repeat = spec.as_ref().is_ok_and(|it| {
-            it.id
-                .as_ref()
-                .is_some_and(|id| self.parents.contains_key(id))
-        });
-        let dependent =
-            parent.filter(|id| is_essential && !is_repeat && self.parents.contains_key(id));
-        let id = spec.as_ref().ok().and_then(|spec| spec.id.clone());
-        (self.parents).extend(id.clone().map(|id| (id, is_out_of_turn)));
+        let is_repeat = self.schedule.is_live(&job.id);
+        let dependent = self.schedule.dependent_parent(&job.spec).filter(|_| !is_repeat);
+        let id = (!is_repeat).then(|| job.id.clone());
+        if let Some(id) = &id {
+            self.schedule.started(job.line, id.clone(), &job.spec, slot.take());
+        }
         let unrecorded = self.unrecorded.clone().read_owned().await;
         let service = self.service.clone();
         self.running.spawn(async move {
-            let status = match spec {
-                Ok(spec) => run_line(&service, *spec, number, dependent, unrecorded).await,
-                Err(error) => {
-                    end_parent(&service, dependent).await;
-                    Ok(refused(Spec::default(), number, error.into()))
-                }
-            };
-            let json = status.unwrap_or_else(error_line);
-            let field = format!(",\"line\":{number}}}\n");
+            let line_bytes = job.bytes;
+            let last_field = format!(",\"line\":{}}}\n", job.line);
+            let json = run_line(&service, job, dependent, unrecorded).await.unwrap_or_else(error_line);
             let open = json.trim_ascii_end().strip_suffix(b"}").unwrap_or_default();
-            ([open, field.as_bytes()].concat().into(), bytes, id)
+            let answer = [open, last_field.as_bytes()].concat().into();
+            Finished { answer, line_bytes, id, _slot: slot }
         });
     }
 }
 
-/// An error means that the container was recorded, and its result cannot be had.
+/// Gives the line's status. `dependent` is stopped if the line does not run. An error means that the
+/// container was recorded, and its result cannot be had.
 async fn run_line(
     service: &Arc<Service>,
-    mut spec: Spec,
-    number: u64,
+    mut job: Job,
     dependent: Option<Id>,
     unrecorded: OwnedRwLockReadGuard<()>,
 ) -> Result<Bytes, ApiError> {
-    spec.id.get_or_insert_with(Id::generate);
+    Arc::make_mut(&mut job.spec).id = Some(job.id.clone());
     // The lines of a pod wait until those before them are recorded.
-    let is_alone = !spec.pod && spec.parent.is_none();
+    let is_alone = !job.spec.pod && job.spec.parent.is_none();
     let mode = Mode::start(is_alone.then_some(spec::State::Finished));
     let mut found = loop {
-        match service.launch(spec.clone(), mode).await {
+        let launched = match job.mistake.take() {
+            Some(mistake) => Err(mistake.into()),
+            None => service.launch(Spec::clone(&job.spec), mode).await,
+        };
+        match launched {
             Ok(launched) => break launched.found,
             Err(error) if error.code.is_transient() => sleep(RETRY).await,
             Err(error) => {
-                end_parent(service, dependent).await;
-                return Ok(refused(spec, number, error));
+                if let Some(id) = dependent {
+                    let stop = Command::Stop { id: id.clone(), signal: None, grace: None };
+                    // The parent may have ended by itself.
+                    let _ = service.order(&id, stop).await;
+                }
+                return Ok(refused(job, error));
             }
         }
     };
-    drop((spec, unrecorded));
+    drop((job, unrecorded));
     service.follow(&mut found, |_| false).await?;
     Ok(found.view.redacted_json_now().into_owned().into())
 }
 
-/// For the parent of an essential line that does not run. Its other children would wait for ever.
-async fn end_parent(service: &Service, parent: Option<Id>) {
-    if let Some(id) = parent {
-        let (signal, grace) = (None, None);
-        // It may have ended by itself.
-        let _ = service
-            .order(&id.clone(), Command::Stop { id, signal, grace })
-            .await;
-    }
-}
-
 /// The status of a line for which nothing was recorded.
-fn refused(spec: Spec, number: u64, error: ApiError) -> Bytes {
+fn refused(job: Job, error: ApiError) -> Bytes {
     let stage = match error.code {
         Code::InvalidSpec | Code::SpecConflict => Stage::Validating,
         _ => Stage::Queued,
     };
-    let id = spec.id.clone().unwrap_or_else(Id::generate);
-    let failure = Failure::new(stage, format!("line {number}: {error}"));
-    to_json(&Status::refused(id, spec.into(), failure).redacted()).into()
+    let failure = Failure::new(stage, format!("line {}: {error}", job.line));
+    to_json(&Status::refused(job.id, job.spec, failure).redacted()).into()
 }

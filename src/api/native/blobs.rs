@@ -40,7 +40,8 @@ impl<S: Send + Sync> FromRequestParts<S> for Named {
 }
 
 pub async fn add(State(service): State<Arc<Service>>, body: Body) -> Result<Response, ApiError> {
-    let (least, content) = (body.size_hint().lower(), BodyReader::new(body));
+    let least = body.size_hint().lower();
+ let content = BodyReader::new(body);
     let blobs = service.blobs.clone();
     blobs.check_size(least).map_err(ApiError::of_transfer)?;
     let _turn = service.admission.transfer().await;
@@ -56,11 +57,16 @@ pub async fn get(
     Named(digest): Named,
     method: Method,
 ) -> Result<Response, ApiError> {
-    let mut blob = service.blobs.open(digest).map_err(ApiError::of_transfer)?;
-    let size = blob.size;
-    let body = match method {
-        Method::HEAD => Body::empty(),
-        _ => {
+    let blobs = service.blobs.clone();
+    let open = move |_: &_| {
+        let blob = blobs.open(digest)?;
+        // Closing can block too: the last close of a removed blob frees its blocks.
+        Ok((blob.size, (method != Method::HEAD).then_some(blob)))
+    };
+    let (size, blob) = service.on_disk(open).await.map_err(ApiError::of_transfer)?;
+    let body = match blob {
+        None => Body::empty(),
+        Some(mut blob) => {
             let turn = service.admission.transfer().await;
             written_by(async move |to| {
                 let mut to = io::BufWriter::with_capacity(128 << 10, to);
@@ -91,17 +97,3 @@ pub async fn delete(
         .map_err(ApiError::of_transfer)
 }
 
-impl Service {
-    /// Fails if the store lacks one of a spec's `blobs`. The others count as used.
-    pub fn check_blobs(
-        &self,
-        mut blobs: impl Iterator<Item = (&'static str, Digest)>,
-    ) -> Result<(), ApiError> {
-        blobs.try_for_each(|(field, digest)| match self.blobs.open(digest) {
-            Err(failure) if failure.errno == Some(libc::ENOENT) => {
-                Err(Code::BlobMissing.because(format!("{field}: {}", failure.message)))
-            }
-            opened => opened.map(drop).map_err(ApiError::of_transfer),
-        })
-    }
-}

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::{OPENAPI, extract::Json, reply};
 use crate::{
-    service::{ApiError, Code, Phase, Service, fleet::Engine},
+    service::{ApiError, Code, Phase, Service, fleet::Engine, heartbeat::Pulse},
     spec::Span,
 };
 
@@ -17,7 +17,7 @@ type App = State<Arc<Service>>;
 pub async fn health(service: App) -> Result<Response, ApiError> {
     let fleet = &service.fleet;
     fleet.check_open()?;
-    match fleet.recovering() {
+    match fleet.recovering().or_else(|| fleet.silent().pop()) {
         Some(engine) => Err(engine.unavailable()),
         None if !fleet.is_serving() => Err(fleet.none_serving()),
         None if *service.phase.borrow() < Phase::Serving => {
@@ -29,6 +29,8 @@ pub async fn health(service: App) -> Result<Response, ApiError> {
 
 pub async fn info(service: App) -> Response {
     service.reached(Phase::Serving).await;
+    // This reads the files of the front's cgroup.
+    let cpus = service.on_disk(|_| std::thread::available_parallelism().ok()).await;
     let system = rustix::system::uname();
     let engines = service.fleet.engines();
     reply::value(&json!({
@@ -38,7 +40,7 @@ pub async fn info(service: App) -> Response {
         "host": {
             "name": system.nodename().to_string_lossy(),
             "kernel": system.release().to_string_lossy(),
-            "cpus": std::thread::available_parallelism().ok(),
+            "cpus": cpus,
             "memory_bytes": memory_bytes(),
             "cgroups": service.setup.cgroups.mode(),
         },
@@ -61,14 +63,15 @@ fn describe(engine: &Engine) -> serde_json::Value {
         "name": engine.name,
         "state": match (process, link.retiring) {
             (None, _) => "recovering",
+            (Some(_), _) if link.pulse >= Pulse::Silent => "silent",
             (Some(_), true) => "retiring",
             (Some(_), false) => "serving",
         },
-        "pid": process.map(|it| it.pid),
-        "version": process.map(|it| &it.version),
-        "capacity": process.map(|it| it.capacity),
+        "pid": process.map(|process| process.pid),
+        "version": process.map(|process| &process.version),
+        "capacity": process.map(|process| process.capacity),
         "containers": engine.load(),
-        "warnings": process.map_or(&[][..], |it| &it.warnings),
+        "warnings": process.map_or(&[][..], |process| &process.warnings),
         "error": link.error,
     })
 }

@@ -7,6 +7,7 @@ pub mod exec;
 pub mod extract;
 mod host;
 mod input;
+mod run;
 mod snapshots;
 mod streams;
 #[cfg(test)]
@@ -74,7 +75,7 @@ fn routes() -> Vec<Route> {
             "/v1/containers/{id}/commit",
             snapshots::commit,
         ),
-        route(Method::POST, "/v1/run", crate::service::run::run),
+        route(Method::POST, "/v1/run", run::run),
         route(Method::POST, "/v1/blobs", blobs::add),
         route(Method::GET, "/v1/blobs/{digest}", blobs::get),
         route(Method::HEAD, "/v1/blobs/{digest}", blobs::get),

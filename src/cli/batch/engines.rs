@@ -97,7 +97,7 @@ impl Engines {
             id: id.clone(),
             spec,
         };
-        let reply = member.client.call_awaiting(launch, Some(State::Finished));
+        let reply = member.client.launch(launch, Some(State::Finished), None);
         let events = self.events.clone();
         spawn_local(async move {
             // What became of a launch whose engine died is found out after `Ended`.

@@ -5,52 +5,16 @@ use std::{
     io,
     os::fd::AsFd,
     path::{Path, PathBuf},
-    sync::Arc,
 };
 
 use indicatif::ProgressBar;
 use tokio::sync::mpsc;
 
 use super::template::Template;
-use crate::{
-    cli::{Error, Result},
-    ring::Fd,
-    spec::{
-        Id, Spec, SpecError,
-        text::{Line, Splitter},
-    },
-};
+use crate::{batch::Job, cli::{Error, Result}, ring::Fd, spec::{Spec, text::Splitter}};
 
 const READ_BYTES: usize = 64 << 10;
 const READ_AHEAD: usize = 16;
-
-pub struct Job {
-    pub line: u64,
-    pub id: Id,
-    pub spec: std::result::Result<Arc<Spec>, Box<Invalid>>,
-    /// Of its text.
-    pub bytes: usize,
-}
-
-pub struct Invalid {
-    pub reason: SpecError,
-    /// Only `parent` and `essential`, since other lines may be waiting for this one.
-    pub family: Spec,
-}
-
-impl Job {
-    fn family(&self) -> &Spec {
-        self.spec.as_deref().unwrap_or_else(|it| &it.family)
-    }
-
-    pub fn parent(&self) -> Option<&Id> {
-        self.family().parent.as_ref()
-    }
-
-    pub fn is_essential(&self) -> bool {
-        self.family().essential
-    }
-}
 
 pub struct Input {
     path: PathBuf,
@@ -95,7 +59,7 @@ impl Input {
         if self.template.is_sweep() {
             splitter.keep_spaces();
         }
-        let (mut bytes, mut newlines, mut count) = (0, 0, 0);
+        let mut bytes = 0; let mut newlines = 0; let mut count = 0;
         loop {
             let piece = match file.read(READ_BYTES).await {
                 Ok(piece) => piece,
@@ -112,7 +76,10 @@ impl Input {
             }
             while let Some(line) = splitter.next_line() {
                 count += 1;
-                jobs.send(Ok(job(line, &self.template))).await.ok()?;
+                let number = line.number;
+                let parse = |text: &str| self.template.spec(text, number);
+                let job = Job::new(line, !self.template.is_sweep(), parse);
+                jobs.send(Ok(job)).await.ok()?;
             }
             if piece.is_empty() {
                 bar.set_length(count);
@@ -126,21 +93,3 @@ fn cannot_read(path: &Path, error: io::Error) -> Error {
     Error::io(format_args!("cannot read {path:?}"), error)
 }
 
-fn job(Line { number, text }: Line, template: &Template) -> Job {
-    let bytes = text.as_ref().map_or(0, String::len);
-    let spec = text.clone().and_then(|text| template.spec(&text, number));
-    let (id, spec) = match spec {
-        Ok(spec) => (spec.id.clone(), Ok(spec.into())),
-        Err(reason) => {
-            let text = text.ok().filter(|_| !template.is_sweep());
-            let mut family = Spec::outline(&text.unwrap_or_default());
-            (family.id.take(), Err(Invalid { reason, family }.into()))
-        }
-    };
-    Job {
-        line: number,
-        id: id.unwrap_or_else(Id::generate),
-        spec,
-        bytes,
-    }
-}

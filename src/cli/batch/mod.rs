@@ -5,7 +5,7 @@ mod engines;
 mod halt;
 mod input;
 mod pins;
-mod queue;
+
 mod report;
 mod running;
 mod template;
@@ -16,15 +16,14 @@ use std::{
     io::{self, IsTerminal},
     path::{Path, PathBuf},
     process::ExitCode,
-    sync::Arc,
     time::Duration,
 };
 
 use clap::Args;
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot};
 
 use super::{Error, Global, Result, error::warn, flags::SpecFlags, signals::Signals, sweep};
-use crate::{
+use crate::{batch::Job,
     cgroup,
     engine::{self, Setup, protocol::Command},
     journal::{EngineName, Role},
@@ -34,9 +33,9 @@ use crate::{
 };
 use engines::{Engines, Event};
 use halt::Halt;
-use input::{Input, Job};
+use input::Input;
 use pins::Pins;
-use queue::Queue;
+
 use report::Report;
 use running::Running;
 use template::Template;
@@ -158,9 +157,8 @@ impl Options {
         let (engines, events) = Engines::new(setup, cores);
         let course = Course {
             jobs: Some(input.jobs(report.bar.clone())),
-            queue: Queue::default(),
-            slots: Semaphore::new(jobs).into(),
-            running: Running::new(engines, report, self.policy, pins),
+            
+            running: Running::new(engines, report, self.policy, pins, jobs),
             events,
             signals,
             writer: Some(writer),
@@ -176,8 +174,7 @@ impl Options {
 struct Course {
     /// None once no more are taken.
     jobs: Option<mpsc::Receiver<Result<Job>>>,
-    queue: Queue,
-    slots: Arc<Semaphore>,
+    
     running: Running,
     events: mpsc::UnboundedReceiver<Event>,
     signals: Signals,
@@ -216,6 +213,7 @@ impl Course {
 
     /// Whatever fails ends the admission, and what runs already is still seen through.
     async fn step(&mut self) {
+        let has_room = self.running.schedule.has_room();
         let done = tokio::select! {
             biased;
             _ = self.signals.next() => {
@@ -229,26 +227,15 @@ impl Course {
                 written
             }
             Some(event) = self.events.recv() => self.running.handle(event).await,
-            Ok(slot) = self.slots.clone().acquire_owned(), if !self.queue.is_empty() => {
-                match self.queue.pop() {
-                    Some(job) => self.running.admit(job, Some(slot)).await,
-                    None => Ok(()),
-                }
-            }
-            Some(job) = async { Some(self.jobs.as_mut()?.recv().await) }, if self.queue.has_room() => {
-                self.take(job)
-            }
-        };
-        let done = match done {
-            Ok(()) => self.admit_teams().await,
-            failed => failed,
+            Some((job, slot)) = self.running.schedule.next() => self.running.admit(job, slot).await,
+            Some(job) = async { Some(self.jobs.as_mut()?.recv().await) }, if has_room => self.take(job),
         };
         if let Err(error) = done {
             self.error.get_or_insert(error);
             self.drop_input();
         }
         self.halt_if_due();
-        if self.jobs.is_none() && self.queue.is_empty() {
+        if self.jobs.is_none() && !self.running.schedule.has_waiting() {
             self.running.close();
         }
     }
@@ -270,18 +257,12 @@ impl Course {
         }
     }
 
-    async fn admit_teams(&mut self) -> Result {
-        while let Some(job) = self.queue.pop_slotless(&mut self.running) {
-            self.running.admit(job, None).await?;
-        }
-        Ok(())
-    }
 
     fn take(&mut self, job: Option<Result<Job>>) -> Result {
         match job.transpose()? {
             Some(job) => {
                 self.running.report.expect(job.line);
-                self.queue.push(job);
+                self.running.schedule.push(job);
             }
             None => self.jobs = None,
         }
@@ -289,7 +270,8 @@ impl Course {
     }
 
     fn drop_input(&mut self) {
-        (self.jobs, self.queue) = (None, Queue::default());
+        self.jobs = None;
+ self.running.schedule.drop_waiting();
     }
 
     fn stop(&mut self, command: &Command) {

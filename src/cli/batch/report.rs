@@ -10,20 +10,16 @@ use std::{
 };
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::sync::oneshot;
 
 use super::writer::{Format, Message, Writer};
-use crate::{
+use crate::{batch::Slot,
     cli::{Error, Result, error::warn, outcome},
     spec::{Outcome, Status, Stopper},
 };
 
 /// Each is also in its status; a file of the wrong kind would repeat it for every line.
 const MOST_WARNINGS: u64 = 10;
-
-/// One of the `-j` places. A job keeps it until its status is written, so that a slow reader
-/// holds the batch back instead of filling its memory.
-pub type Slot = OwnedSemaphorePermit;
 
 pub struct Report {
     pub bar: ProgressBar,
@@ -70,6 +66,8 @@ impl Report {
         self.failed
     }
 
+    /// The job keeps its slot until its status is written, so that a slow reader holds the batch back
+    /// instead of filling its memory.
     pub fn status(&mut self, line: u64, status: Box<Status>, slot: Option<Slot>) {
         self.failed += u64::from(!succeeded(&status));
         let _ = self.lines.send(Message::Result(line, status, slot));

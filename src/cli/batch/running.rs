@@ -5,12 +5,11 @@ use std::{collections::HashMap, sync::Arc};
 use super::{
     earlier::{self, Case, Policy, Verdict},
     engines::{Engines, Event},
-    input::Job,
     pins::Pins,
-    report::{Report, Slot},
+    report::Report,
     unnamed::{Epoch, Unnamed},
 };
-use crate::{
+use crate::{batch::{Job, Schedule, Slot},
     cli::{Error, Result, sweep},
     engine::protocol::{Command, Reason, Refusal},
     journal::Lookup,
@@ -21,26 +20,12 @@ struct Live {
     line: u64,
     spec: Arc<Spec>,
     engine: usize,
-    slot: Option<Slot>,
     cpu: Option<usize>,
-    children: usize,
-    team: Team,
-}
-
-/// The children of a parent that has an essential one wait for each other, as a test and its
-/// services do. So they share one slot, which the first essential child holds.
-#[derive(Clone, Copy, PartialEq)]
-enum Team {
-    /// Each child needs a slot.
-    None,
-    /// The line of an essential child has been read.
-    Forming,
-    /// That child has its slot, or the parent is in a team itself.
-    Complete,
 }
 
 pub struct Running {
-    pub engines: Engines,
+    pub schedule: Schedule,
+ pub engines: Engines,
     pub report: Report,
     pub policy: Policy,
     pins: Option<Pins>,
@@ -57,8 +42,8 @@ pub struct Running {
 }
 
 impl Running {
-    pub fn new(engines: Engines, report: Report, policy: Policy, pins: Option<Pins>) -> Self {
-        Self {
+    pub fn new(engines: Engines, report: Report, policy: Policy, pins: Option<Pins>, slots: usize) -> Self {
+ Self { schedule: Schedule::new(slots),
             engines,
             report,
             policy,
@@ -76,50 +61,14 @@ impl Running {
         self.closed && self.live.is_empty()
     }
 
-    /// Frees the slots that must not keep `job` waiting: that of its parent, which may be waiting
-    /// for it, and those of its siblings if only its end ends them. An essential parent holds the
-    /// slot for `job` too.
-    pub fn make_room_for(&mut self, job: &Job) {
-        let Some(id) = job.parent() else { return };
-        let Some(parent) = self.live.get_mut(id) else {
-            return;
-        };
-        if !parent.spec.essential {
-            parent.slot = None;
-        }
-        if !job.is_essential() || parent.team != Team::None {
-            return;
-        }
-        parent.team = Team::Forming;
-        let mut members = Vec::from_iter((parent.children > 0).then(|| id.clone()));
-        while let Some(above) = members.pop() {
-            let is_below = |it: &Live| it.spec.parent.as_ref() == Some(&above);
-            for (id, member) in self.live.iter_mut().filter(|(_, it)| is_below(it)) {
-                (member.slot, member.team) = (None, Team::Complete);
-                members.extend((member.children > 0).then(|| id.clone()));
-            }
-        }
-    }
 
-    /// Whether it runs in the slot of its team.
-    pub fn needs_no_slot(&self, job: &Job) -> bool {
-        let parent = job.parent().and_then(|id| self.live.get(id));
-        parent.is_some_and(|parent| match parent.team {
-            Team::None => false,
-            Team::Forming => !job.is_essential(),
-            Team::Complete => true,
-        })
-    }
 
     pub async fn admit(&mut self, job: Job, slot: Option<Slot>) -> Result {
         let Job { line, id, spec, .. } = job;
-        let spec = match spec {
-            Ok(spec) => spec,
-            Err(error) => {
-                self.invalid(line, id, error.family.into(), &error.reason.0, slot);
-                return Ok(());
-            }
-        };
+        if let Some(mistake) = job.mistake {
+            self.invalid(line, id, spec, &mistake.0, slot);
+            return Ok(());
+        }
         let earlier = match self.policy.resume && spec.id.is_none() {
             true => self.earlier_id(&spec).await?,
             false => None,
@@ -154,7 +103,7 @@ impl Running {
 
     async fn earlier_id(&mut self, spec: &Spec) -> Result<Option<Id>> {
         if self.unnamed.is_none() {
-            let (directory, began) = (self.engines.setup.directory.clone(), self.began);
+            let directory = self.engines.setup.directory.clone(); let began = self.began;
             let is_pinned = self.pins.is_some();
             let read =
                 tokio::task::spawn_blocking(move || Unnamed::read(&directory, began, is_pinned));
@@ -169,32 +118,22 @@ impl Running {
 
     /// For a line that does not run. Its siblings would wait for ever.
     fn end_parent_if_essential(&self, spec: &Spec) {
-        let parent = spec.parent.as_ref().filter(|_| spec.essential);
-        if let Some(id) = parent.filter(|id| self.live.contains_key(id)) {
-            self.stop_one(id);
+        if let Some(id) = self.schedule.dependent_parent(spec) {
+            self.stop_one(&id);
         }
     }
 
     fn stop_one(&self, id: &Id) {
         let engine = self.live[id].engine;
-        let (id, signal, grace) = (id.clone(), None, None);
-        self.engines
-            .tell(engine, Command::Stop { id, signal, grace });
+        let stop = Command::Stop { id: id.clone(), signal: None, grace: None };
+        self.engines.tell(engine, stop);
     }
 
     async fn launch(&mut self, line: u64, id: Id, spec: Arc<Spec>, slot: Option<Slot>) -> Result {
-        let parent = spec.parent.as_ref().and_then(|id| self.live.get_mut(id));
-        let mut team = Team::None;
+        let parent = spec.parent.as_ref().and_then(|id| self.live.get(id));
         // A child's processors lie within its parent's.
         let (engine, confined) = match parent {
             Some(parent) => {
-                parent.children += 1;
-                if spec.essential {
-                    parent.team = Team::Complete;
-                }
-                if parent.team != Team::None {
-                    team = Team::Complete;
-                }
                 let confined = parent.spec.limits.cpuset_cpus.is_some();
                 (parent.engine, confined || !parent.spec.pod)
             }
@@ -207,21 +146,9 @@ impl Running {
             Arc::make_mut(&mut sent).limits.cpuset_cpus = Some(cpu.to_string());
         }
         self.engines.launch(engine, id.clone(), sent);
-        let slot = slot.filter(|_| !spec.pod);
-        let children = 0;
-        self.live.insert(
-            id,
-            Live {
-                line,
-                spec,
-                engine,
-                slot,
-                cpu,
-                children,
-                team,
-            },
-        );
-        Ok(())
+        self.schedule.started(line, id.clone(), &spec, slot);
+ self.live.insert(id, Live { line, spec, engine, cpu });
+Ok(())
     }
 
     fn invalid(&mut self, line: u64, id: Id, spec: Arc<Spec>, reason: &str, slot: Option<Slot>) {
@@ -237,8 +164,8 @@ impl Running {
     pub async fn handle(&mut self, event: Event) -> Result {
         match event {
             Event::Settled(status) => {
-                if let Some(job) = self.take(&status.id) {
-                    self.report.status(job.line, status, job.slot);
+                if let Some((job, slot)) = self.take(&status.id) {
+ self.report.status(job.line, status, slot);
                 }
             }
             Event::Refused(id, refusal) => return self.refused(id, refusal).await,
@@ -248,16 +175,13 @@ impl Running {
     }
 
     async fn refused(&mut self, id: Id, refusal: Refusal) -> Result {
-        let Some(job) = self.take(&id) else {
-            return Ok(());
+        let Some((job, slot)) = self.take(&id) else {
+ return Ok(());
         };
         let Live {
             line,
             spec,
-            engine,
-            slot,
-            ..
-        } = job;
+            engine, .. } = job;
         let movable = spec.parent.is_none() && !self.stopping;
         match refusal.reason {
             Reason::EngineFull if movable && self.engines.mark_full(engine) => {
@@ -277,8 +201,8 @@ impl Running {
 
     /// The containers of a dead engine have died with it. The sweep records what is known of them.
     async fn reap(&mut self, engine: usize) {
-        let its = self.live.iter().filter(|(_, job)| job.engine == engine);
-        let ids: Vec<Id> = its.map(|(id, _)| id.clone()).collect();
+        let lost = self.live.iter().filter(|(_, job)| job.engine == engine);
+        let ids: Vec<Id> = lost.map(|(id, _)| id.clone()).collect();
         let directory = self.engines.setup.directory.clone();
         if !self.stopping || !ids.is_empty() {
             self.report
@@ -286,7 +210,7 @@ impl Running {
             sweep(&directory).await;
         }
         for id in ids {
-            let Some(job) = self.take(&id) else { continue };
+            let Some((job, slot)) = self.take(&id) else { continue };
             let status = match directory.lookup(&id) {
                 Ok(Lookup::Finished(record)) if record.status.is_queued_since(self.began) => {
                     record.status
@@ -300,33 +224,28 @@ impl Running {
                     }
                 }
             };
-            self.report.status(job.line, status.into(), job.slot);
+            self.report.status(job.line, status.into(), slot);
         }
         self.engines.remove(engine);
     }
 
-    fn take(&mut self, id: &Id) -> Option<Live> {
+    fn take(&mut self, id: &Id) -> Option<(Live, Option<Slot>)> {
         let job = self.live.remove(id)?;
         self.engines.count_one_less(job.engine);
         if let (Some(pins), Some(cpu)) = (&mut self.pins, job.cpu) {
             pins.give_back(cpu);
         }
-        if let Some(id) = &job.spec.parent
-            && let Some(parent) = self.live.get_mut(id).filter(|it| it.line < job.line)
-        {
-            parent.children = parent.children.saturating_sub(1);
-            self.stop_if_spent(id);
+        let slot = self.schedule.ended(id);
+        if let Some(parent) = &job.spec.parent {
+            self.stop_if_spent(parent);
         }
-        Some(job)
+        Some((job, slot))
     }
 
     /// Stops the parents whose essential child will not come any more.
     pub fn abandon_teams(&self) {
-        let waiting = self
-            .live
-            .iter()
-            .filter(|(_, job)| job.team == Team::Forming);
-        waiting.for_each(|(id, _)| self.stop_one(id));
+        let waiting = self.live.keys().filter(|id| self.schedule.awaits_essential_child(id));
+        waiting.for_each(|id| self.stop_one(id));
     }
 
     /// The input has ended.
@@ -338,15 +257,14 @@ impl Running {
 
     /// Nothing else would end a pod whose children are done and can get no more.
     fn stop_if_spent(&self, id: &Id) {
-        let job = &self.live[id];
-        if self.closed && job.spec.pod && job.children == 0 {
+        if self.closed && self.schedule.is_empty_pod(id) {
             self.stop_one(id);
         }
     }
 
     /// Ends the engines with a `Shutdown`.
     pub fn stop(&mut self, command: &Command) {
-        (self.closed, self.stopping) = (true, true);
+        self.closed = true; self.stopping = true;
         self.engines.tell_all(command);
     }
 }

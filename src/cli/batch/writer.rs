@@ -14,8 +14,7 @@ use clap::Args;
 use indicatif::ProgressBar;
 use serde::Serialize;
 
-use super::report::Slot;
-use crate::spec::{Content, Status};
+use crate::{batch::Slot, spec::{Content, Status}};
 
 /// Of each stream, in one result.
 const MAX_OUTPUT_BYTES: u64 = 16 << 20;

@@ -1,7 +1,8 @@
 //! Runs: containers that belong to one connection from the front, and leave nothing behind.
 //!
-//! The front sends a [`Run`] as a line of JSON, and reads [`Notice`]s up to the last part of the
-//! answer. Then it may send another. If it closes the connection first, the containers are killed.
+//! The front sends an [`Expiry`] and a [`Run`], each as a line of JSON, and reads [`Notice`]s up to
+//! the last part of the answer. Then it may send another. If it closes the connection first, the
+//! containers are killed.
 
 mod answer;
 mod folders;
@@ -10,17 +11,17 @@ mod pipes;
 use std::{cell::RefCell, collections::BTreeMap, io, rc::Rc, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
-    net::UnixStream,
+    net::{UnixStream, unix::ReadHalf},
     time::sleep,
 };
 
 pub(super) use self::folders::Folders;
 use self::{answer::Answer, pipes::Pipes};
 use super::{
-    Engine,
+    Engine, Expiry,
     commands::by_client,
     container::Container,
     protocol::{Reason, Refusal},
@@ -105,9 +106,13 @@ pub async fn serve(engine: &Engine, mut socket: UnixStream) -> io::Result<()> {
     let (mut reader, mut answer) = (BufReader::new(reader), Answer::new(engine, writer));
     answer.tell(&Notice::Ready).await?;
     loop {
-        let mut line = Vec::new();
-        reader.read_until(b'\n', &mut line).await?;
-        let request = serde_json::from_slice(&std::mem::take(&mut line))?;
+        let expiry: Expiry = read_json(&mut reader).await?;
+        let request = read_json(&mut reader).await?;
+        // The front can see that the run was read, which stands for the claim of a launch.
+        if let Err(refusal) = expiry.check() {
+            answer.tell(&Notice::Refused(refusal)).await?;
+            continue;
+        }
         tokio::select! {
             biased;
             done = attend(engine, request, &mut answer) => done?,
@@ -115,6 +120,12 @@ pub async fn serve(engine: &Engine, mut socket: UnixStream) -> io::Result<()> {
             _ = reader.fill_buf() => return Ok(()),
         }
     }
+}
+
+async fn read_json<T: DeserializeOwned>(reader: &mut BufReader<ReadHalf<'_>>) -> io::Result<T> {
+    let mut line = Vec::new();
+    reader.read_until(b'\n', &mut line).await?;
+    Ok(serde_json::from_slice(&line)?)
 }
 
 async fn attend(engine: &Engine, run: Run, answer: &mut Answer<'_>) -> io::Result<()> {

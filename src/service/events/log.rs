@@ -1,46 +1,63 @@
-//! The files of the event log, and its newest part in memory.
+//! The event log as the front's thread sees it: its segments, and their newest parts in memory.
+//! Nothing here touches a file.
 
 use std::{
     collections::VecDeque,
-    fs::{self, DirBuilder, File},
-    io,
-    os::unix::fs::{DirBuilderExt, FileExt},
     path::PathBuf,
     time::SystemTime,
 };
 
-use super::Cursor;
-use crate::{journal, spec::cause};
+use super::{
+    Cursor,
+    files::{self, Changes, Piece},
+};
+use crate::journal;
 
-/// Carries the version of the format. Files of another version are left alone.
-const SUFFIX: &str = ".v1.log";
 /// The log is let go of in this many parts.
 const PARTS: u64 = 8;
 /// Bounds the files that restarts leave.
 const MAX_SEGMENTS: usize = 1024;
 /// Written events that stay in memory for readers that keep up.
 const TAIL_BYTES: usize = 128 << 10;
-/// When this much cannot be written, the log starts over and every cursor expires.
-const UNWRITTEN_BYTES: usize = 16 << 20;
+/// When this much waits for the disk, the log starts over and every cursor expires.
+pub const MAX_UNWRITTEN_BYTES: u64 = 64 << 20;
 
-#[derive(Clone, Copy)]
-pub struct Segment {
-    pub begun: u64,
-    pub bytes: u64,
+/// The events of one file.
+#[derive(Default)]
+struct Segment {
+    begun: u64,
+    bytes: u64,
+    /// How many of the bytes are in the file.
+    written: u64,
+    /// The last bytes, among them all that are not written.
+    tail: Vec<u8>,
+}
+
+impl Segment {
+    /// Its name is later than that of `last`, also if the clock was set back.
+    fn after(last: Option<&Self>) -> Self {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let begun = (now.as_micros() as u64).max(last.map_or(0, |last| last.begun + 1));
+        Self { begun, ..Self::default() }
+    }
+
+    /// The bytes from `offset` on, if they are in memory.
+    fn tail_from(&self, offset: u64) -> Option<&[u8]> {
+        let skipped = offset.checked_sub(self.bytes - self.tail.len() as u64)?;
+        self.tail.get(skipped as usize..)
+    }
 }
 
 pub struct Log {
-    folder: PathBuf,
-    max_bytes: u64,
+    pub folder: PathBuf,
+    pub max_bytes: u64,
     /// Oldest first.
     closed: VecDeque<Segment>,
     current: Segment,
-    file: Option<File>,
-    /// The end of the current segment.
-    tail: Vec<u8>,
-    /// How much of the tail is not in the file.
-    unwritten: usize,
-    failing: bool,
+    /// Of all segments together.
+    unwritten: u64,
+    /// Segments that were let go of, and whose files may still be there.
+    pruned: Vec<u64>,
 }
 
 /// Where the events after a cursor are.
@@ -51,45 +68,27 @@ pub enum Source<'a> {
     Expired,
 }
 
-impl Segment {
-    /// Its name is later than that of `last`, also if the clock was set back.
-    fn after(last: Option<&Self>) -> Self {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let begun = (now.as_micros() as u64).max(last.map_or(0, |last| last.begun + 1));
-        Self { begun, bytes: 0 }
-    }
-}
-
 impl Log {
-    pub fn open(folder: PathBuf, max_bytes: u64) -> Self {
-        let segment = |entry: io::Result<fs::DirEntry>| {
-            let entry = entry.ok()?;
-            let begun = entry.file_name().to_str()?.strip_suffix(SUFFIX)?.parse();
-            let bytes = entry.metadata().ok()?.len();
-            let begun = begun.ok().filter(|begun| *begun < u64::MAX / 2)?;
-            Some(Segment { begun, bytes })
-        };
-        let entries = fs::read_dir(&folder).into_iter().flatten();
-        let mut closed: Vec<_> = entries.filter_map(segment).collect();
-        closed.sort_by_key(|segment| segment.begun);
+    /// `stored` has the name and the length of each file, oldest first.
+    pub fn new(folder: PathBuf, max_bytes: u64, stored: Vec<(u64, u64)>) -> Self {
+        let segment = |(begun, bytes)| Segment { begun, bytes, written: bytes, tail: Vec::new() };
+        let closed = VecDeque::from_iter(stored.into_iter().map(segment));
         Self {
             folder,
             max_bytes,
-            current: Segment::after(closed.last()),
-            closed: closed.into(),
-            file: None,
-            tail: Vec::new(),
+            current: Segment::after(closed.back()),
+            closed,
             unwritten: 0,
-            failing: false,
+            pruned: Vec::new(),
         }
     }
 
-    pub fn path(&self, segment: &Segment) -> PathBuf {
-        self.folder.join(format!("{}{SUFFIX}", segment.begun))
+    fn segments(&self) -> impl Iterator<Item = &Segment> {
+        self.closed.iter().chain([&self.current])
     }
 
-    pub fn segments(&self) -> impl Iterator<Item = &Segment> {
-        self.closed.iter().chain([&self.current])
+    pub fn paths(&self) -> Vec<PathBuf> {
+        self.segments().map(|segment| files::path(&self.folder, segment.begun)).collect()
     }
 
     pub fn start(&self) -> Cursor {
@@ -106,94 +105,87 @@ impl Log {
 
     /// `event` is its JSON, in parts.
     pub fn append(&mut self, event: &[&[u8]]) {
-        if self.unwritten > UNWRITTEN_BYTES && !self.flush() {
+        if self.unwritten > MAX_UNWRITTEN_BYTES {
             tracing::warn!("the event log starts over, since it cannot be written");
-            self.roll();
-            self.prune(0);
+            self.roll(0);
+        } else if self.current.bytes >= self.max_bytes / PARTS {
+            self.roll(self.max_bytes - self.max_bytes / PARTS);
         }
-        if self.current.bytes >= self.max_bytes / PARTS && !self.failing && self.flush() {
-            self.roll();
-            self.prune(self.max_bytes - self.max_bytes / PARTS);
-        }
-        let before = self.tail.len();
-        journal::encode_json(event, &mut self.tail);
-        self.unwritten += self.tail.len() - before;
-        self.current.bytes += (self.tail.len() - before) as u64;
+        let before = self.current.tail.len();
+        journal::encode_json(event, &mut self.current.tail);
+        let added = (self.current.tail.len() - before) as u64;
+        self.current.bytes += added;
+        self.unwritten += added;
     }
 
-    fn roll(&mut self) {
-        self.closed.push_back(self.current);
-        self.current = Segment::after(Some(&self.current));
-        (self.file, self.unwritten) = (None, 0);
-        self.tail.clear();
+    /// Begins a new segment, and keeps at most `bytes` of the older ones.
+    fn roll(&mut self, bytes: u64) {
+        let next = Segment::after(Some(&self.current));
+        let mut last = std::mem::replace(&mut self.current, next);
+        if last.written == last.bytes {
+            last.tail = Vec::new();
+        }
+        self.closed.push_back(last);
+        self.prune(bytes);
     }
 
-    /// Removes the oldest files until the closed ones have at most `bytes`.
+    /// Lets go of the oldest segments until the closed ones have at most `bytes`.
     pub fn prune(&mut self, bytes: u64) {
         let mut total: u64 = self.closed.iter().map(|segment| segment.bytes).sum();
         while (total > bytes || self.closed.len() > MAX_SEGMENTS)
             && let Some(oldest) = self.closed.pop_front()
         {
             total -= oldest.bytes;
-            let _ = fs::remove_file(self.path(&oldest));
+            self.unwritten -= oldest.bytes - oldest.written;
+            self.pruned.push(oldest.begun);
         }
     }
 
-    pub fn max_bytes(&self) -> u64 {
-        self.max_bytes
-    }
-
-    pub fn flush(&mut self) -> bool {
-        let written = self.write();
-        match &written {
-            Err(error) if !self.failing => {
-                tracing::warn!("cannot write events to {:?}: {}", self.folder, cause(error));
-            }
-            Ok(()) if self.tail.len() > 2 * TAIL_BYTES => {
-                self.tail.drain(..self.tail.len() - TAIL_BYTES);
-                self.tail.shrink_to(4 * TAIL_BYTES);
-            }
-            _ => {}
-        }
-        self.failing = written.is_err();
-        !self.failing
-    }
-
-    fn write(&mut self) -> io::Result<()> {
-        let file = match self.file.take() {
-            Some(file) => file,
-            None => {
-                (DirBuilder::new().recursive(true).mode(0o700)).create(&self.folder)?;
-                File::create(self.path(&self.current))?
-            }
+    /// What the files lack. `None` if they are up to date.
+    pub fn take_changes(&mut self) -> Option<Changes> {
+        let piece = |segment: &Segment| {
+            let bytes = segment.tail_from(segment.written).filter(|bytes| !bytes.is_empty())?;
+            Some(Piece { segment: segment.begun, offset: segment.written, bytes: bytes.into() })
         };
-        let bytes = &self.tail[self.tail.len() - self.unwritten..];
-        let offset = self.current.bytes - self.unwritten as u64;
-        self.file.insert(file).write_all_at(bytes, offset)?;
-        self.unwritten = 0;
-        Ok(())
+        (self.unwritten > 0 || !self.pruned.is_empty()).then(|| Changes {
+            folder: self.folder.clone(),
+            pieces: self.segments().filter_map(piece).collect(),
+            pruned: std::mem::take(&mut self.pruned),
+        })
     }
 
-    /// Moves `cursor` over the ends of files, and says where to read from there.
+    /// Notes that the events before `end` are in their files.
+    pub fn mark_written(&mut self, end: Cursor) {
+        let current = self.current.begun;
+        let segments = self.closed.iter_mut().chain([&mut self.current]);
+        for segment in segments.filter(|segment| segment.begun <= end.segment) {
+            let written = if segment.begun == end.segment { end.offset } else { segment.bytes };
+            self.unwritten -= written - segment.written;
+            segment.written = written;
+            let spare = if segment.begun == current { TAIL_BYTES } else { 0 };
+            let unwritten = (segment.bytes - written) as usize;
+            if segment.tail.len() > unwritten + 2 * spare {
+                segment.tail.drain(..segment.tail.len() - unwritten - spare);
+                segment.tail.shrink_to(4 * spare);
+            }
+        }
+    }
+
+    /// Moves `cursor` over the ends of segments, and says where to read from there.
     pub fn locate(&self, cursor: &mut Cursor) -> Source<'_> {
         if *cursor < self.start() || *cursor > self.end() {
             return Source::Expired;
         }
-        let has_more = |it: &&Segment| (it.begun, it.bytes) > (cursor.segment, cursor.offset);
-        let segment = self.closed.iter().filter(|it| it.bytes > 0).find(has_more);
-        let segment = segment.unwrap_or(&self.current);
+        let has_more = |segment: &&Segment| {
+            segment.bytes > 0 && (segment.begun, segment.bytes) > (cursor.segment, cursor.offset)
+        };
+        let segment = self.closed.iter().find(has_more).unwrap_or(&self.current);
         if segment.begun != cursor.segment {
-            (cursor.segment, cursor.offset) = (segment.begun, 0);
+            *cursor = Cursor { segment: segment.begun, offset: 0 };
         }
-        if segment.begun != self.current.begun {
-            return Source::File(self.path(segment), segment.bytes);
-        }
-        match cursor
-            .offset
-            .checked_sub(segment.bytes - self.tail.len() as u64)
-        {
-            Some(at) => Source::Memory(&self.tail[at as usize..]),
-            None => Source::File(self.path(segment), segment.bytes - self.unwritten as u64),
+        match segment.tail_from(cursor.offset) {
+            Some(bytes) => Source::Memory(bytes),
+            None => Source::File(files::path(&self.folder, segment.begun), segment.written),
         }
     }
 }

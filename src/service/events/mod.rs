@@ -6,16 +6,17 @@
 //! has repeated whatever was lost (see `history`).
 
 mod cursor;
+mod files;
 mod log;
 mod read;
 #[cfg(test)]
 mod tests;
 
-use std::{path::Path, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use serde::Deserialize;
 use tokio::{
-    sync::{Notify, watch},
+    sync::{Mutex, Notify, watch},
     time::sleep,
 };
 
@@ -25,7 +26,7 @@ pub use self::{
     read::{Logged, Past},
 };
 use super::{Shared, view::View};
-use crate::spec::State;
+use crate::{spawn::off_thread, spec::{State, cause}};
 
 /// One write takes all the events of this long.
 const FLUSH_DELAY: Duration = Duration::from_millis(100);
@@ -74,18 +75,23 @@ pub struct Events {
     log: Shared<Log>,
     appended: watch::Sender<()>,
     dirty: Notify,
+    /// Locked while a worker changes the files. It says whether the last change failed.
+    is_failing: Arc<Mutex<bool>>,
 }
 
 impl Events {
-    /// Never fails: without a disk, the events are served from memory for a while.
+    /// Never fails: without a disk, the events are served from memory for a while. Blocks.
     pub fn open(directory: &Path, max_bytes: u64) -> Self {
-        let events = Self {
-            log: Shared::new(Log::open(directory.join("events"), max_bytes)),
+        let folder = directory.join("events");
+        let log = Log::new(folder.clone(), max_bytes, files::list(&folder));
+        // Even an empty file keeps the cursors of this front valid for the next.
+        let _ = files::open(&folder, log.end().segment);
+        Self {
+            log: Shared::new(log),
             appended: watch::Sender::new(()),
             dirty: Notify::new(),
-        };
-        events.flush();
-        events
+            is_failing: Arc::default(),
+        }
     }
 
     pub fn append(&self, kind: Kind, view: &View) {
@@ -112,16 +118,36 @@ impl Events {
         self.appended.subscribe()
     }
 
-    /// Whether every event has reached its file.
-    pub fn flush(&self) -> bool {
-        self.log.lock().flush()
+    /// Writes the events so far to their files, and says whether that has worked.
+    pub async fn flush(&self) -> bool {
+        let mut is_failing = self.is_failing.clone().lock_owned().await;
+        let Some(changes) = self.log.lock().take_changes() else {
+            return true;
+        };
+        let end = self.end();
+        // The worker has the lock, since it goes on if this future is dropped.
+        let apply = move || {
+            let applied = changes.apply();
+            if let (Err(error), false) = (&applied, *is_failing) {
+                tracing::warn!("cannot write events to {:?}: {}", changes.folder, cause(error));
+            }
+            *is_failing = applied.is_err();
+            is_failing
+        };
+        let applied = off_thread(apply).await;
+        applied.is_ok_and(|is_failing| {
+            if !*is_failing {
+                self.log.lock().mark_written(end);
+            }
+            !*is_failing
+        })
     }
 
     pub async fn keep_flushed(&self) {
         loop {
             self.dirty.notified().await;
             sleep(FLUSH_DELAY).await;
-            while !self.flush() {
+            while !self.flush().await {
                 sleep(RETRY_DELAY).await;
             }
         }

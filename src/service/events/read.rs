@@ -52,21 +52,22 @@ impl Events {
     }
 
     /// Everything so far, to be read on another thread.
-    pub fn past(&self) -> Past {
-        let mut log = self.log.lock();
-        log.flush();
+    pub async fn past(&self) -> Past {
+        self.flush().await;
+        let log = self.log.lock();
         let begun = Duration::from_micros(log.start().segment);
         Past {
             since: Timestamp(SystemTime::UNIX_EPOCH + begun),
-            files: log.segments().map(|segment| log.path(segment)).collect(),
+            files: log.paths(),
         }
     }
 
     /// Brings what earlier fronts left within the bounds.
     pub fn trim(&self) {
         let mut log = self.log.lock();
-        let bytes = log.max_bytes();
+        let bytes = log.max_bytes;
         log.prune(bytes);
+ self.dirty.notify_one();
     }
 }
 

@@ -59,10 +59,10 @@ async fn a_cursor_gives_all_that_follows_it_or_has_expired() {
             events.append(Kind::Created, &view(number, random.usize(..6000)));
             cursors.push(events.end());
             if random.u8(..10) == 0 {
-                assert!(events.flush());
+                assert!(events.flush().await);
             }
             if random.u8(..120) == 0 {
-                assert!(events.flush());
+                assert!(events.flush().await);
                 events = Events::open(directory.path(), max_bytes);
             }
         }
@@ -78,6 +78,7 @@ async fn a_cursor_gives_all_that_follows_it_or_has_expired() {
                 }
             }
         }
+        assert!(events.flush().await);
         let sizes = files(directory.path()).into_iter();
         let total: u64 = sizes.map(|path| path.metadata().unwrap().len()).sum();
         assert!(total < max_bytes + (16 << 10), "seed {seed}: {total}");
@@ -89,7 +90,7 @@ async fn a_cursor_past_what_a_crash_left_goes_on_with_the_next_front() {
     let directory = tempfile::tempdir().unwrap();
     let events = Events::open(directory.path(), 1 << 20);
     (0..3).for_each(|number| events.append(Kind::Created, &view(number, 0)));
-    events.flush();
+    events.flush().await;
     events.append(Kind::Created, &view(3, 0));
     let (start, unwritten) = (events.start(), events.end());
     // The first line is damaged, and the third is torn.
@@ -102,7 +103,7 @@ async fn a_cursor_past_what_a_crash_left_goes_on_with_the_next_front() {
     events.append(Kind::Created, &view(4, 0));
     assert_eq!(numbers(&events, unwritten).await, Ok(vec![4]));
     assert_eq!(numbers(&events, start).await, Ok(vec![1, 4]));
-    assert_eq!(events.past().last_events().len(), 2);
+    assert_eq!(events.past().await.last_events().len(), 2);
 }
 
 #[test]
@@ -122,19 +123,19 @@ async fn without_a_disk_events_come_from_memory_up_to_a_bound() {
     let directory = tempfile::tempdir().unwrap();
     let in_the_way = directory.path().join("events");
     fs::write(&in_the_way, "").unwrap();
-    let events = Events::open(directory.path(), 64 << 20);
+    let events = Events::open(directory.path(), 1 << 30);
     let start = events.start();
     events.append(Kind::Created, &view(0, 0));
-    assert!(!events.flush());
+    assert!(!events.flush().await);
     assert_eq!(numbers(&events, start).await, Ok(vec![0]));
 
     let large = view(1, 1 << 20);
-    (0..16).for_each(|_| events.append(Kind::Changed, &large));
+    (0..log::MAX_UNWRITTEN_BYTES >> 20).for_each(|_| events.append(Kind::Changed, &large));
     events.append(Kind::Created, &view(2, 0));
     assert_eq!(numbers(&events, start).await, Err(Code::CursorExpired));
 
     fs::remove_file(in_the_way).unwrap();
-    assert!(events.flush());
-    let events = Events::open(directory.path(), 64 << 20);
+    assert!(events.flush().await);
+    let events = Events::open(directory.path(), 1 << 30);
     assert_eq!(numbers(&events, events.start()).await, Ok(vec![2]));
 }

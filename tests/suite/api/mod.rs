@@ -4,6 +4,7 @@ mod admission;
 mod commands;
 mod containers;
 mod document;
+pub mod front_thread;
 mod launches;
 mod retention;
 mod serving;

@@ -3,6 +3,7 @@
 mod damage;
 mod deaths;
 mod full_disk;
+mod silence;
 mod upgrade;
 
 use std::{fs, path::PathBuf};
