@@ -11,7 +11,7 @@ use crate::{
 };
 
 pub const MAX_CONCURRENCY: u32 = 10_000;
-/// Each launch costs loadgen about 50 bytes until the trial ends.
+/// Each launch costs loadgen about 80 bytes until the trial ends.
 pub const MAX_COUNT: u64 = 10_000_000;
 const MAX_SPAN: Duration = Duration::from_secs(7 * 24 * 3600);
 
@@ -71,6 +71,18 @@ pub enum Invocation {
     Exec(Common),
     /// What thousands of live containers cost, and how fast they are recovered and killed
     Density(Common),
+    /// Whether a call about one object gets slower on a server that holds ten times as much, and
+    /// what idle followers of logs cost
+    Scale {
+        /// How often each call is timed on each of the two servers
+        #[arg(long, default_value_t = 100, value_name = "N", value_parser = value_parser!(u64).range(1..=100_000))]
+        calls: u64,
+        /// How many clients follow logs at once
+        #[arg(long, default_value_t = 1000, value_name = "N", value_parser = value_parser!(u16).range(1..=10_000))]
+        followers: u16,
+        #[command(flatten)]
+        common: Common,
+    },
     /// How long it takes to kill many live containers and to clean up after them
     Kill(Common),
     /// Log throughput against cat, and what a flood does to other launches
@@ -85,7 +97,7 @@ pub enum Invocation {
     Oom(Common),
     /// Retried launches while the server is killed: each must run exactly once
     Crash(Faulty),
-    /// CNI launches, OOM kills, pods and stops at random moments, while the server is killed
+    /// CNI launches, OOM kills, pods, stops and Docker's API, while the server is killed or stopped
     Storm(Faulty),
     /// Every kind of job under every kind of fault
     Soak(Faulty),

@@ -34,7 +34,7 @@ use crate::{
 /// After so many, the rest of the load would only repeat them.
 const MAX_PROBLEMS: usize = 20;
 /// How long something may linger before it is a leak.
-const LINGER: Duration = Duration::from_secs(10);
+pub const LINGER: Duration = Duration::from_secs(10);
 const LOG_LINES: usize = 20;
 
 /// What a scenario works with.
@@ -109,7 +109,17 @@ fn kill_leftovers() {
 
 impl Bench<'_> {
     pub fn new_id(&self) -> String {
-        let number = self.ids_made.replace(self.ids_made.get() + 1);
+        self.id_of(self.ids_made.replace(self.ids_made.get() + 1) as usize)
+    }
+
+    /// The number in an id that [`new_id`](Self::new_id) has made.
+    pub fn number_of(&self, id: &str) -> Option<usize> {
+        let digits = id.strip_prefix(&self.id_prefix)?.strip_prefix('-')?;
+        let number = digits.parse().ok().filter(|number| *number < self.ids_made.get())?;
+        Some(number as usize)
+    }
+
+    pub fn id_of(&self, number: usize) -> String {
         format!("{}-{number}", self.id_prefix)
     }
 
@@ -282,7 +292,7 @@ impl Bench<'_> {
             let launcher = timeout(deadline, self.launcher.processes())
                 .await
                 .unwrap_or_default();
-            let held = async || leaks::container_descriptors(&launcher, sortie_dir);
+            let held = async || [leaks::container_descriptors(&launcher, sortie_dir), leaks::leases(sortie_dir)].concat();
             left = host::until_none(linger, held).await;
         }
         let stopped = timeout(deadline, self.launcher.stop()).await;

@@ -2,12 +2,14 @@
 
 use std::{cell::RefCell, path::PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper::{
     Method, Request, StatusCode,
-    client::conn::http1::{SendRequest, handshake},
+    body::Incoming,
+ upgrade::Upgraded,
+ client::conn::http1::{SendRequest, handshake},
     header,
 };
 use hyper_util::rt::TokioIo;
@@ -21,6 +23,24 @@ pub struct Client {
 pub struct Reply {
     pub code: StatusCode,
     pub body: Bytes,
+}
+
+impl Reply {
+    pub fn refusal(&self) -> anyhow::Error {
+        let body = String::from_utf8_lossy(&self.body);
+        anyhow!("the server answered {}: {}", self.code, body.trim())
+    }
+}
+
+/// A connection after its upgrade.
+pub struct Hijacked(Upgraded);
+
+impl Hijacked {
+    pub async fn read_to_end(self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        TokioIo::new(self.0).read_to_end(&mut bytes).await?;
+        Ok(bytes)
+    }
 }
 
 fn request(method: &Method, path: &str) -> hyper::http::request::Builder {
@@ -71,8 +91,16 @@ impl Client {
         self.idle.borrow_mut().clear();
     }
 
-    /// All that comes after an upgrade of the connection, as Docker's clients ask for it.
-    pub async fn hijack(&self, path: &str, body: Bytes) -> Result<Vec<u8>> {
+    /// The body of a successful GET, which has its connection to itself.
+    pub async fn stream(&self, path: &str) -> Result<Incoming> {
+        let request = request(&Method::GET, path).body(Full::default())?;
+        let response = self.connection().await?.send_request(request).await?;
+        ensure!(response.status().is_success(), "GET {path} was answered {}", response.status());
+        Ok(response.into_body())
+    }
+
+    /// Upgrades a connection, as Docker's clients do.
+    pub async fn hijack(&self, path: &str, body: Bytes) -> Result<Hijacked> {
         let request = request(&Method::POST, path)
             .header(header::CONNECTION, "Upgrade")
             .header(header::UPGRADE, "tcp");
@@ -81,12 +109,11 @@ impl Client {
             .await?
             .send_request(request.body(Full::new(body))?)
             .await?;
-        let (code, mut bytes) = (response.status(), Vec::new());
+        let code = response.status();
         let upgraded = hyper::upgrade::on(response)
             .await
             .with_context(|| format!("POST {path} was answered {code}"))?;
-        TokioIo::new(upgraded).read_to_end(&mut bytes).await?;
-        Ok(bytes)
+        Ok(Hijacked(upgraded))
     }
 
     pub async fn send(&self, method: &Method, path: &str, body: Bytes) -> Result<Reply> {

@@ -2,6 +2,7 @@
 
 mod batch;
 mod docker;
+mod docker_api;
 mod floor;
 mod foreground;
 mod http;
@@ -15,6 +16,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+pub use docker_api::{DockerApi, Printed, definition};
 pub use floor::{Floor, Live};
 use foreground::{Foreground, Program};
 pub use server::{CpuTimes, Launched, Server};
@@ -63,6 +65,11 @@ impl Sortie {
             cgroup: None,
             log: log_path(trial_dir),
         })
+    }
+
+    /// The same program and flags for another directory.
+    pub fn in_directory(&self, dir: PathBuf) -> Self {
+        Self { dir, ..self.clone() }
     }
 
     fn command(&self, name: &str) -> Command {
@@ -120,7 +127,8 @@ impl Launcher {
         trial_dir: &Path,
     ) -> Result<Self> {
         let images = case.jobs.iter().map(|job| job.root.images()).max();
-        for number in (0..images.unwrap_or(0)).filter(|_| case.via.is_sortie()) {
+        let images = images.unwrap_or(0).max(settings.scenario.uses_both_apis().into());
+ for number in (0..images).filter(|_| case.via.is_sortie()) {
             (roots.import_image(number, &sortie.program, &sortie.dir)).await?;
         }
         let foreground = |program| Foreground::new(program, trial_dir).map(Self::Foreground);
@@ -141,7 +149,7 @@ impl Launcher {
     pub async fn run(&self, roots: &Roots, task: &Task) -> Result<Status> {
         match self {
             Self::Server(server) => server.run(&task.id, roots.spec(task)?.into()).await,
-            Self::Docker(docker) => docker.run(task).await,
+            Self::Docker(docker) => docker.api().run(task).await,
             Self::Batch(batch) => batch.run(&task.id, roots.spec(task)?).await,
             Self::Foreground(foreground) => foreground.run(roots, task).await,
             Self::Floor(floor) => floor.run(task).await,

@@ -7,14 +7,14 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
-use hyper::{Method, StatusCode};
+use hyper::{Method, StatusCode, body::Incoming};
 use rustix::process::Signal;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 use tokio::time::sleep;
 
 use super::{
-    Sortie,
+    DockerApi, Sortie,
     http::{Client, Reply},
     last_words,
 };
@@ -28,8 +28,9 @@ const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Server {
-    sortie: Sortie,
+    pub sortie: Sortie,
     client: Client,
+ pub docker: DockerApi,
     /// None where the server is somebody else's.
     front: RefCell<Option<Child>>,
     /// Faults are being injected, so a broken connection or a 5xx is retried.
@@ -54,11 +55,14 @@ pub struct CpuTimes {
 
 impl Server {
     pub async fn start(settings: &Settings, sortie: Sortie) -> Result<Self> {
+        let expects_faults = settings.scenario.injects_faults();
+        let patience = if expects_faults { settings.common.deadline / 2 } else { Duration::ZERO };
         let server = Self {
+            docker: DockerApi::new(sortie.dir.join("docker.sock"), patience),
             client: Client::new(sortie.dir.join("sortie.sock")),
             sortie,
             front: RefCell::new(None),
-            expects_faults: settings.scenario.injects_faults(),
+            expects_faults,
             deadline: settings.common.deadline,
             retries: Cell::new(0),
         };
@@ -72,6 +76,7 @@ impl Server {
     /// Returns once the new front says that it has recovered.
     pub async fn start_front(&self) -> Result<()> {
         self.client.close_idle();
+ self.docker.client.close_idle();
         let front = Child::spawn(self.sortie.daemon("serve")?)?;
         self.front.replace(Some(front));
         let healthy = async {
@@ -119,6 +124,7 @@ impl Server {
         };
         self.check_front()?;
         self.client.close_idle();
+ self.docker.client.close_idle();
         output_of(self.sortie.command("shutdown")).await?;
         let exit = front.wait().await?;
         ensure!(
@@ -139,7 +145,7 @@ impl Server {
         loop {
             let failure = match self.client.send(&method, path, body.clone()).await {
                 Ok(reply) if !self.is_transient(reply.code) => return Ok(reply),
-                Ok(reply) => refusal(&reply),
+                Ok(reply) => reply.refusal(),
                 Err(error) if self.expects_faults => error,
                 Err(error) => return Err(self.check_front().err().unwrap_or(error)),
             };
@@ -157,7 +163,7 @@ impl Server {
         matches!(code.as_u16(), 429 | 503) || (self.expects_faults && code.is_server_error())
     }
 
-    async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
         let reply = self.send(Method::GET, path, Bytes::new()).await?;
         parse(&reply).with_context(|| format!("GET {path}"))
     }
@@ -206,13 +212,24 @@ impl Server {
         self.get(&format!("/v1/containers/{id}")).await
     }
 
+    pub async fn last_lines(&self, id: &str, lines: u64) -> Result<String> {
+        let path = format!("/v1/containers/{id}/logs?tail={lines}");
+        let reply = self.send(Method::GET, &path, Bytes::new()).await?;
+        ensure!(reply.code.is_success(), reply.refusal());
+        Ok(String::from_utf8_lossy(&reply.body).into())
+    }
+
+    pub async fn follow_logs(&self, id: &str) -> Result<Incoming> {
+        self.client.stream(&format!("/v1/containers/{id}/logs?follow=true")).await
+    }
+
     /// `action` is `stop`, `kill`, `pause` or `resume`.
     pub async fn act(&self, id: &str, action: &str) -> Result<()> {
         let path = format!("/v1/containers/{id}/{action}");
         let reply = self.send(Method::POST, &path, Bytes::new()).await?;
         ensure!(
             reply.code.is_success(),
-            refusal(&reply).context(action.to_owned())
+            reply.refusal().context(action.to_owned())
         );
         Ok(())
     }
@@ -221,7 +238,7 @@ impl Server {
     pub async fn ask(&self, method: Method, id: &str, route: &str, body: Value) -> Result<Value> {
         let path = format!("/v1/containers/{id}{route}");
         let reply = self.send(method, &path, body.to_string().into()).await?;
-        serde_json::from_slice(&reply.body).with_context(|| refusal(&reply))
+        serde_json::from_slice(&reply.body).with_context(|| reply.refusal())
     }
 
     pub async fn forget(&self, id: &str) -> Result<()> {
@@ -229,7 +246,7 @@ impl Server {
         let reply = self.send(Method::DELETE, &path, Bytes::new()).await?;
         // A repeated request finds the work of the first one done.
         let gone = reply.code.is_success() || reply.code == StatusCode::NOT_FOUND;
-        ensure!(gone, refusal(&reply).context("its removal"));
+        ensure!(gone, reply.refusal().context("its removal"));
         Ok(())
     }
 
@@ -252,18 +269,33 @@ impl Server {
     }
 
     pub async fn engines(&self) -> Result<Vec<Process>> {
+        self.engines_where(|_| true).await
+    }
+
+    /// Those that have a process, and whose state is `wanted`.
+    pub async fn engines_where(&self, wanted: impl Fn(&str) -> bool) -> Result<Vec<Process>> {
         #[derive(Deserialize)]
         struct Info {
             engines: Vec<Engine>,
         }
         #[derive(Deserialize)]
         struct Engine {
+            state: String,
             pid: Option<i32>,
         }
         let engines = self.get::<Info>("/v1/info").await?.engines.into_iter();
-        Ok(engines
-            .filter_map(|engine| engine.pid.map(Process))
-            .collect())
+        let engines = engines.filter(|engine| wanted(&engine.state));
+        Ok(engines.filter_map(|engine| engine.pid.map(Process)).collect())
+    }
+
+    /// The share of one core that the front and the engines use in the next `time`, in percent.
+    pub async fn percent_of_a_core(&self, time: Duration) -> Result<f64> {
+        let processes = self.processes().await?;
+        let spent = || processes.iter().map(|process| process.cpu_time()).sum::<Duration>();
+        let before = spent();
+        let start = Instant::now();
+        sleep(time).await;
+        Ok(spent().saturating_sub(before).div_duration_f64(start.elapsed()) * 100.0)
     }
 
     /// The front and the engines.
@@ -299,12 +331,8 @@ impl Launched {
     }
 }
 
-fn refusal(reply: &Reply) -> anyhow::Error {
-    let body = String::from_utf8_lossy(&reply.body);
-    anyhow!("the server answered {}: {}", reply.code, body.trim())
-}
 
 fn parse<T: DeserializeOwned>(reply: &Reply) -> Result<T> {
-    ensure!(reply.code.is_success(), refusal(reply));
+    ensure!(reply.code.is_success(), reply.refusal());
     serde_json::from_slice(&reply.body).context("cannot understand the server's answer")
 }

@@ -3,13 +3,13 @@
 use std::{
     cell::RefCell,
     collections::HashSet,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use anyhow::{Context, Result, ensure};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
-use super::probe;
+use super::{IDLE, probe};
 use crate::{
     case::Root,
     host::{self, processes::Process},
@@ -20,7 +20,6 @@ use crate::{
 };
 
 const PROBES: u64 = 200;
-const IDLE: Duration = Duration::from_secs(5);
 /// How many inits are measured.
 const INIT_SAMPLE: usize = 100;
 
@@ -40,7 +39,8 @@ pub async fn run(bench: &Bench<'_>) -> Result<()> {
     bench.figure("launch_p50_ms_full", full_ms);
     bench.figure("launch_p50_full_to_empty", full_ms / empty_ms);
 
-    measure_idle(bench, server).await?;
+    let idle = server.percent_of_a_core(bench.settings.time.unwrap_or(IDLE)).await?;
+ bench.figure("idle_percent_of_a_core", idle);
     let restart = timeout(
         bench.settings.common.deadline,
         restart(bench, server, &sleepers),
@@ -117,17 +117,6 @@ pub async fn start_all(bench: &Bench<'_>, server: &Server) -> Result<Vec<Sleeper
     Ok(sleepers.into_inner())
 }
 
-async fn measure_idle(bench: &Bench<'_>, server: &Server) -> Result<()> {
-    let sortie = server.processes().await?;
-    let spent = || sortie.iter().map(|it| it.cpu_time()).sum::<Duration>();
-    let (before, start) = (spent(), Instant::now());
-    sleep(bench.settings.time.unwrap_or(IDLE)).await;
-    let share = spent()
-        .saturating_sub(before)
-        .div_duration_f64(start.elapsed());
-    bench.figure("idle_percent_of_a_core", share * 100.0);
-    Ok(())
-}
 
 async fn restart(bench: &Bench<'_>, server: &Server, sleepers: &[Sleeper]) -> Result<()> {
     server.kill_front(&[]).await?;

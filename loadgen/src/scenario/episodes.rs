@@ -10,7 +10,7 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use super::{
-    Fault, Scenario,
+    Fault, Scenario, docker_episodes::DockerEpisode,
     fixtures::{CRASHING, HANGING, SUBNET_PREFIX, Tmpfs, WORKING},
     mix::{INPUT_CODE, SHORTAGES, Scene},
 };
@@ -47,13 +47,14 @@ pub enum Episode {
     BadPlugin,
     Frozen,
     Busy,
+    Docker(DockerEpisode),
 }
 
 /// How often each episode comes in a storm and in a soak.
-const WEIGHTS: [(Episode, u32, u32); 19] = [
+const WEIGHTS: [(Episode, u32, u32); 25] = [
     (Episode::Echo, 20, 46),
-    (Episode::Work, 5, 10),
-    (Episode::PlainWork, 15, 40),
+    (Episode::Work, 5, 50),
+    (Episode::PlainWork, 15, 80),
     (Episode::Network, 25, 8),
     (Episode::Oom, 15, 8),
     (Episode::Stop, 25, 24),
@@ -70,6 +71,12 @@ const WEIGHTS: [(Episode, u32, u32); 19] = [
     (Episode::BadPlugin, 0, 2),
     (Episode::Frozen, 0, 4),
     (Episode::Busy, 0, 2),
+    (Episode::Docker(DockerEpisode::Logs), 12, 24),
+    (Episode::Docker(DockerEpisode::Attach), 6, 10),
+    (Episode::Docker(DockerEpisode::Restart), 3, 3),
+    (Episode::Docker(DockerEpisode::Stop), 5, 6),
+    (Episode::Docker(DockerEpisode::Remove), 5, 6),
+    (Episode::Docker(DockerEpisode::Exec), 3, 4),
 ];
 
 pub fn choose(scenario: Scenario, rng: &mut Rng) -> Episode {
@@ -141,6 +148,7 @@ impl Episode {
             Self::BadPlugin => bad_plugin(scene, rng).await,
             Self::Frozen => frozen(scene).await,
             Self::Busy => busy(scene, rng).await,
+ Self::Docker(episode) => episode.play(scene, rng).await,
         }
     }
 }
@@ -197,7 +205,7 @@ async fn network(scene: &Scene<'_>, rng: &mut Rng) -> Result<()> {
 }
 
 /// As likely within the first millisecond as within the first hundred.
-async fn random_moment(rng: &mut Rng) {
+pub async fn random_moment(rng: &mut Rng) {
     if let Some(exponent) = rng.u32(..10).checked_sub(2) {
         sleep(Duration::from_millis(rng.u64(..1 << exponent))).await;
     }

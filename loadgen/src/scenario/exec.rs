@@ -18,7 +18,8 @@ pub async fn run(bench: &Bench<'_>) -> Result<()> {
     let Launcher::Docker(docker) = &bench.launcher else {
         bail!("this scenario needs --via docker or podman");
     };
-    let sleeper = |_| Task::sleeping(bench.new_id(), bench.job(), Ending::Killed);
+    let docker = docker.api();
+ let sleeper = |_| Task::sleeping(bench.new_id(), bench.job(), Ending::Killed);
     let containers = Vec::from_iter((0..bench.case.concurrency).map(sleeper));
     try_join_all(
         containers
@@ -42,12 +43,8 @@ pub async fn run(bench: &Bench<'_>) -> Result<()> {
         let checked = async {
             let (status, printed) = docker.exec(&container.id, &task).await?;
             bench.recorder.borrow_mut().record(ticket.due, &status);
-            ensure!(
-                printed == format!("{id}\n").as_bytes(),
-                "it printed {:?}",
-                String::from_utf8_lossy(&printed)
-            );
-            task.check_ending(&status)
+            ensure!(printed.stdout == format!("{id}\n"), "it printed {printed:?}");
+task.check_ending(&status)
         };
         let checked = bench.in_time(&task, checked).await;
         free.borrow_mut().push(container);

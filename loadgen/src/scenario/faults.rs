@@ -34,7 +34,9 @@ pub enum Fault {
     Engine,
     /// kill -9 of the front and every engine at once
     All,
-    /// sortie's directory is full for a moment
+    /// SIGSTOP of one engine, for a moment or until the front reports it
+ Stop,
+ /// sortie's directory is full for a moment
     Disk,
     /// The front and the engines can open nothing more for a moment
     Descriptors,
@@ -42,6 +44,7 @@ pub enum Fault {
     Pids,
 }
 
+const POLL: Duration = Duration::from_millis(5);
 /// How long a shortage lasts.
 const SHORTAGE_MILLIS: std::ops::Range<u64> = 20..200;
 
@@ -92,8 +95,9 @@ pub async fn inject(bench: &Bench<'_>, pace: &Pace, history: &History) -> Result
         }
         let fault = deck.pop().context("there is no kind of fault")?;
         let name = name_of(&fault);
-        history.begun.borrow_mut().push(fault);
-        let strike = timeout(settings.common.deadline, strike(bench, fault, rng.fork())).await;
+        let is_first = !history.any_since(Mark(0), &[fault]);
+ history.begun.borrow_mut().push(fault);
+        let strike = timeout(settings.common.deadline, strike(bench, fault, is_first, rng.fork())).await;
         let struck = strike.context("the server did not get over it").flatten();
         struck.with_context(|| format!("fault {} ({name})", index + 1))?;
         history.ended.update(|count| count + 1);
@@ -102,7 +106,8 @@ pub async fn inject(bench: &Bench<'_>, pace: &Pace, history: &History) -> Result
     Ok(())
 }
 
-async fn strike(bench: &Bench<'_>, fault: Fault, mut rng: Rng) -> Result<()> {
+/// `is_first` says that no fault of this kind has struck yet.
+async fn strike(bench: &Bench<'_>, fault: Fault, is_first: bool, mut rng: Rng) -> Result<()> {
     let server = bench.launcher.server()?;
     let shortage = sleep(Duration::from_millis(rng.u64(SHORTAGE_MILLIS)));
     match fault {
@@ -116,6 +121,18 @@ async fn strike(bench: &Bench<'_>, fault: Fault, mut rng: Rng) -> Result<()> {
             server.start_front().await
         }
         Fault::Engine => kill_an_engine(server, &mut rng).await,
+        Fault::Stop => {
+            let stopped = StoppedEngine::stop(choose_an_engine(server, &mut rng).await?);
+            // A report takes seconds, in which most of the load stands still.
+            if is_first || rng.u8(..8) == 0 {
+                let silent = || server.engines_where(|state| state == "silent");
+                while server.engines().await?.contains(&stopped.0) && !silent().await?.contains(&stopped.0) {
+                    sleep(POLL * 20).await;
+                }
+            }
+            sleep(Duration::from_millis(rng.u64(SHORTAGE_MILLIS))).await;
+            Ok(())
+        }
         Fault::Disk => {
             let _full = FullDisk::fill(bench)?;
             shortage.await;
@@ -140,20 +157,39 @@ async fn strike(bench: &Bench<'_>, fault: Fault, mut rng: Rng) -> Result<()> {
     }
 }
 
+async fn choose_an_engine(server: &Server, rng: &mut Rng) -> Result<Process> {
+    loop {
+        match rng.choice(server.engines().await?) {
+            Some(engine) => return Ok(engine),
+            None => sleep(POLL).await,
+        }
+    }
+}
+
 /// Returns once the front has noticed.
 async fn kill_an_engine(server: &Server, rng: &mut Rng) -> Result<()> {
-    let pause = Duration::from_millis(5);
-    let victim = loop {
-        match rng.choice(server.engines().await?) {
-            Some(engine) => break engine,
-            None => sleep(pause).await,
-        }
-    };
+    let victim = choose_an_engine(server, rng).await?;
     Process::signal_all(&[victim], Signal::KILL);
     while server.engines().await?.contains(&victim) {
-        sleep(pause).await;
+        sleep(POLL).await;
     }
     Ok(())
+}
+
+/// An engine that stands still until this is dropped.
+struct StoppedEngine(Process);
+
+impl StoppedEngine {
+    fn stop(engine: Process) -> Self {
+        Process::signal_all(&[engine], Signal::STOP);
+        Self(engine)
+    }
+}
+
+impl Drop for StoppedEngine {
+    fn drop(&mut self) {
+        Process::signal_all(&[self.0], Signal::CONT);
+    }
 }
 
 /// Each of these ends its shortage when dropped, also if the run is interrupted.

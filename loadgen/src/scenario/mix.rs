@@ -1,9 +1,15 @@
 //! Runs a seeded mix of episodes while faults strike, and judges each container.
 //!
-//! A command first appends its id to a shared file, the run log, which so tells how often it ran.
-//! Only those of [`Episode::PlainWork`] do not.
+//! Every command but those of [`Episode::PlainWork`] enters itself in the [run log](run_log).
 
-use std::{cell::RefCell, collections::HashMap, fs, os::unix::fs::PermissionsExt, path::PathBuf};
+use std::{
+    cell::RefCell,
+    collections::HashMap,
+    fs::{self, File},
+    io::BufReader,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fastrand::Rng;
@@ -14,22 +20,22 @@ use super::{
     Fault,
     episodes::{self, Episode},
     faults::{self, History, Mark},
+ run_log::{self, Runs, Tally},
 };
 use crate::{
     case::Job,
-    launcher::{Launched, Server},
+    host::{self, leaks},
+ launcher::{DockerApi, Launched, Server},
     pace::{Pace, Ticket},
     status::Status,
     task::{Ending, Task},
-    trial::Bench,
-    work::COULD_NOT_WRITE,
+    
+    trial::{Bench, LINGER}, work::{self, COULD_NOT_WRITE},
 };
 
 /// What the file at [`Scene::input`] holds.
 pub const INPUT_CODE: i32 = 42;
-/// A kill can cut a write short where it crosses into a new page, which lines of this size never do.
-const LINE_BYTES: usize = 32;
-const ENGINE_DEATHS: [Fault; 2] = [Fault::Engine, Fault::All];
+pub const ENGINE_DEATHS: [Fault; 2] = [Fault::Engine, Fault::All];
 pub const SHORTAGES: [Fault; 3] = [Fault::Disk, Fault::Descriptors, Fault::Pids];
 
 struct Mix<'a> {
@@ -38,26 +44,19 @@ struct Mix<'a> {
     history: History,
     /// Holds the run log, and is mounted in every container.
     volume: PathBuf,
-    judged: RefCell<HashMap<String, Judged>>,
+    /// By the number of a container's id.
+    judged: RefCell<Vec<Option<Judged>>>,
+    /// The results of those that a fault kept from running, by the same number.
+    excuses: RefCell<HashMap<usize, String>>,
 }
 
 /// A container whose status has been judged.
+#[derive(Clone, Copy)]
 struct Judged {
     runs: Runs,
     episode: Episode,
     /// Where its episode began among the faults.
     began: Mark,
-}
-
-/// What a status implies about how often the command ran.
-#[derive(Debug, PartialEq)]
-enum Runs {
-    Once,
-    AtMostOnce,
-    /// With the status that says so.
-    Never(String),
-    /// Once, but its shell could not fork.
-    Starved,
 }
 
 pub async fn run<'a>(bench: &'a Bench<'a>, pace: &Pace) -> Result<()> {
@@ -66,14 +65,16 @@ pub async fn run<'a>(bench: &'a Bench<'a>, pace: &Pace) -> Result<()> {
         server: bench.launcher.server()?,
         history: History::default(),
         volume: bench.dir.join("volume"),
-        judged: RefCell::default(),
+        judged: RefCell::default(), excuses: RefCell::default(),
     };
     fs::create_dir(&mix.volume)?;
     fs::write(mix.volume.join("ran"), "")?;
     // For the jobs in user namespaces.
     fs::set_permissions(mix.volume.join("ran"), fs::Permissions::from_mode(0o666))?;
     fs::write(mix.volume.join("input"), format!("{INPUT_CODE}\n"))?;
-    let play = async |ticket: Ticket| {
+    let results = mix.server.sortie.dir.join("containers");
+ let of_the_warm_up = leaks::entries(&results);
+ let play = async |ticket: Ticket| {
         let mut rng = Rng::with_seed(bench.settings.seed.rotate_left(32) ^ ticket.number);
         let jobs = &bench.case.jobs;
         let scene = Scene {
@@ -88,54 +89,51 @@ pub async fn run<'a>(bench: &'a Bench<'a>, pace: &Pace) -> Result<()> {
     };
     tokio::try_join!(pace.drive(play), faults::inject(bench, pace, &mix.history))?;
     bench.figure("requests_retried", mix.server.retries() as f64);
-    let run_log = fs::read_to_string(mix.volume.join("ran"))?;
-    let judged = mix.judged.borrow();
-    let logged = judged
-        .iter()
-        .filter(|(_, container)| container.episode.is_in_run_log());
-    let expected = logged.map(|(id, it)| (id.as_str(), &it.runs));
-    for (id, fault) in audit(&run_log, &expected.collect()) {
-        match judged.get(id) {
-            Some(it) => mix.report(it.episode, it.began, anyhow!("{id}: {fault}"))?,
-            None => bench.tolerate::<()>(id, Err(anyhow!(fault)))?,
-        }
+    mix.audit()?;
+    let left = async || {
+        let left = leaks::entries(&results).into_iter().filter(|path| !of_the_warm_up.contains(path));
+        left.map(|path| format!("folder {}", path.display())).collect()
+    };
+    for leak in host::until_none(LINGER, left).await {
+        bench.tolerate::<()>("leaked", Err(anyhow!(leak)))?;
     }
+    let listed = mix.server.docker.get("/containers/json?all=true").await?;
+    ensure!(listed == json!([]), "Docker's API still lists {:.500}", listed.to_string());
     Ok(())
 }
 
 impl Mix<'_> {
+    /// Reports the containers whose results disagree with the run log.
+    fn audit(&self) -> Result<()> {
+        let log = BufReader::new(File::open(self.volume.join("ran"))?);
+        let tally = Tally::read(log, |id| self.bench.number_of(id))?;
+        for line in &tally.bad_lines {
+            self.bench.tolerate::<()>("the run log", Err(anyhow!("it has the torn line {line:?}")))?;
+        }
+        let judged = self.judged.borrow();
+        for number in 0..judged.len().max(tally.runs.len()) {
+            let container = judged.get(number).copied().flatten();
+            let logged = container.filter(|container| container.episode.is_in_run_log());
+            let expected = logged.map_or(Runs::AT_MOST_ONCE, |container| container.runs);
+            let seen = tally.runs.get(number).copied().unwrap_or(0);
+            let Some(mut problem) = expected.disagreement(seen) else { continue };
+            if let Some(result) = self.excuses.borrow().get(&number) {
+                problem += &format!(": {result}");
+            }
+            let id = self.bench.id_of(number);
+            match container {
+                Some(Judged { episode, began, .. }) => self.report(episode, began, anyhow!("{id}: {problem}"))?,
+                None => self.bench.tolerate::<()>(&id, Err(anyhow!(problem)))?,
+            }
+        }
+        Ok(())
+    }
+
     fn report(&self, episode: Episode, began: Mark, problem: anyhow::Error) -> Result<()> {
         let origin = format!("{episode:?}{}", self.history.next_after(began));
         self.bench
             .tolerate::<()>(&origin.to_lowercase(), Err(problem))
     }
-}
-
-/// Without its line feed.
-fn run_log_line(id: &str) -> String {
-    format!("{id:0$}", LINE_BYTES - 1)
-}
-
-/// The containers whose status disagrees with the run log, and how.
-fn audit<'a>(run_log: &'a str, expected: &HashMap<&'a str, &Runs>) -> Vec<(&'a str, String)> {
-    let mut runs: HashMap<&str, u32> = expected.keys().map(|id| (*id, 0)).collect();
-    let (lines, torn): (Vec<_>, Vec<_>) =
-        run_log.lines().partition(|it| it.len() == LINE_BYTES - 1);
-    for line in lines {
-        *runs.entry(line.trim_end()).or_default() += 1;
-    }
-    let torn = torn
-        .into_iter()
-        .map(|line| ("the run log", format!("it has the torn line {line:?}")));
-    let disagreement = |(id, runs)| match (runs, expected.get(id)) {
-        (2.., _) => Some((id, format!("it ran {runs} times"))),
-        (0, Some(Runs::Once)) => Some((id, "it has a result, but never ran".into())),
-        (0, Some(Runs::Starved)) => Some((id, "it exited with 2, but never ran".into())),
-        (1, Some(Runs::Never(status))) => Some((id, format!("it ran, but it is {status}"))),
-        _ => None,
-    };
-    torn.chain(runs.into_iter().filter_map(disagreement))
-        .collect()
 }
 
 /// What one episode works with.
@@ -152,12 +150,21 @@ impl Scene<'_> {
         self.mix.bench.new_id()
     }
 
+    pub fn docker(&self) -> &DockerApi {
+        &self.mix.server.docker
+    }
+
+    /// The folder that containers must see as `/volume`.
+    pub fn volume(&self) -> &Path {
+        &self.mix.volume
+    }
+
     pub fn input(&self) -> PathBuf {
         self.mix.volume.join("input")
     }
 
     /// Whether a fault may have kept a container of this episode from starting.
-    fn is_disturbed(&self) -> bool {
+    pub fn is_disturbed(&self) -> bool {
         self.saw(&ENGINE_DEATHS) || self.saw(&SHORTAGES)
     }
 
@@ -165,7 +172,7 @@ impl Scene<'_> {
         self.mix.history.any_since(self.mark, kinds)
     }
 
-    async fn step<T>(&self, task: &Task, step: impl Future<Output = Result<T>>) -> Result<T> {
+    pub async fn step<T>(&self, task: &Task, step: impl Future<Output = Result<T>>) -> Result<T> {
         self.mix
             .bench
             .in_time(task, step)
@@ -180,8 +187,8 @@ impl Scene<'_> {
         if let Some(script) = &task.script
             && self.episode.is_in_run_log()
         {
-            let line = run_log_line(&task.id);
-            entered.script = Some(format!("echo '{line}' >>/volume/ran; {script}"));
+            let script = work::leaving_files(&task.id, task.job.root, script);
+            entered.script = Some(run_log::entering(&task.id, &script));
             entered = entered.with("mounts", mounts);
         }
         let spec = self.mix.bench.roots.spec(&entered)?.into();
@@ -216,40 +223,50 @@ impl Scene<'_> {
 
     /// Waits for the end, judges it, and has the record removed.
     pub async fn finish(&self, task: &Task) -> Result<Status> {
-        let (bench, server) = (self.mix.bench, self.mix.server);
+        let server = self.mix.server;
         let status = self.step(task, server.finished(&task.id)).await?;
-        bench.recorder.borrow_mut().record(self.ticket.due, &status);
         let runs = self.judge(task, &status).context(task.id.clone())?;
-        bench.count(format!("outcome {}", status.outcome()));
-        let judged = Judged {
-            runs,
-            episode: self.episode,
-            began: self.mark,
-        };
-        self.mix.judged.borrow_mut().insert(task.id.clone(), judged);
+        self.record(&status, runs, format!("outcome {}", status.outcome()));
         self.step(task, server.forget(&task.id)).await?;
         Ok(status)
     }
 
+    /// Counts a container that has been judged as one more `event`, and keeps `runs` for the audit.
+    pub fn record(&self, status: &Status, runs: Runs, event: String) {
+        let bench = self.mix.bench;
+        bench.recorder.borrow_mut().record(self.ticket.due, status);
+        bench.count(event);
+        let Some(number) = bench.number_of(&status.id) else { return };
+        if runs == Runs::NEVER && self.is_disturbed() {
+            self.mix.excuses.borrow_mut().insert(number, status.to_string());
+        }
+        let mut judged = self.mix.judged.borrow_mut();
+        if judged.len() <= number {
+            judged.resize(number + 1, None);
+        }
+        judged[number] = Some(Judged { runs, episode: self.episode, began: self.mark });
+    }
+
     fn judge(&self, task: &Task, status: &Status) -> Result<Runs> {
-        let never = || Runs::Never(status.to_string());
+        
         if let Err(wrong) = task.check_ending(status) {
             return match status.outcome() {
-                "start_failed" if self.is_disturbed() => Ok(never()),
-                "lost" if self.saw(&ENGINE_DEATHS) && status.times.running.is_none() => Ok(never()),
+                "start_failed" if self.is_disturbed() => Ok(Runs::NEVER),
+                "lost" if self.saw(&ENGINE_DEATHS) && status.times.running.is_none() => Ok(Runs::NEVER),
                 // A terminal hangs up when its engine dies.
                 "signaled" | "exited"
                     if self.saw(&ENGINE_DEATHS) && task.fields.contains_key("tty") =>
                 {
-                    Ok(Runs::AtMostOnce)
+                    Ok(Runs::AT_MOST_ONCE)
                 }
-                "exited" if self.saw(&[Fault::Pids]) && status.exit_code == Some(2) => {
-                    Ok(Runs::Starved)
+                // Its shell could not fork.
+ "exited" if self.saw(&[Fault::Pids]) && status.exit_code == Some(2) => {
+                    Ok(Runs::ONCE)
                 }
                 "exited"
                     if self.saw(&[Fault::Disk]) && status.exit_code == Some(COULD_NOT_WRITE) =>
                 {
-                    Ok(Runs::Once)
+                    Ok(Runs::ONCE)
                 }
                 _ => Err(wrong),
             };
@@ -262,9 +279,9 @@ impl Scene<'_> {
             self.mix.bench.count("output incomplete");
         }
         Ok(match task.ending {
-            Ending::Code(_) | Ending::Signal(_) => Runs::Once,
-            Ending::Outcome("start_failed") => never(),
-            _ => Runs::AtMostOnce,
+            Ending::Code(_) | Ending::Signal(_) => Runs::ONCE,
+            Ending::Outcome("start_failed") => Runs::NEVER,
+            _ => Runs::AT_MOST_ONCE,
         })
     }
 
@@ -284,35 +301,3 @@ impl Scene<'_> {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_run_log_exposes_a_double_start_a_made_up_result_and_a_denied_run() {
-        let never = Runs::Never("lost".into());
-        let expected = HashMap::from([
-            ("fine", &Runs::Once),
-            ("stopped", &Runs::AtMostOnce),
-            ("twice", &Runs::AtMostOnce),
-            ("made-up", &Runs::Once),
-            ("denied", &never),
-        ]);
-        let run_log = ["fine", "twice", "denied", "twice"]
-            .map(|id| run_log_line(id) + "\n")
-            .concat();
-        let faults = audit(&run_log, &expected);
-        let mut ids: Vec<_> = faults.into_iter().map(|(id, _)| id).collect();
-        ids.sort_unstable();
-        assert_eq!(ids, ["denied", "made-up", "twice"]);
-    }
-
-    #[test]
-    fn no_line_of_the_run_log_crosses_a_page_and_a_torn_one_is_named() {
-        let line = run_log_line("lg1a2b1ffb453-100000000") + "\n";
-        assert_eq!(4096 % line.len(), 0);
-        let (run_log, expected) = (format!("lg1a{line}"), HashMap::new());
-        let faults = audit(&run_log, &expected);
-        assert!(matches!(&faults[..], [("the run log", what)] if what.contains("torn")));
-    }
-}

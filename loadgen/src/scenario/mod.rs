@@ -3,6 +3,7 @@
 mod calls;
 mod commit;
 mod density;
+mod docker_episodes;
 mod episodes;
 mod exec;
 mod faults;
@@ -10,6 +11,8 @@ mod fixtures;
 mod kill;
 mod mix;
 mod output;
+mod run_log;
+mod scale;
 
 use std::{cell::RefCell, time::Duration};
 
@@ -26,6 +29,9 @@ use crate::{
     trial::Bench,
 };
 
+/// For how long an idle server is measured, unless `--time` says otherwise.
+const IDLE: Duration = Duration::from_secs(5);
+
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Scenario {
     Churn,
@@ -36,6 +42,7 @@ pub enum Scenario {
     Commit,
     Exec,
     Density,
+    Scale,
     Kill,
     Output,
     Oom,
@@ -54,7 +61,11 @@ impl Scenario {
         matches!(self, Self::Crash | Self::Storm | Self::Soak)
     }
 
-    pub fn kills_the_server(self) -> bool {
+    pub fn uses_both_apis(self) -> bool {
+ matches!(self, Self::Scale | Self::Storm | Self::Soak)
+ }
+
+ pub fn kills_the_server(self) -> bool {
         self.injects_faults() || self == Self::Density
     }
 
@@ -62,13 +73,13 @@ impl Scenario {
     pub fn is_sustained(self) -> bool {
         !matches!(
             self,
-            Self::Density | Self::Kill | Self::Output | Self::Blob | Self::Commit | Self::Exec
+            Self::Density | Self::Scale | Self::Kill | Self::Output | Self::Blob | Self::Commit | Self::Exec
         )
     }
 
-    /// Density measures an idle server, which must not be kept busy with questions.
+    /// Some scenarios measure an idle server, which must not be kept busy with questions.
     pub fn sampling_interval(self) -> Duration {
-        Duration::from_millis(if self == Self::Density { 2000 } else { 250 })
+        Duration::from_millis(if matches!(self, Self::Density | Self::Scale) { 2000 } else { 250 })
     }
 
     pub async fn run(self, bench: &Bench<'_>) -> Result<()> {
@@ -89,7 +100,8 @@ impl Scenario {
             Self::Commit => commit::run(bench).await,
             Self::Exec => exec::run(bench).await,
             Self::Density => density::run(bench).await,
-            Self::Kill => kill::run(bench).await,
+            Self::Scale => scale::run(bench).await,
+ Self::Kill => kill::run(bench).await,
             Self::Output => output::run(bench).await,
             Self::Crash | Self::Storm | Self::Soak => mix::run(bench, &pace).await,
         }
