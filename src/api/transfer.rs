@@ -5,12 +5,18 @@ use std::{
     time::Duration,
 };
 
-use axum::body::Body;
+use axum::{body::Body, response::Response};
 use bytes::{Buf, Bytes};
 use futures_util::stream::unfold;
 use http_body_util::BodyExt;
 use hyper::body::Body as _;
 use tokio::{runtime::Handle, sync::mpsc, time::timeout};
+
+use super::{PathStat, reply};
+use crate::{
+    files::root::Found,
+    service::{Service, files::Files},
+};
 
 /// A peer that sends or takes nothing for this long is given up.
 pub const STALL: Duration = Duration::from_secs(30);
@@ -115,4 +121,20 @@ where
         };
         Some((Err(error), None))
     }))
+}
+
+/// The answer that describes a file of a container, and has it as a tar archive if it comes
+/// `with_body`. The container's `files` are let go when they are no longer read.
+pub async fn archive(service: &Service, files: Files, found: Found, with_body: bool) -> Response {
+    let stat = PathStat::of(&found).to_header();
+    let body = match with_body {
+        true => {
+            let turn = service.admission.transfer().await;
+            written_by(async move |to| (found.pack(to).await, turn, files).0)
+        }
+        false => Body::empty(),
+    };
+    let mut response = reply::typed(reply::TAR, body);
+    (response.headers_mut()).extend(stat.map(|stat| (PathStat::HEADER, stat)));
+    response
 }

@@ -11,6 +11,7 @@ pub mod exec;
 mod expiry;
 mod format;
 mod input;
+mod interrupted_spawn;
 mod journal;
 mod launch;
 mod outbox;

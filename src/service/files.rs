@@ -1,24 +1,103 @@
-//! The files of a live container: archives out of it and into it, and an image of it.
+//! The files of a container: its root, what it has written, and an image of it.
 
-use std::path::Path;
+use std::{
+    io::Read,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
-use axum::body::Body;
+use tokio::{sync::OwnedMutexGuard, time::timeout};
 
 use super::{
     ApiError, Code, Service,
     find::{Ordered, finished},
+    lookup::Container,
+    workload::{Trouble, Workload},
 };
 use crate::{
-    api::transfer::{BodyReader, written_by},
-    engine::protocol::{Answer, Command},
+    engine::protocol::{Answer, Command, Reason},
     files::root::{Found, Root},
     image::{Listing, Reference},
-    spec::{Id, cause},
+    launch::OpenRoot,
+    rootfs::{self, KeptLayer},
+    spawn,
+    spec::{Digest, Id, MountFrom, Spec, State, cause},
 };
 
+/// A path of the host that takes longer to answer is left for the container's start to find out.
+const HOST_PATH_PATIENCE: Duration = Duration::from_secs(1);
+
+/// The root of a container, for as long as this lives.
+pub struct Files {
+    pub root: Root,
+    /// Set if the container is a workload that does not run.
+    mounted: Option<Mounted>,
+}
+
+/// Keeps the workload from starting, until its root is unmounted again.
+struct Mounted(Option<(OpenRoot, OwnedMutexGuard<()>)>);
+
+impl Drop for Mounted {
+    fn drop(&mut self) {
+        if let Some((root, lock)) = self.0.take() {
+            tokio::spawn(async move {
+                root.close().await;
+                drop(lock);
+            });
+        }
+    }
+}
+
+impl Files {
+    pub async fn find(&self, path: &Path) -> Result<Found, ApiError> {
+        self.root.find(path).await.map_err(ApiError::of_transfer)
+    }
+}
+
 impl Service {
-    /// The root of a running container, which may be paused.
-    async fn root_of(&self, id: &Id) -> Result<Root, ApiError> {
+    /// A workload that does not run is mounted for the purpose, `with_mounts` or without.
+    pub async fn files(&self, container: &Container, with_mounts: bool) -> Result<Files, ApiError> {
+        let workload = match container {
+            Container::Launched(id) => return self.files_of_running(id).await,
+            Container::Workload(workload) => workload,
+        };
+        loop {
+            if let Some(files) = self.mount(workload, with_mounts).await? {
+                return Ok(files);
+            }
+            let attempt = workload.latest_attempt();
+            let opened = self.files_of_running(&attempt);
+            if let Some(opened) = self.unless_it_ends(workload, opened).await {
+                return opened;
+            }
+        }
+    }
+
+    /// What comes of `work` on the running attempt. `None` if that has ended under it.
+    async fn unless_it_ends<T>(
+        &self,
+        workload: &Workload,
+        work: impl Future<Output = Result<T, ApiError>>,
+    ) -> Option<Result<T, ApiError>> {
+        let attempt = workload.state().progress.attempt;
+        let done = work.await;
+        if done.is_ok() {
+            return Some(done);
+        }
+        // An engine reports an end only when that is complete, so it is asked.
+        match workload.order(|id| Command::Inspect { id }).await {
+            Ok(Answer::Record(record)) if record.status.state == State::Running => Some(done),
+            Err(error) if error.code == Code::Recovering => Some(done),
+            _ => {
+                workload.until(|state| !state.is_in(attempt)).await;
+                None
+            }
+        }
+    }
+
+    /// The container may be paused.
+    async fn files_of_running(&self, id: &Id) -> Result<Files, ApiError> {
         let enter = async || match self.order(id, Command::Enter { id: id.clone() }).await? {
             Ordered::Answered(Answer::Record(record), _) => {
                 record.status.pid.ok_or_else(|| finished(id))
@@ -27,61 +106,176 @@ impl Service {
         };
         let pid = enter().await?;
         // The ring's operations stay on this thread, which a handler need not.
-        let root = tokio::task::spawn_local(Root::of_process(pid))
-            .await
-            .map_err(Into::into)
-            .flatten();
+        let opened = tokio::task::spawn_local(Root::of_process(pid)).await;
         // Only if it still runs was the number its own when the root was opened.
         enter().await?;
-        root.map_err(|error| {
+        let root = opened.map_err(Into::into).flatten().map_err(|error| {
             Code::WrongState.because(format!("cannot open the root of {id}: {}", cause(&error)))
+        })?;
+        Ok(Files {
+            root,
+            mounted: None,
         })
     }
 
-    pub async fn find_file(&self, id: &Id, path: &Path) -> Result<Found, ApiError> {
-        let found = self.root_of(id).await?.find(path).await;
-        found.map_err(ApiError::of_transfer)
-    }
-
-    /// As a tar archive. `held` is dropped when the files are no longer read, whatever the client does.
-    pub async fn pack(&self, found: Found, held: impl Send + 'static) -> Body {
-        let turn = self.admission.transfer().await;
-        written_by(async move |to| (found.pack(to).await, turn, held).0)
+    /// `None` if the workload runs.
+    async fn mount(
+        &self,
+        workload: &Workload,
+        with_mounts: bool,
+    ) -> Result<Option<Files>, ApiError> {
+        let lock = loop {
+            let state = workload.until(|state| !state.progress.is_starting).await;
+            if state.progress.is_removing {
+                return Err(Trouble::IsRemoving.into());
+            }
+            if state.progress.is_live() {
+                return Ok(None);
+            }
+            let lock = workload.files.clone().lock_owned().await;
+            if !workload.state().progress.is_live() {
+                break lock;
+            }
+        };
+        let definition = workload.definition();
+        if definition.image.is_none() || definition.layer().is_none() {
+            return Err(finished(&workload.id));
+        }
+        workload.require_cleaned_up(&workload.latest_attempt())?;
+        let spec = Arc::new(definition.attempt_spec());
+        let opening = OpenRoot::open(
+            self.directory(),
+            spec,
+            with_mounts,
+            &self.setup.settings.image,
+        );
+        let opened = tokio::select! {
+            biased;
+            _ = workload.until(|state| state.progress.is_removing) => Err(Trouble::IsRemoving),
+            opened = opening => opened.map_err(Trouble::Failed),
+        };
+        let opened = opened?;
+        Ok(Some(Files {
+            root: opened.root(),
+            mounted: Some(Mounted(Some((opened, lock)))),
+        }))
     }
 
     /// Unpacks a tar archive into an existing directory.
-    pub async fn unpack(&self, id: &Id, directory: &Path, archive: Body) -> Result<(), ApiError> {
-        let archive = BodyReader::new(archive);
+    pub async fn unpack(
+        &self,
+        files: &Files,
+        directory: &Path,
+        archive: impl Read + Send + 'static,
+    ) -> Result<(), ApiError> {
         let _turn = self.admission.transfer().await;
         let bound = self.setup.settings.files.fetch_bound();
-        let unpacked = (self.root_of(id).await?.unpack(directory, archive, bound)).await;
+        let unpacked = files.root.unpack(directory, archive, bound).await;
         unpacked.map_err(ApiError::of_transfer)
     }
 
     /// It has no deadline, since it takes as long as the container's changes take to copy.
-    pub async fn commit(&self, id: &Id, name: &str) -> Result<Listing, ApiError> {
+    pub async fn commit(&self, container: &Container, name: &str) -> Result<Listing, ApiError> {
         let invalid = |why: String| Code::InvalidSpec.because(format!("name: {why}"));
-        let reference = name
+        let name = name
             .parse::<Reference>()
             .map_err(|why| invalid(why.to_string()))?;
-        reference
-            .as_new_name()
-            .map_err(|why| invalid(why.message))?;
-        let (id, name) = (id.clone(), reference.to_string());
-        let client = self.client_of(&id).await?;
-        match client
-            .call(Command::Commit {
-                id: id.clone(),
-                name,
-            })
-            .await
-        {
+        name.as_new_name().map_err(|why| invalid(why.to_string()))?;
+        let workload = match container {
+            Container::Launched(id) => return self.commit_running(id, &name).await,
+            Container::Workload(workload) => workload,
+        };
+        loop {
+            if let Some(files) = self.mount(workload, true).await?
+                && let Some(Mounted(Some((root, _)))) = &files.mounted
+            {
+                let store = self.images.store();
+                let changes = root.changes().map_err(Trouble::Failed)?;
+                let snapshot = store.snapshot(changes).await.map_err(Trouble::Failed)?;
+                return Ok(store.commit(snapshot, &name).await.map_err(Trouble::Failed)?);
+            }
+            let attempt = workload.latest_attempt();
+            let committing = self.commit_running(&attempt, &name);
+            if let Some(committed) = self.unless_it_ends(workload, committing).await {
+                return committed;
+            }
+        }
+    }
+
+    async fn commit_running(&self, id: &Id, name: &Reference) -> Result<Listing, ApiError> {
+        let command = Command::Commit {
+            id: id.clone(),
+            name: name.to_string(),
+        };
+        match self.client_of(id).await?.call(command).await {
             Ok(Answer::Image(image)) => Ok(*image),
             Ok(_) => Err(Code::Internal.because("the engine answered with no image")),
-            Err(refusal) if refusal.reason == crate::engine::protocol::Reason::NotFound => {
-                Err(finished(&id))
-            }
+            Err(refusal) if refusal.reason == Reason::NotFound => Err(finished(id)),
             Err(refusal) => Err(refusal.into()),
         }
+    }
+
+    /// `None` while the workload has written nothing.
+    pub async fn writable_layer(&self, workload: &Workload) -> Option<PathBuf> {
+        let attempt = workload.state().progress.attempt;
+        match workload.order(|id| Command::Layer { id }).await {
+            Ok(Answer::Path(path)) => return path,
+            Err(error) if error.code == Code::Recovering => return None,
+            _ => {}
+        }
+        workload
+            .until(|state| !state.is_in(attempt) || state.progress.is_starting)
+            .await;
+        let name = workload.definition().layer()?.clone();
+        self.on_disk(move |directory| KeptLayer::new(directory.path(), &name).find())
+            .await
+    }
+
+    pub async fn written_bytes(&self, workload: &Workload) -> u64 {
+        match self.writable_layer(workload).await {
+            Some(layer) => self.in_bulk(move |_| rootfs::tree_usage(&layer)).await,
+            None => 0,
+        }
+    }
+
+    /// Stores a seccomp profile for good, and gives the path by which a spec names it.
+    pub async fn keep_profile(&self, profile: String) -> std::io::Result<PathBuf> {
+        let keeping = self.on_disk(move |directory| {
+            let folder = directory.path().join("docker/profiles");
+            std::fs::create_dir_all(&folder)?;
+            let path = folder.join(Digest::of(&profile).hex());
+            let draft = tempfile::NamedTempFile::new_in(folder)?;
+            std::fs::write(&draft, profile)?;
+            draft.persist(&path)?;
+            Ok(path)
+        });
+        keeping.await
+    }
+
+    /// Makes the missing sources of the binds that ask for it, and gives the first of the others
+    /// that is missing. A file system that does not answer holds up nobody.
+    pub async fn missing_bind(&self, spec: &Spec) -> Option<PathBuf> {
+        let binds = spec
+            .mounts
+            .iter()
+            .filter(|mount| mount.from == MountFrom::Host);
+        let checks = binds.map(async |bind| {
+            let source = bind.source.clone();
+            let create = bind.create;
+            let is_missing = spawn::on_host_path(&bind.source, move || {
+                if create {
+                    // If this fails, the start says why.
+                    let _ = std::fs::create_dir_all(&source);
+                }
+                !create && source.try_exists().is_ok_and(|exists| !exists)
+            });
+            let is_missing = timeout(HOST_PATH_PATIENCE, is_missing).await;
+            matches!(is_missing, Ok(Ok(true))).then(|| bind.source.clone())
+        });
+        futures_util::future::join_all(Vec::from_iter(checks))
+            .await
+            .into_iter()
+            .flatten()
+            .next()
     }
 }

@@ -17,7 +17,7 @@ use crate::{
     },
     journal::{Directory, EngineDirectory, EngineName, Lookup, Role},
     ring::shortage,
-    spec::{Failure, Id, Signal, Stage},
+    spec::{Base64, Failure, Id, Signal, Stage},
 };
 
 /// Between two looks at the directory, where nothing announces a change.
@@ -177,6 +177,15 @@ impl Service {
         }
     }
 
+    /// It has no deadline, since it lasts until the container reads. No bytes end the input.
+    pub async fn write_input(&self, id: &Id, bytes: &[u8]) -> Result<(), ApiError> {
+        let command = Command::Input {
+            id: id.clone(),
+            bytes: Base64(bytes.into()),
+        };
+        Ok(self.client_of(id).await?.call(command).await.map(drop)?)
+    }
+
     /// Follows a container until `is_done` holds or it is settled. `found` always has the latest
     /// status, also when the wait is given up.
     pub async fn follow(
@@ -210,7 +219,7 @@ pub fn finished(id: &Id) -> ApiError {
     Code::WrongState.because(format!("{id} has finished"))
 }
 
-fn in_foreground(id: &Id) -> ApiError {
+pub fn in_foreground(id: &Id) -> ApiError {
     Code::WrongState.because(format!(
         "{id} belongs to a `sortie run` or `sortie batch`; signal that process instead"
     ))

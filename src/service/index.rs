@@ -77,6 +77,15 @@ impl Index {
         })
     }
 
+    /// Up to two of the ids that start with `start`.
+    pub fn starting_with(&self, start: &Id) -> Vec<Id> {
+        let later = self.live.range(start.clone()..).map(|(id, _)| id).take(2);
+        (later
+            .filter(|id| id.as_str().starts_with(start.as_str()))
+            .cloned())
+        .collect()
+    }
+
     /// In the order of their ids.
     pub fn views(&self) -> impl Iterator<Item = Arc<View>> {
         (self.live.values()).filter_map(|entry| entry.view.borrow().clone())

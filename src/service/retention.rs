@@ -1,4 +1,4 @@
-//! Removes finished containers: on request, and the oldest when there are too many.
+//! Removes the oldest finished containers when there are too many.
 //!
 //! Retention covers what the server launched without `keep`. The results of `run` and `batch` are
 //! their owners' to remove.
@@ -16,15 +16,13 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{
-    ApiError, Code, Config, Phase, Service, Shared, events::Kind, index::Watch, view::View,
-};
+use super::{Config, Phase, Service, Shared, logs::LogLease, removal::Removal, workload::Request};
 use crate::{
-    engine::{self, Outline},
-    journal::{Directory, Lookup},
+    engine::Outline,
+    journal::Directory,
     ring::shortage::is_shortage,
     rootfs,
-    spec::{Failure, Id, Stage, State, Timestamp},
+    spec::{Id, State, Timestamp},
 };
 
 /// How many are measured or removed in one go.
@@ -47,6 +45,10 @@ pub struct Key {
 }
 
 impl Key {
+    pub fn new(finished: Timestamp, id: Id) -> Self {
+        Self { finished, id }
+    }
+
     /// None if retention does not apply.
     pub fn of(outline: &Outline) -> Option<Self> {
         let finished = *outline.times.get(&State::Finished)?;
@@ -98,6 +100,18 @@ impl Retention {
 
     pub fn add(&self, outline: &Outline) {
         self.add_all(Key::of(outline));
+    }
+
+    /// The container has been removed.
+    pub fn forget(&self, outline: &Outline) {
+        if let Some(key) = Key::of(outline) {
+            self.results.lock().remove(&key);
+        }
+    }
+
+    /// A removal has failed, and may have left something in the trash.
+    pub fn note_litter(&self) {
+        self.littered.notify_one();
     }
 
     pub fn add_all(&self, keys: impl IntoIterator<Item = Key>) {
@@ -152,7 +166,12 @@ async fn keep_trash_empty(service: Arc<Service>) {
     let mut pause = TRASH_PAUSES.0;
     loop {
         let littered = service.retention.littered.notified();
-        if service.on_disk(empty_trash).await {
+        let discarded = service.on_disk(Directory::discarded).await;
+        // Asked afterwards, since a lease is doomed before its folder moves.
+        let leased = service.logs.leases.doomed();
+        let emptying =
+            service.on_disk(move |_| discarded.is_ok_and(|all| remove_all(all, &leased)));
+        if emptying.await {
             littered.await;
             pause = TRASH_PAUSES.0;
         }
@@ -161,11 +180,14 @@ async fn keep_trash_empty(service: Arc<Service>) {
     }
 }
 
+/// For a front that is about to end, with all its readers.
+pub fn empty_trash(directory: &Directory) {
+    remove_all(directory.discarded().unwrap_or_default(), &[]);
+}
+
 /// Completes the removals that a shortage or a kill has broken off. False if some are left.
-pub fn empty_trash(directory: &Directory) -> bool {
-    let Ok(discarded) = directory.discarded() else {
-        return false;
-    };
+fn remove_all(mut discarded: Vec<PathBuf>, leased: &[LogLease]) -> bool {
+    discarded.retain(|path| !leased.iter().any(|lease| lease.is_at(path)));
     let stays = |path: &PathBuf| match rootfs::remove_tree(path) {
         Err(error) if path.try_exists().unwrap_or(true) => {
             if !is_shortage(error.raw_os_error()) {
@@ -206,100 +228,43 @@ async fn remove_some(service: &Service) -> bool {
     let due = std::iter::from_fn(|| service.retention.take_due());
     let due: Vec<_> = due.take(BATCH).collect();
     let more = due.len() == BATCH;
-    let (mut keys, mut holds) = (Vec::new(), Vec::new());
-    for key in due {
-        let mut index = service.index.lock();
-        match index.hold(&key.id, None) {
-            Some(hold) => {
-                holds.push(hold);
-                keys.push(key);
+    let mut shares: [Vec<_>; REMOVERS] = Default::default();
+    for (index, key) in due.into_iter().enumerate() {
+        if let Some(workload) = service.workloads.owner_of(&key.id) {
+            if workload.retention_key() == Some(key) {
+                drop(workload.request(Request::Remove {
+                    force: false,
+                    with_volumes: false,
+                }));
             }
+            continue;
+        }
+        match service.begin_removal(&key.id, Some(key.clone())) {
+            Some(removal) => shares[index % REMOVERS].push((removal, key)),
             // A launch of the id is being repeated, unless the id is live again.
-            None if !index.awaits(&key.id, None) => service.retention.add_all([key]),
+            None if !service.index.lock().awaits(&key.id, None) => service.retention.add_all([key]),
             None => {}
         }
     }
-    if keys.is_empty() {
+    if shares.iter().all(Vec::is_empty) {
         return false;
     }
     // Once a result is gone, the next front cannot make up for an end that the log lacks.
     service.events.flush().await;
-    let shares = keys.chunks(BATCH / REMOVERS).map(<[Key]>::to_vec);
-    let removed = join_all(shares.map(|keys| {
+    let shares = shares.into_iter().filter(|share| !share.is_empty());
+    let removed = join_all(shares.map(|share| {
         service.on_disk(move |directory| {
-            let remove = |key: Key| (forget(directory, &key.id, Some(&key)), key);
-            keys.into_iter().map(remove).collect::<Vec<_>>()
+            let remove =
+                |(mut removal, key): (Removal, Key)| (removal.carry_out(directory), removal, key);
+            share.into_iter().map(remove).collect::<Vec<_>>()
         })
     }));
-    for ((removed, key), hold) in removed.await.into_iter().flatten().zip(holds) {
-        match service.conclude_removal(&key.id, &hold, removed) {
+    for (removed, removal, key) in removed.await.into_iter().flatten() {
+        match service.conclude_removal(&removal, removed) {
             Ok(()) => {}
             Err(failure) if is_shortage(failure.errno) => service.retention.add_all([key]),
             Err(failure) => tracing::warn!("{}: {}", key.id, failure.message),
         }
     }
     more
-}
-
-/// Removes a container if it is the one that `only` names, and returns its readable result.
-fn forget(
-    directory: &Directory,
-    id: &Id,
-    only: Option<&Key>,
-) -> Result<Option<Arc<View>>, Failure> {
-    let view = match directory.read(id)? {
-        Lookup::Finished(record) => Some(View::new(*record)),
-        Lookup::Absent => return Ok(None),
-        Lookup::Live(Some(owner)) if only.is_none() && directory.engine(&owner).exists() => {
-            let message = format!("{id} is live, in engine {owner}");
-            return Err(Failure::new(Stage::Destroying, message));
-        }
-        Lookup::Live(_) | Lookup::Damaged(_) => None,
-    };
-    if only.is_some() && only != view.as_ref().and_then(|it| Key::of(it.outline())).as_ref() {
-        return Ok(None);
-    }
-    engine::forget(directory, id).map(|()| view)
-}
-
-impl Service {
-    /// Removes a finished container. `false` if the id is busy or live again.
-    pub async fn remove(self: &Arc<Self>, id: &Id) -> Result<bool, ApiError> {
-        // Otherwise its end might never reach the event log.
-        self.reached(Phase::Reconciled).await;
-        let Some(hold) = self.index.lock().hold(id, None) else {
-            return Ok(false);
-        };
-        let (service, id) = (self.clone(), id.clone());
-        // A task of its own, because the hold must end even if the client goes away.
-        let removal = tokio::spawn(async move {
-            let doomed = id.clone();
-            service.events.flush().await;
-            let removed = service.in_bulk(move |it| forget(it, &doomed, None)).await;
-            let concluded = service.conclude_removal(&id, &hold, removed);
-            service.events.flush().await;
-            concluded.map_err(|failure| failure.message)
-        });
-        let removed = removal.await.unwrap_or_else(|error| Err(error.to_string()));
-        removed
-            .map(|()| true)
-            .map_err(|it| Code::Internal.because(it))
-    }
-
-    fn conclude_removal(
-        &self,
-        id: &Id,
-        hold: &Watch,
-        removed: Result<Option<Arc<View>>, Failure>,
-    ) -> Result<(), Failure> {
-        self.index.lock().release(id, hold);
-        if let Some(view) = removed.inspect_err(|_| self.retention.littered.notify_one())? {
-            self.index.lock().touch(id);
-            if let Some(key) = Key::of(view.outline()) {
-                self.retention.results.lock().remove(&key);
-            }
-            self.events.append(Kind::Removed, &view);
-        }
-        Ok(())
-    }
 }

@@ -4,7 +4,7 @@
 pub enum ValueError {
     #[error("{0:?} is not an id: use 1 to 128 of A-Za-z0-9_.-, starting with a letter or digit")]
     Id(String),
-    #[error("{0:?} is not none, host or the name of a CNI network")]
+    #[error("{0:?} is not none, host, container:ID or the name of a network")]
     Network(String),
     #[error("{0:?} is not a port from 1 to 65535 or a rising range such as 31000-31005")]
     PortRange(String),
@@ -12,6 +12,8 @@ pub enum ValueError {
     Publish(String),
     #[error("{0:?} is not an Ethernet address such as 02:42:0a:57:00:02")]
     Mac(String),
+    #[error("{0:?} is not no, always, unless-stopped, on-failure or on-failure:N")]
+    Restart(String),
     #[error("{0:?} is not NAME:ADDRESS, such as db:10.0.0.5")]
     HostEntry(String),
     #[error("{0:?} is not a device cgroup rule such as \"c 7:* rwm\"")]

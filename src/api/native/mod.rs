@@ -2,7 +2,7 @@
 
 mod batch;
 mod blobs;
-pub mod containers;
+mod containers;
 pub mod exec;
 pub mod extract;
 mod host;
@@ -12,6 +12,7 @@ mod snapshots;
 mod streams;
 #[cfg(test)]
 mod tests;
+mod volumes;
 
 use std::sync::Arc;
 
@@ -64,6 +65,7 @@ fn routes() -> Vec<Route> {
         route(Method::POST, "/v1/containers/{id}/stdin", input::stdin),
         route(Method::POST, "/v1/containers/{id}/resize", input::resize),
         route(Method::POST, "/v1/containers/{id}/stop", one::stop),
+        route(Method::POST, "/v1/containers/{id}/restart", one::restart),
         route(Method::POST, "/v1/containers/{id}/kill", one::kill),
         route(Method::POST, "/v1/containers/{id}/pause", one::pause),
         route(Method::POST, "/v1/containers/{id}/resume", one::resume),
@@ -76,6 +78,11 @@ fn routes() -> Vec<Route> {
             snapshots::commit,
         ),
         route(Method::POST, "/v1/run", run::run),
+        route(Method::GET, "/v1/execs/{id}", exec::inspect),
+        route(Method::GET, "/v1/volumes", volumes::list),
+        route(Method::PUT, "/v1/volumes/{name}", volumes::create),
+        route(Method::GET, "/v1/volumes/{name}", volumes::inspect),
+        route(Method::DELETE, "/v1/volumes/{name}", volumes::delete),
         route(Method::POST, "/v1/blobs", blobs::add),
         route(Method::GET, "/v1/blobs/{digest}", blobs::get),
         route(Method::HEAD, "/v1/blobs/{digest}", blobs::get),

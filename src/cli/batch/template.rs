@@ -71,6 +71,7 @@ impl Template {
             flags.command.push("{}".into());
             defaults = fields(&flags)?;
         }
+        flags.require_no_policy()?;
         let base = here();
         if !is_sweep {
             flags.limits.make_absolute(&base);
@@ -97,6 +98,7 @@ impl Template {
             false => self.under(line)?,
         };
         spec.make_absolute(&self.base);
+        spec.require_no_policy()?;
         spec.validate().map(|()| spec)
     }
 

@@ -9,10 +9,11 @@ use crate::{
     cli::{Error, Global, Result, client::live, error::warn, print},
     engine,
     journal::{Directory, Lookup},
-    spec::{Outcome, Signal, State, Status, Timestamp, cause},
+    service::Stored,
+    spec::{Id, Outcome, Signal, State, Status, Timestamp, cause},
 };
 
-const COMMAND_CHARS: usize = 40;
+const CELL_CHARS: usize = 40;
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -58,7 +59,17 @@ impl Ls {
                 |status: &Status| serde_json::to_string(&status.redacted()).unwrap_or_default();
             oldest_first(wanted, json).try_for_each(print::line)?;
         } else {
-            let header = ["ID", "STATE", "OUTCOME", "AGE", "COMMAND", "BLOCKED ON"];
+            let header = [
+                "ID",
+                "NAME",
+                "STATE",
+                "OUTCOME",
+                "AGE",
+                "IMAGE",
+                "COMMAND",
+                "LABELS",
+                "BLOCKED ON",
+            ];
             print::table(header, oldest_first(wanted, row))?;
         }
         Ok(ExitCode::SUCCESS)
@@ -80,7 +91,7 @@ fn queued(status: &Status) -> Option<Timestamp> {
     status.times.get(&State::Queued).copied()
 }
 
-fn row(status: &Status) -> [String; 6] {
+fn row(status: &Status) -> [String; 9] {
     let age = |since| print::age(Timestamp::now().since(since));
     let signal = status.signal.and_then(Signal::from_number);
     let outcome = match (status.outcome, status.exit_code, signal) {
@@ -98,19 +109,37 @@ fn row(status: &Status) -> [String; 6] {
             error.unwrap_or_default()
         )
     });
-    let state = match status.paused && status.state == State::Running {
-        true => "paused".into(),
-        false => status.state.to_string(),
+    let state = match &status.health {
+        _ if status.paused && status.state == State::Running => "paused".into(),
+        Some(health) => format!("{} ({})", status.state, health.state),
+        None => status.state.to_string(),
     };
-    let age = queued(status).map(age).unwrap_or_default();
+    let name = status.name.as_ref().filter(|name| **name != status.id);
+    let labels = status
+        .spec
+        .labels
+        .iter()
+        .map(|(name, value)| format!("{name}={value}"));
     [
-        status.id.to_string(),
+        // An id that has a name beside it was generated, and its start is enough.
+        name.map_or(status.id.as_str(), |_| status.id.short())
+            .into(),
+        name.map(Id::to_string).unwrap_or_default(),
         state,
         outcome,
-        age,
+        queued(status).map(age).unwrap_or_default(),
+        shortened(status.spec.image.clone().unwrap_or_default()),
         command(status),
+        shortened(Vec::from_iter(labels).join(",")),
         blocked.unwrap_or_default(),
     ]
+}
+
+fn shortened(whole: String) -> String {
+    match whole.chars().nth(CELL_CHARS) {
+        Some(_) => format!("{whole:.kept$}...", kept = CELL_CHARS - 3),
+        None => whole,
+    }
 }
 
 fn command(status: &Status) -> String {
@@ -118,16 +147,11 @@ fn command(status: &Status) -> String {
     let words: Vec<&str> = (spec.entrypoint.iter().flatten().chain(&spec.command))
         .map(String::as_str)
         .collect();
-    let whole = match (&spec.image, &spec.bundle) {
-        _ if !words.is_empty() => words.join(" "),
-        (Some(image), _) => format!("({image})"),
-        (_, Some(bundle)) => format!("({})", bundle.display()),
-        _ => "(pod)".into(),
-    };
-    match whole.chars().nth(COMMAND_CHARS) {
-        Some(_) => format!("{whole:.kept$}...", kept = COMMAND_CHARS - 3),
-        None => whole,
-    }
+    shortened(match &spec.bundle {
+        _ if !words.is_empty() || spec.image.is_some() => words.join(" "),
+        Some(bundle) => format!("({})", bundle.display()),
+        None => "(pod)".into(),
+    })
 }
 
 /// Those in any of `states` that have all of `labels`, in no order.
@@ -161,7 +185,16 @@ fn stored(directory: Directory) -> Result<impl Iterator<Item = Status>> {
     let mut live: HashMap<_, _> = (journals.flatten())
         .map(|record| (record.status.id.clone(), record.status))
         .collect();
-    Ok(stored.filter_map(move |(id, found)| {
+    let workloads = Stored::read(&directory).map_err(cannot_list)?;
+    let is_attempt = workloads.attempt_test();
+    let lasting = workloads
+        .workloads
+        .into_values()
+        .map(move |(definition, progress)| {
+            super::stored_workload(&directory, &definition, &progress)
+        });
+    let launched = stored.filter(move |(id, _)| !is_attempt(id));
+    Ok(lasting.chain(launched.filter_map(move |(id, found)| {
         match found {
             Ok(Lookup::Finished(record)) => return Some(record.status),
             Ok(Lookup::Live(_)) => return live.remove(&id),
@@ -173,5 +206,5 @@ fn stored(directory: Directory) -> Result<impl Iterator<Item = Status>> {
             )),
         }
         None
-    }))
+    })))
 }

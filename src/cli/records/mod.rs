@@ -4,7 +4,7 @@
 mod list;
 mod logs;
 
-use std::process::ExitCode;
+use std::{process::ExitCode, sync::Arc};
 
 use clap::Args;
 
@@ -15,6 +15,11 @@ use super::{Error, Global, Result, client::live, error::warn, outcome, print};
 use crate::{
     engine,
     journal::{Directory, Lookup},
+    service::{
+        Stored,
+        lookup::is_short_id,
+        workload::{Definition, Phase, Progress},
+    },
     spec::{Id, State, Status},
 };
 
@@ -43,6 +48,39 @@ pub(super) fn for_each(
 /// The directory that has `id`, if any does.
 fn directory_of(global: &Global, id: &Id) -> Result<Directory> {
     global.existing_directory()?.ok_or_else(|| unknown(id))
+}
+
+/// The workload that `text` stands for in a directory without a server, by the server's own rules.
+fn find_workload(directory: &Directory, text: &Id) -> Result<Option<(Arc<Definition>, Progress)>> {
+    let stored = Stored::read(directory)
+        .map_err(|error| Error::io("cannot read the service's journal", error))?;
+    let is_free = matches!(directory.read(text)?, Lookup::Absent);
+    let mut fitting = Vec::from_iter(stored.workloads.into_values().filter(
+        |(definition, progress)| {
+            let is_short = is_short_id(text) && definition.id.as_str().starts_with(text.as_str());
+            definition.id == *text
+                || definition
+                    .kept_attempts(progress.attempt)
+                    .any(|attempt| attempt == *text)
+                || (is_free && (definition.name == *text || is_short))
+        },
+    ));
+    fitting.sort_by_key(|(definition, _)| (definition.id == *text, definition.name == *text));
+    Ok(fitting.pop())
+}
+
+fn stored_workload(directory: &Directory, definition: &Definition, progress: &Progress) -> Status {
+    let attempt = stored(directory, &definition.attempt_id(progress.attempt)).ok();
+    let mut progress = progress.clone();
+    // The next server takes this end in.
+    if attempt.as_ref().is_some_and(Status::is_settled) && progress.is_live() {
+        progress = Progress {
+            phase: Phase::Exited,
+            restarts: progress.restarts,
+            ..Progress::default()
+        };
+    }
+    definition.status(&progress, attempt.as_ref())
 }
 
 fn stored(directory: &Directory, id: &Id) -> Result<Status> {
@@ -81,7 +119,15 @@ impl Inspect {
         for_each(self.ids, |id| {
             let status = match live::inspect(global, id)? {
                 Some(status) => status,
-                None => stored(&directory_of(global, id)?, id)?,
+                None => {
+                    let directory = directory_of(global, id)?;
+                    match find_workload(&directory, id)? {
+                        Some((definition, progress)) => {
+                            stored_workload(&directory, &definition, &progress)
+                        }
+                        None => stored(&directory, id)?,
+                    }
+                }
             };
             match global.json {
                 true => print::json(&status),
@@ -130,6 +176,9 @@ impl Rm {
 
 fn remove_stored(directory: &Directory, id: &Id) -> Result {
     use crate::journal::Role::Server;
+    if find_workload(directory, id)?.is_some() {
+        return Err(format!("{id}: only the server can remove it (start sortie serve)").into());
+    }
     let remedy = match directory.read(id)? {
         Lookup::Absent => return Err(unknown(id)),
         Lookup::Finished(_) | Lookup::Damaged(_) => return Ok(engine::forget(directory, id)?),

@@ -11,11 +11,13 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::{
     engine::protocol::Refusal,
-    spec::{Failure, Signal, blueprint::TerminalSize},
+    spec::{Exit, Failure, Signal, blueprint::TerminalSize},
 };
 
 /// The protocol's name in an HTTP `Upgrade` header.
 pub const UPGRADE: &str = "sortie-exec";
+/// The header that has the id of the exec, in the answer to such an upgrade.
+pub const EXEC_ID: &str = "sortie-exec-id";
 const MAX_PAYLOAD_BYTES: u32 = 1 << 20;
 /// What is read from a stream for one frame.
 pub const CHUNK_BYTES: usize = 64 << 10;
@@ -49,7 +51,7 @@ pub enum Control {
     Unknown,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Ending {
     pub exit_code: Option<i32>,
     pub signal: Option<i32>,
@@ -61,6 +63,27 @@ pub struct Ending {
     pub timed_out: bool,
     /// Why the command did not run.
     pub error: Option<Failure>,
+}
+
+impl Ending {
+    /// Of a command that did not run, or whose end is unknown.
+    pub fn failed(failure: Failure) -> Self {
+        Self {
+            error: Some(failure),
+            ..Self::default()
+        }
+    }
+
+    /// As a shell would give it in `$?`.
+    pub fn shell_code(&self) -> i32 {
+        let exit = (self.exit_code.map(Exit::Code)).or(self.signal.map(Exit::Signal));
+        let errno = self.error.as_ref().and_then(|failure| failure.errno);
+        match exit {
+            Some(exit) => exit.shell_code(),
+            None if errno == Some(libc::ENOENT) => 127,
+            None => 126,
+        }
+    }
 }
 
 impl Frame {

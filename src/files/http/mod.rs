@@ -1,6 +1,7 @@
 //! Blocking HTTP with proxies, redirects, a stall deadline, retries and resumed downloads.
 
 mod download;
+#[path = "error.rs"]
 mod fault;
 mod proxy;
 mod route;

@@ -13,18 +13,19 @@ use serde_json::{Value, json};
 pub use self::{host::restart_policy, limits::limits, mounts::Wanted, network::endpoint};
 use super::{
     Error, Result,
+    details::Details,
     http::{Fields, Object, Words},
-    records::{Definition, HealthCheck, Restart},
-    registry::SHORT_ID,
 };
 use crate::{
     image::Description,
-    spec::{Endpoint, Id, OpenStdin, Span, Spec, Timestamp},
+    service::workload::Definition,
+    spec::{Endpoint, HealthCheck, Id, OpenStdin, Restart, Span, Spec},
 };
 
 /// A definition, and what has yet to be looked up or made for it.
 pub struct Draft {
     pub definition: Definition,
+    pub details: Details,
     pub mounts: Vec<Wanted>,
     /// Containers, and whether their mounts are to be read-only.
     pub volumes_from: Vec<(String, bool)>,
@@ -39,53 +40,51 @@ pub struct Draft {
 
 /// `config` has had its `Image` read.
 pub fn draft(
+    id: Id,
+    name: Option<Id>,
     mut config: Fields,
-    name: Option<String>,
-    (image_name, image): (&str, &Description),
+    image_name: &str,
+    image: &Description,
 ) -> Result<Draft> {
-    let (mut host, mut networking) = (
-        config.nested("HostConfig")?,
-        config.nested("NetworkingConfig")?,
-    );
+    let mut host = config.nested("HostConfig")?;
+    let mut networking = config.nested("NetworkingConfig")?;
     // The libraries for Node and Java repeat here what the query and the headers say.
     config.pass(&["name", "platform", "authConfig"]);
-    let id = Id::generate_long();
-    let short_id = &id.as_str()[..SHORT_ID];
+    let short_id = id.short();
     let mut shown = with_image(config, &image.config)?;
     shown.insert("Image".into(), image_name.into());
     if shown.get("Hostname").is_none_or(|it| it == "") {
         shown.insert("Hostname".into(), short_id.into());
     }
     let mut config = Fields::of("", shown.clone().into())?;
-    let definition = Definition {
-        name: name.unwrap_or_else(|| format!("sortie_{short_id}")),
-        created: Timestamp::now(),
-        image: image.id,
+    let details = Details {
         config: shown,
         host_config: host.to_object(),
-        labels: config.take("Labels")?,
-        spec: Spec {
-            layer: Some(id.clone()),
-            ..process(&mut config)?
-        },
-        mounts: Vec::new(),
-        connections: Vec::new(),
-        network_of: None,
-        links: BTreeMap::new(),
-        gateway_names: Vec::new(),
-        restart: restart_policy(&mut host)?.unwrap_or_default(),
-        auto_remove: host.take("AutoRemove")?,
-        hides_logs: false,
-        health: health_check(&mut config)?,
-        id,
+        ..Details::default()
     };
-    if definition.auto_remove && definition.restart != Restart::No {
+    let spec = Spec {
+        image: Some(image_name.into()),
+        restart: restart_policy(&mut host)?.unwrap_or_default(),
+        health: health_check(&mut config)?,
+        ..process(&mut config)?
+    };
+    let definition = Definition {
+        name: name.map_or_else(|| format!("sortie_{short_id}").parse(), Ok)?,
+        prefix: id.clone(),
+        image: Some(image.id),
+        labels: config.take("Labels")?,
+        has_own_layer: true,
+        auto_remove: host.take("AutoRemove")?,
+        ..Definition::new(id, spec)
+    };
+    if definition.auto_remove && definition.spec.restart != Restart::No {
         return Err(Error::invalid(
             "can't create 'AutoRemove' container with restart policy",
         ));
     }
     let mut draft = Draft {
         definition,
+        details,
         mounts: Vec::new(),
         volumes_from: Vec::new(),
         endpoints: Vec::new(),
@@ -240,20 +239,21 @@ fn health_check(config: &mut Fields) -> Result<Option<HealthCheck>> {
             ));
         }
     };
-    let retries = check.given("Retries")?.unwrap_or(3);
-    let mut span = |name, seconds| match check.given(name)?.map(Duration::from_nanos) {
-        Some(short) if short < Duration::from_millis(1) => Err(Error::invalid(format_args!(
+    let defaults = HealthCheck::default();
+    let retries = check.given("Retries")?.unwrap_or(defaults.retries);
+    let mut span = |name, default| match check.given(name)?.map(Duration::from_nanos) {
+        Some(short) if short < HealthCheck::SHORTEST => Err(Error::invalid(format_args!(
             "{name} in Healthcheck cannot be less than 1ms"
         ))),
-        given => Ok(given.unwrap_or(Duration::from_secs(seconds))),
+        given => Ok(given.map_or(default, |span| Span(span.min(Span::MAX)))),
     };
     let read = HealthCheck {
         command,
         retries,
-        interval: span("Interval", 30)?,
-        timeout: span("Timeout", 30)?,
-        start_period: span("StartPeriod", 0)?,
-        start_interval: span("StartInterval", 5)?,
+        interval: span("Interval", defaults.interval)?,
+        timeout: span("Timeout", defaults.timeout)?,
+        start_period: span("StartPeriod", defaults.start_period)?,
+        start_interval: span("StartInterval", defaults.start_interval)?,
     };
     check.finish().map(|()| Some(read))
 }

@@ -10,19 +10,19 @@ use crate::{
     api::docker::{
         Error, Result,
         http::{Fields, Object},
-        records::MountPoint,
+        volumes::valid_name,
     },
-    spec::{Id, Propagation, Spec, Tmpfs},
+    service::workload::NewVolume,
+    spec::{Id, Mount, MountFrom, Propagation, Spec, Tmpfs},
 };
 
 /// A mount whose volume or folder may have yet to be made.
 #[derive(Debug, Default)]
 pub struct Wanted {
-    /// That of a volume has no source yet.
-    pub point: MountPoint,
-    /// An empty volume is filled from the image.
-    pub prepare: bool,
-    pub labels: BTreeMap<String, String>,
+    pub mount: Mount,
+    /// The options as they were written.
+    pub mode: String,
+    pub volume: Option<NewVolume>,
     /// It is only there unless another mount has its target.
     pub yields: bool,
 }
@@ -36,28 +36,34 @@ fn target(text: &str) -> Result<PathBuf> {
     }
 }
 
-fn volume(name: Option<String>, target: PathBuf) -> Wanted {
-    let anonymous = name.is_none();
-    let volume = Some(name.unwrap_or_else(|| Id::generate_long().to_string()));
-    Wanted {
-        point: MountPoint {
-            volume,
+fn volume(name: Option<&str>, target: PathBuf) -> Result<Wanted> {
+    let volume = NewVolume {
+        name: name.map_or_else(|| Ok(Id::generate_long()), valid_name)?,
+        labels: BTreeMap::new(),
+        fill_from: Some(target.clone()),
+        is_anonymous: name.is_none(),
+    };
+    Ok(Wanted {
+        mount: Mount {
+            source: volume.name.as_str().into(),
             target,
-            anonymous,
-            ..MountPoint::default()
+            from: MountFrom::Volume,
+            // It is filled when the container is created, and not at each start.
+            no_copy: true,
+            ..Mount::default()
         },
-        prepare: true,
+        volume: Some(volume),
         ..Wanted::default()
-    }
+    })
 }
 
-fn bind(source: &str, target: PathBuf, makes_source: bool) -> Wanted {
+fn bind(source: &str, target: PathBuf, create: bool) -> Wanted {
     Wanted {
-        point: MountPoint {
+        mount: Mount {
             source: source.into(),
             target,
-            makes_source,
-            ..MountPoint::default()
+            create,
+            ..Mount::default()
         },
         ..Wanted::default()
     }
@@ -83,20 +89,20 @@ fn short_form(text: &str) -> Result<Wanted> {
         }
     };
     let mut wanted = match source {
-        "" => volume(None, target(place)?),
+        "" => volume(None, target(place)?)?,
         path if path.starts_with('/') => bind(path, target(place)?, true),
-        name => volume(Some(name.into()), target(place)?),
+        name => volume(Some(name), target(place)?)?,
     };
     for option in mode.split(',') {
-        match option {
-            "ro" => wanted.point.read_only = true,
-            _ if wanted.point.volume.is_none() && Propagation::named(option).is_some() => {
-                wanted.point.propagation = Propagation::named(option)
+        match (option, &mut wanted.volume) {
+            ("ro", _) => wanted.mount.read_only = true,
+            (_, None) if Propagation::named(option).is_some() => {
+                wanted.mount.propagation = Propagation::named(option)
             }
-            "nocopy" if wanted.point.volume.is_some() => wanted.prepare = false,
+            ("nocopy", Some(volume)) => volume.fill_from = None,
             // As in Docker without SELinux, and on Linux.
-            "" | "rw" | "z" | "Z" | "private" | "rprivate" | "cached" | "delegated"
-            | "consistent" => {}
+            ("" | "rw" | "z" | "Z" | "private" | "rprivate", _) => {}
+            ("cached" | "delegated" | "consistent", _) => {}
             _ => {
                 return Err(Error::unsupported(format_args!(
                     "the option {option:?} in HostConfig.Binds"
@@ -104,17 +110,15 @@ fn short_form(text: &str) -> Result<Wanted> {
             }
         }
     }
-    wanted.point.mode = mode.into();
+    wanted.mode = mode.into();
     Ok(wanted)
 }
 
 /// `None` for a tmpfs, which goes into `spec`.
 fn long_form(mut mount: Fields, spec: &mut Spec) -> Result<Option<Wanted>> {
-    let (place, source, read_only) = (
-        target(&mount.take::<String>("Target")?)?,
-        mount.given::<String>("Source")?,
-        mount.take("ReadOnly")?,
-    );
+    let place = target(&mount.take::<String>("Target")?)?;
+    let source = mount.given::<String>("Source")?;
+    let read_only = mount.take("ReadOnly")?;
     mount.pass(&["Consistency"]);
     let (mut wanted, options) = match &*mount.take::<String>("Type")? {
         "bind" => {
@@ -124,7 +128,7 @@ fn long_form(mut mount: Fields, spec: &mut Spec) -> Result<Option<Wanted>> {
                 place,
                 options.take("CreateMountpoint")?,
             );
-            wanted.point.propagation = match &*options.take::<String>("Propagation")? {
+            wanted.mount.propagation = match &*options.take::<String>("Propagation")? {
                 "" | "private" | "rprivate" => None,
                 other => Some(
                     Propagation::named(other)
@@ -135,25 +139,26 @@ fn long_form(mut mount: Fields, spec: &mut Spec) -> Result<Option<Wanted>> {
             (Some(wanted), options)
         }
         "volume" => {
-            let (mut options, mut wanted) = (mount.nested("VolumeOptions")?, volume(source, place));
+            let mut options = mount.nested("VolumeOptions")?;
+            let mut wanted = volume(source.as_deref(), place)?;
             let mut driver = options.nested("DriverConfig")?;
             driver
                 .allow("Name", &["local"])
                 .and_then(|()| driver.finish())?;
-            (wanted.labels, wanted.point.subpath) =
-                (options.take("Labels")?, options.given("Subpath")?);
-            if !wanted
-                .point
-                .subpath
-                .iter()
-                .flat_map(|path| path.components())
-                .all(|part| matches!(part, Component::Normal(_)))
-            {
+            let subpath = options.given::<PathBuf>("Subpath")?;
+            let mut parts = subpath.iter().flat_map(|path| path.components());
+            if !parts.all(|part| matches!(part, Component::Normal(_))) {
                 return Err(Error::invalid(
                     "subpath must be a relative path within the volume",
                 ));
             }
-            wanted.prepare = !options.take::<bool>("NoCopy")? && wanted.point.subpath.is_none();
+            if let Some(volume) = &mut wanted.volume {
+                volume.labels = options.take("Labels")?;
+                if options.take("NoCopy")? || subpath.is_some() {
+                    volume.fill_from = None;
+                }
+            }
+            wanted.mount.source.extend(subpath);
             (Some(wanted), options)
         }
         "tmpfs" => {
@@ -183,9 +188,9 @@ fn long_form(mut mount: Fields, spec: &mut Spec) -> Result<Option<Wanted>> {
         }
         other => return Err(mount.refuse("Type", other)),
     };
-    wanted
-        .iter_mut()
-        .for_each(|it| it.point.read_only = read_only);
+    if let Some(wanted) = &mut wanted {
+        wanted.mount.read_only = read_only;
+    }
     options.finish().and(mount.finish()).map(|()| wanted)
 }
 
@@ -217,7 +222,7 @@ pub fn read(draft: &mut Draft, config: &mut Fields, host: &mut Fields) -> Result
         let place = target(&Path::new("/").join(place).to_string_lossy())?;
         mounts.push(Wanted {
             yields: true,
-            ..volume(None, place)
+            ..volume(None, place)?
         });
     }
     Ok(())
@@ -237,16 +242,15 @@ mod tests {
             let text: String = (0..random.usize(..7))
                 .map(|_| words[random.usize(..words.len())])
                 .collect();
-            if let Ok(Wanted { point, .. }) = short_form(&text) {
+            if let Ok(Wanted { mount, volume, .. }) = short_form(&text) {
                 assert!(
-                    point.target.is_absolute()
-                        && (point.volume.is_some() != point.source.is_absolute()),
+                    mount.target.is_absolute() && (volume.is_some() != mount.source.is_absolute()),
                     "{text}"
                 );
             }
         }
-        assert!(short_form("data:/a:ro,z").unwrap().point.read_only);
-        let shared = short_form("/a:/b:rshared").unwrap().point;
+        assert!(short_form("data:/a:ro,z").unwrap().mount.read_only);
+        let shared = short_form("/a:/b:rshared").unwrap().mount;
         assert_eq!(shared.propagation, Some(Propagation::Rshared));
         let refusal = short_form("/a:/b:sometimes").unwrap_err();
         assert!(refusal.message.contains("sometimes"));

@@ -50,7 +50,7 @@ pub fn endpoint(mut settings: Fields) -> Result<Endpoint> {
     addresses.finish().and(settings.finish()).map(|()| endpoint)
 }
 
-fn ports(config: &mut Fields, host: &mut Fields) -> Result<Vec<Publish>> {
+fn ports(exposed: &[String], host: &mut Fields) -> Result<Vec<Publish>> {
     let any_port = |port: &str| {
         format!("0:{port}")
             .parse::<Publish>()
@@ -81,9 +81,9 @@ fn ports(config: &mut Fields, host: &mut Fields) -> Result<Vec<Publish>> {
             binding.finish()?;
         }
     }
-    let exposed: Object = config.take("ExposedPorts")?;
+
     if host.take("PublishAllPorts")? {
-        for port in exposed.keys() {
+        for port in exposed {
             let port = any_port(port)?;
             let is_bound = published
                 .iter()
@@ -118,7 +118,11 @@ pub fn read(
         .iter()
         .map(|text| link(text))
         .collect();
-    let published = ports(config, host)?;
+    for (port, _) in config.take::<Object>("ExposedPorts")? {
+        let protocol = if port.contains('/') { "" } else { "/tcp" };
+        definition.exposed_ports.push(port + protocol);
+    }
+    let published = ports(&definition.exposed_ports, host)?;
     let mut mode: String = host.take("NetworkMode")?;
     if config.take("NetworkDisabled")? {
         mode = "none".into();
@@ -141,7 +145,8 @@ pub fn read(
         mode = endpoints.keys().next().cloned().unwrap_or(mode);
     }
     let mode = canonical(&mode);
-    definition
+    draft
+        .details
         .host_config
         .insert("NetworkMode".into(), mode.clone().into());
     let mut first = endpoints
