@@ -36,9 +36,9 @@ pub struct Settings {
     /// What `--work` lists, which may be nothing.
     works: Vec<Work>,
     pub output_mib: u64,
- /// How often `scale` times each call.
- pub calls: u64,
- pub followers: usize,
+    /// How often `scale` times each call.
+    pub calls: u64,
+    pub followers: usize,
     pub faults: Vec<Fault>,
     pub fault_count: u64,
     pub seed: u64,
@@ -63,8 +63,16 @@ impl Settings {
                 output_mib: mib,
                 ..plain(Scenario::Output, common)?
             },
-            Invocation::Scale { calls, followers, common } => Self { calls, followers: followers.into(), ..plain(Scenario::Scale, common)? },
- Invocation::Crash(it) => Self::with_faults(Scenario::Crash, it)?,
+            Invocation::Scale {
+                calls,
+                followers,
+                common,
+            } => Self {
+                calls,
+                followers: followers.into(),
+                ..plain(Scenario::Scale, common)?
+            },
+            Invocation::Crash(it) => Self::with_faults(Scenario::Crash, it)?,
             Invocation::Storm(it) => Self::with_faults(Scenario::Storm, it)?,
             Invocation::Soak(it) => Self::with_faults(Scenario::Soak, it)?,
         };
@@ -79,7 +87,7 @@ impl Settings {
         let (count, time) = match (common.count, common.time, scenario) {
             (count, Some(_), Scenario::Density) => (count.unwrap_or(5000), common.time),
             (count, time, Scenario::Scale) => (count.unwrap_or(100), time),
- (count, _, Scenario::Kill) => (count.unwrap_or(2000), None),
+            (count, _, Scenario::Kill) => (count.unwrap_or(2000), None),
             (None, None, Scenario::Blob) => (200, None),
             (None, None, Scenario::Churn | Scenario::Call | Scenario::Exec) => {
                 (MAX_COUNT, Some(Duration::from_secs(10)))
@@ -101,7 +109,9 @@ impl Settings {
             time,
             rounds: common.rounds.unwrap_or(usual_rounds),
             works,
-            output_mib: 0, calls: 0, followers: 0,
+            output_mib: 0,
+            calls: 0,
+            followers: 0,
             faults: Vec::new(),
             fault_count: 0,
             seed: 0,
@@ -114,7 +124,10 @@ impl Settings {
         let base = Self::with_defaults(scenario, options.common, Vec::new())?;
         let (usual, spacing) = match scenario {
             Scenario::Crash => (&[Fault::Front][..], 50),
-            Scenario::Storm => (&[Fault::Front, Fault::Engine, Fault::All, Fault::Stop][..], 200),
+            Scenario::Storm => (
+                &[Fault::Front, Fault::Engine, Fault::All, Fault::Stop][..],
+                200,
+            ),
             _ => (Fault::value_variants(), 200),
         };
         let usual_count = match base.time {
@@ -233,7 +246,10 @@ impl Settings {
             _ if self.common.bundle.is_some() => &[Root::Bundle],
             Scenario::Churn | Scenario::Compare | Scenario::Burst => &[Root::Image],
             Scenario::Soak => &[Root::Host, Root::Rootfs, Root::Image],
-            Scenario::Scale | Scenario::Kill | Scenario::Call | Scenario::Blob
+            Scenario::Scale
+            | Scenario::Kill
+            | Scenario::Call
+            | Scenario::Blob
             | Scenario::Commit
             | Scenario::Exec => &[Root::Image],
             _ => &[Root::Rootfs],
@@ -297,9 +313,18 @@ impl Settings {
             "{name} kills its server, so it starts its own: leave out --server"
         );
         if self.scenario == Scenario::Scale {
-            ensure!(self.common.server.is_none(), "{name} fills servers of its own: leave out --server");
-            ensure!(case.jobs == [Job::usual(Root::Image)], "{name} runs images: leave out --job");
-            ensure!(self.count <= MAX_SCALE, "{name} starts eleven times -n containers: give at most {MAX_SCALE}");
+            ensure!(
+                self.common.server.is_none(),
+                "{name} fills servers of its own: leave out --server"
+            );
+            ensure!(
+                case.jobs == [Job::usual(Root::Image)],
+                "{name} runs images: leave out --job"
+            );
+            ensure!(
+                self.count <= MAX_SCALE,
+                "{name} starts eleven times -n containers: give at most {MAX_SCALE}"
+            );
         }
         ensure!(
             self.scenario != Scenario::Burst || case.rate.is_none(),

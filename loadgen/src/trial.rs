@@ -115,7 +115,10 @@ impl Bench<'_> {
     /// The number in an id that [`new_id`](Self::new_id) has made.
     pub fn number_of(&self, id: &str) -> Option<usize> {
         let digits = id.strip_prefix(&self.id_prefix)?.strip_prefix('-')?;
-        let number = digits.parse().ok().filter(|number| *number < self.ids_made.get())?;
+        let number = digits
+            .parse::<u64>()
+            .ok()
+            .filter(|number| *number < self.ids_made.get())?;
         Some(number as usize)
     }
 
@@ -292,7 +295,13 @@ impl Bench<'_> {
             let launcher = timeout(deadline, self.launcher.processes())
                 .await
                 .unwrap_or_default();
-            let held = async || [leaks::container_descriptors(&launcher, sortie_dir), leaks::leases(sortie_dir)].concat();
+            let held = async || {
+                [
+                    leaks::container_descriptors(&launcher, sortie_dir),
+                    leaks::leases(sortie_dir),
+                ]
+                .concat()
+            };
             left = host::until_none(linger, held).await;
         }
         let stopped = timeout(deadline, self.launcher.stop()).await;

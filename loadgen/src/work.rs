@@ -66,9 +66,15 @@ pub fn creating(line: &str, root: Root) -> String {
 /// `script`, after commands that make files as [`creating`] does. They print nothing, and a failure
 /// to write does not end the job.
 pub fn leaving_files(line: &str, root: Root, script: &str) -> String {
-    let folders: &[&str] = if root == Root::Host { &["/tmp"] } else { &["/tmp", ""] };
+    let folders: &[&str] = if root == Root::Host {
+        &["/tmp"]
+    } else {
+        &["/tmp", ""]
+    };
     let leave = |folder| {
-        format!("[ -e {folder}/begun ] && exit {SAW_EARLIER_JOB}; echo {line} 2>&- >{folder}/begun; ")
+        format!(
+            "[ -e {folder}/begun ] && exit {SAW_EARLIER_JOB}; echo {line} 2>&- >{folder}/begun; "
+        )
     };
     folders.iter().map(leave).collect::<String>() + script
 }

@@ -295,7 +295,11 @@ fn no_launch_runs_twice_through_kills_of_everything() {
 fn a_storm_leaves_nothing_behind() {
     let trial = Run::new("storm -n 200 --fault-count 4").clean();
     for episode in ["logs", "attach", "restart", "stop", "remove", "exec"] {
-        assert!(count(&trial, &format!("docker {episode}")) > 0, "{}", trial["counts"]);
+        assert!(
+            count(&trial, &format!("docker {episode}")) > 0,
+            "{}",
+            trial["counts"]
+        );
     }
     for outcome in ["exited", "stopped", "out_of_memory"] {
         assert!(
@@ -309,7 +313,15 @@ fn a_storm_leaves_nothing_behind() {
 #[test]
 fn a_short_soak_survives_every_fault() {
     let trial = Run::new("soak -n 500 --fault-count 7").clean();
-    for fault in ["front", "engine", "all", "stop", "disk", "descriptors", "pids"] {
+    for fault in [
+        "front",
+        "engine",
+        "all",
+        "stop",
+        "disk",
+        "descriptors",
+        "pids",
+    ] {
         assert_eq!(count(&trial, &format!("fault {fault}")), 1);
     }
 }
@@ -317,8 +329,18 @@ fn a_short_soak_survives_every_fault() {
 #[test]
 fn scale_compares_each_call_on_two_servers_and_measures_followers() {
     let trial = Run::new("scale -n 2 --calls 2 --followers 10 -t 100ms").clean();
-    assert_positive(&trial, &["tenfold_to_base_logs_tail", "tenfold_to_base_docker_inspect", "worst_tenfold_to_base"]);
-    for name in ["percent_of_a_core_with_followers", "percent_of_a_core_with_docker_followers"] {
+    assert_positive(
+        &trial,
+        &[
+            "tenfold_to_base_logs_tail",
+            "tenfold_to_base_docker_inspect",
+            "worst_tenfold_to_base",
+        ],
+    );
+    for name in [
+        "percent_of_a_core_with_followers",
+        "percent_of_a_core_with_docker_followers",
+    ] {
         assert!(trial["figures"][name].is_number(), "{}", trial["figures"]);
     }
 }

@@ -93,7 +93,11 @@ impl Schedule {
             for job in &self.waiting {
                 make_room_for(&job.spec, &mut self.live);
             }
-            if let Some(index) = self.waiting.iter().position(|job| self.is_in_team(&job.spec)) {
+            if let Some(index) = self
+                .waiting
+                .iter()
+                .position(|job| self.is_in_team(&job.spec))
+            {
                 return Some((self.remove(index)?, None));
             }
         }
@@ -158,17 +162,23 @@ impl Schedule {
 
     /// The parent that must be stopped if `spec` does not run, or its children would wait for ever.
     pub fn dependent_parent(&self, spec: &Spec) -> Option<Id> {
-        spec.parent.clone().filter(|id| spec.essential && self.is_live(id))
+        spec.parent
+            .clone()
+            .filter(|id| spec.essential && self.is_live(id))
     }
 
     /// Whether `id` is a pod without children, which does not end by itself.
     pub fn is_empty_pod(&self, id: &Id) -> bool {
-        self.live.get(id).is_some_and(|job| job.is_pod && job.children == 0)
+        self.live
+            .get(id)
+            .is_some_and(|job| job.is_pod && job.children == 0)
     }
 
     /// Whether `id` has an essential child whose line has been read and not started.
     pub fn awaits_essential_child(&self, id: &Id) -> bool {
-        self.live.get(id).is_some_and(|job| job.team == Team::Forming)
+        self.live
+            .get(id)
+            .is_some_and(|job| job.team == Team::Forming)
     }
 }
 
@@ -177,7 +187,9 @@ impl Schedule {
 /// then serves for `child` too.
 fn make_room_for(child: &Spec, live: &mut HashMap<Id, Live>) {
     let Some(id) = &child.parent else { return };
-    let Some(parent) = live.get_mut(id) else { return };
+    let Some(parent) = live.get_mut(id) else {
+        return;
+    };
     if !parent.is_essential {
         parent.slot = None;
     }
@@ -187,7 +199,10 @@ fn make_room_for(child: &Spec, live: &mut HashMap<Id, Live>) {
     parent.team = Team::Forming;
     let mut parents = Vec::from_iter((parent.children > 0).then(|| id.clone()));
     while let Some(above) = parents.pop() {
-        for (id, member) in live.iter_mut().filter(|(_, job)| job.parent.as_ref() == Some(&above)) {
+        for (id, member) in live
+            .iter_mut()
+            .filter(|(_, job)| job.parent.as_ref() == Some(&above))
+        {
             member.slot = None;
             member.team = Team::Complete;
             parents.extend((member.children > 0).then(|| id.clone()));

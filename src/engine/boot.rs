@@ -43,12 +43,14 @@ pub struct Orders {
 
 /// Starts an engine, and returns once it has recovered. One of a `batch` dies with this process.
 pub async fn start(setup: &Setup) -> Result<(Connection, Child), Failure> {
-    
     let copy = setup.clone();
     let prepared = spawn::off_thread(move || prepare(&copy)).await;
     let (ours, plan) = prepared.map_err(cannot_start)??;
     let child = spawn::spawn(plan).await?;
-    let connected = timeout(RECOVERY_TIMEOUT, async { Connection::over(into_async(ours)?).await }).await;
+    let connected = timeout(RECOVERY_TIMEOUT, async {
+        Connection::over(into_async(ours)?).await
+    })
+    .await;
     match connected.map_err(io::Error::from).flatten() {
         Ok(connection) => Ok((connection, child)),
         Err(error) => {

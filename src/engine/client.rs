@@ -138,7 +138,7 @@ impl Client {
         &self,
         command: Command,
         awaits: Option<State>,
- expires: Option<Expiry>,
+        expires: Option<Expiry>,
     ) -> impl Future<Output = Reply> + Send + use<> {
         let (sender, reply) = oneshot::channel();
         let mut waiting = lock(&self.waiting);
@@ -147,7 +147,9 @@ impl Client {
         let request = Request {
             number,
             command,
-            awaits, expires };
+            awaits,
+            expires,
+        };
         if !waiting.closed && self.requests.send(request).is_ok() {
             waiting.replies.insert(number, sender);
         }

@@ -147,7 +147,12 @@ impl Engine {
     /// The journal goes first. A recovery would start a claimed id that the journal has.
     fn give_up_claim(&self, id: &Id) {
         self.journal.drop_id(id.clone());
-        if let Err(error) = self.home.directory().discard(id).and_then(fs::remove_dir_all) {
+        if let Err(error) = self
+            .home
+            .directory()
+            .discard(id)
+            .and_then(fs::remove_dir_all)
+        {
             tracing::warn!("{id}: cannot give up the id: {}", cause(&error));
         }
     }

@@ -128,7 +128,6 @@ mod tests {
         file
     }
 
-
     #[test]
     fn only_an_unasked_cancel_is_retried_and_not_for_ever() {
         let tries_until_end = |errno, failures: u8| {

@@ -6,8 +6,8 @@ mod systemd;
 
 use tokio::signal::unix::{SignalKind, signal};
 
-pub use self::{log::Log, socket::SOCKET};
 use self::socket::Socket;
+pub use self::{log::Log, socket::SOCKET};
 use crate::{
     api,
     engine::Setup,

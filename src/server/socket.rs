@@ -121,7 +121,7 @@ async fn converse(
     mut closing: watch::Receiver<()>,
 ) {
     let routes = TowerToHyperService::new(router);
- let metrics = &service.metrics;
+    let metrics = &service.metrics;
     let answering = service_fn(|request| {
         let answer = routes.call(request);
         async move {

@@ -192,7 +192,10 @@ impl Service {
                 let store = self.images.store();
                 let changes = root.changes().map_err(Trouble::Failed)?;
                 let snapshot = store.snapshot(changes).await.map_err(Trouble::Failed)?;
-                return Ok(store.commit(snapshot, &name).await.map_err(Trouble::Failed)?);
+                return Ok(store
+                    .commit(snapshot, &name)
+                    .await
+                    .map_err(Trouble::Failed)?);
             }
             let attempt = workload.latest_attempt();
             let committing = self.commit_running(&attempt, &name);

@@ -94,7 +94,8 @@ impl Engine {
     /// Whether its load has reached `percent` of its capacity.
     fn is_filled(&self, percent: usize) -> bool {
         let link = self.link.lock();
-        let filled = |process: &Process| self.load() * 100 >= process.capacity.saturating_mul(percent);
+        let filled =
+            |process: &Process| self.load() * 100 >= process.capacity.saturating_mul(percent);
         link.full || link.process.as_ref().is_some_and(filled)
     }
 
@@ -175,7 +176,10 @@ pub struct Starting {
 impl Starting {
     pub fn new(engine: &Arc<Engine>, slot: Permit) -> Self {
         engine.starting.fetch_add(1, Relaxed);
-        Self { engine: engine.clone(), _slot: slot }
+        Self {
+            engine: engine.clone(),
+            _slot: slot,
+        }
     }
 }
 
@@ -217,16 +221,17 @@ impl Fleet {
     }
 
     pub fn len(&self) -> usize {
- self.engines.lock().len()
- }
+        self.engines.lock().len()
+    }
 
- pub fn add(&self, name: EngineName, inherited: bool) -> Arc<Engine> {
+    pub fn add(&self, name: EngineName, inherited: bool) -> Arc<Engine> {
         let engine = Arc::new(Engine {
             name: name.clone(),
             inherited,
             link: Shared::default(),
             load: AtomicUsize::new(0),
-            starting: AtomicUsize::new(0), has_reported: AtomicBool::new(false),
+            starting: AtomicUsize::new(0),
+            has_reported: AtomicBool::new(false),
             idle_connections: Shared::default(),
         });
         self.engines.lock().insert(name, engine.clone());
@@ -263,7 +268,8 @@ impl Fleet {
     }
 
     pub async fn until_hung(&self, engine: &Engine) {
-        self.until(|| (engine.pulse() == Pulse::Hung).then_some(())).await;
+        self.until(|| (engine.pulse() == Pulse::Hung).then_some(()))
+            .await;
     }
 
     pub fn container_sent(&self, engine: &Engine) {
@@ -281,7 +287,10 @@ impl Fleet {
 
     pub fn recovering(&self) -> Option<Arc<Engine>> {
         let engines = self.engines.lock();
-        engines.values().find(|engine| engine.is_recovering()).cloned()
+        engines
+            .values()
+            .find(|engine| engine.is_recovering())
+            .cloned()
     }
 
     pub fn silent(&self) -> Vec<Arc<Engine>> {
@@ -292,7 +301,11 @@ impl Fleet {
 
     /// Lets new engines make up for those that were found and have not answered yet.
     pub fn give_up_on_the_silent(&self) {
-        for engine in self.engines().iter().filter(|engine| engine.is_recovering()) {
+        for engine in self
+            .engines()
+            .iter()
+            .filter(|engine| engine.is_recovering())
+        {
             self.change(engine, |link| {
                 link.failures = link.failures.max(GIVE_UP_AFTER);
                 link.error.get_or_insert("it does not answer".into());
@@ -301,14 +314,18 @@ impl Fleet {
     }
 
     pub fn is_serving(&self) -> bool {
-        self.engines.lock().values().any(|engine| engine.is_accepting())
+        self.engines
+            .lock()
+            .values()
+            .any(|engine| engine.is_accepting())
     }
 
     /// Waits until every live container is known.
     pub async fn recovered(&self) -> Result<(), ApiError> {
         let recovered = self.until(|| self.recovering().is_none().then_some(()));
         let _ = timeout(RECOVERY_TIMEOUT, recovered).await;
-        self.recovering().map_or(Ok(()), |engine| Err(engine.unavailable()))
+        self.recovering()
+            .map_or(Ok(()), |engine| Err(engine.unavailable()))
     }
 
     /// Waits until `engine` can be asked. `None` if it has ended for good.
@@ -333,7 +350,8 @@ impl Fleet {
 
     fn least_busy(&self) -> Option<(Arc<Engine>, Client)> {
         let engines = self.engines.lock();
-        let open = (engines.values()).filter(|engine| engine.is_accepting() && !engine.is_filled(100));
+        let open =
+            (engines.values()).filter(|engine| engine.is_accepting() && !engine.is_filled(100));
         let engine = open.min_by_key(|engine| (engine.starting.load(Relaxed), engine.load()));
         engine.and_then(|engine| Some((engine.clone(), engine.client()?)))
     }

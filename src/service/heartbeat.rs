@@ -1,12 +1,6 @@
 //! Notices an engine that is connected and does not answer, as after a SIGSTOP.
 
-use std::{
-    convert::Infallible,
-    fs,
-    pin::pin,
-    sync::atomic::Ordering::Relaxed,
-    time::Duration,
-};
+use std::{convert::Infallible, fs, pin::pin, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use tokio::time::{sleep, timeout};
 

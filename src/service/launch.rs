@@ -2,7 +2,10 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use tokio::{sync::oneshot, time::{sleep, timeout}};
+use tokio::{
+    sync::oneshot,
+    time::{sleep, timeout},
+};
 
 use super::{
     ANSWER_DEADLINE, ApiError, Code, Permit, Phase, RECOVERY_TIMEOUT, Service,
@@ -98,7 +101,8 @@ impl Service {
         self: &Arc<Self>,
         id: &Id,
         spec: &Arc<Spec>,
-        mode: Mode, time_to_begin: Duration,
+        mode: Mode,
+        time_to_begin: Duration,
     ) -> Result<Sent, ApiError> {
         self.fleet.check_open()?;
         self.check_blobs(spec.blobs().collect()).await?;
@@ -119,12 +123,17 @@ impl Service {
             watch: watch.clone(),
             sent: Timestamp::now(),
             // A container that joins another has no choice of engine, and that may be of protocol 1.
-            expiry: spec.engine_mate().is_none().then(|| Expiry::after(time_to_begin)),
-            
+            expiry: spec
+                .engine_mate()
+                .is_none()
+                .then(|| Expiry::after(time_to_begin)),
         };
         // A task of its own, because the client may go away and the engine still has the launch.
         tokio::spawn(launch.begin(&client, spec, mode, slot, answer));
-        let reply = timeout(ANSWER_DEADLINE, answered).await.ok().and_then(Result::ok);
+        let reply = timeout(ANSWER_DEADLINE, answered)
+            .await
+            .ok()
+            .and_then(Result::ok);
         let refusal = reply.ok_or_else(|| engine.silent())?.err();
         let reason = refusal.as_ref().map(|refusal| refusal.reason);
         match (refusal, reason) {
@@ -178,7 +187,8 @@ impl Service {
             }
             opened => opened.map(drop).map_err(ApiError::of_transfer),
         };
-        self.on_disk(|_| blobs.into_iter().try_for_each(check)).await
+        self.on_disk(|_| blobs.into_iter().try_for_each(check))
+            .await
     }
 
     /// Fails unless so many more containers may be live.
@@ -217,11 +227,12 @@ impl SentLaunch {
         client: &Client,
         spec: &Arc<Spec>,
         mode: Mode,
-        slot: Permit, answer: oneshot::Sender<Reply>,
+        slot: Permit,
+        answer: oneshot::Sender<Reply>,
     ) -> impl Future<Output = ()> + use<> {
         let hold = if may_hang(spec) { SHORT_HOLD } else { HOLD };
         let mut starting = Some(Starting::new(&self.engine, slot));
-self.service.fleet.container_sent(&self.engine);
+        self.service.fleet.container_sent(&self.engine);
         let id = self.id.clone();
         let spec = spec.clone();
         let command = if mode.starts {
@@ -233,20 +244,20 @@ self.service.fleet.container_sent(&self.engine);
         async move {
             let mut coming = pin!(reply);
             let mut answer = Some(answer);
-            
+
             let reply = loop {
                 tokio::select! {
-                    biased;
-                    reply = &mut coming => break reply,
-                    () = self.until_withdrawn() => {
-                        break Err(Reason::Expired.because("the engine does not answer"));
-                    }
-                    () = self.until_hopeless(), if answer.is_some() => {
-                        // The id stays held, since the engine may still wake up and report it.
-                        answer = None;
- drop(starting.take());
-                    }
-                }
+                                   biased;
+                                   reply = &mut coming => break reply,
+                                   () = self.until_withdrawn() => {
+                                       break Err(Reason::Expired.because("the engine does not answer"));
+                                   }
+                                   () = self.until_hopeless(), if answer.is_some() => {
+                                       // The id stays held, since the engine may still wake up and report it.
+                                       answer = None;
+                drop(starting.take());
+                                   }
+                               }
             };
             let refused = reply.as_ref().err().map(|refusal| refusal.reason);
             if refused.is_some_and(|reason| reason != Reason::Disconnected) {
@@ -271,7 +282,9 @@ self.service.fleet.container_sent(&self.engine);
         if let Some(expiry) = self.expiry {
             self.service.fleet.until_overdue(&self.engine, expiry).await;
             let id = self.id.clone();
-            let stored = self.service.on_disk_retrying(move |directory| directory.lookup(&id));
+            let stored = self
+                .service
+                .on_disk_retrying(move |directory| directory.lookup(&id));
             let is_unclaimed = match Box::pin(stored).await {
                 Ok(Lookup::Absent) => true,
                 Ok(Lookup::Live(Some(owner))) => owner != self.engine.name,

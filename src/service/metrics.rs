@@ -64,7 +64,8 @@ impl Metrics {
         let stages = Family::<Label, Histogram>::new_with_constructor(buckets);
         all.register("stage_seconds", "Time spent in each stage", stages.clone());
         Self {
-            stages: LIVE_STATES.map(|state| stages.get_or_create_owned(&[("stage", state.to_string())])),
+            stages: LIVE_STATES
+                .map(|state| stages.get_or_create_owned(&[("stage", state.to_string())])),
             launches: add(all, "launches", "Containers that were accepted"),
             finished: add(all, "finished", "Containers that finished, by outcome"),
             errors: add(all, "errors", "Requests that failed, by code"),
@@ -75,7 +76,11 @@ impl Metrics {
             queued: add(all, "waiting_launches", "Launches that wait for admission"),
             retained: add(all, "retained_results", "Results subject to retention"),
             engines: add(all, "engines", "Engines that answer"),
- silent_engines: add(all, "silent_engines", "Engines that are alive and do not answer"),
+            silent_engines: add(
+                all,
+                "silent_engines",
+                "Engines that are alive and do not answer",
+            ),
             registry,
         }
     }

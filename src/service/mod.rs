@@ -204,8 +204,8 @@ impl Service {
     /// Writes out what is still in memory, before the front ends.
     pub async fn close(&self) {
         // A disk that does not answer must not keep the front from ending.
- let flushed = async { tokio::join!(self.events.flush(), self.store.flush()) };
- let _ = timeout(RECOVERY_TIMEOUT, flushed).await;
+        let flushed = async { tokio::join!(self.events.flush(), self.store.flush()) };
+        let _ = timeout(RECOVERY_TIMEOUT, flushed).await;
         if self.fleet.has_ended() {
             self.on_disk(retention::empty_trash).await;
         }

@@ -78,7 +78,9 @@ pub fn start(service: Arc<Service>) -> io::Result<impl Future<Output = ()>> {
 async fn sweep(directory: Directory) {
     let (done, swept) = oneshot::channel();
     let sweep = move || done.send(ring::block_on(engine::sweep(&directory))).is_ok();
-    let started = thread::Builder::new().stack_size(SWEEP_STACK_BYTES).spawn(sweep);
+    let started = thread::Builder::new()
+        .stack_size(SWEEP_STACK_BYTES)
+        .spawn(sweep);
     let warnings = match (started, swept.await) {
         (_, Ok(Ok(warnings))) => warnings,
         (_, Ok(Err(no_ring))) => vec![format!("cannot sweep: {no_ring}")],
@@ -108,7 +110,13 @@ async fn reap(service: &Service) {
         Ok(false) => return,
         Err(_) => return service.reaper.wake(),
     }
-    let live = HashSet::<i32>::from_iter(service.index.lock().views().filter_map(|view| view.outline().pid));
+    let live = HashSet::<i32>::from_iter(
+        service
+            .index
+            .lock()
+            .views()
+            .filter_map(|view| view.outline().pid),
+    );
     children.retain(|child| !live.contains(&child.as_raw_pid()));
     let reap_all = move |_: &_| {
         for child in children {
@@ -139,5 +147,6 @@ fn zombies() -> Vec<Pid> {
     let entries = fs::read_dir("/proc").into_iter().flatten();
     let numbers = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     let pids = numbers.filter_map(Pid::from_raw);
-    pids.filter(|pid| wait(WaitId::Pid(*pid), WaitIdOptions::NOWAIT)).collect()
+    pids.filter(|pid| wait(WaitId::Pid(*pid), WaitIdOptions::NOWAIT))
+        .collect()
 }

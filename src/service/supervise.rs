@@ -78,7 +78,10 @@ pub async fn run(service: &Arc<Service>) -> Result<(), Failure> {
                 }
             }
         }
-        has_served |= fleet.engines().iter().any(|engine| engine.client().is_some());
+        has_served |= fleet
+            .engines()
+            .iter()
+            .any(|engine| engine.client().is_some());
         let failed = |engine: &Arc<Engine>| engine.link.lock().failures >= GIVE_UP_AFTER;
         let hopeless = !has_served && fleet.engines().iter().all(failed);
         hopeless.then(|| {
@@ -159,7 +162,10 @@ async fn connect(service: &Service, engine: &Engine) -> Result<Option<Connection
     let late = |_| ConnectError::NoHello;
     loop {
         let name = engine.name.clone();
-        match service.on_disk(move |directory| is_vacant(directory, &name, is_new)).await {
+        match service
+            .on_disk(move |directory| is_vacant(directory, &name, is_new))
+            .await
+        {
             Err(error) if error.kind() == ErrorKind::NotFound && !is_new => return Ok(None),
             Err(error) => return Err(ConnectError::Lock(error)),
             Ok(true) => {
@@ -168,7 +174,11 @@ async fn connect(service: &Service, engine: &Engine) -> Result<Option<Connection
             }
             Ok(false) => {}
         }
-        let opened = timeout(HELLO_DEADLINE, Connection::open(service.directory(), &engine.name)).await;
+        let opened = timeout(
+            HELLO_DEADLINE,
+            Connection::open(service.directory(), &engine.name),
+        )
+        .await;
         match opened.map_err(late)? {
             Ok(connection) => return Ok(Some(connection)),
             Err(error) if began.elapsed() > DEAF_DEADLINE => {
@@ -204,7 +214,10 @@ async fn start(service: &Service, engine: &Engine) -> Result<Connection, Connect
     let settings = settings(service);
     let write = move |_: &_| fs::write(&path, settings).or_else(|_| fs::remove_file(&path));
     let _ = service.on_disk(write).await;
-    let setup = Setup { name: engine.name.clone(), ..service.setup.clone() };
+    let setup = Setup {
+        name: engine.name.clone(),
+        ..service.setup.clone()
+    };
     // The reaper waits for the process.
     let started = engine::start(&setup).await;
     (started.map(|(connection, _)| connection)).map_err(ConnectError::Start)
@@ -241,7 +254,9 @@ async fn follow(service: &Arc<Service>, engine: &Arc<Engine>, connection: Connec
     }
     service.fleet.change(engine, |link| {
         link.client = Some(client.clone());
-        link.failures = 0; link.error = None; link.full = false;
+        link.failures = 0;
+        link.error = None;
+        link.full = false;
         link.process = Some(Process {
             pid: hello.pid,
             version: hello.version,
@@ -286,7 +301,8 @@ async fn settle_missing(service: &Service, engine: &Arc<Engine>, live: &[Record]
         return;
     }
     let ids = missing.clone();
-    let found = service.on_disk_retrying(move |directory| ids.iter().map(|id| directory.lookup(id)).collect());
+    let found = service
+        .on_disk_retrying(move |directory| ids.iter().map(|id| directory.lookup(id)).collect());
     let mut found = found.await.map(Vec::into_iter).unwrap_or_default();
     for id in missing {
         if let Some(Lookup::Finished(record)) = found.next() {

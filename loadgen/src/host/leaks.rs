@@ -1,6 +1,11 @@
 //! Lists the kernel objects that a launcher could leave behind.
 
-use std::{collections::BTreeSet, fs, path::{Path, PathBuf}, process::Command};
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use super::{
     cgroups, mounts,
@@ -69,17 +74,25 @@ pub fn entries(folder: &Path) -> Vec<PathBuf> {
 
 /// The leases in a sortie directory. It has none once every container is removed or only a result.
 pub fn leases(dir: &Path) -> Vec<String> {
-    let holders = entries(&dir.join("engines")).into_iter().chain([dir.join("service")]);
-    let is_lease = |path: &PathBuf| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"lease="));
+    let holders = entries(&dir.join("engines"))
+        .into_iter()
+        .chain([dir.join("service")]);
+    let is_lease = |path: &PathBuf| {
+        path.file_name()
+            .is_some_and(|name| name.as_encoded_bytes().starts_with(b"lease="))
+    };
     let leases = holders.flat_map(|holder| entries(&holder)).filter(is_lease);
-    leases.map(|path| format!("lease {}", path.display())).collect()
+    leases
+        .map(|path| format!("lease {}", path.display()))
+        .collect()
 }
 
 /// What a sortie that has ended should have deleted from its directory.
 pub fn undeleted(dir: &Path) -> Vec<String> {
     let folders = ["engines", "trash", "layers", "volumes"].into_iter();
     let left = folders.flat_map(|folder| entries(&dir.join(folder)));
-    left.map(|path| format!("folder {}", path.display())).collect()
+    left.map(|path| format!("folder {}", path.display()))
+        .collect()
 }
 
 /// The firewall rules and chains that contain any of `marks`.

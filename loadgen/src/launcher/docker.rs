@@ -36,8 +36,10 @@ impl Docker {
     }
 
     pub async fn of_podman(settings: &Settings, roots: &Roots, dir: &Path) -> Result<Self> {
-        let socket = dir.join("podman.sock"); let log = log_path(dir); let file = dir.join("containers.conf");
-fs::write(&file, PODMAN_SETTINGS)?;
+        let socket = dir.join("podman.sock");
+        let log = log_path(dir);
+        let file = dir.join("containers.conf");
+        fs::write(&file, PODMAN_SETTINGS)?;
         let mut command = Command::new("unshare");
         command
             .args(["--mount", "sh", "-ec", HIDE_THE_HOSTS_STATE, "-"])
@@ -64,7 +66,8 @@ fs::write(&file, PODMAN_SETTINGS)?;
             .stdin(Stdio::null())
             .stdout(Stdio::null())
             .stderr(open_log(&log)?);
-        let service = Child::spawn(command)?; let api = DockerApi::new(socket, Duration::ZERO);
+        let service = Child::spawn(command)?;
+        let api = DockerApi::new(socket, Duration::ZERO);
         while api.client.connect().await.is_err() {
             ensure!(
                 service.exit().is_none(),
@@ -75,11 +78,11 @@ fs::write(&file, PODMAN_SETTINGS)?;
         }
         let archive = fs::read(roots.archive(0).await?)?;
         api.send(
-                Method::POST,
-                &format!("/images/create?fromSrc=-&repo={}", image_name(0)),
-                archive.into(),
-            )
-            .await?;
+            Method::POST,
+            &format!("/images/create?fromSrc=-&repo={}", image_name(0)),
+            archive.into(),
+        )
+        .await?;
         Ok(Self::Podman(service, api))
     }
 
@@ -89,7 +92,6 @@ fs::write(&file, PODMAN_SETTINGS)?;
             Self::Podman(_, api) => api,
         }
     }
-
 
     pub fn sortie_server(&self) -> Option<&Server> {
         match self {
@@ -116,4 +118,3 @@ fs::write(&file, PODMAN_SETTINGS)?;
         }
     }
 }
-

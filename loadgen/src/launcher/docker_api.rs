@@ -45,7 +45,11 @@ impl Printed {
             let (payload, rest) = after
                 .split_at_checked(u32::from_be_bytes(length) as usize)
                 .context("a frame is cut short")?;
-            let text = if stream == 2 { &mut printed.stderr } else { &mut printed.stdout };
+            let text = if stream == 2 {
+                &mut printed.stderr
+            } else {
+                &mut printed.stdout
+            };
             text.push_str(&String::from_utf8_lossy(payload));
             frames = rest;
         }
@@ -55,7 +59,11 @@ impl Printed {
 
 /// The body of a request that creates the task's container.
 pub fn definition(task: &Task) -> Value {
-    let network = if task.job.root == Root::Bridged { "bridge" } else { "none" };
+    let network = if task.job.root == Root::Bridged {
+        "bridge"
+    } else {
+        "none"
+    };
     let mut host = json!({"NetworkMode": network});
     if !task.job.seccomp {
         host["SecurityOpt"] = json!(["seccomp=unconfined"]);
@@ -65,7 +73,10 @@ pub fn definition(task: &Task) -> Value {
 
 impl DockerApi {
     pub fn new(socket: PathBuf, patience: Duration) -> Self {
-        Self { client: Client::new(socket), patience }
+        Self {
+            client: Client::new(socket),
+            patience,
+        }
     }
 
     /// For a request that is safe to repeat. Gives any answer.
@@ -90,19 +101,31 @@ impl DockerApi {
         // This waits out a front that is being replaced.
         self.get("/version").await?;
         let path = format!("{VERSION}{path}");
-        Ok(self.client.send(&Method::POST, &path, Bytes::new()).await.ok())
+        Ok(self
+            .client
+            .send(&Method::POST, &path, Bytes::new())
+            .await
+            .ok())
     }
 
     /// As [`request`](Self::request), and fails unless the answer is a success.
     pub async fn send(&self, method: Method, path: &str, body: Bytes) -> Result<Bytes> {
         let reply = self.request(method.clone(), path, body).await?;
-        ensure!(reply.code.is_success(), "{method} {path}: {}", reply.refusal());
+        ensure!(
+            reply.code.is_success(),
+            "{method} {path}: {}",
+            reply.refusal()
+        );
         Ok(reply.body)
     }
 
     /// A null stands for no body, in the request and in the answer.
     pub async fn ask(&self, method: Method, path: &str, body: Value) -> Result<Value> {
-        let body = if body.is_null() { Bytes::new() } else { body.to_string().into() };
+        let body = if body.is_null() {
+            Bytes::new()
+        } else {
+            body.to_string().into()
+        };
         match &self.send(method, path, body).await?[..] {
             [] => Ok(Value::Null),
             answer => serde_json::from_slice(answer)
@@ -119,7 +142,9 @@ impl DockerApi {
     }
 
     pub async fn delete(&self, path: &str) -> Result<()> {
-        self.send(Method::DELETE, path, Bytes::new()).await.map(drop)
+        self.send(Method::DELETE, path, Bytes::new())
+            .await
+            .map(drop)
     }
 
     /// Gives the container's id.
@@ -132,7 +157,9 @@ impl DockerApi {
     /// Creates the task's container, starts it and gives its id.
     pub async fn start(&self, task: &Task) -> Result<String> {
         let id = self.create(task).await?;
-        self.post(&format!("/containers/{}/start", task.id)).await.map(|_| id)
+        self.post(&format!("/containers/{}/start", task.id))
+            .await
+            .map(|_| id)
     }
 
     pub async fn destroy(&self, name: &str) -> Result<()> {
@@ -172,16 +199,25 @@ impl DockerApi {
     }
 
     pub async fn attach(&self, name: &str) -> Result<Hijacked> {
-        let path = format!("{VERSION}/containers/{name}/attach?stream=true&stdout=true&stderr=true");
+        let path =
+            format!("{VERSION}/containers/{name}/attach?stream=true&stdout=true&stderr=true");
         self.client.hijack(&path, Bytes::new()).await
     }
 
     /// Creates, starts and inspects the task's command in `container`.
     pub async fn exec(&self, container: &str, task: &Task) -> Result<(Status, Printed)> {
         let body = json!({"Cmd": task.command(), "AttachStdout": true, "AttachStderr": true});
-        let made = self.ask(Method::POST, &format!("/containers/{container}/exec"), body).await?;
-        let path = format!("/exec/{}", made["Id"].as_str().context("an exec has no id")?);
-        let started = self.client.hijack(&format!("{VERSION}{path}/start"), "{}".into()).await?;
+        let made = self
+            .ask(Method::POST, &format!("/containers/{container}/exec"), body)
+            .await?;
+        let path = format!(
+            "/exec/{}",
+            made["Id"].as_str().context("an exec has no id")?
+        );
+        let started = self
+            .client
+            .hijack(&format!("{VERSION}{path}/start"), "{}".into())
+            .await?;
         let printed = Printed::from_frames(&started.read_to_end().await?)?;
         let ended = self.get(&format!("{path}/json")).await?;
         Ok((exited(&task.id, &ended["ExitCode"])?, printed))
@@ -190,7 +226,10 @@ impl DockerApi {
 
 fn exited(id: &str, code: &Value) -> Result<Status> {
     match code.as_u64() {
-        Some(code @ ..256) => Ok(Status::of_process(id, ExitStatus::from_raw((code as i32) << 8))),
+        Some(code @ ..256) => Ok(Status::of_process(
+            id,
+            ExitStatus::from_raw((code as i32) << 8),
+        )),
         _ => bail!("its exit code is {code}"),
     }
 }

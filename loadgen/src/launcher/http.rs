@@ -8,9 +8,9 @@ use http_body_util::{BodyExt, Full};
 use hyper::{
     Method, Request, StatusCode,
     body::Incoming,
- upgrade::Upgraded,
- client::conn::http1::{SendRequest, handshake},
+    client::conn::http1::{SendRequest, handshake},
     header,
+    upgrade::Upgraded,
 };
 use hyper_util::rt::TokioIo;
 use tokio::{io::AsyncReadExt, net::UnixStream};
@@ -95,7 +95,11 @@ impl Client {
     pub async fn stream(&self, path: &str) -> Result<Incoming> {
         let request = request(&Method::GET, path).body(Full::default())?;
         let response = self.connection().await?.send_request(request).await?;
-        ensure!(response.status().is_success(), "GET {path} was answered {}", response.status());
+        ensure!(
+            response.status().is_success(),
+            "GET {path} was answered {}",
+            response.status()
+        );
         Ok(response.into_body())
     }
 

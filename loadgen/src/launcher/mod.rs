@@ -69,7 +69,10 @@ impl Sortie {
 
     /// The same program and flags for another directory.
     pub fn in_directory(&self, dir: PathBuf) -> Self {
-        Self { dir, ..self.clone() }
+        Self {
+            dir,
+            ..self.clone()
+        }
     }
 
     fn command(&self, name: &str) -> Command {
@@ -127,8 +130,10 @@ impl Launcher {
         trial_dir: &Path,
     ) -> Result<Self> {
         let images = case.jobs.iter().map(|job| job.root.images()).max();
-        let images = images.unwrap_or(0).max(settings.scenario.uses_both_apis().into());
- for number in (0..images).filter(|_| case.via.is_sortie()) {
+        let images = images
+            .unwrap_or(0)
+            .max(settings.scenario.uses_both_apis().into());
+        for number in (0..images).filter(|_| case.via.is_sortie()) {
             (roots.import_image(number, &sortie.program, &sortie.dir)).await?;
         }
         let foreground = |program| Foreground::new(program, trial_dir).map(Self::Foreground);

@@ -30,7 +30,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 pub struct Server {
     pub sortie: Sortie,
     client: Client,
- pub docker: DockerApi,
+    pub docker: DockerApi,
     /// None where the server is somebody else's.
     front: RefCell<Option<Child>>,
     /// Faults are being injected, so a broken connection or a 5xx is retried.
@@ -56,7 +56,11 @@ pub struct CpuTimes {
 impl Server {
     pub async fn start(settings: &Settings, sortie: Sortie) -> Result<Self> {
         let expects_faults = settings.scenario.injects_faults();
-        let patience = if expects_faults { settings.common.deadline / 2 } else { Duration::ZERO };
+        let patience = if expects_faults {
+            settings.common.deadline / 2
+        } else {
+            Duration::ZERO
+        };
         let server = Self {
             docker: DockerApi::new(sortie.dir.join("docker.sock"), patience),
             client: Client::new(sortie.dir.join("sortie.sock")),
@@ -76,7 +80,7 @@ impl Server {
     /// Returns once the new front says that it has recovered.
     pub async fn start_front(&self) -> Result<()> {
         self.client.close_idle();
- self.docker.client.close_idle();
+        self.docker.client.close_idle();
         let front = Child::spawn(self.sortie.daemon("serve")?)?;
         self.front.replace(Some(front));
         let healthy = async {
@@ -124,7 +128,7 @@ impl Server {
         };
         self.check_front()?;
         self.client.close_idle();
- self.docker.client.close_idle();
+        self.docker.client.close_idle();
         output_of(self.sortie.command("shutdown")).await?;
         let exit = front.wait().await?;
         ensure!(
@@ -220,7 +224,9 @@ impl Server {
     }
 
     pub async fn follow_logs(&self, id: &str) -> Result<Incoming> {
-        self.client.stream(&format!("/v1/containers/{id}/logs?follow=true")).await
+        self.client
+            .stream(&format!("/v1/containers/{id}/logs?follow=true"))
+            .await
     }
 
     /// `action` is `stop`, `kill`, `pause` or `resume`.
@@ -285,17 +291,27 @@ impl Server {
         }
         let engines = self.get::<Info>("/v1/info").await?.engines.into_iter();
         let engines = engines.filter(|engine| wanted(&engine.state));
-        Ok(engines.filter_map(|engine| engine.pid.map(Process)).collect())
+        Ok(engines
+            .filter_map(|engine| engine.pid.map(Process))
+            .collect())
     }
 
     /// The share of one core that the front and the engines use in the next `time`, in percent.
     pub async fn percent_of_a_core(&self, time: Duration) -> Result<f64> {
         let processes = self.processes().await?;
-        let spent = || processes.iter().map(|process| process.cpu_time()).sum::<Duration>();
+        let spent = || {
+            processes
+                .iter()
+                .map(|process| process.cpu_time())
+                .sum::<Duration>()
+        };
         let before = spent();
         let start = Instant::now();
         sleep(time).await;
-        Ok(spent().saturating_sub(before).div_duration_f64(start.elapsed()) * 100.0)
+        Ok(spent()
+            .saturating_sub(before)
+            .div_duration_f64(start.elapsed())
+            * 100.0)
     }
 
     /// The front and the engines.
@@ -330,7 +346,6 @@ impl Launched {
         }
     }
 }
-
 
 fn parse<T: DeserializeOwned>(reply: &Reply) -> Result<T> {
     ensure!(reply.code.is_success(), reply.refusal());

@@ -1,10 +1,6 @@
 //! Fills the host with sleeping containers, measures what they cost, and kills them all.
 
-use std::{
-    cell::RefCell,
-    collections::HashSet,
-    time::Instant,
-};
+use std::{cell::RefCell, collections::HashSet, time::Instant};
 
 use anyhow::{Context, Result, ensure};
 use tokio::time::timeout;
@@ -39,8 +35,10 @@ pub async fn run(bench: &Bench<'_>) -> Result<()> {
     bench.figure("launch_p50_ms_full", full_ms);
     bench.figure("launch_p50_full_to_empty", full_ms / empty_ms);
 
-    let idle = server.percent_of_a_core(bench.settings.time.unwrap_or(IDLE)).await?;
- bench.figure("idle_percent_of_a_core", idle);
+    let idle = server
+        .percent_of_a_core(bench.settings.time.unwrap_or(IDLE))
+        .await?;
+    bench.figure("idle_percent_of_a_core", idle);
     let restart = timeout(
         bench.settings.common.deadline,
         restart(bench, server, &sleepers),
@@ -116,7 +114,6 @@ pub async fn start_all(bench: &Bench<'_>, server: &Server) -> Result<Vec<Sleeper
     ensure!(!sleepers.borrow().is_empty(), "no container started");
     Ok(sleepers.into_inner())
 }
-
 
 async fn restart(bench: &Bench<'_>, server: &Server, sleepers: &[Sleeper]) -> Result<()> {
     server.kill_front(&[]).await?;

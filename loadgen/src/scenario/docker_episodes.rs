@@ -84,7 +84,11 @@ struct Container<'a> {
 impl DockerEpisode {
     pub async fn play(self, scene: &Scene<'_>, rng: &mut Rng) -> Result<()> {
         let id = scene.new_id();
-        let job = Job::usual(if rng.u8(..4) == 0 { Root::Bridged } else { Root::Image });
+        let job = Job::usual(if rng.u8(..4) == 0 {
+            Root::Bridged
+        } else {
+            Root::Image
+        });
         let task = match self {
             Self::Logs | Self::Attach => {
                 let pause = Duration::from_millis(if rng.bool() { rng.u64(1..60) } else { 0 });
@@ -93,20 +97,30 @@ impl DockerEpisode {
             Self::Restart => Task::shell(id, job, THIRD_TIME_LUCKY, Ending::Code(0)),
             Self::Stop | Self::Remove | Self::Exec => Task::sleeping(id, job, Ending::Killed),
         };
-        let container = Container { scene, task: &task, has_init: rng.bool() };
+        let container = Container {
+            scene,
+            task: &task,
+            has_init: rng.bool(),
+        };
         let played = async {
             container.create(self, rng).await?;
             let runs = match self {
                 Self::Logs => container.run_and_read_logs().await?,
                 Self::Attach => container.run_attached().await?,
                 Self::Restart => container.run_until_it_succeeds().await?,
-                Self::Stop | Self::Exec => container.run_until_stopped(self == Self::Exec, rng).await?,
+                Self::Stop | Self::Exec => {
+                    container.run_until_stopped(self == Self::Exec, rng).await?
+                }
                 Self::Remove => container.start_and_remove(rng).await?,
             };
             container.remove().await.map(|()| runs)
         };
         let runs = scene.step(&task, played).await?;
-        let status = Status { id: task.id, state: "removed".into(), ..Status::default() };
+        let status = Status {
+            id: task.id,
+            state: "removed".into(),
+            ..Status::default()
+        };
         scene.record(&status, runs, format!("docker {self:?}").to_lowercase());
         Ok(())
     }
@@ -128,7 +142,10 @@ impl Container<'_> {
             DockerEpisode::Restart => script.into(),
             _ => work::leaving_files(id, Root::Image, script),
         };
-        let entered = Task { script: Some(run_log::entering(id, &script)), ..self.task.clone() };
+        let entered = Task {
+            script: Some(run_log::entering(id, &script)),
+            ..self.task.clone()
+        };
         let mut body = definition(&entered);
         if rng.u8(..4) == 0 {
             body["Volumes"] = json!({"/anonymous": {}});
@@ -141,16 +158,26 @@ impl Container<'_> {
             host["RestartPolicy"] = json!({"Name": "on-failure"});
         }
         let path = format!("/containers/create?name={id}");
-        let reply = self.scene.docker().request(Method::POST, &path, body.to_string().into()).await?;
+        let reply = self
+            .scene
+            .docker()
+            .request(Method::POST, &path, body.to_string().into())
+            .await?;
         // A repeated request finds the work of the first one done.
         let is_repeat = reply.code == StatusCode::CONFLICT && self.saw_any_fault();
-        ensure!(reply.code.is_success() || is_repeat, reply.refusal().context("its creation"));
+        ensure!(
+            reply.code.is_success() || is_repeat,
+            reply.refusal().context("its creation")
+        );
         Ok(())
     }
 
     async fn start(&self) -> Result<Start> {
         let Some(reply) = self.scene.docker().post_once(&self.path("/start")).await? else {
-            ensure!(self.saw_any_fault(), "the connection broke during its start");
+            ensure!(
+                self.saw_any_fault(),
+                "the connection broke during its start"
+            );
             return Ok(Start::Unknown);
         };
         match reply.code {
@@ -163,7 +190,11 @@ impl Container<'_> {
 
     /// `None` if the container does not exist.
     async fn inspect(&self) -> Result<Option<Inspection>> {
-        let reply = self.scene.docker().request(Method::GET, &self.path("/json"), Bytes::new()).await?;
+        let reply = self
+            .scene
+            .docker()
+            .request(Method::GET, &self.path("/json"), Bytes::new())
+            .await?;
         match reply.code {
             StatusCode::OK => Ok(Some(serde_json::from_slice(&reply.body)?)),
             StatusCode::NOT_FOUND => Ok(None),
@@ -174,7 +205,11 @@ impl Container<'_> {
     async fn remove(&self) -> Result<()> {
         let path = self.path("?force=true&v=true");
         loop {
-            let reply = self.scene.docker().request(Method::DELETE, &path, Bytes::new()).await?;
+            let reply = self
+                .scene
+                .docker()
+                .request(Method::DELETE, &path, Bytes::new())
+                .await?;
             match reply.code {
                 StatusCode::NO_CONTENT | StatusCode::NOT_FOUND => break,
                 // An earlier removal is under way.
@@ -190,9 +225,11 @@ impl Container<'_> {
     /// How often the command ran, if a fault explains this exit code.
     fn excuse(&self, code: Option<i32>) -> Option<Runs> {
         match code? {
-            LOST if self.scene.saw(&ENGINE_DEATHS) => {
-                Some(if self.has_init { Runs::NEVER } else { Runs::AT_MOST_ONCE })
-            }
+            LOST if self.scene.saw(&ENGINE_DEATHS) => Some(if self.has_init {
+                Runs::NEVER
+            } else {
+                Runs::AT_MOST_ONCE
+            }),
             // Its shell could not fork.
             2 if self.scene.saw(&[Fault::Pids]) => Some(Runs::ONCE),
             _ => None,
@@ -202,7 +239,8 @@ impl Container<'_> {
     /// Where `may_be_cut`, the output can lack its end.
     fn check_output(&self, printed: &Printed, may_be_cut: bool) -> Result<()> {
         let id = &self.task.id;
-        let fits = |text: &str, whole: String| text == whole || (may_be_cut && whole.starts_with(text));
+        let fits =
+            |text: &str, whole: String| text == whole || (may_be_cut && whole.starts_with(text));
         let is_right = fits(&printed.stdout, format!("out {id}\n"))
             && (fits(&printed.stderr, format!("err {id}\n")) || self.scene.saw(&[Fault::Pids]));
         ensure!(is_right, "it printed {printed:?}");
@@ -220,7 +258,9 @@ impl Container<'_> {
         if let Err(wrong) = self.task.check_ending(&status) {
             return self.excuse(status.exit_code).ok_or(wrong);
         }
-        let printed = docker.logs(&self.task.id, "stdout=true&stderr=true").await?;
+        let printed = docker
+            .logs(&self.task.id, "stdout=true&stderr=true")
+            .await?;
         self.check_output(&printed, self.scene.is_disturbed())?;
         Ok(Runs::ONCE)
     }
@@ -241,13 +281,20 @@ impl Container<'_> {
         while self.inspect().await?.is_some() {
             sleep(POLL).await;
         }
-        Ok(if self.scene.is_disturbed() { Runs::AT_MOST_ONCE } else { Runs::ONCE })
+        Ok(if self.scene.is_disturbed() {
+            Runs::AT_MOST_ONCE
+        } else {
+            Runs::ONCE
+        })
     }
 
     /// Once it has started, no fault may keep its policy from bringing it to its success.
     async fn run_until_it_succeeds(&self) -> Result<Runs> {
         if self.start().await? != Start::Done {
-            return Ok(Runs { least: 0, most: u8::MAX });
+            return Ok(Runs {
+                least: 0,
+                most: u8::MAX,
+            });
         }
         let ended = loop {
             let now = self.inspect().await?.context("it has vanished")?;
@@ -257,8 +304,14 @@ impl Container<'_> {
             sleep(POLL).await;
         };
         let is_on_time = ended.restart_count == 2 || self.scene.is_disturbed();
-        ensure!(ended.state.exit_code == 0 && is_on_time, "its restarts ended as {ended:?}");
-        Ok(Runs { least: 3, most: ended.restart_count.saturating_add(1) })
+        ensure!(
+            ended.state.exit_code == 0 && is_on_time,
+            "its restarts ended as {ended:?}"
+        );
+        Ok(Runs {
+            least: 3,
+            most: ended.restart_count.saturating_add(1),
+        })
     }
 
     async fn run_until_stopped(&self, with_exec: bool, rng: &mut Rng) -> Result<Runs> {
@@ -271,12 +324,20 @@ impl Container<'_> {
             true => self.exec(rng).await?,
             false => random_moment(rng).await,
         }
-        let reply = self.scene.docker().request(Method::POST, &self.path("/stop?t=0"), Bytes::new()).await?;
-        let is_stopped = matches!(reply.code, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
+        let reply = self
+            .scene
+            .docker()
+            .request(Method::POST, &self.path("/stop?t=0"), Bytes::new())
+            .await?;
+        let is_stopped = matches!(
+            reply.code,
+            StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED
+        );
         ensure!(is_stopped, reply.refusal().context("its stop"));
         let state = self.inspect().await?.context("it has vanished")?.state;
         let is_killed = matches!(state.exit_code, KILLED | TERMINATED);
-        if state.status != "exited" || !(is_killed || self.excuse(Some(state.exit_code)).is_some()) {
+        if state.status != "exited" || !(is_killed || self.excuse(Some(state.exit_code)).is_some())
+        {
             bail!("after its stop it is {state:?}");
         }
         Ok(Runs::AT_MOST_ONCE)
@@ -290,7 +351,10 @@ impl Container<'_> {
         let command = Task::shell(id, self.task.job, script, Ending::Code(code));
         let checked = async {
             let (status, printed) = self.scene.docker().exec(&self.task.id, &command).await?;
-            ensure!(printed.stdout == format!("{}\n", command.id), "it printed {printed:?}");
+            ensure!(
+                printed.stdout == format!("{}\n", command.id),
+                "it printed {printed:?}"
+            );
             command.check_ending(&status)
         };
         match checked.await {

@@ -10,7 +10,8 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use super::{
-    Fault, Scenario, docker_episodes::DockerEpisode,
+    Fault, Scenario,
+    docker_episodes::DockerEpisode,
     fixtures::{CRASHING, HANGING, SUBNET_PREFIX, Tmpfs, WORKING},
     mix::{INPUT_CODE, SHORTAGES, Scene},
 };
@@ -148,7 +149,7 @@ impl Episode {
             Self::BadPlugin => bad_plugin(scene, rng).await,
             Self::Frozen => frozen(scene).await,
             Self::Busy => busy(scene, rng).await,
- Self::Docker(episode) => episode.play(scene, rng).await,
+            Self::Docker(episode) => episode.play(scene, rng).await,
         }
     }
 }

@@ -19,7 +19,7 @@ pub async fn run(bench: &Bench<'_>) -> Result<()> {
         bail!("this scenario needs --via docker or podman");
     };
     let docker = docker.api();
- let sleeper = |_| Task::sleeping(bench.new_id(), bench.job(), Ending::Killed);
+    let sleeper = |_| Task::sleeping(bench.new_id(), bench.job(), Ending::Killed);
     let containers = Vec::from_iter((0..bench.case.concurrency).map(sleeper));
     try_join_all(
         containers
@@ -43,8 +43,11 @@ pub async fn run(bench: &Bench<'_>) -> Result<()> {
         let checked = async {
             let (status, printed) = docker.exec(&container.id, &task).await?;
             bench.recorder.borrow_mut().record(ticket.due, &status);
-            ensure!(printed.stdout == format!("{id}\n"), "it printed {printed:?}");
-task.check_ending(&status)
+            ensure!(
+                printed.stdout == format!("{id}\n"),
+                "it printed {printed:?}"
+            );
+            task.check_ending(&status)
         };
         let checked = bench.in_time(&task, checked).await;
         free.borrow_mut().push(container);

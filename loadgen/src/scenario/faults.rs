@@ -35,8 +35,8 @@ pub enum Fault {
     /// kill -9 of the front and every engine at once
     All,
     /// SIGSTOP of one engine, for a moment or until the front reports it
- Stop,
- /// sortie's directory is full for a moment
+    Stop,
+    /// sortie's directory is full for a moment
     Disk,
     /// The front and the engines can open nothing more for a moment
     Descriptors,
@@ -96,8 +96,12 @@ pub async fn inject(bench: &Bench<'_>, pace: &Pace, history: &History) -> Result
         let fault = deck.pop().context("there is no kind of fault")?;
         let name = name_of(&fault);
         let is_first = !history.any_since(Mark(0), &[fault]);
- history.begun.borrow_mut().push(fault);
-        let strike = timeout(settings.common.deadline, strike(bench, fault, is_first, rng.fork())).await;
+        history.begun.borrow_mut().push(fault);
+        let strike = timeout(
+            settings.common.deadline,
+            strike(bench, fault, is_first, rng.fork()),
+        )
+        .await;
         let struck = strike.context("the server did not get over it").flatten();
         struck.with_context(|| format!("fault {} ({name})", index + 1))?;
         history.ended.update(|count| count + 1);
@@ -126,7 +130,9 @@ async fn strike(bench: &Bench<'_>, fault: Fault, is_first: bool, mut rng: Rng) -
             // A report takes seconds, in which most of the load stands still.
             if is_first || rng.u8(..8) == 0 {
                 let silent = || server.engines_where(|state| state == "silent");
-                while server.engines().await?.contains(&stopped.0) && !silent().await?.contains(&stopped.0) {
+                while server.engines().await?.contains(&stopped.0)
+                    && !silent().await?.contains(&stopped.0)
+                {
                     sleep(POLL * 20).await;
                 }
             }

@@ -20,17 +20,17 @@ use super::{
     Fault,
     episodes::{self, Episode},
     faults::{self, History, Mark},
- run_log::{self, Runs, Tally},
+    run_log::{self, Runs, Tally},
 };
 use crate::{
     case::Job,
     host::{self, leaks},
- launcher::{DockerApi, Launched, Server},
+    launcher::{DockerApi, Launched, Server},
     pace::{Pace, Ticket},
     status::Status,
     task::{Ending, Task},
-    
-    trial::{Bench, LINGER}, work::{self, COULD_NOT_WRITE},
+    trial::{Bench, LINGER},
+    work::{self, COULD_NOT_WRITE},
 };
 
 /// What the file at [`Scene::input`] holds.
@@ -65,7 +65,8 @@ pub async fn run<'a>(bench: &'a Bench<'a>, pace: &Pace) -> Result<()> {
         server: bench.launcher.server()?,
         history: History::default(),
         volume: bench.dir.join("volume"),
-        judged: RefCell::default(), excuses: RefCell::default(),
+        judged: RefCell::default(),
+        excuses: RefCell::default(),
     };
     fs::create_dir(&mix.volume)?;
     fs::write(mix.volume.join("ran"), "")?;
@@ -73,8 +74,8 @@ pub async fn run<'a>(bench: &'a Bench<'a>, pace: &Pace) -> Result<()> {
     fs::set_permissions(mix.volume.join("ran"), fs::Permissions::from_mode(0o666))?;
     fs::write(mix.volume.join("input"), format!("{INPUT_CODE}\n"))?;
     let results = mix.server.sortie.dir.join("containers");
- let of_the_warm_up = leaks::entries(&results);
- let play = async |ticket: Ticket| {
+    let of_the_warm_up = leaks::entries(&results);
+    let play = async |ticket: Ticket| {
         let mut rng = Rng::with_seed(bench.settings.seed.rotate_left(32) ^ ticket.number);
         let jobs = &bench.case.jobs;
         let scene = Scene {
@@ -91,14 +92,21 @@ pub async fn run<'a>(bench: &'a Bench<'a>, pace: &Pace) -> Result<()> {
     bench.figure("requests_retried", mix.server.retries() as f64);
     mix.audit()?;
     let left = async || {
-        let left = leaks::entries(&results).into_iter().filter(|path| !of_the_warm_up.contains(path));
-        left.map(|path| format!("folder {}", path.display())).collect()
+        let left = leaks::entries(&results)
+            .into_iter()
+            .filter(|path| !of_the_warm_up.contains(path));
+        left.map(|path| format!("folder {}", path.display()))
+            .collect()
     };
     for leak in host::until_none(LINGER, left).await {
         bench.tolerate::<()>("leaked", Err(anyhow!(leak)))?;
     }
     let listed = mix.server.docker.get("/containers/json?all=true").await?;
-    ensure!(listed == json!([]), "Docker's API still lists {:.500}", listed.to_string());
+    ensure!(
+        listed == json!([]),
+        "Docker's API still lists {:.500}",
+        listed.to_string()
+    );
     Ok(())
 }
 
@@ -108,7 +116,8 @@ impl Mix<'_> {
         let log = BufReader::new(File::open(self.volume.join("ran"))?);
         let tally = Tally::read(log, |id| self.bench.number_of(id))?;
         for line in &tally.bad_lines {
-            self.bench.tolerate::<()>("the run log", Err(anyhow!("it has the torn line {line:?}")))?;
+            self.bench
+                .tolerate::<()>("the run log", Err(anyhow!("it has the torn line {line:?}")))?;
         }
         let judged = self.judged.borrow();
         for number in 0..judged.len().max(tally.runs.len()) {
@@ -116,13 +125,17 @@ impl Mix<'_> {
             let logged = container.filter(|container| container.episode.is_in_run_log());
             let expected = logged.map_or(Runs::AT_MOST_ONCE, |container| container.runs);
             let seen = tally.runs.get(number).copied().unwrap_or(0);
-            let Some(mut problem) = expected.disagreement(seen) else { continue };
+            let Some(mut problem) = expected.disagreement(seen) else {
+                continue;
+            };
             if let Some(result) = self.excuses.borrow().get(&number) {
                 problem += &format!(": {result}");
             }
             let id = self.bench.id_of(number);
             match container {
-                Some(Judged { episode, began, .. }) => self.report(episode, began, anyhow!("{id}: {problem}"))?,
+                Some(Judged { episode, began, .. }) => {
+                    self.report(episode, began, anyhow!("{id}: {problem}"))?
+                }
                 None => self.bench.tolerate::<()>(&id, Err(anyhow!(problem)))?,
             }
         }
@@ -236,23 +249,33 @@ impl Scene<'_> {
         let bench = self.mix.bench;
         bench.recorder.borrow_mut().record(self.ticket.due, status);
         bench.count(event);
-        let Some(number) = bench.number_of(&status.id) else { return };
+        let Some(number) = bench.number_of(&status.id) else {
+            return;
+        };
         if runs == Runs::NEVER && self.is_disturbed() {
-            self.mix.excuses.borrow_mut().insert(number, status.to_string());
+            self.mix
+                .excuses
+                .borrow_mut()
+                .insert(number, status.to_string());
         }
         let mut judged = self.mix.judged.borrow_mut();
         if judged.len() <= number {
             judged.resize(number + 1, None);
         }
-        judged[number] = Some(Judged { runs, episode: self.episode, began: self.mark });
+        judged[number] = Some(Judged {
+            runs,
+            episode: self.episode,
+            began: self.mark,
+        });
     }
 
     fn judge(&self, task: &Task, status: &Status) -> Result<Runs> {
-        
         if let Err(wrong) = task.check_ending(status) {
             return match status.outcome() {
                 "start_failed" if self.is_disturbed() => Ok(Runs::NEVER),
-                "lost" if self.saw(&ENGINE_DEATHS) && status.times.running.is_none() => Ok(Runs::NEVER),
+                "lost" if self.saw(&ENGINE_DEATHS) && status.times.running.is_none() => {
+                    Ok(Runs::NEVER)
+                }
                 // A terminal hangs up when its engine dies.
                 "signaled" | "exited"
                     if self.saw(&ENGINE_DEATHS) && task.fields.contains_key("tty") =>
@@ -260,7 +283,7 @@ impl Scene<'_> {
                     Ok(Runs::AT_MOST_ONCE)
                 }
                 // Its shell could not fork.
- "exited" if self.saw(&[Fault::Pids]) && status.exit_code == Some(2) => {
+                "exited" if self.saw(&[Fault::Pids]) && status.exit_code == Some(2) => {
                     Ok(Runs::ONCE)
                 }
                 "exited"
@@ -300,4 +323,3 @@ impl Scene<'_> {
         self.finish(task).await
     }
 }
-

@@ -62,10 +62,10 @@ impl Scenario {
     }
 
     pub fn uses_both_apis(self) -> bool {
- matches!(self, Self::Scale | Self::Storm | Self::Soak)
- }
+        matches!(self, Self::Scale | Self::Storm | Self::Soak)
+    }
 
- pub fn kills_the_server(self) -> bool {
+    pub fn kills_the_server(self) -> bool {
         self.injects_faults() || self == Self::Density
     }
 
@@ -73,13 +73,23 @@ impl Scenario {
     pub fn is_sustained(self) -> bool {
         !matches!(
             self,
-            Self::Density | Self::Scale | Self::Kill | Self::Output | Self::Blob | Self::Commit | Self::Exec
+            Self::Density
+                | Self::Scale
+                | Self::Kill
+                | Self::Output
+                | Self::Blob
+                | Self::Commit
+                | Self::Exec
         )
     }
 
     /// Some scenarios measure an idle server, which must not be kept busy with questions.
     pub fn sampling_interval(self) -> Duration {
-        Duration::from_millis(if matches!(self, Self::Density | Self::Scale) { 2000 } else { 250 })
+        Duration::from_millis(if matches!(self, Self::Density | Self::Scale) {
+            2000
+        } else {
+            250
+        })
     }
 
     pub async fn run(self, bench: &Bench<'_>) -> Result<()> {
@@ -101,7 +111,7 @@ impl Scenario {
             Self::Exec => exec::run(bench).await,
             Self::Density => density::run(bench).await,
             Self::Scale => scale::run(bench).await,
- Self::Kill => kill::run(bench).await,
+            Self::Kill => kill::run(bench).await,
             Self::Output => output::run(bench).await,
             Self::Crash | Self::Storm | Self::Soak => mix::run(bench, &pace).await,
         }

@@ -72,7 +72,14 @@ mod tests {
     #[test]
     fn lines_are_counted_by_id_and_a_torn_one_is_set_apart() {
         let line = |id: &str| format!("{id:0$}\n", LINE_BYTES - 1);
-        let log = [line("2"), line("0"), "2 \n".into(), line("2"), line("other")].concat();
+        let log = [
+            line("2"),
+            line("0"),
+            "2 \n".into(),
+            line("2"),
+            line("other"),
+        ]
+        .concat();
         let tally = Tally::read(log.as_bytes(), |id| id.parse().ok()).unwrap();
         assert_eq!(tally.runs, [1, 0, 2]);
         assert_eq!(tally.bad_lines.len(), 2);
@@ -81,7 +88,8 @@ mod tests {
     #[test]
     fn a_run_too_many_or_too_few_is_a_disagreement() {
         let restarted = Runs { least: 3, most: 4 };
-        let agrees = |runs: Runs| [0, 1, 2, 3, 4, 5].map(|seen| u8::from(runs.disagreement(seen).is_none()));
+        let agrees =
+            |runs: Runs| [0, 1, 2, 3, 4, 5].map(|seen| u8::from(runs.disagreement(seen).is_none()));
         assert_eq!(agrees(Runs::NEVER), [1, 0, 0, 0, 0, 0]);
         assert_eq!(agrees(Runs::AT_MOST_ONCE), [1, 1, 0, 0, 0, 0]);
         assert_eq!(agrees(Runs::ONCE), [0, 1, 0, 0, 0, 0]);

@@ -63,11 +63,13 @@ pub async fn run(
     let mut batch = Batch {
         _memory: service.admission.reserve_body(Spec::MAX_BYTES as u32)?,
         service,
-        
+
         body: Some(body),
         lines: Splitter::new(Spec::MAX_BYTES),
         schedule: Schedule::new(options.jobs.map_or(DEFAULT_JOBS, |jobs| jobs.get().into())),
- running: JoinSet::new(), open_bytes: 0,unrecorded: Arc::default(),
+        running: JoinSet::new(),
+        open_bytes: 0,
+        unrecorded: Arc::default(),
     };
     // A client that expects `100 Continue` gets it only if the body is asked for before the answer.
     read_more(&mut batch.body, &mut batch.lines).await?;
@@ -101,7 +103,9 @@ impl Batch {
 
     async fn next(&mut self) -> Result<Option<Bytes>, ApiError> {
         loop {
-            while self.has_room() && let Some(line) = self.lines.next_line() {
+            while self.has_room()
+                && let Some(line) = self.lines.next_line()
+            {
                 let job = Job::new(line, true, |text| spec::from_json(text.as_bytes()));
                 self.open_bytes += job.bytes;
                 self.schedule.push(job);
@@ -128,20 +132,31 @@ impl Batch {
             drop(self.unrecorded.write().await);
         }
         let is_repeat = self.schedule.is_live(&job.id);
-        let dependent = self.schedule.dependent_parent(&job.spec).filter(|_| !is_repeat);
+        let dependent = self
+            .schedule
+            .dependent_parent(&job.spec)
+            .filter(|_| !is_repeat);
         let id = (!is_repeat).then(|| job.id.clone());
         if let Some(id) = &id {
-            self.schedule.started(job.line, id.clone(), &job.spec, slot.take());
+            self.schedule
+                .started(job.line, id.clone(), &job.spec, slot.take());
         }
         let unrecorded = self.unrecorded.clone().read_owned().await;
         let service = self.service.clone();
         self.running.spawn(async move {
             let line_bytes = job.bytes;
             let last_field = format!(",\"line\":{}}}\n", job.line);
-            let json = run_line(&service, job, dependent, unrecorded).await.unwrap_or_else(error_line);
+            let json = run_line(&service, job, dependent, unrecorded)
+                .await
+                .unwrap_or_else(error_line);
             let open = json.trim_ascii_end().strip_suffix(b"}").unwrap_or_default();
             let answer = [open, last_field.as_bytes()].concat().into();
-            Finished { answer, line_bytes, id, _slot: slot }
+            Finished {
+                answer,
+                line_bytes,
+                id,
+                _slot: slot,
+            }
         });
     }
 }
@@ -168,7 +183,11 @@ async fn run_line(
             Err(error) if error.code.is_transient() => sleep(RETRY).await,
             Err(error) => {
                 if let Some(id) = dependent {
-                    let stop = Command::Stop { id: id.clone(), signal: None, grace: None };
+                    let stop = Command::Stop {
+                        id: id.clone(),
+                        signal: None,
+                        grace: None,
+                    };
                     // The parent may have ended by itself.
                     let _ = service.order(&id, stop).await;
                 }

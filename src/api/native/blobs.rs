@@ -41,7 +41,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Named {
 
 pub async fn add(State(service): State<Arc<Service>>, body: Body) -> Result<Response, ApiError> {
     let least = body.size_hint().lower();
- let content = BodyReader::new(body);
+    let content = BodyReader::new(body);
     let blobs = service.blobs.clone();
     blobs.check_size(least).map_err(ApiError::of_transfer)?;
     let _turn = service.admission.transfer().await;
@@ -96,4 +96,3 @@ pub async fn delete(
         .map(|()| StatusCode::NO_CONTENT)
         .map_err(ApiError::of_transfer)
 }
-

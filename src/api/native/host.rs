@@ -30,7 +30,9 @@ pub async fn health(service: App) -> Result<Response, ApiError> {
 pub async fn info(service: App) -> Response {
     service.reached(Phase::Serving).await;
     // This reads the files of the front's cgroup.
-    let cpus = service.on_disk(|_| std::thread::available_parallelism().ok()).await;
+    let cpus = service
+        .on_disk(|_| std::thread::available_parallelism().ok())
+        .await;
     let system = rustix::system::uname();
     let engines = service.fleet.engines();
     reply::value(&json!({

@@ -11,7 +11,12 @@ use indicatif::ProgressBar;
 use tokio::sync::mpsc;
 
 use super::template::Template;
-use crate::{batch::Job, cli::{Error, Result}, ring::Fd, spec::{Spec, text::Splitter}};
+use crate::{
+    batch::Job,
+    cli::{Error, Result},
+    ring::Fd,
+    spec::{Spec, text::Splitter},
+};
 
 const READ_BYTES: usize = 64 << 10;
 const READ_AHEAD: usize = 16;
@@ -59,7 +64,9 @@ impl Input {
         if self.template.is_sweep() {
             splitter.keep_spaces();
         }
-        let mut bytes = 0; let mut newlines = 0; let mut count = 0;
+        let mut bytes = 0;
+        let mut newlines = 0;
+        let mut count = 0;
         loop {
             let piece = match file.read(READ_BYTES).await {
                 Ok(piece) => piece,
@@ -92,4 +99,3 @@ impl Input {
 fn cannot_read(path: &Path, error: io::Error) -> Error {
     Error::io(format_args!("cannot read {path:?}"), error)
 }
-

@@ -23,7 +23,8 @@ use clap::Args;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Error, Global, Result, error::warn, flags::SpecFlags, signals::Signals, sweep};
-use crate::{batch::Job,
+use crate::{
+    batch::Job,
     cgroup,
     engine::{self, Setup, protocol::Command},
     journal::{EngineName, Role},
@@ -157,7 +158,7 @@ impl Options {
         let (engines, events) = Engines::new(setup, cores);
         let course = Course {
             jobs: Some(input.jobs(report.bar.clone())),
-            
+
             running: Running::new(engines, report, self.policy, pins, jobs),
             events,
             signals,
@@ -174,7 +175,7 @@ impl Options {
 struct Course {
     /// None once no more are taken.
     jobs: Option<mpsc::Receiver<Result<Job>>>,
-    
+
     running: Running,
     events: mpsc::UnboundedReceiver<Event>,
     signals: Signals,
@@ -257,7 +258,6 @@ impl Course {
         }
     }
 
-
     fn take(&mut self, job: Option<Result<Job>>) -> Result {
         match job.transpose()? {
             Some(job) => {
@@ -271,7 +271,7 @@ impl Course {
 
     fn drop_input(&mut self) {
         self.jobs = None;
- self.running.schedule.drop_waiting();
+        self.running.schedule.drop_waiting();
     }
 
     fn stop(&mut self, command: &Command) {

@@ -13,7 +13,8 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use tokio::sync::oneshot;
 
 use super::writer::{Format, Message, Writer};
-use crate::{batch::Slot,
+use crate::{
+    batch::Slot,
     cli::{Error, Result, error::warn, outcome},
     spec::{Outcome, Status, Stopper},
 };

@@ -9,7 +9,8 @@ use super::{
     report::Report,
     unnamed::{Epoch, Unnamed},
 };
-use crate::{batch::{Job, Schedule, Slot},
+use crate::{
+    batch::{Job, Schedule, Slot},
     cli::{Error, Result, sweep},
     engine::protocol::{Command, Reason, Refusal},
     journal::Lookup,
@@ -25,7 +26,7 @@ struct Live {
 
 pub struct Running {
     pub schedule: Schedule,
- pub engines: Engines,
+    pub engines: Engines,
     pub report: Report,
     pub policy: Policy,
     pins: Option<Pins>,
@@ -42,8 +43,15 @@ pub struct Running {
 }
 
 impl Running {
-    pub fn new(engines: Engines, report: Report, policy: Policy, pins: Option<Pins>, slots: usize) -> Self {
- Self { schedule: Schedule::new(slots),
+    pub fn new(
+        engines: Engines,
+        report: Report,
+        policy: Policy,
+        pins: Option<Pins>,
+        slots: usize,
+    ) -> Self {
+        Self {
+            schedule: Schedule::new(slots),
             engines,
             report,
             policy,
@@ -60,8 +68,6 @@ impl Running {
     pub fn is_done(&self) -> bool {
         self.closed && self.live.is_empty()
     }
-
-
 
     pub async fn admit(&mut self, job: Job, slot: Option<Slot>) -> Result {
         let Job { line, id, spec, .. } = job;
@@ -103,7 +109,8 @@ impl Running {
 
     async fn earlier_id(&mut self, spec: &Spec) -> Result<Option<Id>> {
         if self.unnamed.is_none() {
-            let directory = self.engines.setup.directory.clone(); let began = self.began;
+            let directory = self.engines.setup.directory.clone();
+            let began = self.began;
             let is_pinned = self.pins.is_some();
             let read =
                 tokio::task::spawn_blocking(move || Unnamed::read(&directory, began, is_pinned));
@@ -125,7 +132,11 @@ impl Running {
 
     fn stop_one(&self, id: &Id) {
         let engine = self.live[id].engine;
-        let stop = Command::Stop { id: id.clone(), signal: None, grace: None };
+        let stop = Command::Stop {
+            id: id.clone(),
+            signal: None,
+            grace: None,
+        };
         self.engines.tell(engine, stop);
     }
 
@@ -147,8 +158,16 @@ impl Running {
         }
         self.engines.launch(engine, id.clone(), sent);
         self.schedule.started(line, id.clone(), &spec, slot);
- self.live.insert(id, Live { line, spec, engine, cpu });
-Ok(())
+        self.live.insert(
+            id,
+            Live {
+                line,
+                spec,
+                engine,
+                cpu,
+            },
+        );
+        Ok(())
     }
 
     fn invalid(&mut self, line: u64, id: Id, spec: Arc<Spec>, reason: &str, slot: Option<Slot>) {
@@ -165,7 +184,7 @@ Ok(())
         match event {
             Event::Settled(status) => {
                 if let Some((job, slot)) = self.take(&status.id) {
- self.report.status(job.line, status, slot);
+                    self.report.status(job.line, status, slot);
                 }
             }
             Event::Refused(id, refusal) => return self.refused(id, refusal).await,
@@ -176,12 +195,11 @@ Ok(())
 
     async fn refused(&mut self, id: Id, refusal: Refusal) -> Result {
         let Some((job, slot)) = self.take(&id) else {
- return Ok(());
+            return Ok(());
         };
         let Live {
-            line,
-            spec,
-            engine, .. } = job;
+            line, spec, engine, ..
+        } = job;
         let movable = spec.parent.is_none() && !self.stopping;
         match refusal.reason {
             Reason::EngineFull if movable && self.engines.mark_full(engine) => {
@@ -210,7 +228,9 @@ Ok(())
             sweep(&directory).await;
         }
         for id in ids {
-            let Some((job, slot)) = self.take(&id) else { continue };
+            let Some((job, slot)) = self.take(&id) else {
+                continue;
+            };
             let status = match directory.lookup(&id) {
                 Ok(Lookup::Finished(record)) if record.status.is_queued_since(self.began) => {
                     record.status
@@ -244,7 +264,10 @@ Ok(())
 
     /// Stops the parents whose essential child will not come any more.
     pub fn abandon_teams(&self) {
-        let waiting = self.live.keys().filter(|id| self.schedule.awaits_essential_child(id));
+        let waiting = self
+            .live
+            .keys()
+            .filter(|id| self.schedule.awaits_essential_child(id));
         waiting.for_each(|id| self.stop_one(id));
     }
 
@@ -264,7 +287,8 @@ Ok(())
 
     /// Ends the engines with a `Shutdown`.
     pub fn stop(&mut self, command: &Command) {
-        self.closed = true; self.stopping = true;
+        self.closed = true;
+        self.stopping = true;
         self.engines.tell_all(command);
     }
 }

@@ -14,7 +14,10 @@ use clap::Args;
 use indicatif::ProgressBar;
 use serde::Serialize;
 
-use crate::{batch::Slot, spec::{Content, Status}};
+use crate::{
+    batch::Slot,
+    spec::{Content, Status},
+};
 
 /// Of each stream, in one result.
 const MAX_OUTPUT_BYTES: u64 = 16 << 20;

@@ -29,9 +29,18 @@ pub fn list(folder: &Path) -> Vec<(u64, u64)> {
 
 /// Makes the file of a segment if it is missing.
 pub fn open(folder: &Path, segment: u64) -> io::Result<File> {
-    let open = || File::options().write(true).create(true).truncate(false).open(path(folder, segment));
+    let open = || {
+        File::options()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(path(folder, segment))
+    };
     open().or_else(|_| {
-        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(folder)?;
         open()
     })
 }

@@ -1,11 +1,7 @@
 //! The event log as the front's thread sees it: its segments, and their newest parts in memory.
 //! Nothing here touches a file.
 
-use std::{
-    collections::VecDeque,
-    path::PathBuf,
-    time::SystemTime,
-};
+use std::{collections::VecDeque, path::PathBuf, time::SystemTime};
 
 use super::{
     Cursor,
@@ -38,7 +34,10 @@ impl Segment {
     fn after(last: Option<&Self>) -> Self {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let begun = (now.as_micros() as u64).max(last.map_or(0, |last| last.begun + 1));
-        Self { begun, ..Self::default() }
+        Self {
+            begun,
+            ..Self::default()
+        }
     }
 
     /// The bytes from `offset` on, if they are in memory.
@@ -71,7 +70,12 @@ pub enum Source<'a> {
 impl Log {
     /// `stored` has the name and the length of each file, oldest first.
     pub fn new(folder: PathBuf, max_bytes: u64, stored: Vec<(u64, u64)>) -> Self {
-        let segment = |(begun, bytes)| Segment { begun, bytes, written: bytes, tail: Vec::new() };
+        let segment = |(begun, bytes)| Segment {
+            begun,
+            bytes,
+            written: bytes,
+            tail: Vec::new(),
+        };
         let closed = VecDeque::from_iter(stored.into_iter().map(segment));
         Self {
             folder,
@@ -88,7 +92,9 @@ impl Log {
     }
 
     pub fn paths(&self) -> Vec<PathBuf> {
-        self.segments().map(|segment| files::path(&self.folder, segment.begun)).collect()
+        self.segments()
+            .map(|segment| files::path(&self.folder, segment.begun))
+            .collect()
     }
 
     pub fn start(&self) -> Cursor {
@@ -144,8 +150,14 @@ impl Log {
     /// What the files lack. `None` if they are up to date.
     pub fn take_changes(&mut self) -> Option<Changes> {
         let piece = |segment: &Segment| {
-            let bytes = segment.tail_from(segment.written).filter(|bytes| !bytes.is_empty())?;
-            Some(Piece { segment: segment.begun, offset: segment.written, bytes: bytes.into() })
+            let bytes = segment
+                .tail_from(segment.written)
+                .filter(|bytes| !bytes.is_empty())?;
+            Some(Piece {
+                segment: segment.begun,
+                offset: segment.written,
+                bytes: bytes.into(),
+            })
         };
         (self.unwritten > 0 || !self.pruned.is_empty()).then(|| Changes {
             folder: self.folder.clone(),
@@ -159,10 +171,18 @@ impl Log {
         let current = self.current.begun;
         let segments = self.closed.iter_mut().chain([&mut self.current]);
         for segment in segments.filter(|segment| segment.begun <= end.segment) {
-            let written = if segment.begun == end.segment { end.offset } else { segment.bytes };
+            let written = if segment.begun == end.segment {
+                end.offset
+            } else {
+                segment.bytes
+            };
             self.unwritten -= written - segment.written;
             segment.written = written;
-            let spare = if segment.begun == current { TAIL_BYTES } else { 0 };
+            let spare = if segment.begun == current {
+                TAIL_BYTES
+            } else {
+                0
+            };
             let unwritten = (segment.bytes - written) as usize;
             if segment.tail.len() > unwritten + 2 * spare {
                 segment.tail.drain(..segment.tail.len() - unwritten - spare);
@@ -181,7 +201,10 @@ impl Log {
         };
         let segment = self.closed.iter().find(has_more).unwrap_or(&self.current);
         if segment.begun != cursor.segment {
-            *cursor = Cursor { segment: segment.begun, offset: 0 };
+            *cursor = Cursor {
+                segment: segment.begun,
+                offset: 0,
+            };
         }
         match segment.tail_from(cursor.offset) {
             Some(bytes) => Source::Memory(bytes),

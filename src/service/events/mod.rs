@@ -26,7 +26,10 @@ pub use self::{
     read::{Logged, Past},
 };
 use super::{Shared, view::View};
-use crate::{spawn::off_thread, spec::{State, cause}};
+use crate::{
+    spawn::off_thread,
+    spec::{State, cause},
+};
 
 /// One write takes all the events of this long.
 const FLUSH_DELAY: Duration = Duration::from_millis(100);
@@ -129,7 +132,11 @@ impl Events {
         let apply = move || {
             let applied = changes.apply();
             if let (Err(error), false) = (&applied, *is_failing) {
-                tracing::warn!("cannot write events to {:?}: {}", changes.folder, cause(error));
+                tracing::warn!(
+                    "cannot write events to {:?}: {}",
+                    changes.folder,
+                    cause(error)
+                );
             }
             *is_failing = applied.is_err();
             is_failing

@@ -67,7 +67,7 @@ impl Events {
         let mut log = self.log.lock();
         let bytes = log.max_bytes;
         log.prune(bytes);
- self.dirty.notify_one();
+        self.dirty.notify_one();
     }
 }
 

@@ -116,12 +116,19 @@ impl Service {
             let Some((connection, ended)) = attempt.see_through(&mut request, expiry).await? else {
                 continue;
             };
-            if ended.iter().any(|summary| summary.outcome == Some(Outcome::StartFailed)) {
+            if ended
+                .iter()
+                .any(|summary| summary.outcome == Some(Outcome::StartFailed))
+            {
                 // A blob may have been evicted since it was checked.
                 self.check_blobs(request.blobs.clone()).await?;
             }
             let service = self.clone();
-            return Ok(Answer { service, engine, connection });
+            return Ok(Answer {
+                service,
+                engine,
+                connection,
+            });
         }
         Err(self.fleet.none_serving())
     }
@@ -169,7 +176,9 @@ impl<'a> Attempt<'a> {
         request: &mut Request,
         expiry: Expiry,
     ) -> Result<Option<(Connection, Vec<Summary>)>, ApiError> {
-        let Self { service, engine, .. } = self;
+        let Self {
+            service, engine, ..
+        } = self;
         let fleet = &service.fleet;
         let sent = tokio::select! {
             biased;
@@ -206,7 +215,9 @@ impl<'a> Attempt<'a> {
                     drop(self);
                     connection.keep(engine);
                     match refusal.reason {
-                        Reason::EngineFull => fleet.change(engine, |link| link.full = engine.load() > 0),
+                        Reason::EngineFull => {
+                            fleet.change(engine, |link| link.full = engine.load() > 0)
+                        }
                         Reason::Expired => {}
                         _ => return Err(refusal.into()),
                     }

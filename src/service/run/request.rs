@@ -37,7 +37,11 @@ impl Request {
             runtime: Handle::current(),
         };
         match json.len() > INLINE_BYTES {
-            true => service.in_bulk(move |_| Self::new(json, memory, contents)).await,
+            true => {
+                service
+                    .in_bulk(move |_| Self::new(json, memory, contents))
+                    .await
+            }
             false => Self::new(json, memory, contents),
         }
     }
@@ -94,7 +98,11 @@ impl Drop for TemporaryBlobs {
         if !self.digests.is_empty() {
             let store = self.store.clone();
             let digests = std::mem::take(&mut self.digests);
-            let remove = move || digests.into_iter().for_each(|digest| drop(store.remove(digest)));
+            let remove = move || {
+                digests
+                    .into_iter()
+                    .for_each(|digest| drop(store.remove(digest)))
+            };
             self.runtime.spawn(off_thread(remove));
         }
     }
@@ -108,8 +116,15 @@ impl TemporaryBlobs {
             Stdin::Path(_) => None,
         });
         for content in stdin.chain(spec.files.iter_mut().map(|file| &mut file.content)) {
-            if let Some(bytes) = content.inline().ok().filter(|bytes| bytes.len() > TINY_BYTES) {
-                let digest = self.store.add_temporary(bytes).map_err(ApiError::of_transfer)?;
+            if let Some(bytes) = content
+                .inline()
+                .ok()
+                .filter(|bytes| bytes.len() > TINY_BYTES)
+            {
+                let digest = self
+                    .store
+                    .add_temporary(bytes)
+                    .map_err(ApiError::of_transfer)?;
                 self.digests.push(digest);
                 *content = Content::Blob(digest);
             }

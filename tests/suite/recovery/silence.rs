@@ -48,7 +48,10 @@ fn answer(request: UnixStream) -> Reply {
 }
 
 fn loads(api: &Api) -> Vec<Value> {
-    api.engines().iter().map(|engine| engine["containers"].clone()).collect()
+    api.engines()
+        .iter()
+        .map(|engine| engine["containers"].clone())
+        .collect()
 }
 
 /// A job that leaves a line in the shared file `ran` each time that it runs.
@@ -60,8 +63,12 @@ fn counted(shared: &Shared, number: usize) -> Value {
 #[track_caller]
 fn assert_each_ran_once(server: &mut Server, shared: &Shared, jobs: usize) {
     wait_for_health(server, 200);
-    wait_until("the end of the short jobs", || server.ids("state=queued,provisioning,isolating,starting").is_empty());
- server.shutdown().ok();
+    wait_until("the end of the short jobs", || {
+        server
+            .ids("state=queued,provisioning,isolating,starting")
+            .is_empty()
+    });
+    server.shutdown().ok();
     let ran = shared.read("ran").unwrap();
     let mut ran = Vec::from_iter(ran.lines().map(|line| line.parse::<usize>().unwrap()));
     ran.sort();
@@ -75,15 +82,35 @@ fn an_idle_engine_that_is_stopped_is_reported_and_gets_no_launches() {
     let stopped = Stopped::first_engine(&server);
 
     wait_for_health(&server, 503).fails(503, "recovering", &stopped.name);
-    assert_has(&server.engines()[0], json!({"state": "silent", "pid": stopped.pid.as_raw_pid()}));
-    assert!(server.get("/metrics").body.contains("\nsortie_silent_engines 1\n"));
+    assert_has(
+        &server.engines()[0],
+        json!({"state": "silent", "pid": stopped.pid.as_raw_pid()}),
+    );
+    assert!(
+        server
+            .get("/metrics")
+            .body
+            .contains("\nsortie_silent_engines 1\n")
+    );
     server.launch("a", sleeper());
     server.launch("b", sleeper());
-    assert_eq!(server.engines().iter().find(|engine| engine["name"] == stopped.name).unwrap()["containers"], 0);
+    assert_eq!(
+        server
+            .engines()
+            .iter()
+            .find(|engine| engine["name"] == stopped.name)
+            .unwrap()["containers"],
+        0
+    );
 
     drop(stopped);
     wait_for_health(&server, 200);
-    assert!(server.get("/metrics").body.contains("\nsortie_silent_engines 0\n"));
+    assert!(
+        server
+            .get("/metrics")
+            .body
+            .contains("\nsortie_silent_engines 0\n")
+    );
     wait_until("the usual two engines", || server.engines().len() == 2);
     server.launch("c", sleeper());
     assert!(!loads(&server).contains(&json!(0)));
@@ -108,7 +135,12 @@ fn launches_that_were_sent_to_a_stopped_engine_run_once_in_another() {
     }
     drop(stopped);
     assert_each_ran_once(&mut server, &shared, 6);
-    assert_eq!(fs::read_dir(format!("{}/containers", rig.dir)).unwrap().count(), 0);
+    assert_eq!(
+        fs::read_dir(format!("{}/containers", rig.dir))
+            .unwrap()
+            .count(),
+        0
+    );
 }
 
 #[test]
@@ -134,17 +166,31 @@ fn what_a_stopped_engine_has_begun_fails_and_a_new_engine_takes_the_rest() {
     let mut server = rig.serve(&ONE_ENGINE);
     let shared = Shared::new(&rig);
     server.launch("pod", json!({"pod": true}));
-    let begun = send(&server, "POST", "/v1/run", &shared.spec("echo 0 >>/shared/ran; sleep 600"));
-    wait_until("the run's start", || shared.read("ran").is_some_and(|ran| !ran.is_empty()));
+    let begun = send(
+        &server,
+        "POST",
+        "/v1/run",
+        &shared.spec("echo 0 >>/shared/ran; sleep 600"),
+    );
+    wait_until("the run's start", || {
+        shared.read("ran").is_some_and(|ran| !ran.is_empty())
+    });
     let stopped = Stopped::first_engine(&server);
     let child = json!({"command": ["true"], "parent": "pod"});
     let child = send(&server, "PUT", "/v1/containers/child", &child);
-    let movable = send(&server, "PUT", "/v1/containers/movable?wait=finished", &counted(&shared, 1));
+    let movable = send(
+        &server,
+        "PUT",
+        "/v1/containers/movable?wait=finished",
+        &counted(&shared, 1),
+    );
 
     answer(begun).fails(500, "internal", &stopped.name);
     answer(child).fails(503, "recovering", &stopped.name);
     assert_eq!(answer(movable).is(201)["exit_code"], 0);
-    server.on("POST", "pod/stop", NONE).fails(503, "recovering", &stopped.name);
+    server
+        .on("POST", "pod/stop", NONE)
+        .fails(503, "recovering", &stopped.name);
     assert_eq!(server.engines().len(), 2);
 
     drop(stopped);

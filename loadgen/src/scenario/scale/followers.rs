@@ -14,7 +14,10 @@ pub async fn measure(bench: &Bench<'_>, on: &Population<'_>) -> Result<()> {
     let time = bench.settings.time.unwrap_or(IDLE);
     // The first measurement sees the server empty its pools after the launches.
     server.percent_of_a_core(time).await?;
-    bench.figure("idle_percent_of_a_core", server.percent_of_a_core(time).await?);
+    bench.figure(
+        "idle_percent_of_a_core",
+        server.percent_of_a_core(time).await?,
+    );
 
     let follow = async |id: &str| server.follow_logs(id).await;
     let percent = cost_of_followers(on, &on.sleepers, follow).await?;
@@ -38,10 +41,24 @@ async fn cost_of_followers(
         let follower = timeout(settings.common.deadline, follow(container)).await;
         followers.push(follower.context("a follower got no answer")??);
     }
-    let percent = on.server.percent_of_a_core(settings.time.unwrap_or(IDLE)).await?;
+    let percent = on
+        .server
+        .percent_of_a_core(settings.time.unwrap_or(IDLE))
+        .await?;
     // Outside the runtime's budget, which would make a follower that has ended look as if it waits.
-    let has_ended = |follower: &mut Incoming| tokio::task::unconstrained(follower.frame()).now_or_never().is_some();
-    let ended = followers.iter_mut().map(has_ended).filter(|has_ended| *has_ended).count();
-    ensure!(ended == 0, "{ended} followers of a silent log got bytes or an end");
+    let has_ended = |follower: &mut Incoming| {
+        tokio::task::unconstrained(follower.frame())
+            .now_or_never()
+            .is_some()
+    };
+    let ended = followers
+        .iter_mut()
+        .map(has_ended)
+        .filter(|has_ended| *has_ended)
+        .count();
+    ensure!(
+        ended == 0,
+        "{ended} followers of a silent log got bytes or an end"
+    );
     Ok(percent)
 }

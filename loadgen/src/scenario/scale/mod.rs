@@ -25,10 +25,14 @@ pub async fn run(bench: &Bench<'_>) -> Result<()> {
     followers::measure(bench, &base).await?;
 
     let sortie = server.sortie.in_directory(bench.dir.join("tenfold"));
-    bench.roots.import_image(0, &bench.settings.sortie, &sortie.dir).await?;
+    bench
+        .roots
+        .import_image(0, &bench.settings.sortie, &sortie.dir)
+        .await?;
     let larger_server = Server::start(bench.settings, sortie).await?;
     let compared = async {
-        let larger = Population::fill(bench, &larger_server, bench.settings.count * FACTOR, 1).await?;
+        let larger =
+            Population::fill(bench, &larger_server, bench.settings.count * FACTOR, 1).await?;
         compare(bench, &base, &larger).await?;
         larger.clear().await
     };
@@ -46,8 +50,14 @@ async fn compare(bench: &Bench<'_>, base: &Population<'_>, larger: &Population<'
             // In the order base, larger, larger, base, so that neither always follows the other.
             let side = (turn.div_ceil(2) % 2) as usize;
             let start = Instant::now();
-            let made = tokio::time::timeout(bench.settings.common.deadline, call.make([base, larger][side]));
-            made.await.context("it got stuck").flatten().context(name.clone())?;
+            let made = tokio::time::timeout(
+                bench.settings.common.deadline,
+                call.make([base, larger][side]),
+            );
+            made.await
+                .context("it got stuck")
+                .flatten()
+                .context(name.clone())?;
             times[side].push(start.elapsed());
         }
         let [base_time, larger_time] = times.map(|mut times| {
@@ -59,7 +69,10 @@ async fn compare(bench: &Bench<'_>, base: &Population<'_>, larger: &Population<'
         bench.figure(&format!("tenfold_to_base_{name}"), ratio);
         ratios.push(ratio);
     }
-    bench.figure("worst_tenfold_to_base", ratios.iter().copied().fold(0.0, f64::max));
+    bench.figure(
+        "worst_tenfold_to_base",
+        ratios.iter().copied().fold(0.0, f64::max),
+    );
     let misses = ratios.iter().filter(|ratio| **ratio > TARGET).count();
     bench.figure(&format!("calls_past_the_target_of_{TARGET}"), misses as f64);
     Ok(())

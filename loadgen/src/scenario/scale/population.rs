@@ -49,7 +49,10 @@ async fn many(
     make: impl AsyncFn(String, u64) -> Result<()>,
 ) -> Result<Vec<String>> {
     let names = Vec::from_iter((0..count).map(|_| bench.new_id()));
-    each(bench, &names, async |name, number| make(name.into(), number).await).await?;
+    each(bench, &names, async |name, number| {
+        make(name.into(), number).await
+    })
+    .await?;
     Ok(names)
 }
 
@@ -63,7 +66,9 @@ async fn each(
         let task = Task::nothing(name.clone(), bench.job());
         bench.in_time(&task, act(name, ticket.number)).await
     };
-    Pace::new(names.len() as u64, bench.case.concurrency).drive(act).await
+    Pace::new(names.len() as u64, bench.case.concurrency)
+        .drive(act)
+        .await
 }
 
 impl<'a> Population<'a> {
@@ -77,7 +82,10 @@ impl<'a> Population<'a> {
         let docker = &server.docker;
         let images = size.div_ceil(UNITS_PER_IMAGE);
         for number in 1..images {
-            bench.roots.import_image(number, &bench.settings.sortie, &server.sortie.dir).await?;
+            bench
+                .roots
+                .import_image(number, &bench.settings.sortie, &server.sortie.dir)
+                .await?;
         }
         let sleeper = |id| Task::sleeping(id, bench.job(), Ending::Killed);
         let worker = |id, number| Task::working(id, bench.job(), Work::Creates, number);
@@ -88,13 +96,23 @@ impl<'a> Population<'a> {
         };
         let start = async |task: &Task| {
             let spec = bench.roots.spec(task)?.into();
-            let status = server.launch(&task.id, spec, "?wait=running").await?.status()?;
-            ensure!(status.state == "running", "it should run, but it is {status}");
+            let status = server
+                .launch(&task.id, spec, "?wait=running")
+                .await?
+                .status()?;
+            ensure!(
+                status.state == "running",
+                "it should run, but it is {status}"
+            );
             Ok(())
         };
         let finish = async |id, number| {
             let task = worker(id, number);
-            task.check(&server.run(&task.id, bench.roots.spec(&task)?.into()).await?)
+            task.check(
+                &server
+                    .run(&task.id, bench.roots.spec(&task)?.into())
+                    .await?,
+            )
         };
         let finish_in_docker = async |id, number| {
             let task = worker(id, number);
@@ -108,8 +126,14 @@ impl<'a> Population<'a> {
             bench,
             server,
             docker_talker_id: docker.start(&docker_talker).await?,
-            sleepers: many(bench, size.div_ceil(2), async |id, _| start(&sleeper(id)).await).await?,
-            docker_sleepers: many(bench, size.div_ceil(2), async |id, _| docker.start(&sleeper(id)).await.map(drop)).await?,
+            sleepers: many(bench, size.div_ceil(2), async |id, _| {
+                start(&sleeper(id)).await
+            })
+            .await?,
+            docker_sleepers: many(bench, size.div_ceil(2), async |id, _| {
+                docker.start(&sleeper(id)).await.map(drop)
+            })
+            .await?,
             exited: many(bench, size, finish_in_docker).await?,
             results: many(bench, size * RESULTS_EACH, finish).await?,
             networks: Vec::new(),
@@ -123,7 +147,9 @@ impl<'a> Population<'a> {
             population.create_volume(&name).await
         };
         population.networks = many(bench, images, add).await?;
-        bench.in_time(&own_talker, population.until_all_is_printed()).await?;
+        bench
+            .in_time(&own_talker, population.until_all_is_printed())
+            .await?;
         Ok(population)
     }
 
@@ -131,7 +157,11 @@ impl<'a> Population<'a> {
         let last = format!("{}\n", self.log_lines);
         let docker = &self.server.docker;
         while self.server.last_lines(&self.talker, 1).await? != last
-            || docker.logs(&self.docker_talker, "stdout=true&tail=1").await?.stdout != last
+            || docker
+                .logs(&self.docker_talker, "stdout=true&tail=1")
+                .await?
+                .stdout
+                != last
         {
             sleep(Duration::from_millis(50)).await;
         }
@@ -140,23 +170,43 @@ impl<'a> Population<'a> {
 
     /// The subnet with the number 0 is free for a call.
     pub async fn create_network(&self, name: &str, subnet: u64) -> Result<()> {
-        let high = subnet / 16; let low = subnet % 16 * 16;
+        let high = subnet / 16;
+        let low = subnet % 16 * 16;
         let subnet = format!("10.{}.{high}.{low}/28", 214 + self.server_number);
         let body = json!({"Name": name, "IPAM": {"Config": [{"Subnet": subnet}]}});
-        self.server.docker.ask(Method::POST, "/networks/create", body).await.map(drop)
+        self.server
+            .docker
+            .ask(Method::POST, "/networks/create", body)
+            .await
+            .map(drop)
     }
 
     pub async fn create_volume(&self, name: &str) -> Result<()> {
-        self.server.docker.ask(Method::POST, "/volumes/create", json!({"Name": name})).await.map(drop)
+        self.server
+            .docker
+            .ask(Method::POST, "/volumes/create", json!({"Name": name}))
+            .await
+            .map(drop)
     }
 
     /// Ends what runs, and removes all that would pass for a leak.
     pub async fn clear(&self) -> Result<()> {
         let docker = &self.server.docker;
         let own = [&self.sleepers[..], std::slice::from_ref(&self.talker)].concat();
-        each(self.bench, &own, async |id, _| self.server.act(id, "kill?wait=finished").await).await?;
-        let dockers = [&self.docker_sleepers[..], &self.exited, std::slice::from_ref(&self.docker_talker)].concat();
-        each(self.bench, &dockers, async |name, _| docker.remove(name).await).await?;
+        each(self.bench, &own, async |id, _| {
+            self.server.act(id, "kill?wait=finished").await
+        })
+        .await?;
+        let dockers = [
+            &self.docker_sleepers[..],
+            &self.exited,
+            std::slice::from_ref(&self.docker_talker),
+        ]
+        .concat();
+        each(self.bench, &dockers, async |name, _| {
+            docker.remove(name).await
+        })
+        .await?;
         let remove = async |name: &str, _| {
             docker.delete(&format!("/networks/{name}")).await?;
             docker.delete(&format!("/volumes/{name}")).await
