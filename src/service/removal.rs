@@ -153,12 +153,12 @@ impl Service {
         let service = self.clone();
         // A task of its own, because the hold must end even if the client goes away.
         let removing = tokio::spawn(async move {
-            service.events.flush();
+            service.events.flush().await;
             let (removed, removal) = service
                 .in_bulk(move |directory| (removal.carry_out(directory), removal))
                 .await;
             let concluded = service.conclude_removal(&removal, removed);
-            service.events.flush();
+            service.events.flush().await;
             concluded
         });
         let removed = removing.await.expect("a removal does not panic");

@@ -250,7 +250,7 @@ async fn remove_some(service: &Service) -> bool {
         return false;
     }
     // Once a result is gone, the next front cannot make up for an end that the log lacks.
-    service.events.flush();
+    service.events.flush().await;
     let shares = shares.into_iter().filter(|share| !share.is_empty());
     let removed = join_all(shares.map(|share| {
         service.on_disk(move |directory| {

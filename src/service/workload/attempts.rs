@@ -7,20 +7,17 @@ use tokio::time::sleep;
 
 use super::{
     ATTEMPTS_KEPT, Definition, Stop, Trouble, Workload,
-    machine::{Ending, Event, Setback},
+    machine::{Ending, Event, Setback, UNKNOWN_EXIT},
 };
 use crate::{
     engine::{Outline, protocol::Command},
     service::{ApiError, Code, Phase, find::Found, launch::Mode},
-    spec::{
-        Exit, Failure, HostNamespace, Id, Network, Outcome, Span, Spec, Stage, State, Timestamp,
-    },
+    spec::{Exit, HostNamespace, Id, Network, Outcome, Span, Spec, Stage, State, Timestamp},
 };
 
 /// Between two questions to an engine that is recovering.
 const RETRY: Duration = Duration::from_millis(250);
-/// For an attempt whose exit status is not known.
-const UNKNOWN_EXIT: i32 = 255;
+
 /// The kernel's limit.
 const HOSTNAME_BYTES: usize = 64;
 
@@ -165,7 +162,7 @@ impl Workload {
     /// Follows the attempt until `is_done` holds or it has ended, and says what has become of it.
     async fn follow(&self, found: Option<Found>, is_done: fn(&Outline) -> bool) -> Event {
         let Some(mut found) = found else {
-            return self.lost();
+            return refused(Trouble::Cancelled);
         };
         if !found.view.outline().is_settled && !is_done(found.view.outline()) {
             self.attend();
@@ -175,7 +172,9 @@ impl Workload {
         }
         *self.latest.lock() = Some(found.view.clone());
         let outline = found.view.outline();
-        match outline.times.get(&State::Running).copied() {
+        // The result of an attempt whose record was damaged does not say that it has run.
+        let may_have_run = (outline.outcome == Some(Outcome::Lost)).then(Timestamp::now);
+        match outline.times.get(&State::Running).copied().or(may_have_run) {
             Some(started) if !outline.is_settled && is_done(outline) => Event::Started(started),
             Some(started) => {
                 let status = found.view.status();
@@ -206,21 +205,6 @@ impl Workload {
                 }
             }
         }
-    }
-
-    /// No engine has the attempt, and the directory has no result of it.
-    fn lost(&self) -> Event {
-        let progress = self.state().progress;
-        if progress.is_starting {
-            return refused(Trouble::Cancelled);
-        }
-        Event::Ended(Ending {
-            started: progress.started.unwrap_or_else(Timestamp::now),
-            finished: Timestamp::now(),
-            exit_code: UNKNOWN_EXIT,
-            oom_killed: false,
-            error: Some(Failure::new(Stage::Recovering, "its result is lost")),
-        })
     }
 }
 

@@ -20,6 +20,8 @@ const STEADY: Duration = Duration::from_secs(10);
 const LAUNCHES: u32 = 8;
 /// The exit code of a workload that could not be started, unless the command itself is the cause.
 const NOT_STARTED: i32 = 128;
+/// The exit code of an attempt whose exit status is not known.
+pub const UNKNOWN_EXIT: i32 = 255;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
@@ -223,7 +225,7 @@ impl Machine {
         self.conclude(self.progress.clone(), None)
     }
 
-    pub fn handle(&mut self, event: Event) -> Vec<Action> {
+    pub fn handle(&mut self, event: Event, now: Timestamp) -> Vec<Action> {
         let before = self.progress.clone();
         let mut forced = None;
         match event {
@@ -243,6 +245,14 @@ impl Machine {
             Event::Prepared(result) => self.prepared(result),
             Event::Started(time) => self.started(time),
             Event::Ended(ending) => self.ended(ending),
+            // It was seen to run, so its result has been damaged or removed.
+            Event::NeverRan { .. } if !self.progress.is_starting => self.ended(Ending {
+                started: self.progress.started.unwrap_or(now),
+                finished: now,
+                exit_code: UNKNOWN_EXIT,
+                oom_killed: false,
+                error: Some(Failure::new(Stage::Recovering, "its result is lost")),
+            }),
             Event::NeverRan {
                 trouble,
                 setback,

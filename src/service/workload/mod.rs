@@ -49,7 +49,7 @@ use super::{
 };
 use crate::{
     engine::protocol::{Answer, Command},
-    spec::{Id, Signal, Span, Spec},
+    spec::{Id, Signal, Span, Spec, Timestamp},
 };
 
 /// The attempts before the last so many are removed, with their logs.
@@ -288,7 +288,7 @@ impl Workload {
     }
 
     fn send(self: &Arc<Self>, event: Event) {
-        let actions = self.driver.lock().machine.handle(event);
+        let actions = self.driver.lock().machine.handle(event, Timestamp::now());
         self.carry_out(actions);
     }
 

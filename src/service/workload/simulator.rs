@@ -77,7 +77,7 @@ impl World {
     }
 
     fn send(&mut self, event: Event) {
-        let actions = self.machine.handle(event);
+        let actions = self.machine.handle(event, Timestamp::now());
         self.carry_out(actions);
     }
 
@@ -135,10 +135,13 @@ impl World {
     fn advance_engine(&mut self, has_faults: bool) {
         let code = self.random.i32(0..3);
         let fault = self.random.u8(..6);
+        let is_seen_running = !self.journal.is_starting && !self.machine.progress().is_starting;
         let Some(attempt) = self.live() else { return };
         *attempt = match (*attempt, fault) {
             (Attempt::Starting, 0) if has_faults => Attempt::NeverRan(Setback::EngineDied),
             (Attempt::Starting, _) => Attempt::Running,
+            // Damage takes all that its engine knew of it.
+            (_, 0) if has_faults && is_seen_running => Attempt::NeverRan(Setback::Lasting),
             _ if has_faults => Attempt::Ended(code),
             (running, _) => return assert_eq!(running, Attempt::Running),
         };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Definition, Phase, Progress, State, Workload};
+use super::{Definition, Phase, Progress, State, Workload, machine::UNKNOWN_EXIT};
 use crate::{
     journal::Record,
     service::{Service, index::Known, view::View},
@@ -37,7 +37,10 @@ impl Snapshot {
             is_starting: !status.is_settled() && started.is_none(),
             started,
             finished: time(spec::State::Destroying),
-            exit_code: exit.map_or(if status.is_settled() { 255 } else { 0 }, Exit::shell_code),
+            exit_code: exit.map_or(
+                if status.is_settled() { UNKNOWN_EXIT } else { 0 },
+                Exit::shell_code,
+            ),
             oom_killed: status.oom.is_some(),
             error: status.error.clone(),
             ..Progress::default()
