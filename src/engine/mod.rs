@@ -8,6 +8,7 @@ mod container;
 mod disk_guard;
 mod driver;
 pub mod exec;
+mod expiry;
 mod format;
 mod input;
 mod interrupted_spawn;
@@ -35,6 +36,7 @@ mod wire;
 pub use boot::start;
 pub use client::{Changes, Client, Connection, greet};
 
+pub use expiry::Expiry;
 pub use process::process_main;
 pub use report::{Outline, Report};
 pub use settings::Settings;

@@ -1,12 +1,13 @@
 //! The front: the process that has the [service](crate::service), and serves both APIs on their sockets.
 
+mod log;
 mod socket;
 mod systemd;
 
 use tokio::signal::unix::{SignalKind, signal};
 
-pub use self::socket::SOCKET;
 use self::socket::Socket;
+pub use self::{log::Log, socket::SOCKET};
 use crate::{
     api,
     engine::Setup,

@@ -17,6 +17,7 @@ pub mod files;
 pub mod find;
 pub mod fleet;
 
+pub mod heartbeat;
 mod history;
 pub mod images;
 mod index;
@@ -202,8 +203,9 @@ impl Service {
 
     /// Writes out what is still in memory, before the front ends.
     pub async fn close(&self) {
-        self.events.flush();
-        let _ = timeout(RECOVERY_TIMEOUT, self.store.flush()).await;
+        // A disk that does not answer must not keep the front from ending.
+        let flushed = async { tokio::join!(self.events.flush(), self.store.flush()) };
+        let _ = timeout(RECOVERY_TIMEOUT, flushed).await;
         if self.fleet.has_ended() {
             self.on_disk(retention::empty_trash).await;
         }

@@ -7,6 +7,7 @@ pub mod exec;
 pub mod extract;
 mod host;
 mod input;
+mod run;
 mod snapshots;
 mod streams;
 #[cfg(test)]
@@ -76,7 +77,7 @@ fn routes() -> Vec<Route> {
             "/v1/containers/{id}/commit",
             snapshots::commit,
         ),
-        route(Method::POST, "/v1/run", crate::service::run::run),
+        route(Method::POST, "/v1/run", run::run),
         route(Method::GET, "/v1/execs/{id}", exec::inspect),
         route(Method::GET, "/v1/volumes", volumes::list),
         route(Method::PUT, "/v1/volumes/{name}", volumes::create),

@@ -20,6 +20,8 @@ const STEADY: Duration = Duration::from_secs(10);
 const LAUNCHES: u32 = 8;
 /// The exit code of a workload that could not be started, unless the command itself is the cause.
 const NOT_STARTED: i32 = 128;
+/// The exit code of an attempt whose exit status is not known.
+pub const UNKNOWN_EXIT: i32 = 255;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
@@ -100,6 +102,15 @@ pub enum Trouble {
     IsRemoving,
     #[error("the container's {0} has passed its deadline")]
     Overdue(&'static str),
+}
+
+impl From<Trouble> for Failure {
+    fn from(trouble: Trouble) -> Self {
+        match trouble {
+            Trouble::Failed(failure) => failure,
+            other => Self::new(Stage::Queued, other.to_string()),
+        }
+    }
 }
 
 pub type Reply = Result<Done, Trouble>;
@@ -214,7 +225,7 @@ impl Machine {
         self.conclude(self.progress.clone(), None)
     }
 
-    pub fn handle(&mut self, event: Event) -> Vec<Action> {
+    pub fn handle(&mut self, event: Event, now: Timestamp) -> Vec<Action> {
         let before = self.progress.clone();
         let mut forced = None;
         match event {
@@ -234,6 +245,14 @@ impl Machine {
             Event::Prepared(result) => self.prepared(result),
             Event::Started(time) => self.started(time),
             Event::Ended(ending) => self.ended(ending),
+            // It was seen to run, so its result has been damaged or removed.
+            Event::NeverRan { .. } if !self.progress.is_starting => self.ended(Ending {
+                started: self.progress.started.unwrap_or(now),
+                finished: now,
+                exit_code: UNKNOWN_EXIT,
+                oom_killed: false,
+                error: Some(Failure::new(Stage::Recovering, "its result is lost")),
+            }),
             Event::NeverRan {
                 trouble,
                 setback,
@@ -438,6 +457,7 @@ impl Machine {
         if self.progress.stop.take().is_some() {
             trouble = Trouble::Cancelled;
         } else if self.progress.phase == Phase::Restarting && setback != Setback::Lasting {
+            self.progress.error = Some(trouble.into());
             return;
         } else if setback == Setback::EngineDied && self.streak < LAUNCHES {
             self.progress.wants_start = !self.progress.is_stopped;
@@ -446,10 +466,7 @@ impl Machine {
         if progress.wants_start {
             return;
         }
-        let failure = match trouble.clone() {
-            Trouble::Failed(failure) => failure,
-            other => Failure::new(Stage::Queued, other.to_string()),
-        };
+        let failure = Failure::from(trouble.clone());
         progress.exit_code = match (failure.stage, failure.errno) {
             (Stage::Exec, Some(libc::ENOENT)) => 127,
             (Stage::Exec, _) => 126,
