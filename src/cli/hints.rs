@@ -15,7 +15,7 @@ use crate::{
 
 /// Docker's commands and flags that sortie has under another name, or that resemble one of sortie's
 /// with another meaning.
-const FROM_DOCKER: [(&[&str], &str); 15] = [
+const FROM_DOCKER: [(&[&str], &str); 14] = [
     (
         &["save", "tag"],
         "use sortie image save, or sortie image tag",
@@ -33,7 +33,6 @@ const FROM_DOCKER: [(&[&str], &str); 15] = [
         &["--memory-swap"],
         "--memory covers memory and swap, and --swap adds swap",
     ),
-    (&["--mount"], "use -v or --tmpfs"),
     (&["--privileged"], "use --cap-add, --device and --seccomp"),
     (&["--security-opt"], "use --seccomp"),
     (&["-P", "--publish-all"], "give -p PORT for each"),

@@ -14,7 +14,7 @@ fn a_mistake_gets_one_line_that_names_it() {
         ("run", "nothing to run"),
         ("bacth -", "'batch'"),
         ("run --memroy 1g true", "'--memory'"),
-        ("run --mount type=tmpfs true", "found; use -v or --tmpfs"),
+        ("run --security-opt a true", "found; use --seccomp"),
         (
             "run --storage-opt a true",
             "'--storage-opt' found (see --help)",

@@ -18,7 +18,7 @@ fn launch_on(server: &Server, id: &str, endpoints: Value) -> String {
 fn reaches(server: &Server, id: &str, host: &str) -> bool {
     let body =
         json!({"command": ["/payload", "connect", format!("{host}:80")], "timeout": rounds(1, 20)});
-    server.on("POST", &format!("{id}/exec"), body).is(200)["stdout"] == "hello\n"
+    server.on("POST", &format!("{id}/exec"), body).is(200)["stdout"]["text"] == "hello\n"
 }
 
 #[test]
