@@ -66,11 +66,14 @@ impl Remembered {
                 subject: Subject::Image(known.image.id),
                 holder: holder.clone(),
             };
+            let was_held = leases.held_by(holder).contains(&lease.subject);
             leases.take(lease.clone()).cannot("lease", image)?;
             if fs::metadata(&known.found_by).is_ok_and(|now| known.stamp == now.into()) {
                 return Ok(Some(known));
             }
-            leases.release(&lease).cannot("release", image)?;
+            if !was_held {
+                leases.release(&lease).cannot("release", image)?;
+            }
             locked(&self.0).remove(image);
         }
         Err(ImageError::Vanishing(image.into()))

@@ -87,3 +87,18 @@ fn sorties_own_removals_leave_the_image_and_the_files_of_a_stopped_container() {
     let script = "docker rm web >/dev/null; sortie image prune >/dev/null; sortie images --json";
     assert_eq!(host.sh(script), "");
 }
+
+#[test]
+fn an_untagged_image_is_listed_saved_loaded_and_removed_by_its_id() {
+    needs_client!("docker/bin/docker");
+    let rig = Rig::new();
+    let host = Host::new(&rig);
+    let script = "id=$(docker import box.tar); sortie images | awk 'NR > 1 { print $1 }'
+        docker save $id > untagged.tar; docker rmi $id | cut -d: -f1; docker images -q
+        docker image inspect $id &>/dev/null || echo gone
+        docker load < untagged.tar | cut -d: -f1; id=$(docker images -qf dangling=true)
+        docker tag $id app:1; docker images -qf dangling=true
+        sortie image rm app:1; sortie images --json";
+    let expected = "<none>\nDeleted\ngone\nLoaded image ID\ndocker.io/library/app:1\n";
+    assert_eq!(host.sh(script), expected);
+}
