@@ -82,15 +82,15 @@ impl Settings {
     }
 
     pub(super) fn subnet(&self) -> Subnet {
-        self.bridge_subnet.unwrap_or(Subnet {
-            address: Ipv4Addr::new(10, 87, 0, 0),
-            prefix: 16,
-        })
+        self.bridge_subnet
+            .unwrap_or(Subnet::around(Ipv4Addr::new(10, 87, 0, 0), 16))
     }
 
     pub(super) fn scan_interval(&self) -> Duration {
         let interval = self.ports_interval.map(|span| span.0);
-        interval.map_or(Duration::from_secs(5), |it| it.max(MIN_PORTS_INTERVAL))
+        interval.map_or(Duration::from_secs(5), |interval| {
+            interval.max(MIN_PORTS_INTERVAL)
+        })
     }
 }
 

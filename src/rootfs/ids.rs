@@ -1,6 +1,7 @@
 //! Which of the host's ids a container's are.
 
 use super::refusal;
+pub use crate::files::Owner;
 use crate::spec::{
     Failure, Spec,
     blueprint::{Blueprint, IdMap, Membership, Namespace},
@@ -35,13 +36,6 @@ pub fn shifted() -> Vec<IdMap> {
     ]
 }
 
-/// A user and a group of the host.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Owner {
-    pub uid: u32,
-    pub gid: u32,
-}
-
 impl Owner {
     pub fn of_this_process() -> Self {
         Self {
@@ -58,7 +52,8 @@ impl Owner {
 /// Gives the blueprint the user namespace that was asked for. A launcher that is not root always
 /// needs one, and can map only its own ids, which become those of the process.
 pub fn map(blueprint: &mut Blueprint, spec: &Spec, launcher: Owner) -> Result<(), Failure> {
-    let (asked, process) = (spec.userns.as_ref(), &blueprint.process);
+    let asked = spec.userns.as_ref();
+    let process = &blueprint.process;
     let single = |container, host| {
         vec![IdMap {
             container,
@@ -107,6 +102,7 @@ pub fn owner(blueprint: &Blueprint, uid: u32, gid: u32) -> Result<Owner, Failure
 
 /// Drops the supplementary groups that the kernel would refuse.
 pub fn keep_mapped_groups(blueprint: &mut Blueprint, launcher: Owner) {
-    let (map, groups) = (&blueprint.gid_map, &mut blueprint.process.groups);
+    let map = &blueprint.gid_map;
+    let groups = &mut blueprint.process.groups;
     groups.retain(|&gid| launcher.is_root() && IdMap::to_host(map, gid).is_some());
 }

@@ -30,7 +30,7 @@ use self::{
 };
 pub use self::{
     error::Error,
-    ipv6::{Ipv6, Subnet6},
+    ipv6::Ipv6,
     networks::{Definition, Networks, Options},
     probe::probe_bridges,
     segment::Link,
@@ -59,12 +59,12 @@ impl Bridged {
         let ipv4 = self
             .links
             .iter()
-            .map(|it| format!("{}/{}", it.address, it.segment.subnet.prefix));
-        let ipv6 = self.links.iter().filter_map(|it| {
+            .map(|link| format!("{}/{}", link.address, link.segment.subnet.prefix()));
+        let ipv6 = self.links.iter().filter_map(|link| {
             Some(format!(
                 "{}/{}",
-                it.address6?,
-                it.segment.ipv6?.subnet.prefix()
+                link.address6?,
+                link.segment.ipv6?.subnet.prefix()
             ))
         });
         ipv4.chain(ipv6).collect()
@@ -78,7 +78,7 @@ impl Bridged {
     pub(super) fn name_server(&self) -> Option<Ipv4Addr> {
         self.links
             .iter()
-            .any(|it| it.segment.kind != Kind::Block)
+            .any(|link| link.segment.kind != Kind::Block)
             .then_some(dns::ADDRESS)
     }
 
@@ -86,7 +86,7 @@ impl Bridged {
     fn way_out(&self) -> Option<&Link> {
         self.links
             .iter()
-            .find(|it| it.segment.kind != Kind::Internal)
+            .find(|link| link.segment.kind != Kind::Internal)
     }
 
     /// Takes away and adds links until they are those of `endpoints`. After an error it still says
@@ -98,18 +98,26 @@ impl Bridged {
         endpoints: &[Endpoint],
         id: &Id,
     ) -> error::Result<()> {
-        let place = |link: &Link| endpoints.iter().position(|it| it.network == link.network);
+        let place = |link: &Link| {
+            endpoints
+                .iter()
+                .position(|endpoint| endpoint.network == link.network)
+        };
         while let Some(index) = self.links.iter().position(|link| place(link).is_none()) {
             unplug(networks, &self.links[index], Some(netns), id)?;
             self.links.remove(index);
         }
         for endpoint in endpoints {
-            if let Some(link) = self.links.iter().find(|it| it.network == endpoint.network) {
+            if let Some(link) = self
+                .links
+                .iter()
+                .find(|link| link.network == endpoint.network)
+            {
                 networks.enter(link, id.as_str(), &endpoint.aliases)?;
                 continue;
             }
             let mut names = (0..).map(|number| format!("eth{number}"));
-            let name = names.find(|name| self.links.iter().all(|it| it.interface != *name));
+            let name = names.find(|name| self.links.iter().all(|link| link.interface != *name));
             self.links.push(networks.plug(
                 netns,
                 name.unwrap_or_default(),
@@ -121,10 +129,10 @@ impl Bridged {
         let open = self
             .links
             .iter()
-            .filter(|it| it.segment.kind != Kind::Internal);
+            .filter(|link| link.segment.kind != Kind::Internal);
         let ipv6 = open
-            .filter_map(|it| it.segment.ipv6)
-            .map(|it| it.gateway().into())
+            .filter_map(|link| link.segment.ipv6)
+            .map(|ipv6| ipv6.gateway().into())
             .take(1);
         let mut gateways = self
             .way_out()
@@ -132,7 +140,7 @@ impl Bridged {
             .into_iter()
             .chain(ipv6);
         netns
-            .enter(|| gateways.try_for_each(|it| Route::open()?.set_gateway(it)))
+            .enter(|| gateways.try_for_each(|gateway| Route::open()?.set_gateway(gateway)))
             .map_err(cannot("set the default route"))
     }
 }
@@ -154,16 +162,16 @@ async fn blocking<T: Send + 'static>(
         .map_err(cannot("start a thread"))?
 }
 
-/// What an engine holds for one container while that lives.
+/// The host's ports that an engine holds for one container, and the name server that it runs for it.
 #[derive(Default)]
-pub struct Tenant {
+pub struct PortsAndNames {
     ports: RefCell<Vec<OwnedFd>>,
     resolver: RefCell<Option<Resolver>>,
     /// Held by work on another thread, which goes on when a stop has dropped its step.
     busy: Arc<Mutex<()>>,
 }
 
-impl Tenant {
+impl PortsAndNames {
     async fn in_turn<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> error::Result<T> + Send + 'static,
@@ -244,22 +252,20 @@ impl Bridges {
         spec: &Spec,
         netns: &Netns,
         bridged: &mut Bridged,
-        tenant: &Tenant,
+        served: &PortsAndNames,
     ) -> Result<(), Failure> {
-        let (networks, inside, endpoints, id, mut changed) = (
-            self.networks.clone(),
-            netns.clone(),
-            spec.endpoints(),
-            id.clone(),
-            bridged.clone(),
-        );
+        let networks = self.networks.clone();
+        let inside = netns.clone();
+        let endpoints = spec.endpoints();
+        let id = id.clone();
+        let mut changed = bridged.clone();
         let rewired;
-        (rewired, *bridged) = tenant
+        (rewired, *bridged) = served
             .in_turn(move || Ok((changed.rewire(&networks, &inside, &endpoints, &id), changed)))
             .await?;
         self.pass_iptables().await;
         rewired?;
-        self.serve_names(spec, netns, bridged, tenant).await
+        self.serve_names(spec, netns, bridged, served).await
     }
 
     async fn serve_names(
@@ -267,20 +273,19 @@ impl Bridges {
         spec: &Spec,
         netns: &Netns,
         bridged: &Bridged,
-        tenant: &Tenant,
+        served: &PortsAndNames,
     ) -> Result<(), Failure> {
-        if tenant.resolver.borrow().is_none() && bridged.name_server().is_some() {
+        if served.resolver.borrow().is_none() && bridged.name_server().is_some() {
             let started = Resolver::start(self.networks.clone(), netns.clone()).await;
-            tenant.resolver.replace(Some(
+            served.resolver.replace(Some(
                 started.map_err(cannot("start the container's name server"))?,
             ));
         }
-        if let Some(resolver) = &*tenant.resolver.borrow() {
-            let is_created = |it: &Endpoint| {
-                bridged
-                    .links
-                    .iter()
-                    .any(|link| link.network == it.network && link.segment.kind != Kind::Block)
+        if let Some(resolver) = &*served.resolver.borrow() {
+            let is_created = |endpoint: &Endpoint| {
+                bridged.links.iter().any(|link| {
+                    link.network == endpoint.network && link.segment.kind != Kind::Block
+                })
             };
             let endpoints = spec.endpoints().into_iter().filter(is_created).collect();
             resolver.scope.replace(Scope {
@@ -297,13 +302,13 @@ impl Bridges {
         &self,
         id: &Id,
         bridged: &Bridged,
-        tenant: &Tenant,
+        served: &PortsAndNames,
     ) -> Result<(), Failure> {
         self.lead(
             id,
             bridged,
             bridged.way_out().map(|link| link.address),
-            tenant,
+            served,
         )
         .await
     }
@@ -313,16 +318,14 @@ impl Bridges {
         id: &Id,
         bridged: &Bridged,
         address: Option<Ipv4Addr>,
-        tenant: &Tenant,
+        served: &PortsAndNames,
     ) -> Result<(), Failure> {
         if bridged.published.is_empty() {
             return Ok(());
         }
-        let (owner, ports) = (
-            format!("{id}-{:08x}", self.suffix),
-            bridged.published.clone(),
-        );
-        Ok(tenant
+        let owner = format!("{id}-{:08x}", self.suffix);
+        let ports = bridged.published.clone();
+        Ok(served
             .in_turn(move || firewall::forward(&owner, &ports, address))
             .await?)
     }
@@ -333,10 +336,10 @@ impl Bridges {
         spec: &Spec,
         netns: &Netns,
         bridged: &Bridged,
-        tenant: &Tenant,
+        served: &PortsAndNames,
     ) -> Result<(), Failure> {
-        let reserved = tenant.reserve(&mut Bridged::default(), &bridged.published);
-        self.serve_names(spec, netns, bridged, tenant)
+        let reserved = served.reserve(&mut Bridged::default(), &bridged.published);
+        self.serve_names(spec, netns, bridged, served)
             .await
             .and(reserved)
     }
@@ -347,16 +350,17 @@ impl Bridges {
         id: &Id,
         netns: Option<Netns>,
         bridged: &Bridged,
-        tenant: &Tenant,
+        served: &PortsAndNames,
     ) -> Result<(), Failure> {
-        tenant.resolver.take();
-        self.lead(id, bridged, None, tenant).await?;
-        tenant.ports.take();
+        served.resolver.take();
+        self.lead(id, bridged, None, served).await?;
+        served.ports.take();
         let mut links = bridged.links.clone();
-        links.retain(|it| it.segment.kind != Kind::Block);
+        links.retain(|link| link.segment.kind != Kind::Block);
         if !links.is_empty() {
-            let (networks, id) = (self.networks.clone(), id.clone());
-            tenant
+            let networks = self.networks.clone();
+            let id = id.clone();
+            served
                 .in_turn(move || {
                     links
                         .iter()
