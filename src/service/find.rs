@@ -118,7 +118,7 @@ impl Service {
 
     pub fn unsettled(&self, id: &Id, owner: Option<EngineName>) -> ApiError {
         const REMEDY: &str = "try again, and if this lasts, force its removal";
-        let reason = match (self.fleet.recovering(), owner) {
+        let reason = match (self.fleet.unavailable(), owner) {
             (Some(engine), _) => engine.unavailable().message,
             (None, Some(owner)) => format!("engine {owner} has not accounted for it; {REMEDY}"),
             (None, None) => format!("its launch or removal is still under way; {REMEDY}"),

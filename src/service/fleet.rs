@@ -299,6 +299,11 @@ impl Fleet {
         engines
     }
 
+    /// An engine that may have containers, and is recovering or does not answer.
+    pub fn unavailable(&self) -> Option<Arc<Engine>> {
+        self.recovering().or_else(|| self.silent().pop())
+    }
+
     /// Lets new engines make up for those that were found and have not answered yet.
     pub fn give_up_on_the_silent(&self) {
         for engine in self

@@ -17,7 +17,7 @@ type App = State<Arc<Service>>;
 pub async fn health(service: App) -> Result<Response, ApiError> {
     let fleet = &service.fleet;
     fleet.check_open()?;
-    match fleet.recovering().or_else(|| fleet.silent().pop()) {
+    match fleet.unavailable() {
         Some(engine) => Err(engine.unavailable()),
         None if !fleet.is_serving() => Err(fleet.none_serving()),
         None if *service.phase.borrow() < Phase::Serving => {
