@@ -14,11 +14,6 @@ pub const OWN: &str = "own";
 /// Each round moves what was forked during the last one.
 const MOVE_ROUNDS: usize = 100;
 
-pub fn with_remedy(mut failure: Failure, remedy: &str) -> Failure {
-    failure.message = format!("{} ({remedy})", failure.message);
-    failure
-}
-
 /// Whether a v2 cgroup is the host's root, the only one that may have both processes and
 /// controlled children.
 pub fn is_root(cgroup: &Path) -> bool {
@@ -39,7 +34,7 @@ pub fn creation_failure(path: &Path, error: io::Error) -> Failure {
         }
         _ => return failure,
     };
-    with_remedy(failure, remedy)
+    failure.with_remedy(remedy)
 }
 
 /// Makes `target` and whatever is missing above it, with `wanted` controllers on the way down.
@@ -52,10 +47,11 @@ pub async fn make_all(
     let mut is_new = false;
     let chain = target
         .ancestors()
-        .take_while(|it| it.starts_with(&hierarchy.top));
+        .take_while(|folder| folder.starts_with(&hierarchy.top));
     let chain: Vec<_> = chain.collect();
     for step in chain.windows(2).rev() {
-        let (cgroup, above) = (step[0], step[1]);
+        let cgroup = step[0];
+        let above = step[1];
         if hierarchy.unified {
             enable(hierarchy, above, wanted).await?;
         }
@@ -116,7 +112,7 @@ async fn enable(
     attempt.await.map_err(|error| {
         let what = format!("cannot enable {change} in cgroup {}", cgroup.display());
         let remedy = "name a writable cgroup without processes with --cgroup-parent";
-        with_remedy(Failure::io(Stage::Isolating, what, error), remedy)
+        Failure::io(Stage::Isolating, what, error).with_remedy(remedy)
     })
 }
 

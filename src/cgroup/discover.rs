@@ -84,7 +84,8 @@ impl Parent {
             };
             let path: PathBuf = start.components().chain(steps.iter().copied()).collect();
             let existing = path.ancestors().skip_while(|above| !above.exists());
-            let ours = existing.take_while(|it| it.starts_with(start) && file::is_writable(it));
+            let ours = existing
+                .take_while(|folder| folder.starts_with(start) && file::is_writable(folder));
             if let Some(top) = ours.last().map(Path::to_owned) {
                 let pinned = path.exists() && path != found.own;
                 let hierarchy = describe(found, top, path).await;
@@ -248,6 +249,6 @@ fn step_into_leaf(own: &Path) -> Result<(), Failure> {
     step().map_err(|error| {
         let what = format!("cannot move into cgroup {}", leaf.display());
         let failure = Failure::io(Stage::Isolating, what, error);
-        directory::with_remedy(failure, "name another cgroup with --cgroup-parent")
+        failure.with_remedy("name another cgroup with --cgroup-parent")
     })
 }

@@ -7,9 +7,7 @@ use std::{
 };
 
 use super::{
-    Cgroup, Controller,
-    directory::{self, with_remedy},
-    file,
+    Cgroup, Controller, directory, file,
     group::Purpose,
     parent::{Hierarchy, refusal},
     settings::{self, Setting},
@@ -68,7 +66,7 @@ impl Cgroup {
             }
             if self
                 .tracker()
-                .is_some_and(|it| !self.directory(it).exists())
+                .is_some_and(|hierarchy| !self.directory(hierarchy).exists())
             {
                 let message = format!("cgroup {} is gone", self.name);
                 return Err(Failure::new(Stage::Running, message));
@@ -238,7 +236,7 @@ async fn shift_cpuset(
     let mut followers = Vec::new();
     for path in file::subtree(cgroup.to_owned())?
         .iter()
-        .map(|it| it.join(name))
+        .map(|folder| folder.join(name))
     {
         if file::read(&path).await? == old {
             file::write(&path, &both)?;
@@ -287,5 +285,5 @@ fn explain(setting: &Setting, error: io::Error, stage: Stage) -> Failure {
         (Controller::Io, libc::EOPNOTSUPP) => "the disk's I/O scheduler has no weights",
         _ => return failure,
     };
-    with_remedy(failure, remedy)
+    failure.with_remedy(remedy)
 }

@@ -18,7 +18,7 @@ use tokio::{
     task::{JoinHandle, spawn_local},
 };
 
-use super::{bridge::Link, pool::Kit};
+use super::{bridge::Link, pool::KeptSysfs};
 use crate::{
     spec::{
         Failure, Stage,
@@ -35,7 +35,7 @@ const STACK_BYTES: usize = 256 << 10;
 pub struct Netns {
     pub(super) fd: Arc<OwnedFd>,
     /// Owned by the pool, which bounds how many there are.
-    pub(super) kit: Weak<Kit>,
+    pub(super) kept_sysfs: Weak<KeptSysfs>,
     /// Of one that was put on the default network ahead of its container.
     pub(super) link: Option<Arc<Link>>,
     /// Whether a container has had such a one.
@@ -47,7 +47,7 @@ impl From<OwnedFd> for Netns {
     fn from(fd: OwnedFd) -> Self {
         Self {
             fd: fd.into(),
-            kit: Weak::new(),
+            kept_sysfs: Weak::new(),
             link: None,
             is_used: false,
             has_open_ports: Arc::default(),
@@ -136,7 +136,7 @@ impl Netns {
     /// came from the pool a moment ago. While it lives, mounting sysfs needs no new superblock.
     #[cfg(test)]
     pub fn sysfs(&self) -> Option<Arc<OwnedFd>> {
-        self.kit.upgrade()?.sysfs.clone()
+        self.kept_sysfs.upgrade()?.sysfs.clone()
     }
 }
 
@@ -166,12 +166,12 @@ impl NetnsAhead {
 }
 
 fn cannot_create(error: io::Error) -> Failure {
-    let mut failure = Failure::io(Stage::Isolating, "cannot create a network namespace", error);
-    failure.message += match failure.errno {
-        Some(libc::ENOSPC) => " (raise the sysctl user.max_net_namespaces)",
-        Some(libc::EPERM) => " (it takes CAP_SYS_ADMIN and CAP_NET_ADMIN; or use --network host)",
-        Some(libc::EMFILE) => " (raise the limit on descriptors with ulimit -n)",
-        _ => "",
+    let failure = Failure::io(Stage::Isolating, "cannot create a network namespace", error);
+    let remedy = match failure.errno {
+        Some(libc::ENOSPC) => "raise the sysctl user.max_net_namespaces",
+        Some(libc::EPERM) => "it takes CAP_SYS_ADMIN and CAP_NET_ADMIN; or use --network host",
+        Some(libc::EMFILE) => "raise the limit on descriptors with ulimit -n",
+        _ => return failure,
     };
-    failure
+    failure.with_remedy(remedy)
 }

@@ -21,7 +21,7 @@ use rustix::{
     pipe::{PipeFlags, SpliceFlags, pipe_with, tee},
 };
 
-use super::{failure, tree::fd_path};
+use super::{failure, tree::by_descriptor};
 use crate::{
     ring::Fd,
     spawn::{self, Shared},
@@ -108,7 +108,8 @@ pub fn from_path(path: &Path, dir: &Path, idmap: Option<&Shared>) -> io::Result<
         OFlags::PATH | OFlags::CLOEXEC,
         Mode::empty(),
     )?);
-    let (metadata, open) = (found.metadata()?, || open_to_read(&found));
+    let metadata = found.metadata()?;
+    let open = || open_to_read(&found);
     if metadata.is_dir() {
         return Err(Errno::ISDIR.into());
     }
@@ -138,7 +139,7 @@ pub fn from_path(path: &Path, dir: &Path, idmap: Option<&Shared>) -> io::Result<
 /// Does not wait for the writer of a FIFO.
 fn open_to_read(file: impl AsFd) -> io::Result<OwnedFd> {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let fd = fs::open(fd_path(file), flags, Mode::empty())?;
+    let fd = fs::open(by_descriptor(file), flags, Mode::empty())?;
     fs::fcntl_setfl(&fd, OFlags::empty())?;
     Ok(fd)
 }

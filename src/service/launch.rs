@@ -182,7 +182,7 @@ impl Service {
         }
         let store = self.blobs.clone();
         let check = move |(field, digest)| match store.open(digest) {
-            Err(failure) if failure.errno == Some(libc::ENOENT) => {
+            Err(failure) if failure.kind == crate::spec::FailureKind::Missing => {
                 Err(Code::BlobMissing.because(format!("{field}: {}", failure.message)))
             }
             opened => opened.map(drop).map_err(ApiError::of_transfer),

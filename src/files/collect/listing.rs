@@ -16,6 +16,7 @@ use crate::files::{
     archive::{Budget, MAX_DEPTH},
     error::{Context, Result, failure},
     job::Job,
+    tree,
 };
 
 /// Of one collect.
@@ -61,7 +62,8 @@ impl<'a> Listing<'a> {
         };
         let list = |path| {
             walk.add(Path::new(".").join(path), 0)?;
-            let (top, below) = (walk.entries.remove(0), std::mem::take(&mut walk.entries));
+            let top = walk.entries.remove(0);
+            let below = std::mem::take(&mut walk.entries);
             match top.kind {
                 Kind::File | Kind::Directory | Kind::Link(_) => Ok(Self {
                     directory,
@@ -152,12 +154,8 @@ impl Walk<'_> {
 
     fn add_contents(&mut self, path: &Path, depth: usize) -> Result<()> {
         let (directory, _) = open(self.directory, path, OFlags::DIRECTORY)?;
-        for entry in fs::Dir::new(directory).cannot("list", path)? {
-            let entry = entry.cannot("list", path)?;
-            let name = OsStr::from_bytes(entry.file_name().to_bytes());
-            if name != "." && name != ".." {
-                self.add(path.join(name), depth)?;
-            }
+        for name in tree::names(directory, usize::MAX).cannot("list", path)? {
+            self.add(path.join(OsStr::from_bytes(name.to_bytes())), depth)?;
         }
         Ok(())
     }
