@@ -69,7 +69,8 @@ impl Admission {
                 "{most} launches are already waiting; try again, or raise --max-queued"
             ))
         };
-        let (ahead, _place) = (self.queued.fetch_add(1, Relaxed), Place(&self.queued));
+        let ahead = self.queued.fetch_add(1, Relaxed);
+        let _place = Place(&self.queued);
         if ahead >= self.max_queued {
             return Err(full());
         }

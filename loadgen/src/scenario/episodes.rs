@@ -333,8 +333,7 @@ async fn exec(scene: &Scene<'_>) -> Result<()> {
     if scene.start(&task).await?.is_none() {
         return Ok(());
     }
-    let command =
-        json!({"command": ["/bin/sh", "-c", "read line; echo $line; exit 7"], "stdin": task.id});
+    let command = json!({"command": ["/bin/sh", "-c", "read line; echo $line; exit 7"], "stdin": {"text": task.id}});
     let answer = scene.ask(&task, Method::POST, "/exec", command).await?;
     let right = answer["exit_code"] == 7 && answer["stdout"]["text"] == format!("{}\n", task.id);
     ensure!(

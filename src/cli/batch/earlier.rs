@@ -90,7 +90,8 @@ impl Policy {
             }
             Ok(Lookup::Finished(_) | Lookup::Damaged(_)) => {}
         }
-        let (directory, id) = (directory.clone(), id.clone());
+        let directory = directory.clone();
+        let id = id.clone();
         match crate::spawn::off_thread(move || engine::forget(&directory, &id)).await {
             Ok(Ok(())) => Verdict::Launch,
             Ok(Err(failure)) => Verdict::Refuse(failure.message),

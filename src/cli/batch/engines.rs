@@ -57,7 +57,10 @@ impl Engines {
 
     /// The engine with the fewest containers, which may have to be started.
     pub async fn choose(&mut self) -> Result<usize> {
-        let open = self.members.iter().filter(|(_, it)| it.live < it.capacity);
+        let open = self
+            .members
+            .iter()
+            .filter(|(_, member)| member.live < member.capacity);
         match open.min_by_key(|(_, member)| member.live) {
             Some((key, best)) if best.live == 0 || self.members.len() >= self.cores => Ok(key),
             _ => self.start().await,

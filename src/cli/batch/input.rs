@@ -40,7 +40,8 @@ impl Input {
             if about.is_dir() {
                 return Err(io::Error::from_raw_os_error(libc::EISDIR));
             }
-            let (path, size) = (path.into(), about.is_file().then_some(about.len()));
+            let path = path.into();
+            let size = about.is_file().then_some(about.len());
             Ok(Self {
                 path,
                 file,

@@ -64,10 +64,10 @@ Examples:
   sortie batch --resume --retry jobs.jsonl
   make-jobs | sortie batch --pin-cpus -
   ls tests/* | sortie batch -k --output --image py -m 256m --fetch {} -- python3 {/}"#,
-    mut_arg("command", |it| it.trailing_var_arg(false).last(true).help(COMMAND_HELP)),
-    mut_arg("id", |it| it.hide(true)),
-    mut_arg("hostname", |it| it.short(None)),
-    mut_arg("help", |it| it.short('h'))
+    mut_arg("command", |flag| flag.trailing_var_arg(false).last(true).help(COMMAND_HELP)),
+    mut_arg("id", |flag| flag.hide(true)),
+    mut_arg("hostname", |flag| flag.short(None)),
+    mut_arg("help", |flag| flag.short('h'))
 )]
 pub struct Batch {
     #[command(flatten)]

@@ -39,7 +39,7 @@ fn file_name(path: &str) -> &str {
 
 fn without_extension(path: &str) -> &str {
     let extension = Path::new(file_name(path)).extension();
-    &path[..path.len() - extension.map_or(0, |it| it.len() + 1)]
+    &path[..path.len() - extension.map_or(0, |extension| extension.len() + 1)]
 }
 
 pub struct Template {
@@ -76,7 +76,7 @@ impl Template {
         if !is_sweep {
             flags.limits.make_absolute(&base);
             flags.limits.validate()?;
-        } else if !has_placeholder || flags.cwd.as_ref().is_none_or(|it| it.is_absolute()) {
+        } else if !has_placeholder || flags.cwd.as_ref().is_none_or(|cwd| cwd.is_absolute()) {
             flags.make_absolute(&base);
             flags.validate()?;
         }
@@ -122,10 +122,8 @@ impl Template {
         if self.defaults.is_empty() {
             return Ok(alone);
         }
-        let (mut fields, mut own) = (
-            self.defaults.clone(),
-            from_json::<Map<_, _>>(line.as_bytes())?,
-        );
+        let mut fields = self.defaults.clone();
+        let mut own = from_json::<Map<_, _>>(line.as_bytes())?;
         own.retain(|_, value| !value.is_null());
         if ROOTS.iter().any(|root| own.contains_key(*root)) {
             fields.retain(|name, _| !ROOTS.contains(&name.as_str()));

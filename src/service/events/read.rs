@@ -91,7 +91,8 @@ fn render_file(path: &Path, cursor: Cursor, end: u64) -> io::Result<(Vec<u8>, Cu
 
 /// Leaves out lines that are torn or damaged.
 fn render(mut lines: impl BufRead, mut cursor: Cursor) -> io::Result<(Vec<u8>, Cursor)> {
-    let (mut output, mut line) = (Vec::new(), Vec::new());
+    let mut output = Vec::new();
+    let mut line = Vec::new();
     while output.len() < CHUNK_BYTES && lines.read_until(b'\n', &mut line)? > 0 {
         cursor.offset += line.len() as u64;
         if line.ends_with(b"\n")
@@ -129,7 +130,8 @@ impl Past {
     pub fn last_events(&self) -> HashMap<Id, Logged> {
         let mut last = HashMap::new();
         for file in self.files.iter().filter_map(|path| File::open(path).ok()) {
-            let (mut lines, mut line) = (BufReader::with_capacity(CHUNK_BYTES, file), Vec::new());
+            let mut lines = BufReader::with_capacity(CHUNK_BYTES, file);
+            let mut line = Vec::new();
             while lines.read_until(b'\n', &mut line).is_ok() && line.ends_with(b"\n") {
                 last.extend(summarize(&line));
                 line.clear();

@@ -92,7 +92,8 @@ async fn a_cursor_past_what_a_crash_left_goes_on_with_the_next_front() {
     (0..3).for_each(|number| events.append(Kind::Created, &view(number, 0)));
     events.flush().await;
     events.append(Kind::Created, &view(3, 0));
-    let (start, unwritten) = (events.start(), events.end());
+    let start = events.start();
+    let unwritten = events.end();
     // The first line is damaged, and the third is torn.
     let file = &files(directory.path())[0];
     let mut bytes = fs::read(file).unwrap();
@@ -111,7 +112,7 @@ fn a_cursor_of_another_directory_has_expired() {
     let directories = [(); 3].map(|()| tempfile::tempdir().unwrap());
     let [earlier, events, later] = directories
         .each_ref()
-        .map(|it| Events::open(it.path(), 1 << 20));
+        .map(|directory| Events::open(directory.path(), 1 << 20));
     for cursor in [earlier.end(), later.end()] {
         let error = events.read(cursor).now_or_never().unwrap().unwrap_err();
         assert_eq!(error.code, Code::CursorExpired);
