@@ -34,10 +34,10 @@ pub enum Greeting {
         spec: Box<ExecSpec>,
         /// With a name the command outlasts the connection, and its ending is kept. An engine of
         /// protocol 1 ignores it.
-        #[serde(default)]
+        #[serde(default, skip_serializing_if = "Option::is_none")]
         name: Option<Id>,
         /// The command is killed all the same if the connection ends before its input has.
-        #[serde(default)]
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         needs_all_input: bool,
     },
     /// [Runs](super::run) follow, one at a time.

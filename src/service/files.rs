@@ -3,7 +3,6 @@
 use std::{
     io::Read,
     path::{Path, PathBuf},
-    sync::Arc,
     time::Duration,
 };
 
@@ -29,7 +28,7 @@ use crate::{
     launch::OpenRoot,
     rootfs::{self, KeptLayer},
     spawn::Helper,
-    spec::{Digest, Exit, Id, MountFrom, Spec, State, cause},
+    spec::{Digest, Exit, Id, MountFrom, Network, Spec, State, cause},
 };
 
 /// A path of the host that takes longer to answer is left for the container's start to find out.
@@ -149,10 +148,14 @@ impl Service {
             return Err(finished(&workload.id));
         }
         workload.require_cleaned_up(&workload.latest_attempt())?;
-        let spec = Arc::new(definition.attempt_spec());
+        let mut spec = definition.attempt_spec();
+        // Whether it is on the host's network has a say in who owns its files.
+        if self.network_in_the_end(&spec.network) == Network::Host {
+            spec.network = Network::Host;
+        }
         let opening = OpenRoot::open(
             self.directory(),
-            spec,
+            spec.into(),
             with_mounts,
             &self.setup.settings.image,
         );
@@ -166,6 +169,17 @@ impl Service {
             root: opened.root(),
             mounted: Some(Mounted(Some((opened, lock)))),
         }))
+    }
+
+    /// Follows `container:ID` to the workload that has a network of its own.
+    fn network_in_the_end(&self, network: &Network) -> Network {
+        let of_other = |network: &Network| {
+            let other = self.workloads.exactly(network.container()?.as_str())?;
+            Some(other.definition().spec.network.clone())
+        };
+        // Names can lead in a circle.
+        let chain = std::iter::successors(Some(network.clone()), of_other).take(32);
+        chain.last().unwrap_or_default()
     }
 
     /// Unpacks a tar archive into an existing directory.

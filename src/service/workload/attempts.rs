@@ -213,13 +213,9 @@ fn is_recovering<T>(result: &Result<T, ApiError>) -> bool {
 }
 
 fn refused(trouble: Trouble) -> Event {
-    let setback = match &trouble {
-        Trouble::Refused(error) if error.code == Code::InvalidSpec => Setback::Lasting,
-        _ => Setback::Passing,
-    };
     Event::NeverRan {
         trouble,
-        setback,
+        setback: Setback::Passing,
         is_recorded: false,
     }
 }

@@ -63,6 +63,15 @@ impl Rig {
             std::env::var_os("SORTIE_ARENA").is_some(),
             "these tests run as root in scripts/arena: use scripts/test, or cargo test as root"
         );
+        // Such a test loads kernel modules or boots systemd, which changes the whole machine.
+        let thread = std::thread::current();
+        let needs_guest = thread
+            .name()
+            .is_some_and(|name| name.ends_with("_in_guest"));
+        assert!(
+            super::in_guest() || !needs_guest,
+            "this test runs only in scripts/guest"
+        );
         Self::with(Some(enter_new_namespaces()))
     }
 
