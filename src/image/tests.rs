@@ -165,7 +165,7 @@ impl Shelf {
     /// Removes what is unused, and says how many images are left.
     fn prune(&self) -> usize {
         self.1.prune().unwrap();
-        fs::read_dir(&self.folder("images/v1/records"))
+        fs::read_dir(self.folder("images/v1/records"))
             .unwrap()
             .count()
     }
