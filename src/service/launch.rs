@@ -263,7 +263,9 @@ impl SentLaunch {
             if refused.is_some_and(|reason| reason != Reason::Disconnected) {
                 self.service.index.lock().release(&self.id, &self.watch);
             }
-            let _ = answer.map(|answer| answer.send(reply));
+            if let Some(answer) = answer {
+                let _ = answer.send(reply);
+            }
             if refused.is_none() {
                 let _ = timeout(hold, self.watch.wait_for(is_off_the_engine)).await;
             }
