@@ -151,14 +151,20 @@ impl Service {
             return Ok(false);
         };
         let service = self.clone();
+        // The end and the removal of a workload's attempt are no events.
+        let has_events = self.workloads.owner_of(id).is_none();
         // A task of its own, because the hold must end even if the client goes away.
         let removing = tokio::spawn(async move {
-            service.events.flush().await;
+            if has_events {
+                service.events.flush().await;
+            }
             let (removed, removal) = service
                 .in_bulk(move |directory| (removal.carry_out(directory), removal))
                 .await;
             let concluded = service.conclude_removal(&removal, removed);
-            service.events.flush().await;
+            if has_events {
+                service.events.flush().await;
+            }
             concluded
         });
         let removed = removing.await.expect("a removal does not panic");

@@ -236,9 +236,11 @@ impl Service {
     }
 
     /// Gives up the leases that were taken for a workload whose creation has been refused.
-    pub fn release_unless_defined(&self, id: &Id) {
+    pub async fn release_unless_defined(&self, id: &Id) {
         if self.workloads.get(id).is_none() {
             self.store.note(Entry::Removed(id.clone()));
+            // What cannot be written now is tried again later.
+            let _ = self.store.flush().await;
         }
     }
 

@@ -3,7 +3,10 @@
 use std::{thread, time::Duration};
 
 use super::*;
-use crate::server::{Streamed, kill_and_wait};
+use crate::{
+    api::front_thread::assert_front_never_blocks,
+    server::{Streamed, kill_and_wait},
+};
 
 const NONE: Value = Value::Null;
 
@@ -256,4 +259,35 @@ fn execs_run_on_through_a_restart_of_the_front() {
             host.api.get(&path).is(200)["ExitCode"] == 5
         });
     }
+}
+
+#[test]
+fn no_call_of_dockers_can_block_the_fronts_thread() {
+    needs!("strace");
+    needs_client!("docker/bin/docker");
+    let rig = Rig::new();
+    let host = Host::new(&rig);
+    let script = "docker pull -q $BOX
+        docker volume create data
+        docker network create net
+        docker run -d --name web --network net -v data:/data -v $PWD:/host --health-cmd true $BOX sleep 600
+        echo in | docker exec -i web cat
+        docker cp web:/etc/passwd copy
+        docker cp copy web:/copy
+        docker logs --tail 1 web
+        docker stats --no-stream web
+        docker top web
+        docker restart -t 0 web
+        docker stop -t 0 web
+        docker cp web:/copy second
+        docker commit web made
+        docker save -o made.tar made
+        docker load -i made.tar
+        docker run --rm made echo out
+        docker inspect web made data net
+        docker ps -a; docker images; docker info; docker system df
+        docker rm web
+        docker system prune -af
+        docker volume rm data";
+    assert_front_never_blocks(&rig, &host.server, || drop(host.sh(script)));
 }

@@ -47,8 +47,10 @@ pub async fn create(call: Call) -> Result {
         .images
         .lease(&image_name, &id, &service.store.leases()?)
         .await?;
-    let defined = define(&call, id.clone(), config, &image_name, &image).await;
-    defined.inspect_err(|_| service.release_unless_defined(&id))?;
+    if let Err(refusal) = define(&call, id.clone(), config, &image_name, &image).await {
+        service.release_unless_defined(&id).await;
+        return Err(refusal);
+    }
     Ok(http::created(&json!({"Id": id, "Warnings": []})))
 }
 
