@@ -41,6 +41,7 @@ pub struct Settings {
     pub followers: usize,
     pub faults: Vec<Fault>,
     pub fault_count: u64,
+    pub only_work: bool,
     pub seed: u64,
     pub sortie: PathBuf,
 }
@@ -114,6 +115,7 @@ impl Settings {
             followers: 0,
             faults: Vec::new(),
             fault_count: 0,
+            only_work: false,
             seed: 0,
             sortie,
             common,
@@ -137,6 +139,7 @@ impl Settings {
         Ok(Self {
             faults: or(&options.faults, usual),
             fault_count: options.fault_count.unwrap_or(usual_count),
+            only_work: options.only_work,
             seed: options.seed,
             ..base
         })

@@ -32,7 +32,7 @@ fn ls_lists_the_oldest_first_and_filters() {
             .lines()
             .nth(1)
             .unwrap()
-            .starts_with("z   finished  exited (3)  "),
+            .starts_with("z         finished  exited (3)  "),
         "{table}"
     );
 }

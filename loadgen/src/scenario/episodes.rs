@@ -18,6 +18,7 @@ use super::{
 use crate::{
     host::{self, cgroups, processes::Process},
     launcher::Launched,
+    settings::Settings,
     status::Status,
     task::{Ending, Task},
     work::Work,
@@ -80,8 +81,9 @@ const WEIGHTS: [(Episode, u32, u32); 25] = [
     (Episode::Docker(DockerEpisode::Exec), 3, 4),
 ];
 
-pub fn choose(scenario: Scenario, rng: &mut Rng) -> Episode {
-    let weighted = WEIGHTS.map(|(episode, storm, soak)| match scenario {
+pub fn choose(settings: &Settings, rng: &mut Rng) -> Episode {
+    let weighted = WEIGHTS.map(|(episode, storm, soak)| match settings.scenario {
+        _ if settings.only_work => (episode, episode.weight_among_work()),
         Scenario::Storm => (episode, storm),
         Scenario::Soak => (episode, soak),
         _ => (episode, episode.weight_in_crash()),
@@ -101,6 +103,15 @@ impl Episode {
         match self {
             Self::Echo => 2,
             Self::Work | Self::PlainWork => 1,
+            _ => 0,
+        }
+    }
+
+    fn weight_among_work(self) -> u32 {
+        match self {
+            Self::Work | Self::PlainWork => 18,
+            Self::Docker(DockerEpisode::Logs) => 3,
+            Self::Docker(DockerEpisode::Attach) => 1,
             _ => 0,
         }
     }

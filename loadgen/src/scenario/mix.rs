@@ -82,7 +82,7 @@ pub async fn run<'a>(bench: &'a Bench<'a>, pace: &Pace) -> Result<()> {
             mix: &mix,
             ticket,
             job: jobs[rng.usize(..jobs.len())],
-            episode: episodes::choose(bench.settings.scenario, &mut rng),
+            episode: episodes::choose(bench.settings, &mut rng),
             mark: mix.history.mark(),
         };
         let result = scene.episode.play(&scene, &mut rng).await;

@@ -96,12 +96,6 @@ impl<'a> RootSource<'a> {
                         maps,
                     )?;
                 }
-                if !on_template && overlay.idmapped {
-                    let store = text(&overlay.store)?;
-                    plan.step("attach the layers", move |context| {
-                        raw::attach(context.get(source), CWD, &store)
-                    });
-                }
                 take_folder(plan, &options.scratch, scratch, on_template, None)?;
             }
         }
@@ -125,6 +119,13 @@ impl<'a> RootSource<'a> {
         let scratch = self.scratch;
         let first = self.first;
         let on_template = self.on_template;
+        // Only now, since a bind that had this mount below it could not have its own ids mapped.
+        if !on_template && overlay.idmapped {
+            let place = text(&overlay.store)?;
+            plan.step("attach the layers", move |context| {
+                raw::attach(context.get(store), CWD, &place)
+            });
+        }
         let layers = overlay
             .layers
             .iter()
