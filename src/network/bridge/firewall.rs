@@ -148,9 +148,11 @@ pub fn remove(segment: &Segment) -> io::Result<()> {
 
 /// A packet must pass every table, so where `iptables` or `ip6tables` drops what it forwards, only
 /// a rule of its own lets the bridges through.
-pub async fn pass(name: &str) {
-    let Some(program) = on_path(name) else {
-        return;
+pub async fn pass(name: &'static str) {
+    let program = match crate::spawn::off_thread(|| on_path(name)).await {
+        Ok(Some(program)) => program,
+        Ok(None) => return,
+        Err(error) => return tracing::warn!("cannot look for {name}: {error}"),
     };
     let replies = "-m conntrack --ctstate RELATED,ESTABLISHED,DNAT";
     for rule in [format!("-i {PREFIX}+"), format!("-o {PREFIX}+ {replies}")] {

@@ -8,9 +8,9 @@ use super::*;
 use crate::server::Server;
 
 /// The calls that wait for no disk and no other process, whatever their arguments.
-const HARMLESS: &str = "accept4 brk clock_gettime clone3 epoll_ctl epoll_pwait epoll_wait futex getpid \
-    getrandom gettid io_uring_enter madvise mmap mprotect mremap munmap restart_syscall rt_sigprocmask \
-    rt_sigreturn sched_yield sysinfo uname";
+const HARMLESS: &str = "accept4 brk clock_gettime clone3 epoll_ctl epoll_pwait epoll_wait futex geteuid \
+    getpid getrandom gettid io_uring_enter lseek madvise memfd_create mmap mprotect mremap munmap \
+    pidfd_send_signal pipe2 restart_syscall rt_sigprocmask rt_sigreturn sched_yield socketpair sysinfo uname";
 /// These are harmless on anything but a file, since the front's sockets do not block.
 const ON_SOCKETS: &str = "fcntl ioctl read recvfrom recvmsg sendmsg sendto shutdown write writev";
 
@@ -28,6 +28,10 @@ fn can_block(line: &str) -> bool {
         "statx" => !arguments.contains("AT_EMPTY_PATH"),
         "fcntl" if arguments.contains("F_GETFD") => false,
         "close" => false,
+        "ioctl" if arguments.contains("FIONREAD") => false,
+        "waitid" => !arguments.contains("WNOHANG"),
+        // The kernel makes up these files in memory.
+        "open" | "openat" => !arguments.contains("\"/proc/") && !descriptor.contains("</proc/"),
         _ if is_among(ON_SOCKETS) => {
             !descriptor.contains("<socket:") && !descriptor.contains("<anon_inode:")
         }
