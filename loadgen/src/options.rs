@@ -122,7 +122,7 @@ pub struct Faulty {
     /// How many faults to inject [default: one for every 50 launches in crash, else for every 200]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(..=1_000_000))]
     pub fault_count: Option<u64>,
-    /// Play only the jobs that print, create or change, through both APIs
+    /// Play only short jobs that end by themselves, through both APIs
     #[arg(long)]
     pub only_work: bool,
     /// Decides the jobs, the faults and their moments

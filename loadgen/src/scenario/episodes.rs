@@ -109,8 +109,9 @@ impl Episode {
 
     fn weight_among_work(self) -> u32 {
         match self {
-            Self::Work | Self::PlainWork => 18,
-            Self::Docker(DockerEpisode::Logs) => 3,
+            Self::PlainWork => 50,
+            Self::Work => 7,
+            Self::Docker(DockerEpisode::Logs) => 2,
             Self::Docker(DockerEpisode::Attach) => 1,
             _ => 0,
         }
