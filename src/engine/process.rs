@@ -39,7 +39,11 @@ pub fn process_main() -> ExitCode {
         std::process::abort();
     }));
 
-    let _ = tracing_subscriber::fmt().with_writer(io::stderr).try_init();
+    let _ = tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        // The report of a failed write would panic, and so end the engine when its disk is full.
+        .log_internal_errors(false)
+        .try_init();
     let protected =
         spawn::protect_executable(c"sortie-engine").and_then(|()| spawn::keep_a_thread());
     match protected.and_then(|()| ring::block_on(serve()).map_err(io::Error::other)?) {
