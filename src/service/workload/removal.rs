@@ -5,6 +5,7 @@ use crate::{
     rootfs::{self, KeptLayer},
     service::{ApiError, Code},
     spec::{Failure, Id, Stage},
+    volume::VolumeError,
 };
 
 impl Workload {
@@ -66,8 +67,11 @@ impl Workload {
         released?;
         for volume in &definition.new_volumes {
             if volume.is_anonymous && progress.removes_volumes {
-                // Another container may use it.
-                let _ = self.service.remove_volume(&volume.name).await;
+                match self.service.remove_volume(&volume.name).await {
+                    // An earlier try has removed it, or another container uses it.
+                    Ok(()) | Err(VolumeError::Missing(_) | VolumeError::InUse(..)) => {}
+                    Err(error) => return Err(ApiError::from(error).into()),
+                }
             }
         }
         Ok(())
