@@ -122,6 +122,8 @@ impl Server {
         let socket = self.directory.join(SOCKET);
         let remedy = match error.kind() {
             ErrorKind::NotFound | ErrorKind::ConnectionRefused => return Trouble::Absent(socket),
+            // The server has died with this connection in its backlog.
+            ErrorKind::ConnectionReset => return Trouble::Absent(socket),
             ErrorKind::PermissionDenied => " (be the server's user, or in its --socket-group)",
             _ => "",
         };
