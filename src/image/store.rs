@@ -148,9 +148,9 @@ impl Store {
         describe::catalog(&self.layout)
     }
 
-    /// The holders of an image's leases. It reads all leases.
+    /// The holders of an image's leases.
     pub fn holders(&self, id: Digest) -> Result<BTreeSet<Id>> {
-        Ok(usage::users(&self.layout)?.remove(&id).unwrap_or_default())
+        Ok(usage::users_of(&self.layout, id)?)
     }
 
     /// Pulls an image that the store lacks, if the settings allow that. Callers share one pull.

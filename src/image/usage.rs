@@ -38,12 +38,23 @@ pub fn users(layout: &Layout) -> Result<HashMap<Digest, BTreeSet<Id>>> {
     Ok(users)
 }
 
+/// The containers that use one image. If there are none, it costs the same on any host.
+pub fn users_of(layout: &Layout, id: Digest) -> Result<BTreeSet<Id>> {
+    let image = Subject::Image(id);
+    let mut holds = holds::as_leases(layout)?;
+    holds.retain(|hold| hold.subject == image);
+    let mut users = lease::holders(&layout.directory, &image)
+        .cannot("list the leases in", &layout.directory)?;
+    users.extend(holds.into_iter().map(|hold| hold.holder));
+    Ok(users)
+}
+
 /// False for an image that only waits for a prune. The usual answer costs the same in any store.
 pub fn is_kept(layout: &Layout, id: Digest) -> Result<bool> {
     let keeps = |name: &Name| name.id == id && !name.is_draft();
     Ok(layout.names_of(id)?.iter().any(keeps)
         || layout.is_marked(id)?
-        || users(layout)?.contains_key(&id)
+        || !users_of(layout, id)?.is_empty()
         || layout.all_names()?.iter().any(keeps))
 }
 

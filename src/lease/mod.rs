@@ -3,7 +3,8 @@
 //! A lease is a directory entry named `lease=KIND=KEY=HOLDER`, in the folder of the process that
 //! answers for the holder: an engine's, or the service's. So it is seen by every process, and outlasts
 //! the one that took it. The entry is a hard link to the empty file `leases` beside it, and needs no
-//! inode of its own.
+//! inode of its own. A folder also has the entry `lease=KIND=KEY` while any of its holders uses that
+//! subject, so it takes no listing to learn that a thing is free.
 //!
 //! Nobody takes a lock. A user takes its lease and then checks that the thing can still be found.
 //! A remover makes the thing impossible to find and then reads the leases. One of the two always
@@ -17,7 +18,7 @@ use std::{
     fmt,
     fs::{self, File},
     io::{self, ErrorKind},
-    path::Path,
+    path::{Path, PathBuf},
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
@@ -52,6 +53,28 @@ impl Subject {
     pub fn volume(name: &Id) -> Self {
         Self::Volume(Digest::of(name.as_str()))
     }
+
+    fn from_name(name: &str) -> Option<Self> {
+        let (kind, key) = name.strip_prefix("lease=")?.split_once('=')?;
+        match kind {
+            "image" => key.parse().ok().map(Self::Image),
+            "layer" => key.parse().ok().map(Self::Layer),
+            "volume" => key.parse().ok().map(Self::Volume),
+            _ => None,
+        }
+    }
+}
+
+/// The name of its entry, which is a stored format.
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (kind, key) = match self {
+            Self::Image(id) => ("image", id),
+            Self::Layer(name) => ("layer", name),
+            Self::Volume(name) => ("volume", name),
+        };
+        write!(f, "lease={kind}={}", key.hex())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -64,64 +87,73 @@ pub struct Lease {
 impl Lease {
     /// `None` for any other entry of a folder, and for a kind that a later release has added.
     fn from_name(name: &str) -> Option<Self> {
-        let (kind, rest) = name.strip_prefix("lease=")?.split_once('=')?;
-        let (key, holder) = rest.split_once('=')?;
-        let subject = match kind {
-            "image" => Subject::Image(key.parse().ok()?),
-            "layer" => Subject::Layer(key.parse().ok()?),
-            "volume" => Subject::Volume(key.parse().ok()?),
-            _ => return None,
-        };
-        let holder = holder.parse().ok()?;
-        Some(Self { subject, holder })
+        let (subject, holder) = name.rsplit_once('=')?;
+        Some(Self {
+            subject: Subject::from_name(subject)?,
+            holder: holder.parse().ok()?,
+        })
     }
 }
 
 /// The name of its entry, which is a stored format.
 impl fmt::Display for Lease {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (kind, key) = match &self.subject {
-            Subject::Image(id) => ("image", id),
-            Subject::Layer(name) => ("layer", name),
-            Subject::Volume(name) => ("volume", name),
-        };
-        write!(f, "lease={kind}={}={}", key.hex(), self.holder)
+        write!(f, "{}={}", self.subject, self.holder)
     }
+}
+
+/// The names in a folder. One that has gone has none.
+fn names(folder: &Path) -> io::Result<Vec<String>> {
+    match fs::read_dir(folder) {
+        Err(error) if is_missing(&error) => Ok(Vec::new()),
+        entries => entries?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into()))
+            .collect(),
+    }
+}
+
+fn is_missing(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
+}
+
+/// The folders of sortie's `directory` that can have leases.
+fn folders(directory: &Path) -> io::Result<Vec<PathBuf>> {
+    let engines = directory.join(ENGINES_FOLDER);
+    let mut folders = vec![directory.join(SERVICE_FOLDER)];
+    folders.extend(names(&engines)?.iter().map(|name| engines.join(name)));
+    Ok(folders)
 }
 
 /// Every lease in sortie's `directory`.
 pub fn all(directory: &Path) -> io::Result<Vec<Lease>> {
-    let mut leases = in_folder(&directory.join(SERVICE_FOLDER))?;
-    let engines = match fs::read_dir(directory.join(ENGINES_FOLDER)) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(leases),
-        engines => engines?,
-    };
-    for engine in engines {
-        leases.extend(in_folder(&engine?.path())?);
+    let mut leases = Vec::new();
+    for folder in folders(directory)? {
+        leases.extend(in_folder(&folder)?);
     }
     Ok(leases)
 }
 
 /// The containers that use `subject`.
 pub fn holders(directory: &Path, subject: &Subject) -> io::Result<BTreeSet<Id>> {
-    let leases = all(directory)?.into_iter();
-    let fitting = leases.filter(|lease| lease.subject == *subject);
-    Ok(fitting.map(|lease| lease.holder).collect())
+    let mut holders = BTreeSet::new();
+    for folder in folders(directory)? {
+        match folder.join(subject.to_string()).symlink_metadata() {
+            Err(error) if is_missing(&error) => continue,
+            entry => entry?,
+        };
+        let leases = in_folder(&folder)?.into_iter();
+        let fitting = leases.filter(|lease| lease.subject == *subject);
+        holders.extend(fitting.map(|lease| lease.holder));
+    }
+    Ok(holders)
 }
 
-/// The leases in one folder, whoever has it. A folder that has gone has none.
+/// The leases in one folder, whoever has it.
 pub fn in_folder(folder: &Path) -> io::Result<Vec<Lease>> {
-    let entries = match fs::read_dir(folder) {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-            return Ok(Vec::new());
-        }
-        entries => entries?,
-    };
-    let mut leases = Vec::new();
-    for entry in entries {
-        leases.extend(entry?.file_name().to_str().and_then(Lease::from_name));
-    }
-    Ok(leases)
+    let names = names(folder)?;
+    Ok(Vec::from_iter(
+        names.iter().filter_map(|name| Lease::from_name(name)),
+    ))
 }
 
 /// Whether all that the owner of `folder` uses has a lease. Engines of earlier releases took none.
@@ -132,26 +164,67 @@ pub fn is_complete(folder: &Path) -> bool {
 /// The leases of one folder, for the one process that has locked it.
 pub struct Leases {
     folder: File,
-    by_holder: Mutex<HashMap<Id, Vec<Subject>>>,
+    held: Mutex<Held>,
+}
+
+#[derive(Default)]
+struct Held {
+    by_holder: HashMap<Id, Vec<Subject>>,
+    /// How many holders each subject has.
+    counts: HashMap<Subject, usize>,
+}
+
+impl Held {
+    fn has(&self, lease: &Lease) -> bool {
+        let subjects = self.by_holder.get(&lease.holder);
+        subjects.is_some_and(|subjects| subjects.contains(&lease.subject))
+    }
+
+    fn add(&mut self, Lease { subject, holder }: Lease) {
+        *self.counts.entry(subject.clone()).or_default() += 1;
+        self.by_holder.entry(holder).or_default().push(subject);
+    }
+
+    fn remove(&mut self, Lease { subject, holder }: &Lease) {
+        if let Some(subjects) = self.by_holder.get_mut(holder) {
+            subjects.retain(|other| other != subject);
+            if subjects.is_empty() {
+                self.by_holder.remove(holder);
+            }
+        }
+        match self.counts.get_mut(subject) {
+            Some(count) if *count > 1 => *count -= 1,
+            _ => drop(self.counts.remove(subject)),
+        }
+    }
 }
 
 impl Leases {
     /// Takes over the leases that a dead process has left in `folder`.
     pub fn open(folder: &Path) -> io::Result<Self> {
-        let mut by_holder = HashMap::<Id, Vec<Subject>>::new();
-        for Lease { subject, holder } in in_folder(folder)? {
-            by_holder.entry(holder).or_default().push(subject);
-        }
-        Ok(Self {
+        let leases = Self {
             folder: File::open(folder)?,
-            by_holder: by_holder.into(),
-        })
+            held: Mutex::default(),
+        };
+        let mut held = leases.held();
+        let names = names(folder)?;
+        for lease in names.iter().filter_map(|name| Lease::from_name(name)) {
+            if !held.counts.contains_key(&lease.subject) {
+                leases.link(&lease.subject)?;
+            }
+            held.add(lease);
+        }
+        for subject in names.iter().filter_map(|name| Subject::from_name(name)) {
+            if !held.counts.contains_key(&subject) {
+                leases.unlink(&subject)?;
+            }
+        }
+        drop(held);
+        Ok(leases)
     }
 
-    fn by_holder(&self) -> MutexGuard<'_, HashMap<Id, Vec<Subject>>> {
-        self.by_holder
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
+    fn held(&self) -> MutexGuard<'_, Held> {
+        self.held.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Makes [`is_complete`] true for this folder.
@@ -167,43 +240,59 @@ impl Leases {
         }
     }
 
+    fn link(&self, entry: impl ToString) -> io::Result<()> {
+        let name = entry.to_string();
+        match rustix::fs::linkat(&self.folder, ANCHOR, &self.folder, &name, AtFlags::empty()) {
+            Ok(()) | Err(Errno::EXIST) => Ok(()),
+            // The anchor is not made yet, or has all the links that its file system allows.
+            Err(_) => self.make_empty_file(&name),
+        }
+    }
+
+    fn unlink(&self, entry: impl ToString) -> io::Result<()> {
+        match rustix::fs::unlinkat(&self.folder, entry.to_string(), AtFlags::empty()) {
+            Ok(()) | Err(Errno::NOENT) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
     /// Taking a lease twice is the same as taking it once.
     pub fn take(&self, lease: Lease) -> io::Result<()> {
-        let name = lease.to_string();
-        match rustix::fs::linkat(&self.folder, ANCHOR, &self.folder, &name, AtFlags::empty()) {
-            Ok(()) | Err(Errno::EXIST) => {}
-            // The anchor is not made yet, or has all the links that its file system allows.
-            Err(_) => self.make_empty_file(&name)?,
+        let mut held = self.held();
+        if held.has(&lease) {
+            return Ok(());
         }
-        let mut by_holder = self.by_holder();
-        let subjects = by_holder.entry(lease.holder).or_default();
-        if !subjects.contains(&lease.subject) {
-            subjects.push(lease.subject);
+        let is_first = !held.counts.contains_key(&lease.subject);
+        if is_first {
+            self.link(&lease.subject)?;
         }
-        Ok(())
+        let linked = self.link(&lease);
+        match linked {
+            Ok(()) => held.add(lease),
+            Err(_) if is_first => self.unlink(&lease.subject)?,
+            Err(_) => {}
+        }
+        linked
     }
 
     pub fn held_by(&self, holder: &Id) -> Vec<Subject> {
-        let by_holder = self.by_holder();
-        by_holder.get(holder).cloned().unwrap_or_default()
+        let held = self.held();
+        held.by_holder.get(holder).cloned().unwrap_or_default()
     }
 
     pub fn holders(&self) -> Vec<Id> {
-        self.by_holder().keys().cloned().collect()
+        self.held().by_holder.keys().cloned().collect()
     }
 
     /// Gives up one lease. It may be repeated.
     pub fn release(&self, lease: &Lease) -> io::Result<()> {
-        match rustix::fs::unlinkat(&self.folder, lease.to_string(), AtFlags::empty()) {
-            Ok(()) | Err(Errno::NOENT) => {}
-            Err(error) => return Err(error.into()),
-        }
-        let mut by_holder = self.by_holder();
-        if let Some(subjects) = by_holder.get_mut(&lease.holder) {
-            subjects.retain(|subject| *subject != lease.subject);
-            if subjects.is_empty() {
-                by_holder.remove(&lease.holder);
+        let mut held = self.held();
+        if held.has(lease) {
+            self.unlink(lease)?;
+            if held.counts[&lease.subject] == 1 {
+                self.unlink(&lease.subject)?;
             }
+            held.remove(lease);
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use super::{Trouble, Workload};
 use crate::{
     rootfs::{self, KeptLayer},
-    service::{ApiError, Code},
+    service::{ApiError, Code, store::Entry},
     spec::{Failure, Id, Stage},
     volume::VolumeError,
 };
@@ -16,10 +16,16 @@ impl Workload {
         let service = &self.service;
         let definition = self.definition();
         for volume in &definition.new_volumes {
-            let labels = volume.labels.clone();
-            (service
-                .create_volume(&volume.name, labels, volume.is_anonymous)
-                .await)
+            // A removal that cancels this step has to find the volume, so it waits for the lock.
+            let files = self.files.clone().lock_owned().await;
+            let creator = service.clone();
+            let new = volume.clone();
+            let creating = async move {
+                let _files = files;
+                (creator.create_volume(&new.name, new.labels, new.is_anonymous)).await
+            };
+            (tokio::spawn(creating).await)
+                .expect("creating a volume does not panic")
                 .map_err(ApiError::from)?;
             if let (Some(path), Some(image)) = (&volume.fill_from, definition.image) {
                 let image = service.images.describe(&image.to_string()).await;
@@ -68,12 +74,19 @@ impl Workload {
         for volume in &definition.new_volumes {
             if volume.is_anonymous && progress.removes_volumes {
                 match self.service.remove_volume(&volume.name).await {
+                    // An engine that has died has not given up the lease of an attempt yet.
+                    Err(VolumeError::InUse(name, users)) if users == [self.id.clone()] => {
+                        return Err(ApiError::from(VolumeError::InUse(name, users)).into());
+                    }
                     // An earlier try has removed it, or another container uses it.
                     Ok(()) | Err(VolumeError::Missing(_) | VolumeError::InUse(..)) => {}
                     Err(error) => return Err(ApiError::from(error).into()),
                 }
             }
         }
+        // What a client has seen gone must not come back with the next front.
+        self.service.store.note(Entry::Removed(self.id.clone()));
+        let _ = self.flush().await;
         Ok(())
     }
 }

@@ -291,3 +291,42 @@ fn no_call_of_dockers_can_block_the_fronts_thread() {
         docker volume rm data";
     assert_front_never_blocks(&rig, &host.server, || drop(host.sh(script)));
 }
+
+#[test]
+fn a_removed_container_does_not_come_back_when_the_front_is_killed() {
+    needs!("docker-registry", "skopeo");
+    let rig = Rig::new();
+    let mut host = Host::new(&rig);
+    host.pull();
+    host.create("job", "true", json!({}));
+    host.api.call("DELETE", "/containers/job", NONE).is(204);
+    host.server.kill_front();
+    rig.sortie(&["inspect", "job"])
+        .finish()
+        .fails(125, "no such container");
+    host.server.start();
+    host.api.get("/containers/job/json").is(404);
+}
+
+#[test]
+fn an_anonymous_volume_that_could_not_be_removed_goes_with_its_container_later() {
+    needs!("docker-registry", "skopeo");
+    let rig = Rig::new();
+    let host = Host::new(&rig);
+    host.pull();
+    let body = json!({"Image": IMAGE, "Cmd": ["true"], "Volumes": {"/v": {}}});
+    let api = &host.api;
+    api.call("POST", "/containers/create?name=job", body)
+        .is(201);
+    // A mount point cannot be renamed.
+    host.sh("mount -t tmpfs busy dir/volumes/*");
+    let refusal = api.call("DELETE", "/containers/job?v=1", NONE);
+    assert!(
+        refusal.body.contains("cannot remove the volume"),
+        "{}",
+        refusal.body
+    );
+    host.sh("umount dir/volumes/*");
+    host.assert_empty();
+    assert_eq!(host.sh("ls dir/volumes"), "");
+}

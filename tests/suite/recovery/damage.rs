@@ -206,3 +206,10 @@ fn a_kept_layer_survives_the_loss_of_its_containers_records() {
         assert_eq!(kept.ok(), "\n".repeat(round + 1));
     }
 }
+
+#[test]
+fn an_engine_does_not_crash_on_a_log_that_has_no_room() {
+    // With no front on its stdin, it logs an error and gives up.
+    let engine = format!("{SORTIE} __engine </dev/null 2>/dev/full");
+    Rig::new().shell(&engine).exits(125);
+}
