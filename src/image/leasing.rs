@@ -86,7 +86,7 @@ impl Remembered {
         let meaning = lookup::meaning(layout, image)?;
         let reading = match &meaning {
             Meaning::Name(reference) => by_name(layout, layout.name(reference))?,
-            Meaning::Id(id) | Meaning::ShortId(id) => by_id(layout, *id)?,
+            Meaning::Id(id) | Meaning::Match(id) => by_id(layout, *id)?,
         };
         if let (Reading::Known(known), Meaning::Name(_) | Meaning::Id(_)) = (&reading, meaning) {
             let mut remembered = locked(&self.0);

@@ -5,6 +5,7 @@ use super::{
     error::Result,
     holds,
     layout::{self, Layout, Record},
+    reference::Version,
     usage,
 };
 use crate::{files::error::Context, spec::Digest};
@@ -19,8 +20,9 @@ pub enum Meaning {
     Name(Reference),
     /// A whole id, whether the store has the image or not.
     Id(Digest),
-    /// The start of the id of one image. Later it may be a name, or the start of two ids.
-    ShortId(Digest),
+    /// The image that a search has found: by the start of its id, or by the digest of its manifest.
+    /// Later the same text may stand for another image, or for none.
+    Match(Digest),
 }
 
 fn id_digits(image: &str) -> Option<&str> {
@@ -37,6 +39,9 @@ pub fn meaning(layout: &Layout, image: &str) -> Result<Meaning> {
     if path.try_exists().cannot("open", &path)? {
         return Ok(Meaning::Name(reference));
     }
+    if let Some(id) = pulled_by_tag(layout, &reference)? {
+        return Ok(Meaning::Match(id));
+    }
     let Some(digits) = id_digits(image.strip_prefix(holds::HELD).unwrap_or(image)) else {
         return Err(ImageError::UnknownName(reference));
     };
@@ -50,11 +55,26 @@ pub fn meaning(layout: &Layout, image: &str) -> Result<Meaning> {
         }
     }
     match fitting[..] {
-        [id] => Ok(Meaning::ShortId(id)),
+        [id] => Ok(Meaning::Match(id)),
         [] if digits == image => Err(ImageError::UnknownName(reference)),
         [] => Err(ImageError::UnknownId(digits.into())),
         _ => Err(ImageError::AmbiguousId(digits.into())),
     }
+}
+
+/// For `REPOSITORY@DIGEST`: the image that has a tag of that repository, and came from that manifest.
+fn pulled_by_tag(layout: &Layout, wanted: &Reference) -> Result<Option<Digest>> {
+    let Version::Digest(digest) = wanted.version else {
+        return Ok(None);
+    };
+    let is_in_repository = |name: &Name| {
+        name.name.parse().is_ok_and(|named: Reference| {
+            named.registry == wanted.registry && named.repository == wanted.repository
+        })
+    };
+    let mut names = layout.all_names()?.into_iter();
+    let found = names.find(|name| name.digest == digest && is_in_repository(name));
+    Ok(found.map(|name| name.id))
 }
 
 /// An image in the store.
@@ -72,7 +92,7 @@ pub fn stored(layout: &Layout, image: &str) -> Result<Stored> {
             Some((name, _)) => (name.id, Some(name)),
             None => return Err(ImageError::UnknownName(reference)),
         },
-        Meaning::Id(id) | Meaning::ShortId(id) => (id, None),
+        Meaning::Id(id) | Meaning::Match(id) => (id, None),
     };
     match layout::read(&layout.record(id))? {
         Some((record, stamp)) if name.is_some() || usage::is_kept(layout, id)? => Ok(Stored {

@@ -7,10 +7,10 @@ use std::{
 };
 
 use super::{
-    ImageError, Settings,
+    ImageError, Name, Settings,
     error::Result,
     install::Installer,
-    layout::Layout,
+    layout::{self, Layout, Record},
     manifest::{self, Descriptor, Document},
     reference::{Reference, Version},
     registry::Registry,
@@ -43,6 +43,12 @@ pub fn pull(
     }
     meter.begin(Action::Downloading, None);
     let registry = Registry::new(reference, settings, job);
+    if let Some(stored) = digest_if_whole(reference, layout)
+        && registry.manifest_digest(&reference.version) == Some(stored)
+    {
+        meter.begin(Action::Done, None);
+        return Ok(());
+    }
     let top = registry.manifest(&reference.version)?;
     let document: Document = manifest::parse("manifest", &top)?;
     let manifest = document.resolve(|digest| registry.manifest(&Version::Digest(digest)))?;
@@ -81,4 +87,13 @@ pub fn pull(
         job.cancel();
         installed
     })
+}
+
+/// The digest of the manifest that a stored name was pulled from. A pull mends an image that has
+/// lost a part, so such an image has none.
+fn digest_if_whole(reference: &Reference, layout: &Layout) -> Option<Digest> {
+    let (name, _) = layout::read::<Name>(&layout.name(reference)).ok()??;
+    let (record, _) = layout::read::<Record>(&layout.record(name.id)).ok()??;
+    let is_stored = |layer: &Digest| matches!(layout.find_layer(*layer), Ok(Some(_)));
+    record.layers.iter().all(is_stored).then_some(name.digest)
 }

@@ -43,8 +43,17 @@ pub struct Registry<'a> {
     authorizations: Mutex<HashMap<Origin, String>>,
 }
 
-/// A header that every request of one call has.
-type Extra<'a> = Option<(&'static str, &'a str)>;
+/// What every request of one call has, through redirects and challenges.
+#[derive(Clone, Copy, Default)]
+struct Extra<'a> {
+    is_head: bool,
+    header: Option<(&'static str, &'a str)>,
+}
+
+const FOR_MANIFEST: Extra = Extra {
+    is_head: false,
+    header: Some(("accept", MANIFEST_TYPES)),
+};
 
 impl<'a> Registry<'a> {
     pub fn new(reference: &'a Reference, settings: &'a Settings, job: &Job) -> Self {
@@ -63,13 +72,26 @@ impl<'a> Registry<'a> {
 
     /// For a reference without a repository.
     pub fn ping(&self) -> Result<()> {
-        Ok(self.client.retry(|| self.get("", None).map(drop))?)
+        Ok(self
+            .client
+            .retry(|| self.get("", Extra::default()).map(drop))?)
+    }
+
+    /// The digest of the manifest, if the registry tells it for a HEAD. Docker Hub counts no HEAD
+    /// against its quota. Whatever goes wrong is left for the GET to explain.
+    pub fn manifest_digest(&self, version: &Version) -> Option<Digest> {
+        let head = Extra {
+            is_head: true,
+            ..FOR_MANIFEST
+        };
+        let response = self.get(&format!("manifests/{version}"), head).ok()?;
+        header(&response, "docker-content-digest")?.parse().ok()
     }
 
     pub fn manifest(&self, version: &Version) -> Result<Vec<u8>> {
         let read = self.client.retry(|| {
             let path = format!("manifests/{version}");
-            let response = self.get(&path, Some(("accept", MANIFEST_TYPES)))?;
+            let response = self.get(&path, FOR_MANIFEST)?;
             let stated = header(&response, "docker-content-digest").and_then(|d| d.parse().ok());
             let signed = header(&response, "content-type").is_some_and(|t| t.contains("prettyjws"));
             let json = self.client.read(response, MAX_DOCUMENT)?;
@@ -87,7 +109,7 @@ impl<'a> Registry<'a> {
 
     pub fn configuration(&self, digest: Digest) -> Result<Vec<u8>> {
         let read = self.client.retry(|| {
-            let response = self.get(&format!("blobs/{digest}"), None)?;
+            let response = self.get(&format!("blobs/{digest}"), Extra::default())?;
             let json = self.client.read(response, MAX_DOCUMENT)?;
             verify(digest, Digest::of(&json))?;
             Ok(json)
@@ -104,7 +126,13 @@ impl<'a> Registry<'a> {
             meter,
         };
         let path = format!("blobs/{}", layer.digest);
-        let request = |range: Option<&str>| self.get(&path, range.map(|range| ("range", range)));
+        let request = |range: Option<&str>| {
+            let extra = Extra {
+                header: range.map(|range| ("range", range)),
+                ..Extra::default()
+            };
+            self.get(&path, extra)
+        };
         Ok(self.client.download(&download, request)?)
     }
 
@@ -166,7 +194,8 @@ impl<'a> Registry<'a> {
 
     fn send(&self, url: &Uri, extra: Extra) -> Result<Response, HttpError> {
         let request = Request {
-            header: extra,
+            is_head: extra.is_head,
+            header: extra.header,
             authorization: locked(&self.authorizations).get(&Origin::of(url)).cloned(),
             form: None,
         };

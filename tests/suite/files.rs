@@ -98,7 +98,7 @@ fn a_bad_download_is_one_clear_line_and_leaves_nothing() {
             "larger than 1 KiB (raise --max-fetch-size)",
         ),
         (Reply::status(404), "404 Not Found (check the URL)"),
-        (Reply::status(429).with("retry-after: 0"), "tried 4 times"),
+        (Reply::status(429).with("retry-after: 0"), "tried 9 times"),
         (Reply::ok("data").stalling_after(0), "sent nothing for 1s"),
     ] {
         let stall = if reply.hang {

@@ -1,10 +1,13 @@
 //! What went wrong with a request, and whether another is worth making.
 
-use std::{io, time::Duration};
+use std::{
+    io,
+    time::{Duration, SystemTime},
+};
 
 use ureq::http::{HeaderMap, StatusCode};
 
-use super::{ATTEMPTS, Bound, MAX_REDIRECTS};
+use super::{Bound, MAX_REDIRECTS};
 use crate::{
     files::error::{failure, printable},
     spec::{Failure, Size, Span, cause},
@@ -52,8 +55,8 @@ pub enum HttpError {
     ThroughProxy(String, Box<Self>),
     #[error("{0} (try again in {1})")]
     Postponed(Box<Self>, Span),
-    #[error("{0} (tried {ATTEMPTS} times; try again later)")]
-    Exhausted(Box<Self>),
+    #[error("{0} (tried {1} times; try again later)")]
+    Exhausted(Box<Self>, u32),
     #[error("{}", .0.message)]
     Failed(#[from] Failure),
 }
@@ -74,13 +77,11 @@ impl HttpError {
         if status == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
             return Self::ProxyLogin;
         }
-        let seconds = headers
-            .get("retry-after")
-            .and_then(|value| value.to_str().ok()?.parse().ok());
+        let asked = headers.get("retry-after");
         Self::Status {
             status,
             detail: detail.into(),
-            retry_after: seconds.map(Duration::from_secs),
+            retry_after: asked.and_then(|value| pause_of(value.to_str().ok()?)),
         }
     }
 
@@ -102,6 +103,15 @@ impl HttpError {
         match error {
             rustls::Error::InvalidMessage(_) => Self::NoTls,
             error => Self::Tls(printable(&error.to_string())),
+        }
+    }
+
+    /// How many attempts may end so. Those against a limit on the rate are spread over about a minute.
+    pub(super) fn attempts(&self) -> u32 {
+        match self {
+            Self::Status { status, .. } if *status == StatusCode::TOO_MANY_REQUESTS => 9,
+            Self::ThroughProxy(_, error) => error.attempts(),
+            _ => 4,
         }
     }
 
@@ -129,6 +139,16 @@ impl From<HttpError> for Failure {
             error => failure(error.to_string()),
         }
     }
+}
+
+/// `Retry-After` is a number of seconds, or a date.
+fn pause_of(retry_after: &str) -> Option<Duration> {
+    if let Ok(seconds) = retry_after.parse() {
+        return Some(Duration::from_secs(seconds));
+    }
+    let date = httpdate::parse_http_date(retry_after).ok()?;
+    let left = date.duration_since(SystemTime::now()).unwrap_or_default();
+    Some(Duration::from_secs(left.as_secs_f64().ceil() as u64))
 }
 
 fn tls_error(error: &io::Error) -> Option<&rustls::Error> {

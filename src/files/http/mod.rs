@@ -28,7 +28,6 @@ use super::{
 use crate::spec::{Failure, Size, Span};
 
 const MAX_REDIRECTS: usize = 10;
-const ATTEMPTS: u32 = 4;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// A server that asks for a longer pause is not tried again.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -61,6 +60,8 @@ impl Bound<Size> {
 /// A GET, or with a form a POST.
 #[derive(Default)]
 pub struct Request<'a> {
+    /// A HEAD in place of the GET.
+    pub is_head: bool,
     pub header: Option<(&'static str, &'a str)>,
     /// In place of any login in the URL.
     pub authorization: Option<String>,
@@ -125,6 +126,7 @@ impl Client {
             head.header(name, value)
         });
         let run = || match &request.form {
+            None if request.is_head => route.agent.run(head.method("HEAD").body(())?),
             None => route.agent.run(head.body(())?),
             Some(form) => {
                 let head = head.header("content-type", "application/x-www-form-urlencoded");
@@ -163,13 +165,14 @@ impl Client {
     /// [`Self::send`] with its redirects. No secret of `request` goes to another origin.
     pub fn call(&self, url: &Uri, request: &Request) -> Result<Response> {
         let elsewhere = Request {
+            is_head: request.is_head,
             header: request.header,
             ..Request::default()
         };
         let same = Request {
-            header: request.header,
             authorization: request.authorization.clone().or_else(|| url::login(url)),
             form: request.form.clone(),
+            ..elsewhere
         };
         self.follow(url.clone(), self.send(url, request)?, |next| {
             let stays = Origin::of(next) == Origin::of(url);
@@ -209,9 +212,11 @@ impl Client {
         };
         let backoff = (FIRST_PAUSE * (1 << *failures)).mul_f64(0.5 + fastrand::f64());
         *failures += 1;
-        match asked.unwrap_or(backoff) {
+        match asked.unwrap_or(backoff.min(LONGEST_PAUSE)) {
             pause if pause > LONGEST_PAUSE => Err(HttpError::Postponed(error.into(), Span(pause))),
-            _ if *failures == ATTEMPTS => Err(HttpError::Exhausted(error.into())),
+            _ if *failures >= error.attempts() => {
+                Err(HttpError::Exhausted(error.into(), *failures))
+            }
             pause => Ok(self.job.sleep(pause)?),
         }
     }

@@ -17,6 +17,7 @@ use crate::harness::*;
 
 #[derive(Clone, Default)]
 pub struct Request {
+    pub method: String,
     pub path: String,
     headers: HashMap<String, String>,
     pub body: String,
@@ -129,13 +130,15 @@ fn serve(
 ) -> Option<()> {
     let mut input = BufReader::new(&stream);
     let mut lines = input.by_ref().lines().map_while(Result::ok);
-    let path = lines.next()?.split(' ').nth(1)?.to_owned();
+    let first = lines.next()?;
+    let mut words = first.split(' ');
     let headers = lines.map_while(|line| {
         let (name, value) = line.split_once(": ")?;
         Some((name.to_lowercase(), value.to_owned()))
     });
     let mut request = Request {
-        path,
+        method: words.next()?.into(),
+        path: words.next()?.into(),
         headers: headers.collect(),
         ..Request::default()
     };

@@ -64,8 +64,18 @@ fn each_refusal_of_a_registry_is_one_clear_line_and_leaves_nothing() {
         ),
         (
             Reply::status(429).with("retry-after: 0"),
-            "429 Too Many Requests (tried 4 times",
+            "429 Too Many Requests (tried 9 times",
+            9,
+        ),
+        (
+            Reply::status(503).with("retry-after: Sun, 06 Nov 1994 08:49:37 GMT"),
+            "503 Service Unavailable (tried 4 times",
             4,
+        ),
+        (
+            Reply::status(429).with("retry-after: Fri, 01 Jan 2100 00:00:00 GMT"),
+            "(try again in ",
+            1,
         ),
         (
             Reply::status(429).with("retry-after: 3600"),
@@ -242,4 +252,36 @@ fn a_full_disk_is_named_and_leaves_nothing() {
         .finish()
         .fails(125, "no space left");
     assert_store_is_empty(&rig);
+}
+
+#[test]
+fn an_image_that_is_up_to_date_costs_one_head_and_is_found_by_its_digest() {
+    let rig = rig();
+    let app = Image::of(&two_layers());
+    let served = std::sync::Arc::new(std::sync::Mutex::new(app.clone()));
+    let current = served.clone();
+    let server = Server::start(move |request| {
+        let image = current.lock().unwrap();
+        match request.method.as_str() {
+            "HEAD" => Reply::status(200).with(&format!("docker-content-digest: {}", image.index)),
+            _ => image.answer(request),
+        }
+    });
+    let first = pull(&rig, &server, &["--json"]).finish().json();
+    let before = server.requests("").len();
+    assert_eq!(pull(&rig, &server, &["--json"]).finish().json(), first);
+    let methods = server.requests("").into_iter().map(|asked| asked.method);
+    assert_eq!(Vec::from_iter(methods.skip(before)), ["HEAD"]);
+
+    let tag = |repository| {
+        let by_digest = format!("{}/{repository}@{}", server.host, app.index);
+        image(&rig, &["tag", &by_digest, "copy"]).finish()
+    };
+    tag("team/app").ok();
+    tag("team/other").fails(125, "there is no image");
+
+    let newer = Image::of(&[tar(&[("c", b"new")])]);
+    *served.lock().unwrap() = newer.clone();
+    let second = pull(&rig, &server, &["--json"]).finish().json();
+    assert_eq!(second["digest"], newer.index);
 }
