@@ -188,10 +188,6 @@ fn files_only(spec: &Spec, with_mounts: bool) -> Spec {
         ..spec.clone()
     };
     spec.mounts.retain(|_| with_mounts);
-    for mount in &mut spec.mounts {
-        // A shared mount would reach the host.
-        mount.propagation = None;
-    }
     spec
 }
 
@@ -242,6 +238,11 @@ fn prepare(
         Source::Filesystem { .. } => false,
         _ => with_mounts,
     });
+    // A shared mount would reach the host.
+    blueprint.root_propagation = None;
+    for mount in &mut blueprint.mounts {
+        mount.propagation = None;
+    }
     blueprint.base.mounts.clear();
     blueprint.base.nodes.clear();
     blueprint.masked_paths.clear();

@@ -24,7 +24,7 @@ pub use cni::fuzz::fuzz;
 pub use cni::{Attachment, Cni};
 pub use deferred::DeferredTeardown;
 pub use names::{Reach, write_names};
-pub use netlink::Route;
+pub use netlink::{Route, unix::unix_listeners};
 pub use netns::{Netns, NetnsAhead};
 pub use pool::Pool;
 pub use ports::{Ports, Watch};

@@ -105,8 +105,10 @@ impl KeptLayer {
         { places }.find(|place| place.exists())
     }
 
-    pub(super) fn forbids_shift(&self) -> bool {
-        self.place(false).exists()
+    /// Whether a root that is not the host's has written it. `None` if it does not exist yet.
+    pub(super) fn is_shifted(&self) -> Option<bool> {
+        let mut kinds = [false, true].into_iter();
+        kinds.find(|&is_shifted| self.place(is_shifted).exists())
     }
 
     fn wrong_owners() -> Failure {

@@ -28,6 +28,7 @@ mod stdin;
 mod tests;
 
 mod undo;
+mod users;
 
 use std::{fmt::Display, io};
 

@@ -34,9 +34,9 @@ use super::{
     standard,
 };
 use crate::{
-    spawn::{self, Shared, seccomp},
+    spawn::{Shared, seccomp},
     spec::{
-        Failure, HostNamespace, Id, MountFrom, Network, Spec,
+        Failure, HostNamespace, Id, Network, Spec,
         blueprint::{Blueprint, Filter, Mount, Namespace, Overlay, Root, Source, TerminalSize},
         capability,
     },
@@ -76,12 +76,12 @@ pub struct Parent {
 /// One for each engine.
 pub struct Roots {
     /// Sortie's directory.
-    directory: PathBuf,
-    launcher: Owner,
+    pub(super) directory: PathBuf,
+    pub(super) launcher: Owner,
     cgroup2: bool,
     upper_on_disk: bool,
     /// `None` where no such namespace can be made, or sortie's directory cannot be id-mapped.
-    shifted: OnceLock<Option<Shared>>,
+    pub(super) shifted: OnceLock<Option<Shared>>,
     host: Mutex<Option<(Instant, Arc<HostRoot>)>>,
     bundles: Bundles,
     /// The host's mount table, and how often it was seen to change.
@@ -334,75 +334,6 @@ impl Roots {
             .map(|name| KeptLayer::new(&self.directory, name))
     }
 
-    fn shifted(&self) -> Option<&Shared> {
-        let make = || spawn::user_namespace(&ids::shifted(), &ids::shifted()).ok();
-        let made = || {
-            self.launcher
-                .is_root()
-                .then(make)
-                .flatten()
-                .filter(|namespace| spawn::can_idmap(&self.directory, namespace))
-        };
-        self.shifted.get_or_init(made).as_ref()
-    }
-
-    /// Keeps the job from being the host's root, wherever that changes nothing else for it.
-    fn choose_users(
-        &self,
-        layout: &mut Layout,
-        request: &Request,
-        host: Option<&HostRoot>,
-    ) -> Result<(), Failure> {
-        let spec = &*request.spec;
-        let blueprint = &mut layout.blueprint;
-        let shifted = self.shifted();
-        ids::map(blueprint, spec, self.launcher)?;
-        let parent = request.parent.as_ref();
-        // They would be void in a user namespace that owns no other.
-        let adds_capabilities = |spec: &Spec| {
-            capability::adjusted(&spec.cap_add, &spec.cap_drop)
-                .is_ok_and(|set| set & !capability::DEFAULT != 0)
-        };
-        if spec.userns.is_some() && self.launcher.is_root() {
-            if !adds_capabilities(spec)
-                || parent.is_some_and(|parent| !adds_capabilities(&parent.spec))
-            {
-                blueprint.namespaces.remove(&Namespace::User);
-                let made = spawn::user_namespace(&blueprint.uid_map, &blueprint.gid_map);
-                layout.user_namespace =
-                    Some(made.map_err(|error| failure("cannot create a user namespace", error))?);
-            }
-            return Ok(());
-        }
-        let process = &blueprint.process;
-        let from_host = spec
-            .mounts
-            .iter()
-            .filter(|mount| mount.from == MountFrom::Host);
-        let mut paths = from_host
-            .map(|mount| &mount.source)
-            .chain(&spec.rootfs)
-            .chain(request.volumes.values());
-        let shifted = shifted.filter(|&namespace| {
-            !adds_capabilities(spec)
-                // Only the host's root may listen on the host's low ports, or go past `nproc`.
-                && request.network != Network::Host
-                && !spec.ulimits.keys().any(|name| name.eq_ignore_ascii_case("nproc"))
-                && spec.host_namespaces.is_empty()
-&& !self.layer(spec).is_some_and(|layer| layer.forbids_shift())
-&& parent.is_none_or(|parent| parent.is_shifted)
-                && ![process.uid, process.gid].contains(&ids::SHIFTED_ROOT)
-                && host.is_none_or(HostRoot::can_idmap)
-                // A socket's server may ask the kernel who its peer is.
-                && paths.all(|path| !is_socket(path) && spawn::can_idmap(path, namespace))
-        });
-        if let Some(namespace) = shifted {
-            (blueprint.uid_map, blueprint.gid_map) = (ids::shifted(), ids::shifted());
-            (layout.user_namespace, layout.is_shifted) = (Some(namespace.clone()), true);
-        }
-        Ok(())
-    }
-
     fn bundle(&self, path: &Path, request: &Request) -> Result<Layout, Failure> {
         let spec = &*request.spec;
         let bundle = self.bundles.load(path)?;
@@ -507,11 +438,6 @@ fn keeps_to_itself(blueprint: &Blueprint, request: &Request) -> bool {
             .all(|kind| blueprint.makes(kind))
         && !(spec.pod || spec.engine_mate().is_some() || process.terminal.is_some())
         && blueprint.mounts.iter().all(is_closed)
-}
-
-fn is_socket(path: &Path) -> bool {
-    path.metadata()
-        .is_ok_and(|file| file.mode() & libc::S_IFMT == libc::S_IFSOCK)
 }
 
 fn filter(spec: &Spec) -> Result<Option<Arc<Filter>>, Failure> {

@@ -11,7 +11,7 @@ use std::{
 
 use rustix::{
     fs::CWD,
-    process::{WaitId, WaitIdOptions, waitid},
+    process::{Resource, Rlimit, WaitId, WaitIdOptions, getrlimit, setrlimit, waitid},
 };
 
 use super::{
@@ -27,6 +27,9 @@ use crate::spec::{
 };
 
 const MAX_REMEMBERED: usize = 64;
+/// The kernel holds all the processes of a user namespace together to these soft limits of its maker.
+const INHERITED_LIMITS: [Resource; 3] =
+    [Resource::Memlock, Resource::Msgqueue, Resource::Sigpending];
 
 /// One with these maps and no process. Containers may share it, since it owns no other namespace.
 pub fn user_namespace(uid_map: &[IdMap], gid_map: &[IdMap]) -> io::Result<Shared> {
@@ -45,13 +48,17 @@ pub fn user_namespace(uid_map: &[IdMap], gid_map: &[IdMap]) -> io::Result<Shared
     Ok(namespace)
 }
 
-/// A zombie still has its user namespace, so the child has nothing to do but exit.
+/// A zombie still has its user namespace, so the child exits as soon as it has made one.
 fn make_user_namespace(uid_map: &[IdMap], gid_map: &[IdMap]) -> io::Result<OwnedFd> {
     let mut plan = Plan::default();
-    plan.start.namespaces = libc::CLONE_NEWUSER as u64;
     // Otherwise a subreaper could take the zombie before its maps are written.
     plan.start.is_silent = true;
-    plan.step("exit", |_| raw::exit(0));
+    plan.step("make a user namespace", |_| {
+        INHERITED_LIMITS.into_iter().for_each(lift_limit);
+        // SAFETY: it does not unshare the descriptor table.
+        let made = unsafe { raw::unshare(libc::CLONE_NEWUSER as u64) };
+        raw::exit(made.map_or_else(|errno| errno.raw_os_error(), |()| 0))
+    });
     let mask = raw::set_signal_mask(u64::MAX)?;
     let child = clone(&plan.script, &plan.start, &Abort::default());
     raw::set_signal_mask(mask)?;
@@ -61,11 +68,24 @@ fn make_user_namespace(uid_map: &[IdMap], gid_map: &[IdMap]) -> io::Result<Owned
         .and_then(|()| fs::write(file("gid_map"), lines(gid_map)))
         .and_then(|()| File::open(file("ns/user")));
     let any_child = WaitIdOptions::from_bits_retain(libc::__WALL as u32);
-    waitid(
+    let ending = waitid(
         WaitId::PidFd(child.pidfd.as_fd()),
         WaitIdOptions::EXITED | any_child,
     )?;
-    Ok(namespace?.into())
+    match ending.and_then(|ending| ending.exit_status()) {
+        Some(errno @ 1..) => Err(io::Error::from_raw_os_error(errno)),
+        _ => Ok(namespace?.into()),
+    }
+}
+
+/// Raises a limit of this process as far as it may.
+fn lift_limit(resource: Resource) {
+    let up_to = |most| Rlimit {
+        current: most,
+        maximum: most,
+    };
+    let _ = setrlimit(resource, up_to(None))
+        .or_else(|_| setrlimit(resource, up_to(getrlimit(resource).maximum)));
 }
 
 /// Maps a mount that is attached nowhere.

@@ -156,10 +156,11 @@ fn later_mounts_pass_through_a_volume_as_its_propagation_says() {
         for kind in rw rslave; do sortie launch --id $kind --image box -v shared:/v:$kind sleep 600 >/dev/null; done
         mount -t tmpfs tmpfs shared/in; echo from the host > shared/in/file
         sortie exec rw ls /v/in; sortie exec rslave cat /v/in/file
+        sortie exec rslave sh -c 'echo >> /v/in/file; stat -c %u /v/in/file'
         for kind in rslave rshared; do
             sortie run --image box --cap-add SYS_ADMIN -v shared:/v:$kind sh -c \"mount -t tmpfs tmpfs /v/out && touch /v/out/$kind\"
             ls shared/out
         done";
-    assert_eq!(rig.shell(script).ok(), "from the host\nrshared\n");
+    assert_eq!(rig.shell(script).ok(), "from the host\n0\nrshared\n");
     drop(server);
 }

@@ -1,6 +1,11 @@
 //! Containers whose root is not the host's.
 
-use std::{fs, os::unix::fs::MetadataExt};
+use std::{
+    fs,
+    os::unix::{fs::MetadataExt, net::UnixListener},
+};
+
+use rustix::net::sockopt::socket_peercred;
 
 use crate::{
     harness::*,
@@ -92,4 +97,30 @@ fn a_user_outside_the_map_is_refused() {
     let rig = Rig::new();
     let ran = rig.run(&["--userns", "0:100000:10", "-u", "10", "true"]);
     ran.fails(125, "uid 10 is not in uid_map");
+}
+
+#[test]
+fn a_server_behind_a_bound_folder_sees_root_and_a_dead_socket_changes_nothing() {
+    needs!("python3");
+    let rig = Rig::new();
+    rig.mkdir("run/db");
+    let server = UnixListener::bind(rig.path("run/db/socket")).unwrap();
+    let connect = "/usr/bin/python3 -c \"import socket; socket.socket(1).connect('/m/db/socket')\"";
+    sh(&rig, &["-v", "./run:/m"], connect);
+    let (peer, _) = server.accept().unwrap();
+    assert!(socket_peercred(peer).unwrap().uid.is_root());
+
+    drop(server);
+    let map = sh(&rig, &["-v", "./run:/m"], "head -n1 /proc/self/uid_map");
+    assert!(map.contains("1879048191"), "{map}");
+}
+
+#[test]
+fn a_ulimit_can_be_above_the_launchers_own() {
+    needs!("python3");
+    let queue = "import ctypes; print(ctypes.CDLL(None).mq_open(b'/q', 66, 0o600, None) >= 0)";
+    let launch = format!(
+        "prlimit --msgqueue=1000: sortie run --ulimit msgqueue=819200 /usr/bin/python3 -c \"{queue}\""
+    );
+    assert_eq!(Rig::new().shell(&launch).ok(), "True\n");
 }

@@ -3,6 +3,7 @@
 
 pub mod nftables;
 mod route;
+pub mod unix;
 
 use std::{io, os::fd::OwnedFd};
 
