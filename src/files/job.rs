@@ -6,18 +6,17 @@ use std::{
     io,
     pin::pin,
     sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
-    thread,
     time::Duration,
 };
 
 use futures_util::future::{BoxFuture, FutureExt, WeakShared};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::Semaphore;
 
 use super::{
     error::{Result, failure},
     progress::{Action, Part, Progress},
 };
-use crate::spec::{Failure, Stage};
+use crate::{spawn::on_own_thread, spec::Stage};
 
 const REPORT_EVERY: Duration = Duration::from_millis(200);
 /// Of one pool, those that hang in a call to a file system included.
@@ -80,16 +79,11 @@ impl Pool {
             ))
         })?;
         let _cancel = CancelOnDrop(job.clone());
-        let (reply, mut answer) = oneshot::channel();
-        let thread = thread::Builder::new().name(self.name.into());
         let working = job.clone();
-        let started = thread.spawn(move || {
+        let mut answer = pin!(on_own_thread(self.name, move || {
             let _counted = counted;
-            drop(reply.send(work(&working)));
-        });
-        started
-            .map_err(|error| Failure::io(Stage::Provisioning, "cannot start a thread", error))?;
-        let panicked = || Err(failure("a thread panicked (this is a bug in sortie)"));
+            work(&working)
+        }));
         let answer = tokio::select! {
             answer = &mut answer => answer,
             () = self.stalled(&job) => {
@@ -97,7 +91,7 @@ impl Pool {
                 answer.await
             }
         };
-        answer.unwrap_or_else(|_| panicked())
+        answer.map_err(Stage::Provisioning.cannot("start a thread"))?
     }
 
     async fn stalled(&self, job: &Job) {

@@ -10,7 +10,6 @@ use std::{
 };
 
 use serde_json::{Map, Value};
-use tokio::sync::oneshot;
 
 use super::{ApiError, Code};
 use crate::{
@@ -204,10 +203,8 @@ impl Images {
             }
         };
         // Not one of the shared threads, which a slow client would keep.
-        let (sender, received) = oneshot::channel();
-        let started = thread::Builder::new().spawn(move || drop(sender.send(copy())));
-        started.map_err(ImageError::no_thread)?;
-        (received.await).map_err(|ended| ImageError::no_thread(io::Error::other(ended)))?
+        let received = spawn::on_own_thread("upload", copy).await;
+        received.map_err(ImageError::no_thread)?
     }
 
     /// Makes an image with `config` of an uploaded root, and gives its id.

@@ -54,4 +54,4 @@ pub use steps::{
     terminal::{receive_descriptor, send_descriptor},
 };
 pub use template::namespace as template_namespace;
-pub use threads::{keep_a_thread, off_thread};
+pub use threads::{keep_a_thread, off_thread, on_own_thread};

@@ -79,6 +79,19 @@ pub async fn off_thread<T: Send + 'static>(
         .await
 }
 
+/// Runs `work` on a new thread that ends with it, for work that may take hours. It must start no
+/// child that is to outlive it.
+pub async fn on_own_thread<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<T> {
+    let (sender, done) = oneshot::channel();
+    let builder = thread::Builder::new().name(name.into());
+    builder.spawn(move || drop(sender.send(work())))?;
+    let panicked = |_| io::Error::other("it has panicked (this is a bug in sortie)");
+    done.await.map_err(panicked)
+}
+
 /// Starts the first thread, so that a lack of pids is told at once and later jobs can wait their turn.
 pub fn keep_a_thread() -> io::Result<()> {
     let thread = take_thread(&Inheritance::default())?;

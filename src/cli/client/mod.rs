@@ -48,29 +48,12 @@ pub enum Command {
 
     /// Signal containers, kill them after their grace, and wait for their end
     #[command(after_help = "Examples:\n  sortie stop job-7\n  sortie stop -t 1 -s INT job-7 job-8")]
-    Stop {
-        /// What to send first [default: the container's stop signal]
-        #[arg(short, long)]
-        signal: Option<Signal>,
-        /// How long to wait before the kill [default: the container's stop grace]
-        #[arg(short = 't', long, aliases = ["timeout", "time"], value_name = "TIME")]
-        grace: Option<Span>,
-        #[arg(required = true, value_name = "ID")]
-        ids: Vec<Id>,
-    },
+    Stop(Stopping),
 
     /// Stop containers if they run, and start them again
     #[command(after_help = "Examples:\n  sortie restart web\n  sortie restart -t 1 web db")]
-    Restart {
-        /// What to send first [default: the container's stop signal]
-        #[arg(short, long)]
-        signal: Option<Signal>,
-        /// How long to wait before the kill [default: the container's stop grace]
-        #[arg(short = 't', long, aliases = ["timeout", "time"], value_name = "TIME")]
-        grace: Option<Span>,
-        #[arg(required = true, value_name = "ID")]
-        ids: Vec<Id>,
-    },
+    Restart(Stopping),
+
     /// Send containers a signal
     #[command(after_help = "Examples:\n  sortie kill job-7\n  sortie kill -s HUP job-7")]
     Kill {
@@ -125,6 +108,18 @@ pub enum Command {
     },
 }
 
+#[derive(clap::Args)]
+pub struct Stopping {
+    /// What to send first [default: the container's stop signal]
+    #[arg(short, long)]
+    signal: Option<Signal>,
+    /// How long to wait before the kill [default: the container's stop grace]
+    #[arg(short = 't', long, aliases = ["timeout", "time"], value_name = "TIME")]
+    grace: Option<Span>,
+    #[arg(required = true, value_name = "ID")]
+    ids: Vec<Id>,
+}
+
 /// A client needs no ring, so it also works where io_uring is refused.
 pub fn block_on<T>(job: impl Future<Output = Result<T>>) -> Result<T> {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
@@ -159,12 +154,12 @@ impl Client {
             Command::Launch(flags) => self.launch(*flags, State::Running).await,
             Command::Create(flags) => self.launch(*flags, State::Created).await,
             Command::Start { ids } => self.start(&ids, "start", Value::Null).await,
-            Command::Restart { signal, grace, ids } => {
+            Command::Restart(Stopping { signal, grace, ids }) => {
                 self.start(&ids, "restart", json!({"signal": signal, "grace": grace}))
                     .await
             }
             Command::Wait { id } => self.wait(&id).await,
-            Command::Stop { signal, grace, ids } => {
+            Command::Stop(Stopping { signal, grace, ids }) => {
                 let body = json!({"signal": signal, "grace": grace});
                 post(&ids, "/stop?wait=finished", body).await
             }
