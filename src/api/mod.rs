@@ -6,6 +6,8 @@ pub mod docker;
 pub mod native;
 mod path_stat;
 pub mod reply;
+mod takeover;
 pub mod transfer;
 
 pub use path_stat::PathStat;
+pub use takeover::Takeover;

@@ -3,9 +3,10 @@
 //! Every path is resolved as if it were the root of the host, so no link leads outside.
 
 use std::{
+    ffi::{OsStr, OsString},
     fs::{File, Metadata},
     io::{self, BufWriter, Read, Write},
-    os::fd::OwnedFd,
+    os::{fd::OwnedFd, unix::ffi::OsStrExt},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -25,6 +26,8 @@ use crate::spec::Size;
 
 /// A rename anywhere on the host makes the kernel give up on a path with `..` in it.
 const ATTEMPTS: usize = 100;
+/// As in the kernel.
+pub const MAX_LINKS_FOLLOWED: u32 = 40;
 
 /// Opens `path` as if `root` were the root of the host.
 pub fn open_in_root(root: &OwnedFd, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
@@ -53,7 +56,7 @@ pub struct Root {
 pub struct Found {
     file: File,
     pub metadata: Metadata,
-    /// Where it leads, if it is a link.
+    /// If it is a link: where that leads in the end, from the root.
     pub link: Option<PathBuf>,
     /// What it is called in an archive.
     pub name: PathBuf,
@@ -90,9 +93,10 @@ impl Root {
                     "{path:?} is the kernel's (read it with exec)"
                 )));
             }
-            let link = fs::readlinkat(&file, "", []).ok();
+            let link = metadata.is_symlink().then(|| follow_links(&fd, &path));
+            let link = link.transpose().cannot("follow", &path)?;
             Ok(Found {
-                link: link.map(|target| target.to_string_lossy().into_owned().into()),
+                link: link.map(|end| end.to_string_lossy().into_owned().into()),
                 name: name_in_archive(&path).into(),
                 file,
                 metadata,
@@ -126,6 +130,33 @@ impl Root {
         };
         COPIES.run(work, |_| {}).await
     }
+}
+
+/// `path` with every link in it followed, also one whose target does not exist. Docker's client
+/// follows only what it is told, and would put its file in the place of a second link.
+fn follow_links(root: &OwnedFd, path: &Path) -> rustix::io::Result<PathBuf> {
+    let mut ahead: Vec<OsString> = path.iter().rev().map(Into::into).collect();
+    let mut here = PathBuf::from("/");
+    let mut followed = 0;
+    while let Some(name) = ahead.pop() {
+        if name == ".." {
+            here.pop();
+        } else if name != "." {
+            // An absolute name starts again at the root.
+            here.push(name);
+            let link = open_in_root(root, &here, OFlags::PATH | OFlags::NOFOLLOW);
+            if let Ok(target) = link.and_then(|link| fs::readlinkat(link, "", [])) {
+                followed += 1;
+                if followed > MAX_LINKS_FOLLOWED {
+                    return Err(Errno::LOOP);
+                }
+                here.pop();
+                let target = Path::new(OsStr::from_bytes(target.as_bytes()));
+                ahead.extend(target.iter().rev().map(Into::into));
+            }
+        }
+    }
+    Ok(here)
 }
 
 /// What the file at `path` is called in an archive of it.

@@ -3,12 +3,14 @@
 use std::{
     convert::Infallible,
     fs::{self, File, Permissions, TryLockError},
+    future::pending,
     io::{self, ErrorKind},
     os::{
         fd::AsRawFd,
         unix::fs::{OpenOptionsExt, PermissionsExt},
     },
     path::{Path, PathBuf},
+    pin::Pin,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -24,11 +26,12 @@ use hyper_util::{
 };
 use tokio::{
     net::{UnixListener, UnixSocket, UnixStream},
-    sync::{Semaphore, watch},
+    sync::{Semaphore, mpsc, watch},
     time::{sleep, timeout},
 };
 
 use crate::{
+    api::Takeover,
     journal::Directory,
     service::{Code, Config, Service},
     spec::{Failure, Stage},
@@ -122,29 +125,42 @@ async fn converse(
 ) {
     let routes = TowerToHyperService::new(router);
     let metrics = &service.metrics;
+    // An answer that takes the connection over is not given to hyper, which would frame it.
+    let (take_over, mut taken_over) = mpsc::channel(1);
+    let take_over = &take_over;
     let answering = service_fn(|request| {
         let answer = routes.call(request);
         async move {
-            answer.await.inspect(|response| {
-                if let Some(code) = response.extensions().get::<Code>() {
-                    metrics.count_error(*code);
-                }
-            })
+            let Ok(response) = answer.await;
+            if let Some(code) = response.extensions().get::<Code>() {
+                metrics.count_error(*code);
+            }
+            if Takeover::is_asked_by(&response) {
+                let _ = take_over.send(Box::new(response)).await;
+                return pending().await;
+            }
+            Ok::<_, Infallible>(response)
         }
     });
-    let connection = http1::Builder::new()
+    let mut connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(IDLE)
         .max_buf_size(BUFFER_BYTES)
         .auto_date_header(false)
         .serve_connection(TokioIo::new(stream), answering)
         .with_upgrades();
-    tokio::pin!(connection);
     // A connection's error is its client's to see.
     tokio::select! {
         biased;
-        _ = connection.as_mut() => return,
-        _ = closing.changed() => connection.as_mut().graceful_shutdown(),
+        _ = &mut connection => return,
+        Some(response) = taken_over.recv() => {
+            let taken = connection.into_parts().map(|parts| (parts.io.into_inner(), parts.read_buf));
+            if let Some(taken) = taken {
+                Takeover::grant(*response, taken).await;
+            }
+            return;
+        }
+        _ = closing.changed() => Pin::new(&mut connection).graceful_shutdown(),
     }
     let _ = connection.await;
 }

@@ -129,7 +129,8 @@ pub async fn start(call: Call, id: &str) -> Result {
         ));
         return http::status(StatusCode::OK);
     }
-    Ok(call.hijack(is_raw, move |input, output| {
+    let has_input = Attachment::of(&exec).stdin;
+    Ok(call.hijack(is_raw, has_input, move |input, output| {
         attend(exec, session, input, output, is_raw)
     }))
 }

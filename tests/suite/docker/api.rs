@@ -1,7 +1,8 @@
 //! What no ordinary client sends, and what a client cannot see.
 
 use std::{
-    io::Write,
+    io::{Read, Write},
+    net::Shutdown,
     os::unix::{fs::PermissionsExt, net::UnixStream},
 };
 
@@ -285,4 +286,41 @@ fn what_ends_while_no_front_runs_is_reported_removed_or_restarted() {
         &host.inspect("stubborn"),
         json!({"RestartCount": 2, "State": {"ExitCode": 3}}),
     );
+}
+
+#[test]
+fn input_arrives_from_a_client_that_asks_for_no_upgrade() {
+    needs!("docker-registry", "skopeo");
+    let rig = Rig::new();
+    let host = Host::new(&rig);
+    host.pull();
+    let converse = |path: &str, body: &str, between: &dyn Fn()| {
+        let mut stream = UnixStream::connect(&host.api.socket).unwrap();
+        stream.set_read_timeout(Some(patience())).unwrap();
+        let length = body.len();
+        let request =
+            format!("POST {path} HTTP/1.1\r\ncontent-length: {length}\r\n\r\n{body}early ");
+        stream.write_all(request.as_bytes()).unwrap();
+        let mut status = [0; 15];
+        stream.read_exact(&mut status).unwrap();
+        assert_eq!(&status, b"HTTP/1.1 200 OK");
+        between();
+        stream.write_all(b"and late").unwrap();
+        stream.shutdown(Shutdown::Write).unwrap();
+        let answer = std::io::read_to_string(stream).unwrap();
+        let (_, frames) = answer.split_once("\r\n\r\n").unwrap();
+        assert_eq!(frames, "\x01\0\0\0\0\0\0\x0314\n");
+    };
+
+    host.create("a", "sleep 600", json!({}));
+    host.post("a/start", 204);
+    let exec = json!({"Cmd": ["wc", "-c"], "AttachStdin": true, "AttachStdout": true});
+    let exec = host.api.call("POST", "/containers/a/exec", exec).is(201);
+    let path = format!("/exec/{}/start", exec["Id"].as_str().unwrap());
+    converse(&path, "{}", &|| {});
+
+    let body = json!({"Image": IMAGE, "Cmd": ["wc", "-c"], "OpenStdin": true, "StdinOnce": true});
+    (host.api.call("POST", "/containers/create?name=b", body)).is(201);
+    let path = "/containers/b/attach?stream=1&stdin=1&stdout=1";
+    converse(path, "", &|| drop(host.post("b/start", 204)));
 }

@@ -197,3 +197,15 @@ fn networks_are_connected_and_disconnected_while_a_container_runs() {
         "shop\n"
     );
 }
+
+#[test]
+fn a_copy_goes_to_the_end_of_a_chain_of_links_and_replaces_none() {
+    needs_client!("docker/bin/docker");
+    let rig = Rig::new();
+    let host = Host::new(&rig);
+    let script = "docker run -d --name c $BOX sleep 600 >/dev/null; echo copied >f
+        docker exec c sh -c 'mkdir -p /dir /a/b; ln -s l2 /l1; ln -s a/b/../../dir /l2; ln -s m2 /m1; ln -s /dir/new /m2'
+        docker cp -q f c:/l1; docker cp -q f c:/m1; docker cp -qL c:/m1 back
+        docker exec c sh -c 'cat /dir/f /dir/new; test -L /l2 -a -L /m2'; cat back";
+    assert_eq!(host.sh(script), "copied\n".repeat(3));
+}

@@ -184,7 +184,7 @@ pub async fn attach(call: Call, container: Arc<Workload>) -> Result {
     container.notice("attach");
     let ends = before.state.ends;
     Ok(
-        call.hijack(tty, async move |mut input: Input, output: Output| {
+        call.hijack(tty, feeds, async move |mut input: Input, output: Output| {
             let attached = async {
                 let reader = match present {
                     Some(reader) => reader,

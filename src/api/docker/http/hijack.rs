@@ -18,7 +18,12 @@ use tokio::{
 };
 
 use super::{Call, Output, Piece, body_of};
-use crate::{api::reply, engine::exec::CHUNK_BYTES, output::Stream, sys};
+use crate::{
+    api::{Takeover, reply},
+    engine::exec::CHUNK_BYTES,
+    output::Stream,
+    sys,
+};
 
 /// How long output is held back for a client that has not read the head of the answer.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
@@ -153,11 +158,12 @@ impl Input {
 }
 
 impl Call {
-    /// Runs `session` to its end, whatever the client does. A client that asks for no upgrade gets
-    /// the output as a body, and has no input.
+    /// Runs `session` to its end, whatever the client does. A client that asks for no upgrade
+    /// gets the output as a body, unless it `has_input`.
     pub fn hijack<F: Future<Output = ()> + Send + 'static>(
         self,
         tty: bool,
+        has_input: bool,
         session: impl FnOnce(Input, Output) -> F,
     ) -> Response {
         let ((typed, input), (output, written)) = (Input::channel(), Output::channel());
@@ -167,7 +173,17 @@ impl Call {
             .upgrade
             .filter(|_| self.headers.contains_key(header::UPGRADE))
         else {
-            return reply::typed(content_type, body_of(written));
+            if !has_input {
+                return reply::typed(content_type, body_of(written));
+            }
+            let mut response = [(header::CONTENT_TYPE, content_type)].into_response();
+            let taken = Takeover::ask(&mut response);
+            tokio::spawn(async move {
+                if let Some((socket, unread)) = taken.await {
+                    relay(socket, unread, typed, written).await;
+                }
+            });
+            return response;
         };
         tokio::spawn(async move {
             if let Ok(Ok(parts)) = upgrade.await.map(|it| it.downcast::<TokioIo<UnixStream>>()) {

@@ -10,12 +10,14 @@ use std::{
 use rustix::{fs, io::Errno};
 
 use super::{Attributes, Directory, Tree, open_directory};
-use crate::files::error::{Context, Result, failure};
+use crate::files::{
+    error::{Context, Result, failure},
+    root::MAX_LINKS_FOLLOWED,
+};
 
 pub const MAX_DEPTH: usize = 128;
 /// Leaves room for the directory's own path under the kernel's 4096.
 const MAX_PATH_BYTES: usize = 3072;
-const MAX_LINKS_FOLLOWED: u32 = 40;
 
 impl Tree<'_> {
     /// The directory and the name of an entry; none for the root itself.
