@@ -24,6 +24,7 @@ mod hung_paths;
 mod images;
 mod inputs;
 mod isolation;
+mod kubernetes;
 mod like_docker;
 mod limits;
 mod manual;
