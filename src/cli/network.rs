@@ -1,14 +1,16 @@
 //! `sortie network`: the created bridge networks, without a server.
 
-use std::{net::Ipv4Addr, process::ExitCode};
+use std::{net::Ipv4Addr, process::ExitCode, sync::Arc};
 
 use clap::Subcommand;
+use ipnet::{Ipv4Net, Ipv6Net};
 use serde_json::json;
 
 use super::{Error, Global, Result, print, records::for_each};
 use crate::{
-    network::{Definition, Ipv6, Networks, Options, Settings, Subnet, Subnet6},
+    network::{Definition, Ipv6, Networks, Options, Settings, parse_subnet},
     ring,
+    server::SOCKET,
     spec::{Id, Timestamp},
 };
 
@@ -22,15 +24,22 @@ pub enum Network {
     Create {
         /// The name for --network
         name: Id,
-        /// Its addresses [default: a free /22 of 10.80.0.0/14]
-        #[arg(long, value_name = "CIDR")]
-        subnet: Option<Subnet>,
+        /// Its addresses [default: a free /22 of the pools]
+        #[arg(long, value_name = "CIDR", value_parser = parse_subnet)]
+        subnet: Option<Ipv4Net>,
+        /// Where to look for a free subnet; repeatable [default: 10.80.0.0/14, 172.24.0.0/13,
+        /// 192.168.128.0/17]
+        #[arg(long, value_name = "CIDR", value_parser = parse_subnet, conflicts_with = "subnet")]
+        network_pool: Vec<Ipv4Net>,
+        /// Its MTU [default: that of the host's uplink]
+        #[arg(long, value_name = "BYTES")]
+        mtu: Option<u32>,
         /// The host's address on it [default: the first]
         #[arg(long, value_name = "ADDRESS")]
         gateway: Option<Ipv4Addr>,
         /// Give it IPv6 too, with this subnet or a random local one
         #[arg(long, value_name = "CIDR", require_equals = true)]
-        ipv6: Option<Option<Subnet6>>,
+        ipv6: Option<Option<Ipv6Net>>,
         /// Give it no way beyond the host
         #[arg(long)]
         internal: bool,
@@ -53,37 +62,31 @@ fn refusal(error: impl std::error::Error) -> Error {
 
 impl Network {
     pub fn run(self, global: &Global) -> Result<ExitCode> {
-        let open = || {
-            Ok::<_, Error>(Networks::new(
-                global.directory()?.path(),
-                &Settings::default(),
-            ))
-        };
+        let open = |settings| Ok::<_, Error>(Networks::new(global.directory()?.path(), &settings));
         match self {
             Self::Create {
                 name,
                 subnet,
+                network_pool,
+                mtu,
                 gateway,
                 ipv6,
                 internal,
             } => {
-                let ipv6 = ipv6.map(|subnet| Ipv6 {
-                    subnet: subnet.unwrap_or_else(Subnet6::unique_local),
-                    gateway: None,
-                    range: None,
-                });
-                let (networks, options) = (
-                    open()?,
-                    Options {
-                        subnet,
-                        gateway,
-                        ipv6,
-                        internal,
-                        ..Options::default()
-                    },
-                );
+                let networks = open(Settings {
+                    network_pool,
+                    ..Settings::default()
+                })?;
+                let options = Options {
+                    subnet,
+                    gateway,
+                    ipv6: ipv6.map(Ipv6::new),
+                    internal,
+                    mtu,
+                    ..Options::default()
+                };
                 let made = networks.create(name, options).map_err(refusal)?;
-                ring::block_on(networks.pass_iptables())?;
+                ring::block_on(networks.announce())?;
                 match global.json {
                     true => print::json(&made)?,
                     false => print::line(made.name)?,
@@ -91,6 +94,7 @@ impl Network {
             }
             Self::Ls => {
                 let all = Networks::new(&global.path()?, &Settings::default())
+                    .created
                     .list()
                     .map_err(refusal)?;
                 let row = |it: Definition| {
@@ -110,9 +114,10 @@ impl Network {
                 }
             }
             Self::Rm { names } => {
-                let networks = open()?;
+                let networks = open(Settings::default())?;
                 return for_each(names, |name| {
                     networks.remove(name).map_err(refusal)?;
+                    ring::block_on(networks.announce())?;
                     match global.json {
                         true => print::json(&json!({"removed": name})),
                         false => print::line(name),
@@ -122,4 +127,23 @@ impl Network {
         }
         Ok(ExitCode::SUCCESS)
     }
+}
+
+/// For a shutdown that finds neither a server nor an engine: takes off the host what `run` and `batch` have
+/// left there for the next one. Says whether there was any.
+pub fn dismantle_without_server(global: &Global) -> Result<bool> {
+    let path = global.path()?;
+    let has_no_engine = || {
+        global
+            .directory()
+            .is_ok_and(|directory| directory.engines().is_ok_and(|all| all.is_empty()))
+    };
+    if !path.exists() || path.join(SOCKET).exists() || !has_no_engine() {
+        return Ok(false);
+    }
+    let networks = Arc::new(Networks::new(
+        global.directory()?.path(),
+        &Settings::default(),
+    ));
+    ring::block_on(networks.dismantle())?.map_err(refusal)
 }

@@ -13,7 +13,7 @@ use crate::{
     launch::{Attached, Route, RunOutput},
     lifecycle::Machine,
     output::Stream,
-    spec::{Id, Network, Spec, Status, cause},
+    spec::{Id, Spec, Status, cause},
 };
 
 pub fn unwritable(engine: &Engine, error: &io::Error) -> Refusal {
@@ -91,7 +91,7 @@ impl Engine {
     ) -> Result<Rc<Container>, Refusal> {
         self.check_room(false)?;
         // What these acquire can be found again only through the journal.
-        let needs_journal = matches!(spec.network, Network::Cni(_))
+        let needs_journal = spec.network.gives_interface()
             || spec.bundle.is_some()
             || spec.layer.is_some()
             || spec.limits.disk.is_some();

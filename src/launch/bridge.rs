@@ -41,11 +41,15 @@ impl OnBridges {
         resources: &Resources,
         observer: &impl Observer,
     ) -> Result<Netns, Failure> {
-        let (netns, links, is_used) = bridges.take_spare().await?;
+        let (netns, mut links, is_used) = bridges.take_spare().await?;
         if is_used {
             observer.acquired(Acquired::Recycled(Recycled::NetworkNamespace));
         }
         self.netns.replace(Some(netns.clone()));
+        self.links.replace(links.clone());
+        bridges
+            .open(&resources.spec, &netns, &mut links, &self.served)
+            .await?;
         self.publish(bridges, links, resources, observer).await?;
         Ok(netns)
     }
@@ -76,7 +80,10 @@ impl OnBridges {
             .connect(&resources.id, spec, &netns, &mut links, &self.served)
             .await;
         self.links.replace(links.clone());
-        connected.map(|()| links)
+        connected?;
+        bridges.open(spec, &netns, &mut links, &self.served).await?;
+        self.links.replace(links.clone());
+        Ok(links)
     }
 
     async fn publish(
@@ -86,7 +93,9 @@ impl OnBridges {
         resources: &Resources,
         observer: &impl Observer,
     ) -> Result<(), Failure> {
-        self.served.reserve(&mut links, &resources.spec.publish)?;
+        self.served
+            .reserve(&mut links, &resources.spec.publish)
+            .await?;
         self.links.replace(links.clone());
         observer.acquired(Acquired::Addresses(links.addresses()));
         if links.published().is_empty() {
@@ -114,11 +123,17 @@ impl OnBridges {
     }
 
     /// Takes up the ports and the name server that a dead engine had.
-    pub async fn resume(&self, bridges: &Bridges, spec: &Spec) -> Result<(), Failure> {
+    pub async fn resume(&self, bridges: &Bridges, resources: &Resources) -> Result<(), Failure> {
         match self.netns() {
             Some(netns) => {
                 bridges
-                    .adopt(spec, &netns, &self.links(), &self.served)
+                    .adopt(
+                        &resources.id,
+                        &resources.spec,
+                        &netns,
+                        &self.links(),
+                        &self.served,
+                    )
                     .await
             }
             None => Ok(()),
@@ -130,10 +145,14 @@ impl OnBridges {
         bridges
             .release(&resources.id, self.netns(), &self.links(), &self.served)
             .await?;
-        self.links.take();
+        let links = self.links.take();
         if let Some(netns) = self.netns.take() {
             bridges
-                .give_back(netns, self.may_pass_on.get() && resources.leaves_reusable())
+                .give_back(
+                    netns,
+                    links,
+                    self.may_pass_on.get() && resources.leaves_reusable(),
+                )
                 .await;
         }
         Ok(())

@@ -45,7 +45,7 @@ pub enum Acquired {
 /// Where a launcher keeps things.
 pub struct Places<'a> {
     pub directory: &'a Directory,
-    /// For scratch folders, and its alone.
+    /// For scratch folders, and its alone. It is in its engine's folder.
     pub scratch: PathBuf,
     pub cgroups: &'a Parent,
     /// The name of its subtree below those.
@@ -88,6 +88,8 @@ impl Launcher {
     ) -> Self {
         let directory = places.directory.path();
         let bases = rootfs::Pool::capacity(descriptors);
+        let home = places.scratch.parent().unwrap_or(directory);
+        let bridges = Bridges::new(&network, directory, &places.subtree, home);
         let namespaces = Rc::new([network::Pool::default(), network::Pool::for_hosts_root()]);
         Self {
             cgroups: Tree::new(places.cgroups, &places.subtree, recycles),
@@ -103,7 +105,7 @@ impl Launcher {
             namespaces: namespaces.clone(),
             netns_ahead: Cell::default(),
             deferred: DeferredTeardown::new(namespaces),
-            bridges: Bridges::new(&network, directory),
+            bridges,
             cni: Cni::new(&network, directory),
             ports: Ports::new(&network),
             capacity: capacity(descriptors - bases * rootfs::Pool::DESCRIPTORS_EACH),
@@ -139,7 +141,11 @@ impl Launcher {
 
     /// Removes all that it keeps for containers to come. None may be left.
     pub async fn close(&self, timeout: Duration) -> Result<(), Failure> {
-        let (bases, cgroups) = tokio::join!(self.bases.remove(), self.cgroups.remove(timeout));
+        let ((), bases, cgroups) = tokio::join!(
+            self.bridges.close(),
+            self.bases.remove(),
+            self.cgroups.remove(timeout)
+        );
         bases.and(cgroups)
     }
 }

@@ -122,10 +122,8 @@ impl Launcher {
                 self.take_namespace(&mut provisioned, resources, observer)
                     .await?
             }
-            (None, Network::Cni(name)) => {
-                late_wiring = self
-                    .attach(name, &mut provisioned, resources, observer)
-                    .await?
+            (None, Network::Bridge | Network::Named(_)) => {
+                late_wiring = self.attach(&mut provisioned, resources, observer).await?
             }
         }
         let Provisioned {
@@ -202,21 +200,18 @@ impl Launcher {
         Ok(())
     }
 
-    /// Otherwise `network` is CNI's. A CNI file with the name of the default bridge replaces that.
-    fn is_bridged(&self, network: &str, spec: &Spec) -> bool {
-        match network {
+    /// Otherwise its network is CNI's.
+    fn is_bridged(&self, spec: &Spec) -> bool {
+        match &spec.network {
             _ if spec.endpoints.is_some() => true,
-            Network::BRIDGE => !self.cni.may_define(network),
-            _ => network
-                .parse()
-                .is_ok_and(|name| self.bridges.is_created(&name)),
+            Network::Named(name) => self.bridges.is_created(name),
+            _ => !self.cni.may_define(Network::BRIDGE),
         }
     }
 
     /// For a bridge or CNI network. Returns the wiring if that has to wait for the child.
     async fn attach(
         &self,
-        network: &str,
         provisioned: &mut Provisioned,
         resources: &Resources,
         observer: &impl Observer,
@@ -233,10 +228,10 @@ impl Launcher {
                 "bridge and CNI networks need root (use --network none or host)",
             ));
         }
-        let wiring = resources.wiring.set(match self.is_bridged(network, spec) {
+        let wiring = resources.wiring.set(match self.is_bridged(spec) {
             false => Wiring::Cni(OnCni::new(self.cni.resolve(
                 &resources.id,
-                network,
+                &spec.network.to_string(),
                 spec,
             )?)),
             true if spec.network_args.is_empty() => Wiring::Bridges(OnBridges::default()),

@@ -98,7 +98,7 @@ impl Launcher {
     /// Takes up the ports and the name server of an adopted container.
     pub async fn resume_network(&self, resources: &Resources) -> Result<(), Failure> {
         match resources.wiring.get().as_deref() {
-            Some(Wiring::Bridges(bridges)) => bridges.resume(&self.bridges, &resources.spec).await,
+            Some(Wiring::Bridges(bridges)) => bridges.resume(&self.bridges, resources).await,
             _ => Ok(()),
         }
     }

@@ -38,7 +38,7 @@ impl Launcher {
     /// Call it before the launch of `spec`, and launch nothing else.
     pub fn expect_only(&self, spec: &Spec) {
         // A CNI plugin needs a cgroup beside the container's.
-        if !matches!(spec.network, Network::Cni(_)) {
+        if !spec.network.gives_interface() {
             self.cgroups.give_whole_to_next();
         }
         if spec.network == Network::None && takes_hosts_namespaces(spec) {

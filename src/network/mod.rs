@@ -11,13 +11,12 @@ mod pool;
 mod ports;
 mod reservation;
 mod settings;
-mod subnet;
 #[cfg(test)]
 mod tests;
 
 pub use bridge::{
-    Bridged, Bridges, Definition, Error as BridgeError, Ipv6, Networks, Options, PortsAndNames,
-    probe_bridges,
+    Bridged, Bridges, Definition, Error as BridgeError, Ipv6, MTUS, Networks, Options,
+    PortsAndNames, first_host, parse_subnet, probe_bridges,
 };
 #[cfg(any(test, feature = "internals"))]
 pub use cni::fuzz::fuzz;
@@ -28,5 +27,5 @@ pub use netlink::Route;
 pub use netns::{Netns, NetnsAhead};
 pub use pool::Pool;
 pub use ports::{Ports, Watch};
+pub use reservation::has_ipv6;
 pub use settings::Settings;
-pub use subnet::{Subnet, Subnet6};

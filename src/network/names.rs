@@ -37,23 +37,31 @@ pub fn write_names(
 ) -> Result<(), Failure> {
     let mut dns = spec.dns.clone();
     let (mut hosts, resolver) = match reach {
-        Reach::Loopback => (hosts(hostname, &[]), String::new()),
+        // Another program may give it an interface later, as Nomad does.
+        Reach::Loopback => (hosts(hostname, &[]), resolver(&cni::Dns::default())?),
         Reach::Host => {
             let hosts = read("/etc/hosts")?.unwrap_or_else(|| LOCALHOST.into());
             let hosts = format!("{}\n127.0.1.1\t{hostname}\n", hosts.trim_end());
             (hosts, read(HOST_RESOLVERS[0])?.unwrap_or_default())
         }
         Reach::Bridged(bridged) => {
+            let resolver = resolver(&cni::Dns::default())?;
             // That server asks those of the spec.
             if let Some(own) = bridged.name_server() {
                 dns.servers = vec![own.into()];
-                dns.options
-                    .extend(dns.options.is_empty().then(|| "ndots:0".into()));
+                if dns.options.is_empty() {
+                    dns.options = options(&resolver);
+                }
+                // A neighbour's name is then asked for before any search domain is tried.
+                if !dns
+                    .options
+                    .iter()
+                    .any(|option| option.starts_with("ndots:"))
+                {
+                    dns.options.push("ndots:0".into());
+                }
             }
-            (
-                hosts(hostname, &bridged.addresses()),
-                resolver(&cni::Dns::default())?,
-            )
+            (hosts(hostname, &bridged.addresses()), resolver)
         }
         Reach::Cni(attachment) => (
             hosts(hostname, &attachment.addresses()),
@@ -101,10 +109,34 @@ fn overridden(mut resolver: String, dns: &Dns) -> String {
     resolver
 }
 
+fn options(resolver: &str) -> Vec<String> {
+    let lines = resolver
+        .lines()
+        .filter_map(|line| line.strip_prefix("options"));
+    lines
+        .flat_map(str::split_whitespace)
+        .map(String::from)
+        .collect()
+}
+
+fn servers_in(path: &str) -> Vec<IpAddr> {
+    let resolver = fs::read_to_string(path).unwrap_or_default();
+    resolver.lines().filter_map(server).collect()
+}
+
 /// Those that the host itself asks. It blocks.
 pub(super) fn host_servers() -> Vec<IpAddr> {
-    let resolver = fs::read_to_string(HOST_RESOLVERS[0]).unwrap_or_default();
-    resolver.lines().filter_map(server).collect()
+    servers_in(HOST_RESOLVERS[0])
+}
+
+/// Whether the host's servers are all on its loopback, as dnsmasq and unbound are.
+pub(super) fn has_only_local_servers() -> bool {
+    let own = host_servers();
+    !own.is_empty()
+        && own.iter().all(IpAddr::is_loopback)
+        && servers_in(HOST_RESOLVERS[1])
+            .iter()
+            .all(IpAddr::is_loopback)
 }
 
 /// `None` if the host has no such file to offer.

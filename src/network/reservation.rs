@@ -2,8 +2,10 @@
 //! it from a service of the host.
 
 use std::{
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     os::fd::OwnedFd,
+    path::Path,
+    sync::LazyLock,
 };
 
 use rustix::{
@@ -13,8 +15,17 @@ use rustix::{
 
 use crate::spec::{Failure, Protocol, Publish, Stage};
 
-/// Also gives `publish` with the port that the kernel has chosen in place of 0.
-pub fn reserve(publish: &Publish) -> Result<(Option<OwnedFd>, Publish), Failure> {
+const BACKLOG: i32 = 1024;
+
+/// Whether the kernel has it.
+pub fn has_ipv6() -> bool {
+    static HAS: LazyLock<bool> = LazyLock::new(|| Path::new("/proc/sys/net/ipv6").exists());
+    *HAS
+}
+
+/// Also gives `publish` with the port that the kernel has chosen in place of 0. A socket that `is_served`
+/// gets connections, and stands for IPv6 too unless `publish` has an address.
+pub fn reserve(publish: &Publish, is_served: bool) -> Result<(Option<OwnedFd>, Publish), Failure> {
     let kind = match publish.protocol {
         Protocol::Tcp => SocketType::STREAM,
         Protocol::Udp => SocketType::DGRAM,
@@ -22,21 +33,30 @@ pub fn reserve(publish: &Publish) -> Result<(Option<OwnedFd>, Publish), Failure>
         // A number that is free for TCP is as good as any.
         Protocol::Sctp => SocketType::STREAM,
     };
-    let address = publish.host_ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+    let address: IpAddr = match publish.host_ip {
+        Some(given) => given,
+        None if is_served && has_ipv6() => Ipv6Addr::UNSPECIFIED.into(),
+        None => Ipv4Addr::UNSPECIFIED.into(),
+    };
     let family = match address.is_ipv4() {
         true => AddressFamily::INET,
         false => AddressFamily::INET6,
     };
     let hold = || {
-        let socket = net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
+        let socket = net::socket_with(
+            family,
+            kind,
+            SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+            None,
+        )?;
         if address.is_ipv6() {
-            sockopt::set_ipv6_v6only(&socket, true)?;
+            sockopt::set_ipv6_v6only(&socket, publish.host_ip.is_some())?;
         }
         // A connection in TIME_WAIT is no conflict. Listening makes the port exclusive again.
         sockopt::set_socket_reuseaddr(&socket, kind == SocketType::STREAM)?;
         net::bind(&socket, &SocketAddr::new(address, publish.host_port))?;
         if kind == SocketType::STREAM {
-            net::listen(&socket, 0)?;
+            net::listen(&socket, if is_served { BACKLOG } else { 0 })?;
         }
         let host_port = SocketAddr::try_from(net::getsockname(&socket)?)?.port();
         Ok((

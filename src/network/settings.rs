@@ -2,9 +2,10 @@
 
 use std::{net::Ipv4Addr, path::PathBuf, time::Duration};
 
+use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-use super::Subnet;
+use super::{MTUS, parse_subnet};
 use crate::spec::{PortRange, Span};
 
 const CONF_DIRS: [&str; 1] = ["/etc/cni/net.d"];
@@ -13,6 +14,13 @@ const BIN_DIRS: [&str; 4] = [
     "/usr/lib/cni",
     "/usr/libexec/cni",
     "/usr/local/lib/cni",
+];
+const BRIDGE_SUBNET: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 87, 0, 0), 16);
+/// One of each private range, since a host's own network may cover any of them whole.
+const POOLS: [Ipv4Net; 3] = [
+    Ipv4Net::new_assert(Ipv4Addr::new(10, 80, 0, 0), 14),
+    Ipv4Net::new_assert(Ipv4Addr::new(172, 24, 0, 0), 13),
+    Ipv4Net::new_assert(Ipv4Addr::new(192, 168, 128, 0), 17),
 ];
 const MIN_PORTS_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -43,10 +51,23 @@ pub struct Settings {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cni_concurrency: Option<std::num::NonZeroU16>,
 
-    /// The addresses of the built-in bridge network [default: 10.87.0.0/16]
-    #[arg(long, value_name = "CIDR")]
+    /// The addresses of the default bridge network [default: what the host leaves free of
+    /// 10.87.0.0/16, and then of the pools]
+    #[arg(long, value_name = "CIDR", value_parser = parse_subnet)]
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub bridge_subnet: Option<Subnet>,
+    pub bridge_subnet: Option<Ipv4Net>,
+
+    /// Where bridge networks get free subnets from; repeatable [default: 10.80.0.0/14,
+    /// 172.24.0.0/13, 192.168.128.0/17]
+    #[arg(long, value_name = "CIDR", value_parser = parse_subnet)]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub network_pool: Vec<Ipv4Net>,
+
+    /// The MTU of bridge networks that have none of their own [default: that of the host's uplink]
+    #[arg(long, value_name = "BYTES")]
+    #[arg(value_parser = clap::value_parser!(u32).range(i64::from(*MTUS.start())..=i64::from(*MTUS.end())))]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bridge_mtu: Option<u32>,
 
     /// How often the listeners of containers with `ports` are checked; at least 10ms [default: 5s]
     #[arg(long, value_name = "TIME")]
@@ -81,9 +102,15 @@ impl Settings {
         self.cni_concurrency.map_or(8, |count| count.get().into())
     }
 
-    pub(super) fn subnet(&self) -> Subnet {
-        self.bridge_subnet
-            .unwrap_or(Subnet::around(Ipv4Addr::new(10, 87, 0, 0), 16))
+    pub(super) fn subnet(&self) -> Ipv4Net {
+        self.bridge_subnet.unwrap_or(BRIDGE_SUBNET)
+    }
+
+    pub(super) fn pools(&self) -> Vec<Ipv4Net> {
+        match &self.network_pool[..] {
+            [] => POOLS.into(),
+            given => given.into(),
+        }
     }
 
     pub(super) fn scan_interval(&self) -> Duration {

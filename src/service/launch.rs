@@ -20,7 +20,7 @@ use crate::{
         protocol::{Command, Reason, Reply},
     },
     journal::Lookup,
-    spec::{Digest, Id, Network, Spec, State, Timestamp},
+    spec::{Digest, Id, Spec, State, Timestamp},
 };
 
 /// How long a recorded launch keeps its slot if it has not started by then.
@@ -302,8 +302,10 @@ impl SentLaunch {
 }
 
 fn may_hang(spec: &Spec) -> bool {
-    let is_cni = matches!(spec.network, Network::Cni(_));
-    is_cni || spec.image.is_some() || spec.engine_mate().is_some() || !spec.fetch.is_empty()
+    spec.network.gives_interface()
+        || spec.image.is_some()
+        || spec.engine_mate().is_some()
+        || !spec.fetch.is_empty()
 }
 
 fn is_off_the_engine(view: &Option<Arc<View>>) -> bool {

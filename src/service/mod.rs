@@ -207,6 +207,7 @@ impl Service {
         let flushed = async { tokio::join!(self.events.flush(), self.store.flush()) };
         let _ = timeout(RECOVERY_TIMEOUT, flushed).await;
         if self.fleet.has_ended() {
+            self.dismantle_networks().await;
             self.on_disk(retention::empty_trash).await;
         }
     }

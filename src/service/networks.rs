@@ -2,6 +2,9 @@
 
 use std::{collections::HashMap, net::Ipv4Addr, sync::Arc};
 
+use ipnet::Ipv4Net;
+use tokio::{sync::OnceCell, task::spawn_local};
+
 use super::{ApiError, Code, Service, Shared};
 use crate::{
     network::{self, BridgeError, Definition, Options},
@@ -12,6 +15,7 @@ pub struct Networks {
     pub bridges: Arc<network::Networks>,
     /// By the id of a network, as far as it has been seen. Another process may have changed that.
     names: Shared<HashMap<String, Id>>,
+    dismantled: OnceCell<()>,
 }
 
 impl Networks {
@@ -19,6 +23,7 @@ impl Networks {
         Self {
             bridges: bridges.into(),
             names: Shared::default(),
+            dismantled: OnceCell::new(),
         }
     }
 }
@@ -55,18 +60,19 @@ impl Service {
     ) -> T {
         let bridges = self.networks.bridges.clone();
         let done = self.on_disk(move |_| job(&bridges)).await;
-        self.networks.bridges.pass_iptables().await;
+        self.networks.bridges.announce().await;
         done
     }
 
     pub async fn created_network(&self, name: &Id) -> Result<Definition, BridgeError> {
         let name = name.clone();
-        self.with_bridges(move |bridges| bridges.get(&name)).await
+        self.with_bridges(move |bridges| bridges.created.get(&name))
+            .await
     }
 
     /// In the order of their names.
     pub async fn created_networks(&self) -> Result<Vec<Definition>, BridgeError> {
-        let all = self.with_bridges(network::Networks::list).await?;
+        let all = self.with_bridges(|bridges| bridges.created.list()).await?;
         let names = all
             .iter()
             .map(|network| (network.id.clone(), network.name.clone()));
@@ -113,6 +119,21 @@ impl Service {
             .await?;
         self.networks.names.lock().remove(&network.id);
         Ok(())
+    }
+
+    /// Its subnet and its gateway.
+    pub async fn default_network(&self) -> Result<(Ipv4Net, Ipv4Addr), BridgeError> {
+        self.with_bridges(network::Networks::default_network).await
+    }
+
+    /// After a shutdown, takes the bridges and their rules off the host. Every caller waits for that.
+    pub async fn dismantle_networks(&self) {
+        let dismantle = || async {
+            if let Ok(Err(error)) = spawn_local(self.networks.bridges.clone().dismantle()).await {
+                tracing::warn!("{error}");
+            }
+        };
+        self.networks.dismantled.get_or_init(dismantle).await;
     }
 
     /// An address at which containers reach the host.

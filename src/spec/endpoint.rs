@@ -55,11 +55,8 @@ impl Spec {
 
     /// Those that it lists, or else the one of its `network`.
     pub fn endpoints(&self) -> Vec<Endpoint> {
-        match (&self.endpoints, &self.network) {
-            (Some(listed), _) => listed.clone(),
-            (None, Network::Cni(name)) => name.parse().into_iter().map(Endpoint::on).collect(),
-            (None, _) => Vec::new(),
-        }
+        let only = || Vec::from_iter(self.network.name().map(Endpoint::on));
+        self.endpoints.clone().unwrap_or_else(only)
     }
 }
 

@@ -12,8 +12,10 @@ pub enum Network {
     #[default]
     None,
     Host,
-    /// A bridge network or a CNI network.
-    Cni(String),
+    /// The default bridge network, unless a CNI file with its name replaces that.
+    Bridge,
+    /// The created network of that name, or else the CNI network.
+    Named(Id),
     /// The network of another running container.
     Container(Id),
 }
@@ -28,6 +30,28 @@ impl Spec {
 impl Network {
     /// The name of the default bridge network.
     pub const BRIDGE: &str = "bridge";
+
+    /// The default bridge, or a created or CNI network.
+    pub fn called(name: Id) -> Self {
+        match name.as_str() {
+            Self::BRIDGE => Self::Bridge,
+            _ => Self::Named(name),
+        }
+    }
+
+    /// The name that it is [`called`](Self::called).
+    pub fn name(&self) -> Option<Id> {
+        match self {
+            Self::Bridge => Self::BRIDGE.parse().ok(),
+            Self::Named(name) => Some(name.clone()),
+            Self::None | Self::Host | Self::Container(_) => None,
+        }
+    }
+
+    /// Whether the container gets an interface of its own, from a bridge or from CNI.
+    pub fn gives_interface(&self) -> bool {
+        matches!(self, Self::Bridge | Self::Named(_))
+    }
 
     pub fn container(&self) -> Option<&Id> {
         match self {
@@ -48,8 +72,10 @@ impl FromStr for Network {
             "none" => Ok(Self::None),
             "host" => Ok(Self::Host),
             // CNI allows the same characters in a name as sortie does in an id.
-            name if name.parse::<Id>().is_ok() => Ok(Self::Cni(name.into())),
-            _ => Err(ValueError::Network(text.into())),
+            name => name
+                .parse()
+                .map(Self::called)
+                .map_err(|_| ValueError::Network(text.into())),
         }
     }
 }
@@ -59,7 +85,8 @@ impl fmt::Display for Network {
         f.write_str(match self {
             Self::None => "none",
             Self::Host => "host",
-            Self::Cni(name) => name,
+            Self::Bridge => Self::BRIDGE,
+            Self::Named(name) => name.as_str(),
             Self::Container(id) => return write!(f, "container:{id}"),
         })
     }
@@ -118,7 +145,7 @@ impl fmt::Display for Protocol {
 }
 
 /// `[[HOST_IP:]HOST_PORT:]CONTAINER_PORT[/PROTOCOL]`. A host port that is 0 or left out is chosen.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Publish {
     pub host_ip: Option<IpAddr>,
     pub host_port: u16,
@@ -127,6 +154,11 @@ pub struct Publish {
 }
 
 impl Publish {
+    /// Whether it is reached over IPv6 on a bridge network.
+    pub fn is_on_ipv6(&self) -> bool {
+        self.protocol != Protocol::Sctp && self.host_ip.is_none_or(|address| address.is_ipv6())
+    }
+
     fn parse(text: &str) -> Option<Self> {
         let (ports, protocol) = text.split_once('/').unwrap_or((text, "tcp"));
         let protocol = match protocol.trim().to_ascii_lowercase().as_str() {

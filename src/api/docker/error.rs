@@ -130,8 +130,10 @@ impl From<BridgeError> for Error {
         match error {
             BridgeError::Unknown(_) => Self::not_found(error),
             BridgeError::Exists(_) => Self::conflict(error),
-            BridgeError::InUse(_) | BridgeError::Overlap(_) => Self::forbidden(error),
-            BridgeError::Outside(..) => Self::invalid(error),
+            BridgeError::InUse(_) | BridgeError::Overlap(..) => Self::forbidden(error),
+            BridgeError::Outside(..) | BridgeError::Size(_) | BridgeError::Mtu(_) => {
+                Self::invalid(error)
+            }
             _ => Self::internal(error),
         }
     }

@@ -12,7 +12,7 @@ use super::{
     translate,
 };
 use crate::{
-    network::{self, Ipv6, Options, Subnet6},
+    network::{self, Ipv6, Options},
     service::{
         Service,
         networks::attachments,
@@ -27,6 +27,8 @@ const PREDEFINED: [(&str, &str); 3] = [
     ("host", "host"),
     ("none", "null"),
 ];
+
+const MTU_OPTION: &str = "com.docker.network.driver.mtu";
 
 pub struct Network {
     name: String,
@@ -133,20 +135,20 @@ impl Network {
         shown["MacAddress"] = json!(own.mac.unwrap_or(Mac::of(place.address)));
         if let Some(Ipv6 { subnet, .. }) = self.ipv6() {
             shown["IPv6Address"] =
-                format!("{}/{}", address_in(subnet, status)?, subnet.prefix()).into();
+                format!("{}/{}", address_in(subnet, status)?, subnet.prefix_len()).into();
         }
         Some(shown)
     }
 
-    fn pools(&self, service: &Service) -> Value {
+    async fn pools(&self, service: &Service) -> Value {
         let Some(created) = &self.created else {
-            let subnet = service.networks.bridges.default_subnet();
-            let pool = json!([{"Subnet": subnet, "Gateway": subnet.first_host()}]);
-            return if self.driver == "bridge" {
-                pool
-            } else {
-                Value::Null
-            };
+            if self.driver != "bridge" {
+                return Value::Null;
+            }
+            let default = service.default_network().await.into_iter();
+            return default
+                .map(|(subnet, gateway)| json!({"Subnet": subnet, "Gateway": gateway}))
+                .collect();
         };
         let mut pools = vec![json!({"Subnet": created.subnet, "Gateway": created.gateway})];
         if let Some(range) = created.options.range {
@@ -164,8 +166,11 @@ impl Network {
         pools.into()
     }
 
-    fn show(&self, service: &Service, members: Object) -> Value {
+    async fn show(&self, service: &Service, members: Object) -> Value {
         let created = self.created.as_ref();
+        let pools = self.pools(service).await;
+        let mtu = created.and_then(|made| made.options.mtu);
+        let options = BTreeMap::from_iter(mtu.map(|mtu| (MTU_OPTION, mtu.to_string())));
         json!({
             "Name": self.name,
             "Id": self.id,
@@ -173,11 +178,11 @@ impl Network {
             "Driver": self.driver,
             "EnableIPv4": true,
             "EnableIPv6": self.ipv6().is_some(),
-            "IPAM": {"Driver": "default", "Options": null, "Config": self.pools(service)},
+            "IPAM": {"Driver": "default", "Options": null, "Config": pools},
             "Internal": created.is_some_and(|made| made.options.internal),
             "Containers": members,
             "Labels": self.labels(),
-            "Scope": "local", "Attachable": false, "Ingress": false, "Options": {},
+            "Scope": "local", "Attachable": false, "Ingress": false, "Options": options,
             "ConfigFrom": {"Network": ""}, "ConfigOnly": false,
         })
     }
@@ -253,19 +258,20 @@ pub async fn list(call: Call) -> Result {
             && dangling
                 .is_none_or(|unused| unused == (is_custom && network.members(service).is_empty()))
     });
-    Ok(http::json(
-        &networks
-            .iter()
-            .map(|network| network.show(service, Object::new()))
-            .collect(),
-    ))
+    let mut shown = Vec::new();
+    for network in networks {
+        shown.push(network.show(service, Object::new()).await);
+    }
+    Ok(http::json(&shown.into()))
 }
 
 pub async fn inspect(call: Call, name: &str) -> Result {
     let service = &call.service;
     let network = find(service, name).await?;
     match call.text("scope") {
-        None | Some("local") => Ok(http::json(&network.show(service, network.members(service)))),
+        None | Some("local") => Ok(http::json(
+            &network.show(service, network.members(service)).await,
+        )),
         Some(_) => Err(Error::not_found(format_args!("network {name} not found"))),
     }
 }
@@ -276,6 +282,12 @@ fn options(mut fields: Fields) -> Result<Options> {
         labels: fields.take("Labels")?,
         ..Options::default()
     };
+    let mut driver = fields.nested("Options")?;
+    if let Some(mtu) = driver.given::<String>(MTU_OPTION)? {
+        options.mtu =
+            Some(mtu.parse().map_err(|_| driver.refuse(MTU_OPTION, &mtu))?).filter(|mtu| *mtu != 0);
+    }
+    driver.finish()?;
     fields.allow("Driver", &["bridge"])?;
     fields.allow("Scope", &["local"])?;
     // A name is always checked, and any container can be attached.
@@ -295,11 +307,10 @@ fn options(mut fields: Fields) -> Result<Options> {
         addresses.list("Config")?.into_iter().partition(is_ipv6);
     if has_ipv6 {
         let mut pool = pools6.pop().unwrap_or_default();
-        let subnet = pool.given("Subnet")?.unwrap_or_else(Subnet6::unique_local);
         options.ipv6 = Some(Ipv6 {
-            subnet,
             range: pool.given("IPRange")?,
             gateway: pool.given("Gateway")?,
+            ..Ipv6::new(pool.given("Subnet")?)
         });
         pool.finish()?;
     }
@@ -360,7 +371,7 @@ async fn rewire(
     let container = call.container(&fields.take::<String>("Container")?).await?;
     fields.finish()?;
     let rewiring = container.change(|definition| {
-        if !matches!(definition.spec.network, spec::Network::Cni(_)) {
+        if !definition.spec.network.gives_interface() {
             return Err(Error::invalid(
                 "a container in the network mode none, host or container cannot be connected to a \
                  network, or disconnected",

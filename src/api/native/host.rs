@@ -101,6 +101,7 @@ pub async fn shutdown(
     let fleet = &service.fleet;
     fleet.shut_down(shutdown.grace);
     fleet.until(|| fleet.has_ended().then_some(())).await;
+    service.dismantle_networks().await;
     if let Some(reason) = &*fleet.abandoned.lock() {
         let message = format!("the server has ended, but containers may be left in {reason}");
         return Err(Code::Internal.because(message));

@@ -134,6 +134,14 @@ pub fn block_on<T>(job: impl Future<Output = Result<T>>) -> Result<T> {
 
 impl Command {
     pub fn run(self, global: &Global) -> Result<ExitCode> {
+        if matches!(self, Self::Shutdown { .. })
+            && super::network::dismantle_without_server(global)?
+        {
+            if global.json {
+                print::json(&json!({"left": []}))?;
+            }
+            return Ok(ExitCode::SUCCESS);
+        }
         let client = Client {
             server: Server::new(global.path()?),
             json: global.json,

@@ -145,11 +145,17 @@ pub fn user_namespaces() -> Check {
     }
 }
 
-pub fn bridge() -> Check {
+pub fn bridge(directory: &Directory, settings: &network::Settings) -> Check {
     const NAME: &str = "bridge networks";
     match network::probe_bridges() {
         _ if !is_root() => Level::Warning.of(NAME, "they need root: use --network none or host"),
-        Ok(()) => Level::Ok.of(NAME, "the kernel has bridges, veth and nftables"),
+        Ok(()) => match network::Networks::new(directory.path(), settings).troubles() {
+            Ok(troubles) if troubles.is_empty() => {
+                Level::Ok.of(NAME, "the kernel has bridges, veth and nftables")
+            }
+            Ok(troubles) => Level::Warning.of(NAME, troubles.join("; ")),
+            Err(error) => Level::Warning.of(NAME, error),
+        },
         Err(failure) => Level::Warning.of(
             NAME,
             failure.message

@@ -68,7 +68,9 @@ impl Doctor {
         findings.ceilings = room::ceilings(cgroups.as_ref().ok()).await;
         let Ok(cgroups) = cgroups else { return };
         if let Ok(directory) = directory {
-            findings.checks.push(checks::bridge());
+            findings
+                .checks
+                .push(checks::bridge(&directory, &self.settings.network));
             findings.checks.extend(checks::records(&directory));
             findings.leaks = leaks::find(&directory, &cgroups);
             if self.repair {

@@ -2,10 +2,10 @@
 
 use std::{io, net::IpAddr};
 
-use crate::{
-    network::Subnet,
-    spec::{Failure, Id, Publish, Stage, cause},
-};
+use ipnet::IpNet;
+
+use super::MTUS;
+use crate::spec::{Failure, Id, Publish, Stage, cause};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -15,10 +15,16 @@ pub enum Error {
     Exists(Id),
     #[error("network {0} has active endpoints (disconnect or stop its containers first)")]
     InUse(Id),
-    #[error("{0} overlaps with another network of this host (choose another subnet)")]
-    Overlap(String),
+    #[error("{0} overlaps with {1}, which this host uses (choose another subnet)")]
+    Overlap(IpNet, IpNet),
+    #[error("{0:?} is not an IPv4 subnet such as 10.87.0.0/16")]
+    NotASubnet(String),
+    #[error("the subnet {0} is not from /8 to /{most}", most = .0.max_prefix_len() - 2)]
+    Size(IpNet),
+    #[error("the MTU {0} is not from {least} to {most}", least = MTUS.start(), most = MTUS.end())]
+    Mtu(u32),
     #[error("{0} is not an address for a host of {1}")]
-    Outside(IpAddr, String),
+    Outside(IpAddr, IpNet),
     #[error("the address {0} is already in use")]
     AddressTaken(IpAddr),
     #[error("network {0} has no IPv6 (create one with --ipv6)")]
@@ -26,13 +32,15 @@ pub enum Error {
     #[error("a fixed address needs a created network (see sortie network create)")]
     FixedOnDefault,
     #[error("no address is free in {0} (use a larger subnet)")]
-    Full(String),
-    #[error("no subnet is free in {0} (remove a network, or give a subnet)")]
-    NoSubnet(Subnet),
+    Full(IpNet),
+    #[error("no subnet is free in {0} (remove a network, or set --network-pool or a subnet)")]
+    NoSubnet(String),
     #[error("cannot publish {0}: port is already allocated (choose another port of the host)")]
     PortTaken(Publish),
-    #[error("cannot publish {0}: published ports have no IPv6 (give an IPv4 address of the host)")]
-    Ipv6(Publish),
+    #[error(
+        "cannot publish {0}: SCTP is published only on IPv4 (give such an address of the host)"
+    )]
+    SctpOnIpv6(Publish),
     #[error("cannot {}: {}", .0, cause(.1))]
     Io(&'static str, io::Error),
 }

@@ -1,79 +1,92 @@
 //! The IPv6 side of a created network.
 
 use std::{
-    fs, io,
+    collections::HashSet,
+    io,
     net::{IpAddr, Ipv6Addr},
 };
 
+use ipnet::Ipv6Net;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    error::{Error, Result, cannot},
-    segment::{Link, turn_on},
+    error::{Error, Result},
+    host::sysctl,
+    members::{Member, Members},
+    subnet::check_size,
 };
-use crate::network::{Netns, Subnet6, netlink::Route};
+use crate::network::netlink::Route;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ipv6 {
-    pub subnet: Subnet6,
+    pub subnet: Ipv6Net,
     /// The first address unless given.
     pub gateway: Option<Ipv6Addr>,
     /// The part of the subnet from which addresses are chosen.
-    pub range: Option<Subnet6>,
+    pub range: Option<Ipv6Net>,
 }
 
 /// With no advertisement of a router taken, and no wait before its link-local address works.
 fn enable(interface: &str) -> io::Result<()> {
-    let set = |setting| {
-        fs::write(
-            format!("/proc/sys/net/ipv6/conf/{interface}/{setting}"),
-            "0",
-        )
-    };
+    let clear = |setting| sysctl::set(&format!("ipv6/conf/{interface}/{setting}"), 0);
     ["accept_ra", "accept_dad", "disable_ipv6"]
         .into_iter()
-        .try_for_each(set)
+        .try_for_each(clear)
+}
+
+fn first_host(subnet: Ipv6Net) -> Ipv6Addr {
+    subnet.hosts().nth(1).unwrap_or(subnet.addr())
 }
 
 impl Ipv6 {
+    /// Without a `subnet`, it has a random /64 of those that are never routed on the internet.
+    pub fn new(subnet: Option<Ipv6Net>) -> Self {
+        let random = || Ipv6Net::new_assert((0xfd << 120 | fastrand::u128(..) >> 8).into(), 64);
+        Self {
+            subnet: subnet.unwrap_or_else(random).trunc(),
+            gateway: None,
+            range: None,
+        }
+    }
+
     pub fn gateway(self) -> Ipv6Addr {
-        self.gateway.unwrap_or(self.subnet.first_host())
+        self.gateway.unwrap_or(first_host(self.subnet))
     }
 
     fn require_inside(self, address: Ipv6Addr) -> Result<()> {
-        self.subnet
-            .has_host(address)
+        let is_inside = self.subnet.contains(&address) && address != self.subnet.network();
+        is_inside
             .then_some(())
-            .ok_or_else(|| Error::Outside(address.into(), self.subnet.to_string()))
+            .ok_or(Error::Outside(address.into(), self.subnet.into()))
     }
 
-    /// For a network that is about to be created beside `others`.
-    pub(super) fn check(self, others: impl Iterator<Item = Subnet6>, host: &Route) -> Result<()> {
-        let on_host = host
-            .subnets()
-            .map_err(cannot("list the host's addresses"))?
+    pub(super) fn checked(self) -> Result<Self> {
+        check_size(self.subnet.into())?;
+        let mut named = self
+            .range
+            .map(first_host)
             .into_iter()
-            .filter_map(|(address, prefix)| match address {
-                IpAddr::V6(address) => Some(Subnet6::around(address, prefix)),
-                IpAddr::V4(_) => None,
-            });
-        if others
-            .chain(on_host)
-            .any(|other| other.overlaps(self.subnet))
-        {
-            return Err(Error::Overlap(self.subnet.to_string()));
-        }
-        self.range
-            .map(Subnet6::first_host)
-            .into_iter()
-            .chain([self.gateway()])
+            .chain([self.gateway()]);
+        named
             .try_for_each(|address| self.require_inside(address))
+            .map(|()| self)
     }
 
-    /// `fixed`, or else the first that is not `taken`.
-    pub(super) fn choose(self, fixed: Option<Ipv6Addr>, taken: &[IpAddr]) -> Result<Ipv6Addr> {
-        let is_free =
-            |address: &Ipv6Addr| *address != self.gateway() && !taken.contains(&(*address).into());
+    /// `fixed`, or else the first that no member has.
+    pub(super) fn choose(
+        self,
+        fixed: Option<Ipv6Addr>,
+        members: &Members,
+        host: &Route,
+    ) -> Result<Ipv6Addr> {
+        let taken: HashSet<IpAddr> = members
+            .all(host)?
+            .iter()
+            .flat_map(Member::addresses)
+            .collect();
+        let is_free = |address: &Ipv6Addr| {
+            *address != self.gateway() && !taken.contains(&IpAddr::V6(*address))
+        };
         if let Some(fixed) = fixed {
             self.require_inside(fixed)?;
             return Some(fixed)
@@ -84,31 +97,31 @@ impl Ipv6 {
         let mut hosts = range
             .hosts()
             .skip(1)
-            .take_while(|address| self.subnet.has_host(*address));
-        hosts
-            .find(is_free)
-            .ok_or_else(|| Error::Full(range.to_string()))
+            .take_while(|address| self.subnet.contains(address));
+        hosts.find(is_free).ok_or(Error::Full(range.into()))
+    }
+
+    fn add_address(self, route: &Route, interface: &str, address: Ipv6Addr) -> io::Result<()> {
+        enable(interface)?;
+        route.add_address6(
+            route.index(interface)?,
+            Ipv6Net::new_assert(address, self.subnet.prefix_len()),
+        )
     }
 
     pub(super) fn add_to_bridge(self, host: &Route, bridge: &str) -> io::Result<()> {
-        enable(bridge).and_then(|()| turn_on("ipv6/conf/all/forwarding"))?;
-        host.add_address6(host.index(bridge)?, self.gateway(), self.subnet.prefix())
+        self.add_address(host, bridge, self.gateway())
     }
-}
 
-impl Link {
-    /// Gives the interface its IPv6 address, if it is to have one.
-    pub(super) fn add_ipv6(&self, netns: &Netns) -> Result<()> {
-        let Some((address, ipv6)) = self.address6.zip(self.segment.ipv6) else {
-            return Ok(());
-        };
-        let inside = || {
-            let route = Route::open()?;
-            // The address may have been another's, whom the neighbours still remember.
-            turn_on(&format!("ipv6/conf/{}/ndisc_notify", self.interface))?;
-            enable(&self.interface)?;
-            route.add_address6(route.index(&self.interface)?, address, ipv6.subnet.prefix())
-        };
-        netns.enter(inside).map_err(cannot("add an IPv6 address"))
+    /// On a thread in the container's namespace.
+    pub(super) fn add_to_container(
+        self,
+        route: &Route,
+        interface: &str,
+        address: Ipv6Addr,
+    ) -> io::Result<()> {
+        // The address may have been another's, whom the neighbours still remember.
+        sysctl::set(&format!("ipv6/conf/{interface}/ndisc_notify"), 1)?;
+        self.add_address(route, interface, address)
     }
 }

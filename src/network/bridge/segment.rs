@@ -1,28 +1,20 @@
-//! One Linux bridge of the host, and the links of containers to it.
-//!
-//! A link's port on the bridge is named after its address, and the kernel gives out a name once.
-//! So the port is the lease: it needs no record, and ends with the container's namespace.
+//! One Linux bridge of the host.
 
-use std::{
-    fs, io,
-    net::Ipv4Addr,
-    path::{Path, PathBuf},
-};
+use std::{io, net::Ipv4Addr};
 
-use rustix::io::Errno;
+use ipnet::{IpNet, Ipv4Net};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    error::{Error, Result, cannot},
-    firewall,
+    Ipv6,
+    claims::Claims,
+    error::{Result, cannot},
+    first_host,
+    host::{firewall, sysctl},
 };
 use crate::{
-    network::{
-        Netns, Subnet,
-        cni::{HOST_STATE, open_folder},
-        netlink::{Route, unless},
-    },
-    spec::{Id, Mac},
+    network::netlink::{Address, Route, nftables::Netfilter},
+    spec::Mac,
 };
 
 /// How the name of every bridge begins.
@@ -38,178 +30,140 @@ pub enum Kind {
     Internal,
 }
 
+/// What a bridge is to be.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Segment {
     pub kind: Kind,
-    pub subnet: Subnet,
+    pub subnet: Ipv4Net,
     pub gateway: Ipv4Addr,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub ipv6: Option<super::Ipv6>,
+    pub ipv6: Option<Ipv6>,
 }
 
-/// A container's interface on a network, in the form that is journaled.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Link {
-    pub network: Id,
-    pub segment: Segment,
-    pub address: Ipv4Addr,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub address6: Option<std::net::Ipv6Addr>,
-    pub interface: String,
-}
-
-pub fn port_name(address: Ipv4Addr) -> String {
-    format!("veths{:08x}", address.to_bits())
+/// One that the host has, of whichever sortie directory.
+pub struct Bridge {
+    pub index: u32,
+    pub name: String,
+    pub subnet: Ipv4Net,
 }
 
 pub fn open_route() -> Result<Route> {
     Route::open().map_err(cannot("open a netlink socket"))
 }
 
-pub fn is_leased(host: &Route, address: Ipv4Addr) -> Result<bool> {
-    Ok(host
-        .find(&port_name(address))
-        .map_err(cannot("look for an interface"))?
-        .is_some())
+pub fn bridge_name(kind: Kind, subnet: Ipv4Net) -> String {
+    let mark = if kind == Kind::Block { "" } else { "n" };
+    format!("{PREFIX}{mark}{:08x}", subnet.network().to_bits())
 }
 
-/// Otherwise every new link would announce itself to all the others.
-fn disable_ipv6(interface: &str) -> io::Result<()> {
-    unless(
-        Errno::NOENT,
-        fs::write(
-            format!("/proc/sys/net/ipv6/conf/{interface}/disable_ipv6"),
-            "1",
-        ),
-    )
-    .map(drop)
+/// The names that a bridge for `subnet` can have.
+pub fn bridge_names(subnet: Ipv4Net) -> [String; 2] {
+    [Kind::Block, Kind::Created].map(|kind| bridge_name(kind, subnet))
 }
 
-pub fn turn_on(setting: &str) -> io::Result<()> {
-    let path = Path::new("/proc/sys/net").join(setting);
-    match fs::read(&path)?.starts_with(b"1") {
-        true => Ok(()),
-        false => fs::write(path, "1"),
-    }
-}
-
-/// Says which sortie directory each bridge of the host belongs to, and keeps other processes from
-/// changing that.
-pub struct Claims {
-    folder: PathBuf,
-    _locked: fs::File,
-}
-
-impl Claims {
-    pub fn lock() -> Result<Self> {
-        let folder = Path::new(HOST_STATE).join("bridges");
-        let locked = open_folder(&folder).and_then(|file| file.lock().map(|()| file));
-        Ok(Self {
-            folder,
-            _locked: locked.map_err(cannot("lock the host's list of bridges"))?,
+impl Bridge {
+    /// The bridge that has `address`.
+    pub fn with(address: &Address) -> Option<Self> {
+        let IpNet::V4(subnet) = address.subnet else {
+            return None;
+        };
+        bridge_names(subnet).contains(&address.label).then(|| Self {
+            index: address.interface,
+            name: address.label.clone(),
+            subnet,
         })
     }
 
-    /// False if another directory has it.
-    pub fn take(&self, segment: &Segment, directory: &Path) -> Result<bool> {
-        let claim = self.folder.join(segment.bridge());
-        let ours = directory.join("engines");
-        match fs::read_link(&claim) {
-            Ok(owner) if owner == ours => return Ok(true),
-            Ok(owner) if owner.exists() => return Ok(false),
-            _ => self.give_up(segment),
-        }
-        std::os::unix::fs::symlink(ours, claim).map_err(cannot("claim a bridge"))?;
-        Ok(true)
+    pub fn all(host: &Route) -> Result<Vec<Self>> {
+        let addresses = host
+            .addresses()
+            .map_err(cannot("list the host's addresses"))?;
+        Ok(addresses.iter().filter_map(Self::with).collect())
     }
 
-    pub fn give_up(&self, segment: &Segment) {
-        let _ = fs::remove_file(self.folder.join(segment.bridge()));
+    pub fn is_block(&self) -> bool {
+        self.name == bridge_name(Kind::Block, self.subnet)
+    }
+
+    pub fn count_ports(&self, host: &Route) -> Result<usize> {
+        host.count_ports(self.index)
+            .map_err(cannot("list the ports of a bridge"))
+    }
+
+    /// Gives the number of its ports. Its rules stay until the next sweep.
+    pub fn remove_if_idle(&self, host: &Route, claims: &Claims) -> Result<usize> {
+        let ports = self.count_ports(host)?;
+        if ports == 0 {
+            host.remove_link(&self.name)
+                .map_err(cannot("remove a bridge"))?;
+            // A created network keeps its subnet for as long as it is defined.
+            if self.is_block() || Claims::owner(&self.name).is_none() {
+                claims.give_up(&self.name);
+            }
+        }
+        Ok(ports)
     }
 }
 
 impl Segment {
-    pub fn bridge(&self) -> String {
-        let mark = if self.kind == Kind::Block { "" } else { "n" };
-        format!("{PREFIX}{mark}{:08x}", self.subnet.network().to_bits())
+    pub fn block(subnet: Ipv4Net) -> Self {
+        Self {
+            kind: Kind::Block,
+            subnet,
+            gateway: first_host(subnet),
+            ipv6: None,
+        }
     }
 
-    /// Makes what is missing of the bridge and its rules, and says whether the bridge was. `whole`
-    /// is the network that it is a part of.
-    pub fn ensure(&self, host: &Route, whole: Subnet, _: &Claims) -> Result<bool> {
-        firewall::ensure(self, whole).map_err(cannot("add the nftables rules of a bridge"))?;
+    pub fn bridge(&self) -> String {
+        bridge_name(self.kind, self.subnet)
+    }
+
+    pub fn find(&self, host: &Route) -> Result<Option<u32>> {
+        host.find(&self.bridge())
+            .map_err(cannot("look for an interface"))
+    }
+
+    /// `address` with the subnet's prefix length.
+    pub fn with_prefix(&self, address: Ipv4Addr) -> Ipv4Net {
+        Ipv4Net::new_assert(address, self.subnet.prefix_len())
+    }
+
+    /// Makes what is missing of the bridge and its rules, and says whether the bridge was.
+    pub fn ensure(&self, host: &Route, _: &Claims) -> Result<bool> {
+        Netfilter::open()
+            .and_then(|netfilter| {
+                firewall::ensure_shared(&netfilter)
+                    .and_then(|()| firewall::ensure(&netfilter, self))
+            })
+            .map_err(cannot("add the nftables rules of a bridge"))?;
         let name = self.bridge();
+        let is_new = self.find(host)?.is_none();
         let make = || {
-            let is_new = host.find(&name)?.is_none();
             if is_new {
                 host.add_bridge(&name, Mac::of(self.gateway).0)?;
-                disable_ipv6(&name)?;
+                sysctl::disable_ipv6(&name)?;
             }
             let index = host.index(&name)?;
-            host.add_address(index, self.gateway, self.subnet.prefix())?;
-            // The second lets a published port be reached at 127.0.0.1.
-            turn_on("ipv4/ip_forward")
-                .and_then(|()| turn_on(&format!("ipv4/conf/{name}/route_localnet")))?;
+            host.add_address(index, self.with_prefix(self.gateway))?;
+            // It lets a published port be reached at 127.0.0.1.
+            sysctl::set(&format!("ipv4/conf/{name}/route_localnet"), 1)?;
             host.raise(index)?;
             self.ipv6
                 .map_or(Ok(()), |ipv6| ipv6.add_to_bridge(host, &name))
-                .map(|()| is_new)
         };
-        make().map_err(|error: io::Error| Error::Io("set up a bridge", error))
+        make()
+            .map(|()| is_new)
+            .map_err(cannot::<io::Error>("set up a bridge"))
     }
 
     pub fn remove(&self, host: &Route, claims: &Claims) -> Result<()> {
         host.remove_link(&self.bridge())
             .map_err(cannot("remove a bridge"))?;
-        firewall::remove(self).map_err(cannot("remove the nftables rules of a bridge"))?;
-        claims.give_up(self);
+        Netfilter::open()
+            .and_then(|netfilter| firewall::remove(&netfilter, self.subnet))
+            .map_err(cannot("remove the nftables rules of a bridge"))?;
+        claims.give_up(&self.bridge());
         Ok(())
-    }
-
-    /// Gives `netns` an `interface` with the first of `candidates` that is free.
-    pub fn plug(
-        &self,
-        host: &Route,
-        netns: &Netns,
-        interface: &str,
-        mac: Option<Mac>,
-        candidates: impl Iterator<Item = Ipv4Addr>,
-    ) -> Result<Option<Ipv4Addr>> {
-        let failed = cannot::<io::Error>("connect to a bridge");
-        let bridge = host.index(&self.bridge()).map_err(failed)?;
-        for address in candidates {
-            let port = port_name(address);
-            let mac = mac.unwrap_or(Mac::of(address));
-            if is_leased(host, address)? {
-                continue;
-            }
-            match host.add_veth(&port, bridge, interface, mac.0, netns.fd()) {
-                Err(error) if error.raw_os_error() == Some(libc::EXFULL) => return Ok(None),
-                Err(error)
-                    if error.raw_os_error() == Some(libc::EEXIST) && is_leased(host, address)? =>
-                {
-                    continue;
-                }
-                added => added.map_err(failed)?,
-            }
-            let outside = disable_ipv6(&port).and_then(|()| host.raise(host.index(&port)?));
-            let inside = || {
-                let route = Route::open()?;
-                let index = route.index(interface)?;
-                disable_ipv6(interface)?;
-                route.add_address(index, address, self.subnet.prefix())?;
-                route.raise(index)?;
-                match self.kind != Kind::Internal && interface == "eth0" {
-                    true => route.set_gateway(self.gateway.into()),
-                    false => Ok(()),
-                }
-            };
-            let raised = outside.and_then(|()| netns.enter(inside));
-            return raised
-                .inspect_err(|_| drop(host.remove_link(&port)))
-                .map(|()| Some(address))
-                .map_err(failed);
-        }
-        Ok(None)
     }
 }

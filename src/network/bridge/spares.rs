@@ -65,10 +65,8 @@ impl Spares {
         let mut netns = self.pool.make().await?;
         let networks = self.networks.clone();
         let inside = netns.clone();
-        let plugged = blocking(move || {
-            networks.plug(&inside, "eth0".into(), &Endpoint::default_bridge(), "")
-        })
-        .await;
+        let plugged =
+            blocking(move || networks.plug(&inside, "eth0", &Endpoint::default_bridge(), "")).await;
         netns.link = Some(
             plugged
                 .inspect_err(|_| self.pool.discard(netns.clone()))?
@@ -97,10 +95,11 @@ impl Spares {
         }
     }
 
-    /// Keeps it if it has sent nothing, and nothing is left in it.
-    pub async fn keep(self: &Rc<Self>, netns: Netns) {
-        self.pool.give_back(netns).await;
+    /// Keeps it if it has sent nothing and nothing is left in it, and says whether it did.
+    pub async fn keep(self: &Rc<Self>, netns: Netns) -> bool {
+        let is_kept = self.pool.give_back(netns).await;
         self.touch();
+        is_kept
     }
 
     pub fn discard(&self, netns: Netns) {

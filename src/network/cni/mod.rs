@@ -35,7 +35,7 @@ use self::{
 };
 pub(super) use self::{
     invoke::on_path,
-    roll::{HOST_STATE, open_folder},
+    roll::{HOST_STATE, lock, open_folder},
 };
 use super::{Netns, Settings, reservation::reserve};
 use crate::{
@@ -258,7 +258,7 @@ impl Cni {
         let sockets = attachment
             .publish
             .iter()
-            .map(|publish| reserve(publish).map(|(socket, _)| socket));
+            .map(|publish| reserve(publish, false).map(|(socket, _)| socket));
         let sockets = sockets.filter_map(Result::transpose);
         let sockets: Vec<_> = sockets.collect::<Result<_, _>>()?;
         if !sockets.is_empty() {

@@ -1,14 +1,18 @@
 //! Requests to the kernel over netlink. It answers before a send returns, but may first wait for a
-//! lock that the whole host shares, so none of this runs on an engine's thread.
+//! lock that the whole host shares, so no request runs on an engine's thread.
 
+mod answer;
+mod changes;
+pub mod conntrack;
 pub mod nftables;
 mod route;
+mod survey;
 
 use std::{io, os::fd::OwnedFd};
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader, NetlinkMessage,
-    NetlinkPayload, NetlinkSerializable,
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage, NetlinkPayload,
+    NetlinkSerializable,
 };
 use rustix::{
     io::Errno,
@@ -18,10 +22,13 @@ use rustix::{
     },
 };
 
-pub use route::Route;
+use self::answer::Answer;
+pub use self::{changes::Changes, route::Route, survey::Address};
 
 /// The kernel fills no more than this at once.
 const BUFFER_BYTES: usize = 32 << 10;
+/// The sequence number of every request. The kernel repeats it when it announces the change.
+const OWN_SEQUENCE: u32 = u32::from_be_bytes(*b"sort");
 
 /// It belongs to the network namespace in which it was opened.
 struct Socket(OwnedFd);
@@ -36,23 +43,21 @@ impl Socket {
         )?))
     }
 
-    fn request<T>(&self, message: T, flags: u16) -> io::Result<Vec<T>>
-    where
-        T: NetlinkSerializable + NetlinkDeserializable,
-    {
+    fn request(&self, message: impl NetlinkSerializable, flags: u16) -> io::Result<Vec<Answer>> {
         let is_dump = flags & NLM_F_DUMP == NLM_F_DUMP;
         self.exchange([(message, if is_dump { flags } else { flags | NLM_F_ACK })])
     }
 
     /// Sends all in one datagram, and gives the answers or else the first error.
-    fn exchange<T>(&self, messages: impl IntoIterator<Item = (T, u16)>) -> io::Result<Vec<T>>
-    where
-        T: NetlinkSerializable + NetlinkDeserializable,
-    {
+    fn exchange<T: NetlinkSerializable>(
+        &self,
+        messages: impl IntoIterator<Item = (T, u16)>,
+    ) -> io::Result<Vec<Answer>> {
         let mut datagram = Vec::new();
         for (message, flags) in messages {
             let mut header = NetlinkHeader::default();
             header.flags = flags | NLM_F_REQUEST;
+            header.sequence_number = OWN_SEQUENCE;
             let mut message = NetlinkMessage::new(header, NetlinkPayload::InnerMessage(message));
             message.finalize();
             let start = datagram.len();
@@ -64,22 +69,15 @@ impl Socket {
         let mut refusal = None;
         let mut buffer = vec![0; BUFFER_BYTES];
         loop {
-            let mut rest = match recv(&self.0, &mut buffer[..], RecvFlags::DONTWAIT) {
+            let received = match recv(&self.0, &mut buffer[..], RecvFlags::DONTWAIT) {
                 Ok((count, _)) => &buffer[..count],
                 Err(Errno::AGAIN) => return refusal.map_or(Ok(answers), Err),
                 Err(error) => return Err(error.into()),
             };
-            while !rest.is_empty() {
-                let message = NetlinkMessage::<T>::deserialize(rest).map_err(io::Error::other)?;
-                rest = rest
-                    .get((message.header.length as usize).next_multiple_of(4)..)
-                    .unwrap_or_default();
-                match message.payload {
-                    NetlinkPayload::InnerMessage(answer) => answers.push(answer),
-                    NetlinkPayload::Error(error) if error.code.is_some() => {
-                        refusal = refusal.or(Some(error.to_io()))
-                    }
-                    _ => {}
+            for answer in Answer::all_in(received) {
+                match answer.verdict() {
+                    None => answers.push(answer),
+                    Some(verdict) => refusal = refusal.or(verdict.err()),
                 }
             }
         }

@@ -1,12 +1,13 @@
-//! The links, addresses and routes of one network namespace.
+//! Changes the links, addresses and routes of one network namespace.
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    net::{IpAddr, Ipv4Addr},
     os::fd::{AsFd, AsRawFd},
 };
 
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REPLACE};
+use ipnet::{Ipv4Net, Ipv6Net};
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use netlink_packet_route::{
     AddressFamily, RouteNetlinkMessage as Message,
     address::{AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope},
@@ -14,17 +15,27 @@ use netlink_packet_route::{
         InfoBridgePort, InfoData, InfoKind, InfoPortData, InfoPortKind, InfoVeth, LinkAttribute,
         LinkFlags, LinkInfo, LinkMessage,
     },
+    neighbour::{
+        NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
+    },
     route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteType},
 };
-use rustix::{io::Errno, net::netdevice};
+use rustix::io::Errno;
 
 use super::{Socket, unless};
 
-pub struct Route(Socket);
+pub struct Route(pub(super) Socket);
 
-fn link(index: u32, attributes: Vec<LinkAttribute>) -> LinkMessage {
+pub(super) fn link(index: u32, attributes: Vec<LinkAttribute>) -> LinkMessage {
     let mut link = LinkMessage::default();
     (link.header.index, link.attributes) = (index, attributes);
+    link
+}
+
+fn raised(index: u32, attributes: Vec<LinkAttribute>) -> LinkMessage {
+    let mut link = link(index, attributes);
+    link.header.flags = LinkFlags::Up;
+    link.header.change_mask = LinkFlags::Up;
     link
 }
 
@@ -36,14 +47,6 @@ impl Route {
 
     fn change(&self, message: Message, flags: u16) -> io::Result<()> {
         self.0.request(message, flags).map(drop)
-    }
-
-    pub fn index(&self, name: &str) -> io::Result<u32> {
-        Ok(netdevice::name_to_index(&self.0.0, name)?)
-    }
-
-    pub fn find(&self, name: &str) -> io::Result<Option<u32>> {
-        unless(Errno::NODEV, self.index(name))
     }
 
     /// Without an address of its own, a bridge changes its address as ports come and go.
@@ -67,12 +70,14 @@ impl Route {
         bridge: u32,
         peer: &str,
         mac: [u8; 6],
+        mtu: u32,
         namespace: impl AsFd,
     ) -> io::Result<()> {
         // The default is a pair of queues for each core, all with entries in sysfs.
         let end = |name: &str, more: [LinkAttribute; 2]| {
             let own = [
                 LinkAttribute::IfName(name.into()),
+                LinkAttribute::Mtu(mtu),
                 LinkAttribute::NumTxQueues(1),
                 LinkAttribute::NumRxQueues(1),
             ];
@@ -99,23 +104,23 @@ impl Route {
         self.change(Message::NewLink(port), NLM_F_CREATE | NLM_F_EXCL)
     }
 
-    /// Lets a bridge send a frame back through the port that it came from.
-    pub fn allow_hairpin(&self, port: u32) -> io::Result<()> {
-        let data = InfoPortData::BridgePort(vec![InfoBridgePort::HairpinMode(true)]);
+    /// Raises the port of a bridge, and sets its alias. With `hairpin`, the bridge may send a frame back
+    /// through the port that it came from.
+    pub fn set_port(&self, port: u32, alias: &str, hairpin: bool) -> io::Result<()> {
+        let data = InfoPortData::BridgePort(vec![InfoBridgePort::HairpinMode(hairpin)]);
         let info = vec![
             LinkInfo::PortKind(InfoPortKind::Bridge),
             LinkInfo::PortData(data),
         ];
-        self.change(
-            Message::NewLink(link(port, vec![LinkAttribute::LinkInfo(info)])),
-            0,
-        )
+        let attributes = vec![
+            LinkAttribute::IfAlias(alias.into()),
+            LinkAttribute::LinkInfo(info),
+        ];
+        self.change(Message::NewLink(raised(port, attributes)), 0)
     }
 
     pub fn raise(&self, index: u32) -> io::Result<()> {
-        let mut link = link(index, Vec::new());
-        (link.header.flags, link.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
-        self.change(Message::SetLink(link), 0)
+        self.change(Message::SetLink(raised(index, Vec::new())), 0)
     }
 
     /// Gone means done.
@@ -124,14 +129,13 @@ impl Route {
         unless(Errno::NODEV, self.change(Message::DelLink(named), 0)).map(drop)
     }
 
-    pub fn add_address(&self, index: u32, address: Ipv4Addr, prefix: u8) -> io::Result<()> {
+    pub fn add_address(&self, index: u32, address: Ipv4Net) -> io::Result<()> {
         let mut message = AddressMessage::default();
-        (message.header.family, message.header.prefix_len) = (AddressFamily::Inet, prefix);
-        let broadcast =
-            Ipv4Addr::from_bits(address.to_bits() | u32::MAX.unbounded_shr(prefix.into()));
+        message.header.family = AddressFamily::Inet;
+        message.header.prefix_len = address.prefix_len();
         message.attributes = vec![
-            AddressAttribute::Local(address.into()),
-            AddressAttribute::Broadcast(broadcast),
+            AddressAttribute::Local(address.addr().into()),
+            AddressAttribute::Broadcast(address.broadcast()),
         ];
         self.put_address(index, message)
     }
@@ -141,37 +145,37 @@ impl Route {
         self.change(Message::NewAddress(address), NLM_F_CREATE | NLM_F_REPLACE)
     }
 
-    fn addresses(&self) -> io::Result<impl Iterator<Item = AddressMessage>> {
-        let answers = self
-            .0
-            .request(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP)?;
-        Ok(answers.into_iter().filter_map(|answer| match answer {
-            Message::NewAddress(address) => Some(address),
-            _ => None,
-        }))
-    }
-
     /// It is usable at once, with no search for a duplicate.
-    pub fn add_address6(&self, index: u32, address: Ipv6Addr, prefix: u8) -> io::Result<()> {
+    pub fn add_address6(&self, index: u32, address: Ipv6Net) -> io::Result<()> {
         let mut message = AddressMessage::default();
-        (message.header.family, message.header.prefix_len) = (AddressFamily::Inet6, prefix);
+        message.header.family = AddressFamily::Inet6;
+        message.header.prefix_len = address.prefix_len();
         message.header.flags = AddressHeaderFlags::Nodad;
-        message.attributes = vec![AddressAttribute::Local(address.into())];
+        message.attributes = vec![AddressAttribute::Local(address.addr().into())];
         self.put_address(index, message)
     }
 
-    /// Every address, with its prefix length.
-    pub fn subnets(&self) -> io::Result<Vec<(IpAddr, u8)>> {
-        let subnet = |address: AddressMessage| {
-            address
-                .attributes
-                .iter()
-                .find_map(|attribute| match attribute {
-                    AddressAttribute::Address(own) => Some((*own, address.header.prefix_len)),
-                    _ => None,
-                })
+    /// An entry of the ARP table that does not count towards its limit, which all namespaces share. ARP
+    /// goes on to correct one that is not `permanent`.
+    pub fn add_neighbour(
+        &self,
+        index: u32,
+        address: Ipv4Addr,
+        mac: [u8; 6],
+        permanent: bool,
+    ) -> io::Result<()> {
+        let mut message = NeighbourMessage::default();
+        message.header.family = AddressFamily::Inet;
+        message.header.ifindex = index;
+        (message.header.state, message.header.flags) = match permanent {
+            true => (NeighbourState::Permanent, NeighbourFlags::empty()),
+            false => (NeighbourState::Stale, NeighbourFlags::ExtLearned),
         };
-        Ok(self.addresses()?.filter_map(subnet).collect())
+        message.attributes = vec![
+            NeighbourAttribute::Destination(NeighbourAddress::Inet(address)),
+            NeighbourAttribute::LinkLayerAddress(mac.into()),
+        ];
+        self.change(Message::NewNeighbour(message), NLM_F_CREATE | NLM_F_REPLACE)
     }
 
     pub fn set_gateway(&self, gateway: IpAddr) -> io::Result<()> {
@@ -197,7 +201,14 @@ impl Route {
         new_name: &str,
     ) -> io::Result<()> {
         let index = self.index(name)?;
-        let lasting = self.addresses()?.filter(|address| {
+        let addresses =
+            self.list_addresses()?
+                .into_iter()
+                .filter_map(|answer| match answer.decode()? {
+                    Message::NewAddress(address) => Some(address),
+                    _ => None,
+                });
+        let lasting = addresses.filter(|address| {
             let header = &address.header;
             header.index == index
                 && header.scope == AddressScope::Universe

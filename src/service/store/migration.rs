@@ -191,7 +191,7 @@ impl OldDefinition {
             // These come with the network.
             spec.extra_hosts.clear();
             spec.dns = Default::default();
-        } else if let Network::Cni(_) = spec.network {
+        } else if spec.network.gives_interface() {
             let connections = self.connections.into_iter();
             spec.endpoints = Some(connections.map(|old| old.endpoint).collect());
         }

@@ -134,9 +134,8 @@ impl Workload {
         if spec.hostname.is_none() && !has_others_name {
             spec.hostname = Some(format!("{:.HOSTNAME_BYTES$}", self.id));
         }
-        if let (Network::Cni(name), None) = (&spec.network, &spec.endpoints)
-            && let Ok(name) = name.parse()
-            && self.service.created_network(&name).await.is_ok()
+        if let (Network::Named(name), None) = (&spec.network, &spec.endpoints)
+            && self.service.created_network(name).await.is_ok()
         {
             spec.endpoints = Some(definition.endpoints());
         }

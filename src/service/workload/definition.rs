@@ -108,13 +108,17 @@ impl Definition {
 
     /// Its places on bridge networks, each with all the names that it has there.
     pub fn endpoints(&self) -> Vec<Endpoint> {
-        let own_names = [self.name.as_str(), self.id.short()];
         let mut endpoints = self.spec.endpoints();
         for endpoint in &mut endpoints {
             if endpoint.network.as_str() != Network::BRIDGE {
-                let names = own_names.into_iter().chain(self.spec.hostname.as_deref());
-                endpoint.aliases.extend(names.map(String::from));
-                endpoint.aliases.dedup();
+                // The first is the name of its address.
+                endpoint.aliases.insert(0, self.name.to_string());
+                let others = [self.id.short()]
+                    .into_iter()
+                    .chain(self.spec.hostname.as_deref());
+                endpoint.aliases.extend(others.map(String::from));
+                let mut seen = std::collections::HashSet::new();
+                endpoint.aliases.retain(|name| seen.insert(name.clone()));
             }
         }
         endpoints
@@ -130,10 +134,10 @@ impl Definition {
             health: None,
             ..self.spec.clone()
         };
-        if let (Network::Cni(first), Some(listed)) = (&mut spec.network, &mut spec.endpoints) {
+        if let Some(listed) = &mut spec.endpoints {
             *listed = self.endpoints();
             if let Some(endpoint) = listed.first() {
-                *first = endpoint.network.to_string();
+                spec.network = Network::called(endpoint.network.clone());
             }
         }
         spec

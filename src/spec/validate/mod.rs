@@ -23,6 +23,8 @@ const MAX_LABELS: usize = 256;
 const MAX_NAME_BYTES: usize = 256;
 const MAX_VALUE_BYTES: usize = 8192;
 const MAX_NESTING: usize = 16;
+/// Media servers publish the 16,384 dynamic ports, and some more.
+const MAX_PUBLISHED: usize = 20_000;
 /// These two are the kernel's.
 const MAX_HOSTNAME_BYTES: usize = 64;
 const MAX_ID_RANGES: usize = 340;
@@ -185,9 +187,13 @@ impl Spec {
     }
 
     fn check_network(&self) -> Checked {
-        let cni = matches!(self.network, Network::Cni(_));
+        let has_interface = self.network.gives_interface();
         let reason = "it needs a CNI network or a bridge: set network to bridge";
-        require(cni || self.endpoints.is_none(), "endpoints", reason)?;
+        require(
+            has_interface || self.endpoints.is_none(),
+            "endpoints",
+            reason,
+        )?;
         self.check_names()?;
         if let Some(other) = self.network.container() {
             require(
@@ -199,9 +205,13 @@ impl Spec {
                 format_args!("the names are those of {other}: set extra_hosts and dns there");
             require(!self.sets_names(), "network", reason)?;
         }
-        require(cni || self.publish.is_empty(), "publish", reason)?;
-        require(cni || self.network_args.is_empty(), "network_args", reason)?;
-        each("publish", &self.publish, |_| Ok(()))?;
+        require(has_interface || self.publish.is_empty(), "publish", reason)?;
+        require(
+            has_interface || self.network_args.is_empty(),
+            "network_args",
+            reason,
+        )?;
+        count("publish", self.publish.len(), MAX_PUBLISHED)?;
         each("network_args", &self.network_args, |(capability, value)| {
             name("network_args", capability, MAX_NAME_BYTES)?;
             let reason = format_args!("it is nested deeper than the limit of {MAX_NESTING}");

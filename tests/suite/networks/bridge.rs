@@ -97,6 +97,7 @@ fn two_directories_give_out_different_addresses() {
     let rig = Rig::new();
     let _cni = Cni::new(&rig);
     let other = rig.sibling();
+    rig.shell("iptables -P FORWARD DROP").ok();
     let launch =
         |rig: &Rig| address(&rig.launch(json!({"command": ["true"], "network": "bridge"})));
     assert_eq!([launch(&rig), launch(&other)], ["10.87.0.2", "10.87.4.2"]);
@@ -110,12 +111,11 @@ fn two_directories_give_out_different_addresses() {
 fn a_free_port_is_chosen_and_a_launch_runs_no_program() {
     let rig = Rig::new();
     let cni = Cni::new(&rig);
+    rig.shell("iptables -P FORWARD DROP").ok();
     rig.script("bin/iptables", "#!/bin/sh\necho >> \"${0%/*}/calls\"");
     let mut serve = rig.sortie(&["serve", "--engines", "1", "--cni-bin-dir", "nowhere"]);
     serve.env("PATH", rig.path("bin"));
     let server = rig.serve_with(serve);
-    server.launch("first", web(&[]));
-    rig.shell("rm bin/calls").ok();
 
     let status = server.launch("web", web(&["80", "127.0.0.2:8080:80"]));
     server.wait_for_log("web", "ready");
@@ -182,7 +182,7 @@ fn a_link_is_passed_on_only_if_it_has_sent_nothing() {
     };
     wait_until("a used namespace", || is_used(&run("true")));
     for _ in 0..rounds(10, 2) {
-        run("test $(wc -l < /proc/net/arp) = 1 && echo > /dev/udp/10.87.0.1/9");
+        run("grep -Eq '^Udp: 0 0 0 0 ' /proc/net/snmp && echo > /dev/udp/10.87.0.1/9");
     }
     cni.assert_released();
 }

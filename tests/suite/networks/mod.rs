@@ -3,9 +3,15 @@
 mod bridge;
 mod created;
 mod faults;
+mod firewalls;
 mod protocol;
+mod publishing;
 mod recovery;
 mod recycling;
+mod resolver;
+mod routing;
+mod site;
+mod subnets;
 
 use std::fs;
 

@@ -98,7 +98,7 @@ async fn find_neighbours(call: &Call, draft: &mut Draft) -> Result<()> {
     }
     let spec = &mut draft.definition.spec;
     if let Some(first) = endpoints.first() {
-        spec.network = Network::Cni(first.network.to_string());
+        spec.network = Network::called(first.network.clone());
         spec.endpoints = Some(endpoints);
     }
     let mut hostname = (spec.network == Network::Host).then(hosts_name).flatten();

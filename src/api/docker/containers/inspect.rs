@@ -5,6 +5,7 @@ use std::{
     sync::Arc,
 };
 
+use ipnet::{Ipv4Net, Ipv6Net};
 use serde_json::{Value, json};
 
 use crate::{
@@ -15,7 +16,7 @@ use crate::{
         http::{self, Call, Object},
         networks::{endpoint_id, predefined_id},
     },
-    network::{self, Networks, Subnet6},
+    network,
     service::{
         Service,
         networks::attachments,
@@ -24,10 +25,10 @@ use crate::{
     spec::{Endpoint, Mac, MountFrom, Network, Status},
 };
 
-pub fn address_in(subnet: Subnet6, status: &Status) -> Option<Ipv6Addr> {
+pub fn address_in(subnet: Ipv6Net, status: &Status) -> Option<Ipv6Addr> {
     let addresses = status.addresses.iter();
     let mut addresses = addresses.filter_map(|text| text.split('/').next()?.parse().ok());
-    addresses.find(|address| subnet.has_host(*address))
+    addresses.find(|address: &Ipv6Addr| subnet.contains(address))
 }
 
 /// Lays `given` over `defaults`, and does the same for the objects that both have.
@@ -76,14 +77,17 @@ pub fn ports(container: &Snapshot) -> Object {
     let exposed = container.definition.exposed_ports.iter();
     let mut ports: Object = exposed.map(|port| (port.clone(), Value::Null)).collect();
     for mapping in &status.published {
-        let place = json!({
-            "HostIp": mapping.host_ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into()),
-            "HostPort": mapping.host_port.to_string(),
-        });
+        let first = mapping.host_ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+        let is_on_both = mapping.host_ip.is_none() && mapping.is_on_ipv6() && network::has_ipv6();
+        let addresses = [first]
+            .into_iter()
+            .chain(is_on_both.then_some(Ipv6Addr::UNSPECIFIED.into()));
+        let new = addresses
+            .map(|address| json!({"HostIp": address, "HostPort": mapping.host_port.to_string()}));
         let port = format!("{}/{}", mapping.container_port, mapping.protocol);
         match ports.entry(port).or_insert(Value::Null) {
-            Value::Array(places) => places.push(place),
-            none => *none = json!([place]),
+            Value::Array(places) => places.extend(new),
+            none => *none = new.collect(),
         }
     }
     ports
@@ -182,7 +186,8 @@ fn endpoint(
         return shown;
     };
     if let Some(place) = attachments(status).find(|place| place.network == own.network) {
-        let default_gateway = || Networks::default_gateway(place.address, place.prefix_length);
+        let subnet = Ipv4Net::new(place.address, place.prefix_length);
+        let default_gateway = || subnet.map_or(place.address, network::first_host);
         shown["IPAddress"] = json!(place.address);
         shown["IPPrefixLen"] = json!(place.prefix_length);
         shown["Gateway"] = json!(network.map_or_else(default_gateway, |made| made.gateway));
@@ -191,7 +196,7 @@ fn endpoint(
     }
     if let Some(ipv6) = network.and_then(|made| made.options.ipv6) {
         shown["GlobalIPv6Address"] = json!(address_in(ipv6.subnet, status));
-        shown["GlobalIPv6PrefixLen"] = json!(ipv6.subnet.prefix());
+        shown["GlobalIPv6PrefixLen"] = json!(ipv6.subnet.prefix_len());
         shown["IPv6Gateway"] = json!(ipv6.gateway());
     }
     shown

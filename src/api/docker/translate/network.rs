@@ -1,6 +1,9 @@
 //! A container's networks, ports and names.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{
+    collections::{BTreeMap, HashSet},
+    net::IpAddr,
+};
 
 use super::Draft;
 use crate::{
@@ -56,12 +59,14 @@ fn ports(exposed: &[String], host: &mut Fields) -> Result<Vec<Publish>> {
             .parse::<Publish>()
             .map_err(|_| Error::invalid(format_args!("invalid port specification: {port:?}")))
     };
-    let (mut published, mut bindings) = (Vec::new(), host.nested("PortBindings")?);
+    let mut bindings = host.nested("PortBindings")?;
+    let mut published = Vec::new();
     for port in bindings.to_object().keys() {
-        for mut binding in bindings.list(port)? {
-            let host_ip = binding
-                .given::<IpAddr>("HostIp")?
-                .filter(|it| !it.is_unspecified());
+        let mut listed = bindings.list(port)?;
+        // As in Docker, no binding means one with nothing chosen.
+        listed.resize_with(listed.len().max(1), Fields::default);
+        for mut binding in listed {
+            let host_ip = binding.given::<IpAddr>("HostIp")?;
             let host_port = match binding
                 .given::<String>("HostPort")?
                 .filter(|text| text != "0")
@@ -77,20 +82,19 @@ fn ports(exposed: &[String], host: &mut Fields) -> Result<Vec<Publish>> {
                 host_port,
                 ..any_port(port)?
             };
-            published.extend((!published.contains(&publish)).then_some(publish));
+            published.push(publish);
             binding.finish()?;
         }
     }
-
     if host.take("PublishAllPorts")? {
+        let inside = |publish: &Publish| (publish.container_port, publish.protocol);
+        let bound: HashSet<_> = published.iter().map(inside).collect();
         for port in exposed {
-            let port = any_port(port)?;
-            let is_bound = published
-                .iter()
-                .any(|it| (it.container_port, it.protocol) == (port.container_port, port.protocol));
-            published.extend((!is_bound).then_some(port));
+            published.extend(Some(any_port(port)?).filter(|port| !bound.contains(&inside(port))));
         }
     }
+    let mut seen = HashSet::new();
+    published.retain(|publish| seen.insert(*publish));
     Ok(published)
 }
 
@@ -164,7 +168,7 @@ pub fn read(
         }
         (_, Some(name)) => draft.network_of = Some(name.into()),
         _ => {
-            (spec.network, spec.publish) = (Network::Cni(Network::BRIDGE.into()), published);
+            (spec.network, spec.publish) = (Network::Bridge, published);
             draft.endpoints = [(mode, first)].into_iter().chain(endpoints).collect();
             return Ok(());
         }
