@@ -11,7 +11,7 @@ use crate::{
     network::{Definition, Ipv6, Networks, Options, Settings, parse_subnet},
     ring,
     server::SOCKET,
-    spec::{Id, Timestamp},
+    spec::{Name, Timestamp},
 };
 
 #[derive(Subcommand)]
@@ -23,7 +23,7 @@ pub enum Network {
     #[command(after_help = "Examples:\n  sortie network create --internal shop")]
     Create {
         /// The name for --network
-        name: Id,
+        name: Name,
         /// Its addresses [default: a free /22 of the pools]
         #[arg(long, value_name = "CIDR", value_parser = parse_subnet)]
         subnet: Option<Ipv4Net>,
@@ -52,7 +52,7 @@ pub enum Network {
     Rm {
         /// The networks
         #[arg(required = true, value_name = "NAME")]
-        names: Vec<Id>,
+        names: Vec<Name>,
     },
 }
 

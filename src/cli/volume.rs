@@ -8,7 +8,7 @@ use serde_json::json;
 use super::{Error, Global, Result, flags, print, records::for_each};
 use crate::{
     lease,
-    spec::{Id, Timestamp},
+    spec::{Name, Timestamp},
     volume::{self, ANONYMOUS, VolumeError, Volumes},
 };
 
@@ -21,7 +21,7 @@ pub enum Volume {
     #[command(after_help = "Examples:\n  sortie volume create --label team=shop data")]
     Create {
         /// The name for --mount [default: generated]
-        name: Option<Id>,
+        name: Option<Name>,
         /// Attach a label; repeatable
         #[arg(long, value_name = "NAME=VALUE", value_parser = flags::label)]
         label: Vec<(String, String)>,
@@ -34,14 +34,14 @@ pub enum Volume {
     Inspect {
         /// The volumes
         #[arg(required = true, value_name = "NAME")]
-        names: Vec<Id>,
+        names: Vec<Name>,
     },
     /// Remove volumes that no container uses, with their files
     #[command(after_help = "Examples:\n  sortie volume rm data")]
     Rm {
         /// The volumes
         #[arg(required = true, value_name = "NAME")]
-        names: Vec<Id>,
+        names: Vec<Name>,
     },
     /// Remove the volumes with a generated name that no container uses
     #[command(after_help = "Examples:\n  sortie volume prune --all")]
@@ -67,7 +67,7 @@ impl Volume {
             description["path"] = json!(volumes.data(&volume.name));
             description
         };
-        let print_removed = |name: &Id| match global.json {
+        let print_removed = |name: &Name| match global.json {
             true => print::json(&json!({"removed": name})),
             false => print::line(name),
         };
@@ -84,7 +84,7 @@ impl Volume {
             }
             Self::Create { name, mut label } => {
                 label.extend(name.is_none().then(|| (ANONYMOUS.into(), String::new())));
-                let name = name.unwrap_or_else(Id::generate_long);
+                let name = name.unwrap_or_else(Name::generate_long);
                 volumes.create(&name, label.into_iter().collect())?;
                 match global.json {
                     true => print::json(&describe(&volumes.get(&name)?))?,

@@ -6,7 +6,7 @@ use crate::{
     files::http::Bound,
     image::Image,
     spawn,
-    spec::{Failure, Id, Size, Spec, Stage},
+    spec::{Failure, Name, Size, Spec, Stage},
     volume::Volumes,
 };
 
@@ -17,7 +17,7 @@ pub(super) async fn prepare(
     spec: &Spec,
     image: Option<&Image>,
     bound: Bound<Size>,
-) -> Result<BTreeMap<Id, PathBuf>, Failure> {
+) -> Result<BTreeMap<Name, PathBuf>, Failure> {
     let mut folders = BTreeMap::new();
     for mount in &spec.mounts {
         let Some((name, subpath)) = mount.volume() else {

@@ -27,7 +27,7 @@ use rustix::{
     io::Errno,
 };
 
-use crate::spec::{Digest, Id};
+use crate::spec::{Digest, Id, Name};
 
 /// The file that every lease of a folder is a link to.
 const ANCHOR: &str = "leases";
@@ -50,7 +50,7 @@ impl Subject {
         Self::Layer(Digest::of(name.as_str()))
     }
 
-    pub fn volume(name: &Id) -> Self {
+    pub fn volume(name: &Name) -> Self {
         Self::Volume(Digest::of(name.as_str()))
     }
 

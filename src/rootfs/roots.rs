@@ -36,7 +36,7 @@ use super::{
 use crate::{
     spawn::{self, Shared, seccomp},
     spec::{
-        Failure, HostNamespace, Id, MountFrom, Network, Spec,
+        Failure, HostNamespace, Id, MountFrom, Name, Network, Spec,
         blueprint::{Blueprint, Filter, Mount, Namespace, Overlay, Root, Source, TerminalSize},
         capability,
     },
@@ -60,7 +60,7 @@ pub struct Request {
     /// The name that it takes from the container whose network it shares.
     pub hostname: Option<String>,
     /// The folder of each volume that the spec mounts.
-    pub volumes: BTreeMap<Id, PathBuf>,
+    pub volumes: BTreeMap<Name, PathBuf>,
     pub parent: Option<Parent>,
     /// The first size of its terminal, if it has one and the caller knows better than the spec.
     pub terminal_size: Option<TerminalSize>,

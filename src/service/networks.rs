@@ -8,13 +8,13 @@ use tokio::{sync::OnceCell, task::spawn_local};
 use super::{ApiError, Code, Service, Shared};
 use crate::{
     network::{self, BridgeError, Definition, Options},
-    spec::{Id, Network, Status},
+    spec::{Name, Network, Status},
 };
 
 pub struct Networks {
     pub bridges: Arc<network::Networks>,
     /// By the id of a network, as far as it has been seen. Another process may have changed that.
-    names: Shared<HashMap<String, Id>>,
+    names: Shared<HashMap<String, Name>>,
     dismantled: OnceCell<()>,
 }
 
@@ -30,7 +30,7 @@ impl Networks {
 
 /// A container's place on one network.
 pub struct Attachment {
-    pub network: Id,
+    pub network: Name,
     pub address: Ipv4Addr,
     pub prefix_length: u8,
 }
@@ -64,7 +64,7 @@ impl Service {
         done
     }
 
-    pub async fn created_network(&self, name: &Id) -> Result<Definition, BridgeError> {
+    pub async fn created_network(&self, name: &Name) -> Result<Definition, BridgeError> {
         let name = name.clone();
         self.with_bridges(move |bridges| bridges.created.get(&name))
             .await
@@ -81,7 +81,7 @@ impl Service {
     }
 
     /// The network of that name or id, or else all whose ids start so.
-    pub async fn networks_called(&self, text: &Id) -> Result<Vec<Definition>, BridgeError> {
+    pub async fn networks_called(&self, text: &Name) -> Result<Vec<Definition>, BridgeError> {
         let name = self.networks.names.lock().get(text.as_str()).cloned();
         match self.created_network(name.as_ref().unwrap_or(text)).await {
             Ok(network) if name.is_none() || network.id == text.as_str() => {
@@ -100,7 +100,7 @@ impl Service {
 
     pub async fn create_network(
         &self,
-        name: Id,
+        name: Name,
         options: Options,
     ) -> Result<Definition, BridgeError> {
         let made = self

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{ApiError, Code, Service, notices::Topic};
 use crate::{
-    spec::{Failure, Id},
+    spec::{Failure, Name},
     volume::{ANONYMOUS, Volume, VolumeError, Volumes},
 };
 
@@ -17,7 +17,7 @@ impl Service {
         self.on_disk(move |_| job(&volumes)).await
     }
 
-    pub async fn volume(&self, name: &Id) -> Result<Volume, VolumeError> {
+    pub async fn volume(&self, name: &Name) -> Result<Volume, VolumeError> {
         let name = name.clone();
         self.with_volumes(move |volumes| volumes.get(&name)).await
     }
@@ -26,7 +26,7 @@ impl Service {
         self.with_volumes(Volumes::list).await
     }
 
-    pub async fn volume_bytes(&self, name: &Id) -> u64 {
+    pub async fn volume_bytes(&self, name: &Name) -> u64 {
         let name = name.clone();
         self.with_volumes(move |volumes| volumes.size(&name)).await
     }
@@ -34,7 +34,7 @@ impl Service {
     /// Leaves a volume of that name as it is. False if there is one.
     pub async fn create_volume(
         &self,
-        name: &Id,
+        name: &Name,
         mut labels: BTreeMap<String, String>,
         is_anonymous: bool,
     ) -> Result<bool, VolumeError> {
@@ -49,7 +49,7 @@ impl Service {
         Ok(is_new)
     }
 
-    pub async fn remove_volume(&self, name: &Id) -> Result<(), VolumeError> {
+    pub async fn remove_volume(&self, name: &Name) -> Result<(), VolumeError> {
         let doomed = name.clone();
         match self
             .with_volumes(move |volumes| volumes.remove(&doomed))
@@ -65,7 +65,7 @@ impl Service {
         }
     }
 
-    fn notice_volume(&self, action: &str, name: &Id) {
+    fn notice_volume(&self, action: &str, name: &Name) {
         (self.notices).add(
             Topic::Volume,
             action,

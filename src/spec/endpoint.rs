@@ -9,13 +9,13 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Id, Network, Spec, ValueError, text_form::serde_as_text};
+use super::{Name, Network, Spec, ValueError, text_form::serde_as_text};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Endpoint {
     /// `bridge`, or one that was created.
-    pub network: Id,
+    pub network: Name,
     /// Names beside its id by which the others on a created network find it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub aliases: Vec<String>,
@@ -31,7 +31,7 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    pub fn on(network: Id) -> Self {
+    pub fn on(network: Name) -> Self {
         Self {
             network,
             aliases: Vec::new(),

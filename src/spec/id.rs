@@ -1,14 +1,19 @@
-//! The name of a container, which is also the name of its folder.
+//! What containers, networks and volumes are called, which is also the name of their folders.
 
 use std::{borrow::Borrow, fmt, str::FromStr, sync::Arc};
 
 use super::{ValueError, text_form::serde_as_text};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Id(Arc<str>);
+pub struct Identifier<const MAX_LENGTH: usize>(Arc<str>);
 
-impl Id {
-    pub const MAX_LENGTH: usize = 128;
+/// Of a container. It leaves room for more in a file's name.
+pub type Id = Identifier<128>;
+/// Of a network or a volume. Docker's clients make these from a container's name and more.
+pub type Name = Identifier<255>;
+
+impl<const MAX_LENGTH: usize> Identifier<MAX_LENGTH> {
+    pub const MAX_LENGTH: usize = MAX_LENGTH;
     /// Lists show so many characters of a long generated id.
     pub const SHORT_LENGTH: usize = 12;
 
@@ -43,7 +48,7 @@ fn rand_bits() -> u64 {
     RandomState::new().hash_one(0u8)
 }
 
-impl FromStr for Id {
+impl<const MAX_LENGTH: usize> FromStr for Identifier<MAX_LENGTH> {
     type Err = ValueError;
 
     fn from_str(text: &str) -> Result<Self, ValueError> {
@@ -55,20 +60,21 @@ impl FromStr for Id {
             return Ok(Self(text.into()));
         }
         let shown: String = text.chars().take(Self::MAX_LENGTH + 1).collect();
-        Err(ValueError::Id(shown))
+        Err(ValueError::Id(shown, MAX_LENGTH))
     }
 }
 
-impl Borrow<str> for Id {
+impl<const MAX_LENGTH: usize> Borrow<str> for Identifier<MAX_LENGTH> {
     fn borrow(&self) -> &str {
         &self.0
     }
 }
 
-impl fmt::Display for Id {
+impl<const MAX_LENGTH: usize> fmt::Display for Identifier<MAX_LENGTH> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.pad(&self.0)
     }
 }
 
 serde_as_text!(Id, "an id");
+serde_as_text!(Name, "a name");

@@ -34,7 +34,7 @@ mod value_error;
 pub use content::{Base64, Collect, CollectInto, Content, File, Form, SANDBOX, in_sandbox};
 pub use digest::Digest;
 pub use endpoint::{Dns, Endpoint, HostEntry, Mac};
-pub use id::Id;
+pub use id::{Id, Name};
 pub use limits::Limits;
 pub use network::{Network, PortRange, Protocol, Publish};
 pub use parse::{SpecError, from_json};

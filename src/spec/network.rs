@@ -4,7 +4,7 @@ use std::{fmt, net::IpAddr, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Id, Spec, ValueError, text_form::serde_as_text};
+use super::{Id, Name, Spec, ValueError, text_form::serde_as_text};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Network {
@@ -15,7 +15,7 @@ pub enum Network {
     /// The default bridge network, unless a CNI file with its name replaces that.
     Bridge,
     /// The created network of that name, or else the CNI network.
-    Named(Id),
+    Named(Name),
     /// The network of another running container.
     Container(Id),
 }
@@ -32,7 +32,7 @@ impl Network {
     pub const BRIDGE: &str = "bridge";
 
     /// The default bridge, or a created or CNI network.
-    pub fn called(name: Id) -> Self {
+    pub fn called(name: Name) -> Self {
         match name.as_str() {
             Self::BRIDGE => Self::Bridge,
             _ => Self::Named(name),
@@ -40,7 +40,7 @@ impl Network {
     }
 
     /// The name that it is [`called`](Self::called).
-    pub fn name(&self) -> Option<Id> {
+    pub fn name(&self) -> Option<Name> {
         match self {
             Self::Bridge => Self::BRIDGE.parse().ok(),
             Self::Named(name) => Some(name.clone()),

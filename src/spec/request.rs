@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
     Collect, Content, DeviceAccess, Dns, Endpoint, File, HealthCheck, HostEntry, HostNamespace, Id,
-    Limits, Network, PortRange, Propagation, Publish, Restart, Signal, Size, Span, Timestamp,
+    Limits, Name, Network, PortRange, Propagation, Publish, Restart, Signal, Size, Span, Timestamp,
     Ulimits,
     blueprint::{IdMap, TerminalSize},
 };
@@ -221,7 +221,7 @@ pub struct Mount {
 
 impl Mount {
     /// The name of the volume that it mounts, and the path below the volume's top, which may be empty.
-    pub fn volume(&self) -> Option<(Id, &Path)> {
+    pub fn volume(&self) -> Option<(Name, &Path)> {
         let mut parts = (self.from == MountFrom::Volume).then(|| self.source.iter())?;
         let name = parts.next()?.to_str()?.parse().ok()?;
         Some((name, parts.as_path()))

@@ -2,8 +2,8 @@
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ValueError {
-    #[error("{0:?} is not an id: use 1 to 128 of A-Za-z0-9_.-, starting with a letter or digit")]
-    Id(String),
+    #[error("{0:?} is not an id: use 1 to {1} of A-Za-z0-9_.-, starting with a letter or digit")]
+    Id(String, usize),
     #[error("{0:?} is not none, host, container:ID or the name of a network")]
     Network(String),
     #[error("{0:?} is not a port from 1 to 65535 or a rising range such as 31000-31005")]

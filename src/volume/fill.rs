@@ -18,7 +18,7 @@ use crate::{
         lock,
     },
     rootfs,
-    spec::{Id, Size},
+    spec::{Name, Size},
 };
 
 /// In a volume's folder: a copy that is under way. Half a copy in the volume itself would pass for
@@ -32,7 +32,7 @@ impl Volumes {
     /// processes may do so at once, and any of them may be killed.
     pub async fn fill(
         &self,
-        name: &Id,
+        name: &Name,
         lower: Vec<PathBuf>,
         path: PathBuf,
         bound: Bound<Size>,

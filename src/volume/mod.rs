@@ -21,7 +21,7 @@ use crate::{
     journal::Directory,
     lease::{self, Subject},
     rootfs,
-    spec::{Failure, Id, Stage, Timestamp, cause},
+    spec::{Failure, Id, Name, Stage, Timestamp, cause},
 };
 
 /// The label of a volume whose name nobody has chosen.
@@ -32,7 +32,7 @@ const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Volume {
-    pub name: Id,
+    pub name: Name,
     pub created: Timestamp,
     pub labels: BTreeMap<String, String>,
 }
@@ -48,22 +48,22 @@ struct Record {
 #[derive(Debug, thiserror::Error)]
 pub enum VolumeError {
     #[error("there is no volume {0} (sortie volume ls lists them)")]
-    Missing(Id),
+    Missing(Name),
     /// With the containers that use the volume.
     #[error("the volume {} is in use by {}", .0, Vec::from_iter(.1.iter().map(Id::as_str)).join(", "))]
-    InUse(Id, Vec<Id>),
+    InUse(Name, Vec<Id>),
     #[error("the record of the volume {0} is damaged, or needs a newer sortie")]
-    Damaged(Id),
+    Damaged(Name),
     #[error("cannot list the volumes: {}", cause(.0))]
     List(io::Error),
     #[error("cannot read the volume {}: {}", .0, cause(.1))]
-    Read(Id, io::Error),
+    Read(Name, io::Error),
     #[error("cannot create the volume {}: {}", .0, cause(.1))]
-    Create(Id, io::Error),
+    Create(Name, io::Error),
     #[error("cannot remove the volume {}: {}", .0, cause(.1))]
-    Remove(Id, io::Error),
+    Remove(Name, io::Error),
     #[error("cannot fill the volume {}: {}", .0, .1.message)]
-    Fill(Id, Failure),
+    Fill(Name, Failure),
 }
 
 impl From<VolumeError> for Failure {
@@ -101,16 +101,16 @@ impl Volumes {
         self.directory.path().join("volumes")
     }
 
-    fn folder(&self, name: &Id) -> PathBuf {
+    fn folder(&self, name: &Name) -> PathBuf {
         self.top().join(name.as_str())
     }
 
     /// Where the files of the volume are, or would be.
-    pub fn data(&self, name: &Id) -> PathBuf {
+    pub fn data(&self, name: &Name) -> PathBuf {
         self.folder(name).join(DATA)
     }
 
-    pub fn get(&self, name: &Id) -> Result<Volume, VolumeError> {
+    pub fn get(&self, name: &Name) -> Result<Volume, VolumeError> {
         let json =
             fs::read(self.folder(name).join(RECORD)).map_err(|error| match error.kind() {
                 ErrorKind::NotFound => VolumeError::Missing(name.clone()),
@@ -151,7 +151,11 @@ impl Volumes {
     }
 
     /// Makes the volume whole or not at all. False if it exists, and then its labels stay as they are.
-    pub fn create(&self, name: &Id, labels: BTreeMap<String, String>) -> Result<bool, VolumeError> {
+    pub fn create(
+        &self,
+        name: &Name,
+        labels: BTreeMap<String, String>,
+    ) -> Result<bool, VolumeError> {
         let volume = Volume {
             name: name.clone(),
             created: Timestamp::now(),
@@ -197,7 +201,7 @@ impl Volumes {
     }
 
     /// Removes a volume that has no lease, with its files.
-    pub fn remove(&self, name: &Id) -> Result<(), VolumeError> {
+    pub fn remove(&self, name: &Name) -> Result<(), VolumeError> {
         let failed = |error: io::Error| match error.kind() {
             ErrorKind::NotFound => VolumeError::Missing(name.clone()),
             _ => VolumeError::Remove(name.clone(), error),
@@ -223,7 +227,7 @@ impl Volumes {
     }
 
     /// The bytes that its files take on disk.
-    pub fn size(&self, name: &Id) -> u64 {
+    pub fn size(&self, name: &Name) -> u64 {
         rootfs::tree_usage(&self.data(name))
     }
 }

@@ -19,7 +19,7 @@ use crate::{
         notices::Topic,
         workload::{Snapshot, Use},
     },
-    spec::{self, Digest, Endpoint, Id, Mac, Update},
+    spec::{self, Digest, Endpoint, Id, Mac, Name, Update},
 };
 
 const PREDEFINED: [(&str, &str); 3] = [
@@ -41,7 +41,7 @@ pub fn predefined_id(name: &str) -> String {
     Digest::of(name).hex()
 }
 
-pub fn endpoint_id(container: &Id, network: &Id) -> String {
+pub fn endpoint_id(container: &Id, network: &Name) -> String {
     Digest::of(format!("{container} {network}")).hex()
 }
 
@@ -331,7 +331,7 @@ fn options(mut fields: Fields) -> Result<Options> {
 
 pub async fn create(call: Call) -> Result {
     let mut fields = call.fields().await?;
-    let name: Id = fields.take::<String>("Name")?.parse()?;
+    let name: Name = fields.take::<String>("Name")?.parse()?;
     if PREDEFINED.iter().any(|(own, _)| *own == name.as_str()) {
         let message = format_args!("{name} is a pre-defined network and cannot be created");
         return Err(Error::forbidden(message));

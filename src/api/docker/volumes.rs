@@ -8,11 +8,17 @@ use super::{
 };
 use crate::{
     service::{Service, workload::Use},
-    spec::Id,
+    spec::Name,
     volume::{ANONYMOUS, Volume, VolumeError},
 };
 
-pub fn valid_name(name: &str) -> Result<Id> {
+pub fn valid_name(name: &str) -> Result<Name> {
+    if name.len() > Name::MAX_LENGTH {
+        let most = Name::MAX_LENGTH;
+        return Err(Error::invalid(format_args!(
+            "the name of a volume has at most {most} bytes"
+        )));
+    }
     name.parse().map_err(|_| {
         Error::invalid(format_args!(
             "{name:?} includes invalid characters for a local volume name, only \
@@ -23,7 +29,7 @@ pub fn valid_name(name: &str) -> Result<Id> {
 }
 
 /// For a name in a path, where one that is not valid is one that does not exist.
-fn known_name(name: &str) -> Result<Id> {
+fn known_name(name: &str) -> Result<Name> {
     name.parse()
         .map_err(|_| Error::not_found(format_args!("get {name}: no such volume")))
 }
@@ -64,7 +70,7 @@ pub async fn create(call: Call) -> Result {
     let given = fields.given::<String>("Name")?;
     let name = given
         .as_deref()
-        .map_or_else(|| Ok(Id::generate_long()), valid_name)?;
+        .map_or_else(|| Ok(Name::generate_long()), valid_name)?;
     let labels = fields.take("Labels")?;
     fields.allow("Driver", &["local"])?;
     fields.finish()?;

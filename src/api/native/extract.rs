@@ -1,6 +1,6 @@
 //! What a handler takes from a request, each part within its bounds.
 
-use std::{fmt::Display, sync::Arc};
+use std::{fmt::Display, str::FromStr, sync::Arc};
 
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use hyper::{Method, http::request::Parts};
@@ -25,10 +25,10 @@ impl FromRequestParts<Arc<Service>> for Container {
     }
 }
 
-/// The id in the path.
-pub struct PathId(pub Id);
+/// The id or the name in the path.
+pub struct PathId<T = Id>(pub T);
 
-impl<S: Send + Sync> FromRequestParts<S> for PathId {
+impl<S: Send + Sync, T: FromStr<Err = spec::ValueError>> FromRequestParts<S> for PathId<T> {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
@@ -40,7 +40,7 @@ impl<S: Send + Sync> FromRequestParts<S> for PathId {
         let Path(text) = text.map_err(|_| code.because("the id in the path is not UTF-8"))?;
         text.parse()
             .map(Self)
-            .map_err(|why| code.because(why.to_string()))
+            .map_err(|why: spec::ValueError| code.because(why.to_string()))
     }
 }
 

@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     service::{ApiError, Service},
+    spec::Name,
     volume::Volume,
 };
 
@@ -30,7 +31,7 @@ pub async fn list(service: App) -> Result<Response, ApiError> {
     Ok(reply::value(&json!({"volumes": shown})))
 }
 
-pub async fn inspect(service: App, PathId(name): PathId) -> Result<Response, ApiError> {
+pub async fn inspect(service: App, PathId(name): PathId<Name>) -> Result<Response, ApiError> {
     Ok(reply::value(&show(&service, &service.volume(&name).await?)))
 }
 
@@ -42,7 +43,7 @@ pub struct NewVolume {
 
 pub async fn create(
     service: App,
-    PathId(name): PathId,
+    PathId(name): PathId<Name>,
     Json(volume, _): Json<NewVolume>,
 ) -> Result<Response, ApiError> {
     let is_new = service.create_volume(&name, volume.labels, false).await?;
@@ -53,7 +54,7 @@ pub async fn create(
     Ok(response)
 }
 
-pub async fn delete(service: App, PathId(name): PathId) -> Result<StatusCode, ApiError> {
+pub async fn delete(service: App, PathId(name): PathId<Name>) -> Result<StatusCode, ApiError> {
     service.remove_volume(&name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

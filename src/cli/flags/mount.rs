@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::values::{FlagError, Parsed, part};
-use crate::spec::{Id, Mount, MountFrom, Propagation, Size, Tmpfs};
+use crate::spec::{Mount, MountFrom, Name, Propagation, Size, Tmpfs};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum MountFlag {
@@ -58,7 +58,7 @@ pub fn parse(text: &str) -> Parsed<MountFlag> {
                 let unknown = || FlagError::MountOption(format!("{key}={value}"));
                 mount.propagation = Some(Propagation::named(value).ok_or_else(unknown)?);
             }
-            ("volume", "source" | "src") => mount.source = part::<Id>(value)?.as_str().into(),
+            ("volume", "source" | "src") => mount.source = part::<Name>(value)?.as_str().into(),
             ("volume", "volume-nocopy") => mount.no_copy = switch(value)?,
             ("volume", "volume-subpath") => subpath = Some(PathBuf::from(value)),
             ("volume", "volume-driver") if value == "local" => {}

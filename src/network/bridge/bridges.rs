@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     network::{Netns, Settings, names},
-    spec::{Failure, Id, Publish, Spec},
+    spec::{Failure, Id, Name, Publish, Spec},
 };
 
 /// The host's ports that an engine holds for one container, and the name server that it runs for it.
@@ -73,7 +73,7 @@ impl Bridges {
         }
     }
 
-    pub fn is_created(&self, network: &Id) -> bool {
+    pub fn is_created(&self, network: &Name) -> bool {
         self.networks.created.exists(network)
     }
 

@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     network::netlink::unless,
-    spec::{Id, Timestamp},
+    spec::{Name, Timestamp},
 };
 
 const FILE: &str = "network.json";
@@ -53,7 +53,7 @@ impl Options {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Definition {
     version: u32,
-    pub name: Id,
+    pub name: Name,
     pub id: String,
     pub created: Timestamp,
     pub subnet: Ipv4Net,
@@ -63,7 +63,7 @@ pub struct Definition {
 
 impl Definition {
     /// Checks the options against each other, and against `subnet`.
-    pub(super) fn new(name: Id, subnet: Ipv4Net, mut options: Options) -> Result<Self> {
+    pub(super) fn new(name: Name, subnet: Ipv4Net, mut options: Options) -> Result<Self> {
         let subnet = subnet.trunc();
         check_size(subnet.into())?;
         let gateway = options.gateway.unwrap_or(first_host(subnet));
@@ -81,7 +81,7 @@ impl Definition {
         Ok(Self {
             version: VERSION,
             name,
-            id: Id::generate_long().to_string(),
+            id: Name::generate_long().to_string(),
             created: Timestamp::now(),
             subnet,
             gateway,
@@ -128,19 +128,19 @@ impl Definitions {
         Self(directory.join("networks"))
     }
 
-    fn folder(&self, name: &Id) -> PathBuf {
+    fn folder(&self, name: &Name) -> PathBuf {
         self.0.join(name.as_str())
     }
 
-    pub(super) fn members(&self, name: &Id) -> Members {
+    pub(super) fn members(&self, name: &Name) -> Members {
         Members::in_folder(self.folder(name))
     }
 
-    pub fn exists(&self, name: &Id) -> bool {
+    pub fn exists(&self, name: &Name) -> bool {
         self.folder(name).join(FILE).exists()
     }
 
-    pub fn get(&self, name: &Id) -> Result<Definition> {
+    pub fn get(&self, name: &Name) -> Result<Definition> {
         let unreadable = cannot::<io::Error>("read the definition of a network");
         let json =
             unless(Errno::NOENT, fs::read(self.folder(name).join(FILE))).map_err(unreadable)?;
@@ -160,7 +160,7 @@ impl Definitions {
         let entries =
             unless(Errno::NOENT, fs::read_dir(&self.0)).map_err(cannot("list the networks"))?;
         let entries = entries.into_iter().flatten().flatten();
-        let mut names: Vec<Id> = entries
+        let mut names: Vec<Name> = entries
             .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
             .collect();
         names.sort();
@@ -184,7 +184,7 @@ impl Definitions {
         store().map_err(cannot("store the definition of a network"))
     }
 
-    pub(super) fn delete(&self, name: &Id) -> Result<()> {
+    pub(super) fn delete(&self, name: &Name) -> Result<()> {
         fs::remove_dir_all(self.folder(name)).map_err(cannot("remove the definition of a network"))
     }
 }

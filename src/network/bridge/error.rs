@@ -5,16 +5,16 @@ use std::{io, net::IpAddr};
 use ipnet::IpNet;
 
 use super::MTUS;
-use crate::spec::{Failure, Id, Publish, Stage, cause};
+use crate::spec::{Failure, Name, Publish, Stage, cause};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("network {0} not found")]
-    Unknown(Id),
+    Unknown(Name),
     #[error("network with name {0} already exists")]
-    Exists(Id),
+    Exists(Name),
     #[error("network {0} has active endpoints (disconnect or stop its containers first)")]
-    InUse(Id),
+    InUse(Name),
     #[error("{0} overlaps with {1}, which this host uses (choose another subnet)")]
     Overlap(IpNet, IpNet),
     #[error("{0:?} is not an IPv4 subnet such as 10.87.0.0/16")]
@@ -28,7 +28,7 @@ pub enum Error {
     #[error("the address {0} is already in use")]
     AddressTaken(IpAddr),
     #[error("network {0} has no IPv6 (create one with --ipv6)")]
-    NoIpv6(Id),
+    NoIpv6(Name),
     #[error("a fixed address needs a created network (see sortie network create)")]
     FixedOnDefault,
     #[error("no address is free in {0} (use a larger subnet)")]

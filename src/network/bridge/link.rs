@@ -22,7 +22,7 @@ use crate::{
         Netns,
         netlink::{Route, conntrack},
     },
-    spec::{Endpoint, Id, Mac},
+    spec::{Endpoint, Mac, Name},
 };
 
 /// How the name of every port begins.
@@ -35,7 +35,7 @@ const LEAST_IPV6_MTU: u32 = 1280;
 /// A container's interface on a network, in the form that is journaled.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Link {
-    pub network: Id,
+    pub network: Name,
     pub segment: Segment,
     pub address: Ipv4Addr,
     #[serde(default, skip_serializing_if = "Option::is_none")]

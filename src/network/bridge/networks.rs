@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     network::{Netns, Settings, netlink::Route},
-    spec::{Endpoint, Id, Network},
+    spec::{Endpoint, Name, Network},
 };
 
 /// The kernel removes the links of a dead namespace a little later.
@@ -80,7 +80,7 @@ impl Networks {
             .collect())
     }
 
-    pub fn create(&self, name: Id, options: Options) -> Result<Definition> {
+    pub fn create(&self, name: Name, options: Options) -> Result<Definition> {
         let claims = Claims::lock()?;
         let host = open_route()?;
         if self.created.exists(&name) || ["none", "host", Network::BRIDGE].contains(&name.as_str())
@@ -111,7 +111,7 @@ impl Networks {
         Ok(definition)
     }
 
-    pub fn remove(&self, name: &Id) -> Result<()> {
+    pub fn remove(&self, name: &Name) -> Result<()> {
         let claims = Claims::lock()?;
         let host = open_route()?;
         let segment = self.created.get(name)?.segment();

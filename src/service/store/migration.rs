@@ -17,7 +17,7 @@ use crate::{
     journal::{self, Directory},
     service::workload::{Definition, NewVolume, Phase, Progress, Stop},
     spec::{
-        Digest, Endpoint, Failure, HealthCheck, Id, Mount, MountFrom, Network, Propagation,
+        Digest, Endpoint, Failure, HealthCheck, Id, Mount, MountFrom, Name, Network, Propagation,
         Restart, Span, Spec, Stage, Timestamp,
     },
 };
@@ -58,7 +58,7 @@ struct OldDefinition {
 
 #[derive(Deserialize)]
 struct OldMount {
-    volume: Option<Id>,
+    volume: Option<Name>,
     source: PathBuf,
     target: PathBuf,
     read_only: bool,

@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 use super::ATTEMPTS_KEPT;
 use crate::{
     lease::Subject,
-    spec::{Digest, Endpoint, Id, Network, Spec, Timestamp},
+    spec::{Digest, Endpoint, Id, Name, Network, Spec, Timestamp},
 };
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -44,7 +44,7 @@ pub struct Definition {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NewVolume {
-    pub name: Id,
+    pub name: Name,
     pub labels: BTreeMap<String, String>,
     /// If the volume is empty, it gets what the image has at this path.
     pub fill_from: Option<PathBuf>,
@@ -95,7 +95,7 @@ impl Definition {
     }
 
     /// The names of the volumes that it mounts.
-    pub fn volumes(&self) -> impl Iterator<Item = Id> {
+    pub fn volumes(&self) -> impl Iterator<Item = Name> {
         (self.spec.mounts.iter()).filter_map(|mount| Some(mount.volume()?.0))
     }
 

@@ -20,7 +20,7 @@ use crate::{
         store::{Entry, Stored},
         view::View,
     },
-    spec::{Id, Restart, Spec},
+    spec::{Id, Name, Restart, Spec},
 };
 
 /// Something that workloads are looked up by.
@@ -28,7 +28,7 @@ use crate::{
 pub enum Use {
     /// By its name, which can also be `host` or `none`.
     Network(String),
-    Volume(Id),
+    Volume(Name),
 }
 
 #[derive(Default)]

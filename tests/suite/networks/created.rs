@@ -175,3 +175,34 @@ fn a_network_with_ipv6_has_names_isolation_and_a_way_out_for_that_too() {
         ""
     );
 }
+
+#[test]
+fn a_network_and_a_volume_may_have_names_as_long_as_those_of_act() {
+    let rig = Rig::new();
+    let _cni = Cni::new(&rig);
+    let _server = rig.serve(&["--engines", "1"]);
+    let docker = crate::server::Api {
+        socket: format!("{}/docker.sock", rig.dir),
+    };
+    let name = "n".repeat(255);
+    for kind in ["networks", "volumes"] {
+        let create =
+            |name: &str| docker.call("POST", &format!("/{kind}/create"), json!({"Name": name}));
+        create(&name).is(201);
+        assert!(
+            create(&format!("{name}n")).is(400)["message"]
+                .to_string()
+                .contains("255")
+        );
+    }
+    rig.shell(&format!(
+        "set -e; sortie launch --id job --network {name} --mount type=volume,source={name},target=/v touch /v/made
+        sortie wait job; test -e dir/volumes/{name}/*/made; sortie rm job"
+    ))
+    .ok();
+    for kind in ["networks", "volumes"] {
+        docker
+            .call("DELETE", &format!("/{kind}/{name}"), Value::Null)
+            .is(204);
+    }
+}

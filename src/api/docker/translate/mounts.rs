@@ -13,7 +13,7 @@ use crate::{
         volumes::valid_name,
     },
     service::workload::NewVolume,
-    spec::{Id, Mount, MountFrom, Propagation, Spec, Tmpfs},
+    spec::{Mount, MountFrom, Name, Propagation, Spec, Tmpfs},
 };
 
 /// A mount whose volume or folder may have yet to be made.
@@ -38,7 +38,7 @@ fn target(text: &str) -> Result<PathBuf> {
 
 fn volume(name: Option<&str>, target: PathBuf) -> Result<Wanted> {
     let volume = NewVolume {
-        name: name.map_or_else(|| Ok(Id::generate_long()), valid_name)?,
+        name: name.map_or_else(|| Ok(Name::generate_long()), valid_name)?,
         labels: BTreeMap::new(),
         fill_from: Some(target.clone()),
         is_anonymous: name.is_none(),
