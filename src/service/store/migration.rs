@@ -17,7 +17,7 @@ use crate::{
     journal::{self, Directory},
     service::workload::{Definition, NewVolume, Phase, Progress, Stop},
     spec::{
-        Digest, Endpoint, Failure, HealthCheck, Id, Mount, MountFrom, Network, Propagation,
+        Digest, Endpoint, Failure, HealthCheck, Id, Mount, MountFrom, Name, Network, Propagation,
         Restart, Span, Spec, Stage, Timestamp,
     },
 };
@@ -58,7 +58,7 @@ struct OldDefinition {
 
 #[derive(Deserialize)]
 struct OldMount {
-    volume: Option<Id>,
+    volume: Option<Name>,
     source: PathBuf,
     target: PathBuf,
     read_only: bool,
@@ -191,7 +191,7 @@ impl OldDefinition {
             // These come with the network.
             spec.extra_hosts.clear();
             spec.dns = Default::default();
-        } else if let Network::Cni(_) = spec.network {
+        } else if spec.network.gives_interface() {
             let connections = self.connections.into_iter();
             spec.endpoints = Some(connections.map(|old| old.endpoint).collect());
         }
