@@ -8,7 +8,7 @@ use super::{
     Bridged, Networks, blocking,
     dns::{Resolver, Scope},
     error::{self, cannot},
-    host::{Keeper, User},
+    host::{User, Watcher},
     ports::{Entries, Proxy},
     segment::Kind,
     spares::Spares,
@@ -56,7 +56,7 @@ pub struct Bridges {
     networks: Arc<Networks>,
     spares: Rc<Spares>,
     entries: Arc<Entries>,
-    keeper: Rc<Keeper>,
+    watcher: Rc<Watcher>,
 }
 
 impl Bridges {
@@ -67,7 +67,7 @@ impl Bridges {
         let entries = Arc::new(Entries::new(directory));
         Self {
             spares: Spares::new(networks.clone()),
-            keeper: Keeper::new(User::new(name, home), networks.clone(), entries.clone()),
+            watcher: Watcher::new(User::new(name, home), networks.clone(), entries.clone()),
             networks,
             entries,
         }
@@ -139,7 +139,7 @@ impl Bridges {
         bridged: &mut Bridged,
         served: &PortsAndNames,
     ) -> Result<(), Failure> {
-        self.keeper.settle().await?;
+        self.watcher.settle().await?;
         bridged.needs_resolver =
             spec.bundle.is_none() && spec.dns.servers.is_empty() && names::has_only_local_servers();
         self.serve_names(spec, netns, bridged, served).await
@@ -220,7 +220,7 @@ impl Bridges {
         bridged: &Bridged,
         served: &PortsAndNames,
     ) -> Result<(), Failure> {
-        let settled = self.keeper.settle().await.map_err(Failure::from);
+        let settled = self.watcher.settle().await.map_err(Failure::from);
         let reserved = served
             .reserve(&mut Bridged::default(), &bridged.published)
             .await;
@@ -262,6 +262,6 @@ impl Bridges {
 
     /// For an engine that ends with no container left.
     pub async fn close(&self) {
-        self.keeper.close().await;
+        self.watcher.close().await;
     }
 }

@@ -9,7 +9,7 @@ use netlink_packet_sock_diag::{
 };
 use rustix::net::netlink::SOCK_DIAG;
 
-use super::Socket;
+use super::{Answer, Socket};
 
 /// The paths that their servers have bound them to.
 pub fn unix_listeners() -> io::Result<Vec<PathBuf>> {
@@ -20,7 +20,7 @@ pub fn unix_listeners() -> io::Result<Vec<PathBuf>> {
         cookie: [0; 8],
     });
     let answers = Socket::open(Some(SOCK_DIAG))?.request(request, NLM_F_DUMP)?;
-    let path = |answer: &SockDiagMessage| match answer {
+    let path = |answer: &Answer| match answer.decode()? {
         SockDiagMessage::UnixResponse(socket) => match socket.name()? {
             UnixDiagName::Pathname(path) => Some(path.into()),
             UnixDiagName::Abstract(_) => None,

@@ -6,10 +6,10 @@
 pub mod firewall;
 mod firewalld;
 mod forwarding;
-mod keeper;
 mod legacy;
 mod passage;
 pub mod sysctl;
+mod watcher;
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -22,7 +22,7 @@ use std::{
 
 use tokio::task::spawn_local;
 
-pub use self::{forwarding::User, keeper::Keeper};
+pub use self::{forwarding::User, watcher::Watcher};
 use super::{
     blocking,
     claims::Claims,
@@ -194,7 +194,7 @@ async fn repair(depth: Depth) -> Result<Vec<String>> {
     Ok(warnings)
 }
 
-/// For a process that has no [`Keeper`]. It runs to its end also if the future is dropped.
+/// For a process that has no [`Watcher`]. It runs to its end also if the future is dropped.
 pub async fn repair_and_warn(depth: Depth) {
     let task = spawn_local(async move {
         for warning in repair(depth)

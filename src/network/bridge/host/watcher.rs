@@ -1,7 +1,7 @@
 //! Keeps the host in repair for one engine, from its first use of a bridge until its end.
 //!
-//! Every keeper mends what its own containers need when another program has changed the host's rules or
-//! addresses. One keeper of the host has the **lead**. It also sweeps, and looks for the changes that
+//! Every watcher mends what its own containers need when another program has changed the host's rules or
+//! addresses. One watcher of the host has the **lead**. It also sweeps, and looks for the changes that
 //! the kernel does not announce.
 
 use std::{
@@ -42,7 +42,7 @@ struct Watch {
     lead: File,
 }
 
-pub struct Keeper {
+pub struct Watcher {
     user: User,
     networks: Arc<Networks>,
     entries: Arc<Entries>,
@@ -56,9 +56,9 @@ pub struct Keeper {
     warnings: RefCell<Vec<String>>,
 }
 
-impl Keeper {
+impl Watcher {
     pub fn new(user: User, networks: Arc<Networks>, entries: Arc<Entries>) -> Rc<Self> {
-        let keeper = Rc::new(Self {
+        let watcher = Rc::new(Self {
             user,
             networks,
             entries,
@@ -69,10 +69,10 @@ impl Keeper {
             turn: Mutex::default(),
             warnings: RefCell::default(),
         });
-        if keeper.user.is_marked() {
-            spawn_local(keeper.clone().catch_up());
+        if watcher.user.is_marked() {
+            spawn_local(watcher.clone().catch_up());
         }
-        keeper
+        watcher
     }
 
     fn owe(&self, depth: Depth) {
@@ -204,7 +204,7 @@ impl Keeper {
         }
     }
 
-    /// After the last engine's end, the host no longer forwards. So it needs no keeper to stay safe.
+    /// After the last engine's end, the host no longer forwards. So it needs no watcher to stay safe.
     pub async fn close(&self) {
         let mut has_ended = self.turn.lock().await;
         *has_ended = true;
