@@ -29,7 +29,7 @@ impl Takeover {
         let (mut parts, _) = response.into_parts();
         let mut head = format!("HTTP/1.1 {}\r\n", parts.status).into_bytes();
         for (name, value) in &parts.headers {
-            head.extend([name.as_ref(), b": ", value.as_bytes(), b"\r\n"].concat());
+            head.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
         }
         head.extend(b"\r\n");
         if let Some(Self(taker)) = parts.extensions.remove()

@@ -118,7 +118,9 @@ impl Store {
     pub fn as_name(&self, image: &str) -> Result<Option<Reference>> {
         Ok(match lookup::meaning(&self.layout, image)? {
             Meaning::Name(name) => Some(name),
-            Meaning::Id(_) | Meaning::ShortId(_) => None,
+            // A digest does not stand for the image's other names, as an id does.
+            Meaning::Match(_) if image.contains('@') => Some(image.parse()?),
+            Meaning::Id(_) | Meaning::Match(_) => None,
         })
     }
 

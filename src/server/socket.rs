@@ -10,7 +10,6 @@ use std::{
         unix::fs::{OpenOptionsExt, PermissionsExt},
     },
     path::{Path, PathBuf},
-    pin::Pin,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -160,7 +159,7 @@ async fn converse(
             }
             return;
         }
-        _ = closing.changed() => Pin::new(&mut connection).graceful_shutdown(),
+        _ = closing.changed() => std::pin::Pin::new(&mut connection).graceful_shutdown(),
     }
     let _ = connection.await;
 }

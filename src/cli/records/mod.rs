@@ -27,9 +27,9 @@ fn unknown(id: &Id) -> Error {
 }
 
 /// Goes on past an id that fails, and then fails as a whole.
-pub(super) fn for_each(
-    ids: impl IntoIterator<Item = Id>,
-    act: impl Fn(&Id) -> Result,
+pub(super) fn for_each<T>(
+    ids: impl IntoIterator<Item = T>,
+    act: impl Fn(&T) -> Result,
 ) -> Result<ExitCode> {
     let mut code = ExitCode::SUCCESS;
     for id in ids {
