@@ -19,7 +19,7 @@ use crate::{
     ring::Fd,
     spawn::{Abort, Child, Keyring, Options, Plan, Starting},
     spec::{
-        Failure, Stage,
+        Exit, Failure, Stage,
         blueprint::{Blueprint, Membership, Namespace, Process, Root},
         bundle::Bundle,
     },
@@ -62,14 +62,12 @@ impl Created {
         };
         let prepared = hooks(Phase::StartContainer).await;
         let mut fifo = open_fifo()?;
-        let released = prepared.and_then(|()| {
+        let mut released = prepared.and_then(|()| {
             fifo.write_all(&[0])
                 .map_err(Stage::Starting.cannot("start the container"))
         });
         if released.is_ok() {
-            // The process closes its end at the exec.
-            let fifo = Fd::from(OwnedFd::from(fifo));
-            let _ = tokio::time::timeout(EXEC_TIMEOUT, fifo.poll(PollFlags::empty())).await;
+            released = running.await_exec(OwnedFd::from(fifo).into()).await;
         }
         // As in runc, these run also after a `startContainer` hook has failed.
         released.and(hooks(Phase::Poststart).await)?;
@@ -91,6 +89,29 @@ impl Running {
             since: starting.executed().unwrap_or_else(Instant::now),
             child: starting.into_child(),
             extras,
+        }
+    }
+
+    /// For a process that has been let go through `fifo`. It closes its end at the exec or at its death.
+    async fn await_exec(&self, fifo: Fd) -> Result<(), Failure> {
+        let closed = tokio::time::timeout(EXEC_TIMEOUT, fifo.poll(PollFlags::empty())).await;
+        let has_died_first = match self.child.has_executed().await {
+            Ok(Some(has_executed)) => !has_executed,
+            // Its parent has reaped it. These are the signals of the OOM killer and of a filter.
+            Ok(None) => matches!(
+                self.child.peek().await,
+                Ok(Exit::Signal(libc::SIGKILL | libc::SIGSYS))
+            ),
+            Err(_) => false,
+        };
+        // A byte is left if the process never took the one that lets it go, and if its exec has failed.
+        let has_left_a_byte = rustix::io::ioctl_fionread(&fifo).is_ok_and(|count| count > 0);
+        match closed.is_ok() && (has_left_a_byte || has_died_first) {
+            true => Err(Failure::new(
+                Stage::Starting,
+                "the container's process ended before its command ran (its stderr may say why)",
+            )),
+            false => Ok(()),
         }
     }
 

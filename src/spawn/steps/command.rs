@@ -93,13 +93,7 @@ pub fn execute(plan: &mut Plan, process: &Process, options: &Options, passed: &P
     }
     match passed.init {
         Some(init) => execute_init(plan, program, process, init, by_init),
-        None => execute_last(
-            plan,
-            program,
-            &process.args,
-            &process.env,
-            passed.hold.is_some(),
-        ),
+        None => execute_last(plan, program, &process.args, &process.env, passed.hold),
     }
 }
 
@@ -110,33 +104,34 @@ pub fn execute_directly(
     environment: &[impl AsRef<OsStr>],
 ) -> Compiled {
     unblock_signals(plan);
-    execute_last(plan, program, arguments, environment, false)
+    execute_last(plan, program, arguments, environment, None)
 }
 
 fn unblock_signals(plan: &mut Plan) {
     plan.step("unblock signals", |_| raw::set_signal_mask(0).map(drop));
 }
 
-/// `unheard`: the parent is gone by then, so a failure is told on stderr.
+/// After a `hold` the parent is gone, so a failure is told on stderr, and by a byte in that pipe.
 fn execute_last(
     plan: &mut Plan,
     program: &OsStr,
     arguments: &[impl AsRef<OsStr>],
     environment: &[impl AsRef<OsStr>],
-    unheard: bool,
+    hold: Option<Slot>,
 ) -> Compiled {
     let paths = candidates(program, environment)?;
     let arguments = Strings::new(arguments.iter().map(text))?;
     let environment = Strings::new(environment.iter().map(text))?;
     plan.script.command = program.to_string_lossy().into();
-    let complaint = unheard.then(|| format!("exec {}: ", plan.script.command));
-    plan.step("execute the command", move |_| {
+    let complaint = hold.map(|pipe| (pipe, format!("exec {}: ", plan.script.command)));
+    plan.step("execute the command", move |context| {
         let errno = search(paths.iter(), |path| {
             let call = [address(&**path), arguments.address(), environment.address()];
             // SAFETY: reads a string and two lists of strings.
             errno_of(unsafe { raw::call(libc::SYS_execve, call) })
         });
-        if let Some(complaint) = &complaint {
+        if let Some((pipe, complaint)) = &complaint {
+            let _ = rustix::io::write(context.get(*pipe), &[0]);
             let line =
                 [complaint, reason(errno as i32), "\n"].map(|part| IoSlice::new(part.as_bytes()));
             let _ = rustix::io::writev(rustix::stdio::stderr(), &line);

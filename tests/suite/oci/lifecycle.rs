@@ -327,3 +327,40 @@ fn every_mount_option_in_features_is_accepted() {
         assert!(listed.contains(expected), "{listed}");
     }
 }
+
+#[test]
+fn start_fails_if_the_process_dies_before_its_command_runs() {
+    let oci = Runtime::new();
+    oci.script("rootfs/bin/garbage", "no program");
+    let rule = json!({"names": ["execve"], "action": "SCMP_ACT_KILL_PROCESS"});
+    let filter = json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [rule]});
+    let garbage = oci.bundle("garbage", "", json!({}));
+    let config = format!("{garbage}/config.json");
+    let text = fs::read_to_string(&config).unwrap();
+    fs::write(config, text.replace(r#"["sh","-c",""]"#, r#"["garbage"]"#)).unwrap();
+    for _ in 0..rounds(20, 1) {
+        oci.call(&["create", "-b", &garbage, "c"]).ok();
+        oci.call(&["start", "c"]).fails(1, "before its command ran");
+        oci.remove("c");
+        // A command that is over at once has still run.
+        oci.call(&["create", "-b", &oci.bundle("quick", "", json!({})), "c"])
+            .ok();
+        oci.call(&["start", "c"]).ok();
+        oci.remove("c");
+    }
+    let release = rustix::system::uname()
+        .release()
+        .to_string_lossy()
+        .into_owned();
+    let version = release
+        .split('.')
+        .map_while(|part| part.parse::<u32>().ok());
+    // An earlier kernel forgets the status of a process that its parent has reaped.
+    if version.take(2).lt([6, 15]) {
+        return;
+    }
+    let killed = oci.bundle("killed", "", json!({"linux": {"seccomp": filter}}));
+    oci.call(&["create", "-b", &killed, "c"]).ok();
+    oci.call(&["start", "c"]).fails(1, "before its command ran");
+    oci.remove("c");
+}
