@@ -312,6 +312,11 @@ impl Cgroup {
         if let Some(enabled) = enabled.filter(|_| is_ready) {
             all.extend(enabled.borrow().iter());
         }
+        if let Some(tree) = &self.tree
+            && hierarchy.controllers.contains(&Controller::Memory)
+        {
+            tree.oom_alarm.take();
+        }
         let is_new = directory::make_all(hierarchy, &path, &all).await?;
         if let Some(enabled) = enabled.filter(|_| hierarchy.unified) {
             enabled.borrow_mut().extend(wanted);

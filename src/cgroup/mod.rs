@@ -4,6 +4,7 @@
 //! and `sortie-oci` places one anywhere through a [`Handle`]. Either way the result is a [`Cgroup`]:
 //! one name, with a directory in each hierarchy that it has joined.
 
+mod alarm;
 mod controller;
 mod destroy;
 mod details;

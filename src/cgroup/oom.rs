@@ -2,25 +2,16 @@
 //!
 //! The verdict rests on the kill counter, which is raised before the victim dies and needs no
 //! watcher. Watching only adds a `memory.stat` from the moment itself.
+//!
+//! v1 does not record whose limit it was. There the alarms tell: one that sounds in a cgroup and not
+//! in the cgroup above is for its own limit.
 
-use std::{
-    future::pending,
-    io,
-    os::fd::{AsFd, AsRawFd},
-    path::Path,
-    rc::Rc,
-    time::Duration,
-};
+use std::{future::pending, io, path::Path, rc::Rc, time::Duration};
 
-use rustix::{
-    event::{EventfdFlags, PollFlags, eventfd},
-    fs::OFlags,
-};
-
-use super::{Cgroup, Controller::Memory, directory::OWN, file, parent::Hierarchy};
+use super::{Cgroup, Controller::Memory, alarm::Alarm, directory::OWN, file, parent::Hierarchy};
 use crate::{
-    ring::{Fd, shortage},
-    spec::{Oom, OomScope},
+    ring::shortage,
+    spec::{Oom, OomScope, resources::Bound},
 };
 
 /// The kernel charges up to 64 pages at once, so a peak this close to a limit has met it.
@@ -32,14 +23,66 @@ const RECOUNT_AFTER_MS: [u64; 3] = [0, 10, 200];
 
 #[derive(Debug, Default)]
 pub(super) struct Watch {
-    /// An eventfd on v1, `memory.events` on v2.
-    pub alarm: Option<Rc<Fd>>,
+    pub alarm: Option<Rc<Alarm>>,
+    /// On v1, if it has listened since before its first process.
+    listening: Option<Listening>,
     /// `memory.stat` at the latest alarm.
     snapshot: Option<String>,
     kills_reported: u64,
 }
 
+#[derive(Debug)]
+struct Listening {
+    /// That of the cgroup directly above.
+    above: Rc<Alarm>,
+    /// Its count when the container began.
+    above_at_start: u64,
+    /// The counts of the cgroup's own alarm and of the one above, when it first had both.
+    both_at_start: Option<[u64; 2]>,
+}
+
 impl Cgroup {
+    /// Call it before the first process starts. Without it, v1 has only the peaks to go by.
+    pub fn listen_for_oom(&self) -> io::Result<()> {
+        let Some(hierarchy) = self.parent.hierarchy(Memory).filter(|it| !it.unified) else {
+            return Ok(());
+        };
+        let shared = self.tree.as_ref().filter(|_| !self.is_nested());
+        let above = match shared.and_then(|tree| tree.oom_alarm.borrow().clone()) {
+            Some(above) => above,
+            None => {
+                let own = self.directory(hierarchy);
+                Rc::new(Alarm::on_v1(own.parent().unwrap_or(&own))?)
+            }
+        };
+        if let Some(tree) = shared {
+            tree.oom_alarm.replace(Some(above.clone()));
+        }
+        self.watch.borrow_mut().listening = Some(Listening {
+            above_at_start: above.count(),
+            above,
+            both_at_start: None,
+        });
+        if matches!(self.resources.memory, Some(Bound::At(_))) {
+            self.alarm()?;
+        }
+        Ok(())
+    }
+
+    /// Whose limit the alarms have sounded for, if it has listened.
+    fn scope_by_alarms(&self) -> Option<OomScope> {
+        let watch = self.watch.borrow();
+        let listening = watch.listening.as_ref()?;
+        // The one above sounds first, so it is read last.
+        let own = watch.alarm.as_ref().map(|alarm| alarm.count());
+        let above = listening.above.count();
+        Some(match own.zip(listening.both_at_start) {
+            Some((own, start)) if own - start[0] > above - start[1] => OomScope::Container,
+            _ if above > listening.above_at_start => OomScope::Parent,
+            _ => OomScope::Host,
+        })
+    }
+
     /// The report, if any of its own processes was killed for memory. Read it before the release.
     pub async fn oom(&self) -> Option<Oom> {
         let kills = self.count_oom_kills().await.filter(|&kills| kills > 0)?;
@@ -76,6 +119,10 @@ impl Cgroup {
     /// The nearest cgroup that has met its limit.
     async fn blame(&self, hierarchy: &Hierarchy, stat: &str) -> (OomScope, Option<u64>) {
         let own = self.directory(hierarchy);
+        let heard = self.scope_by_alarms();
+        if heard == Some(OomScope::Host) {
+            return (OomScope::Host, None);
+        }
         let mut lowest = NO_LIMIT;
         for cgroup in own
             .ancestors()
@@ -84,16 +131,18 @@ impl Cgroup {
             let Some((limit, was_met)) = limit_of(self, cgroup, hierarchy.unified).await else {
                 continue;
             };
-            match (was_met, cgroup == own) {
-                (true, true) => return (OomScope::Container, Some(limit)),
-                (true, false) => return (OomScope::Parent, Some(limit)),
-                (false, _) => lowest = lowest.min(limit),
+            let is_own = cgroup == own;
+            if is_own && heard.map_or(was_met, |scope| scope == OomScope::Container) {
+                return (OomScope::Container, Some(limit));
+            } else if !is_own && was_met {
+                return (OomScope::Parent, Some(limit));
             }
+            lowest = lowest.min(limit);
         }
         // v1 also tells of a limit above the root of this cgroup namespace.
         match file::field(stat, "hierarchical_memory_limit") {
             Some(hidden) if hidden < lowest => (OomScope::Parent, Some(hidden)),
-            _ => (OomScope::Host, None),
+            _ => (heard.unwrap_or(OomScope::Host), None),
         }
     }
 
@@ -122,11 +171,7 @@ impl Cgroup {
             return Ok(report);
         }
         loop {
-            if self.is_v2(Memory) {
-                await_event(&alarm).await?;
-            } else {
-                alarm.read(size_of::<u64>()).await?;
-            }
+            alarm.next().await?;
             // Removing a v1 cgroup sounds the alarm too, and then this read fails.
             let stat = self.unless_short(self.read(Memory, "memory.stat")).await?;
             let stat = stat.ok_or(io::ErrorKind::NotFound)?;
@@ -143,41 +188,22 @@ impl Cgroup {
         }
     }
 
-    fn alarm(&self) -> io::Result<Rc<Fd>> {
-        if let Some(alarm) = &self.watch.borrow().alarm {
-            return Ok(alarm.clone());
-        }
-        let open = |name| {
-            let path = self.path(Memory, name).ok_or(io::ErrorKind::NotFound)?;
-            file::open(&path, OFlags::RDONLY)
+    fn alarm(&self) -> io::Result<Rc<Alarm>> {
+        let hierarchy = self
+            .parent
+            .hierarchy(Memory)
+            .ok_or(io::ErrorKind::NotFound)?;
+        let watch = &mut *self.watch.borrow_mut();
+        let alarm = match (&watch.alarm, hierarchy.unified) {
+            (Some(alarm), _) => alarm.clone(),
+            (None, true) => Alarm::on_v2(&self.directory(hierarchy))?.into(),
+            (None, false) => Alarm::on_v1(&self.directory(hierarchy))?.into(),
         };
-        let alarm = if self.is_v2(Memory) {
-            open("memory.events")?
-        } else {
-            let alarm = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-            let control = open("memory.oom_control")?;
-            let request = format!("{} {}", alarm.as_fd().as_raw_fd(), control.as_raw_fd());
-            self.write(Memory, "cgroup.event_control", &request)?;
-            alarm
-        };
-        let alarm = Rc::new(Fd::from(alarm));
-        self.watch.borrow_mut().alarm = Some(alarm.clone());
-        Ok(alarm)
-    }
-}
-
-/// Waits for a change of the OOM counters in `memory.events`, which also changes on every reclaim.
-async fn await_event(events: &Fd) -> io::Result<()> {
-    let counts = async || {
-        let text = events.read_control().await?;
-        io::Result::Ok([file::field(&text, "oom"), file::field(&text, "oom_kill")])
-    };
-    let before = counts().await?;
-    loop {
-        events.poll(PollFlags::PRI).await?;
-        if counts().await? != before {
-            return Ok(());
+        if let Some(listening) = &mut watch.listening {
+            let counts = || [alarm.count(), listening.above.count()];
+            listening.both_at_start.get_or_insert_with(counts);
         }
+        Ok(watch.alarm.insert(alarm).clone())
     }
 }
 

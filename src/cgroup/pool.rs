@@ -24,6 +24,7 @@ use tokio::{
 use super::{
     Cgroup,
     Controller::{Cpuacct, Memory, Pids},
+    alarm::Alarm,
     file,
     group::{Joined, Purpose},
     held::{Held, HolderLimit},
@@ -98,7 +99,7 @@ struct Spare {
     /// `None` if it could not be removed, and only waits for another try.
     resources: Option<Rc<Resources>>,
     joined: Option<Joined>,
-    alarm: Option<Rc<Fd>>,
+    alarm: Option<Rc<Alarm>>,
     held: Option<Box<Held>>,
     since: Instant,
 }

@@ -9,6 +9,7 @@ use std::{
 
 use super::{
     Cgroup, Controller, Lease, Parent,
+    alarm::Alarm,
     group::{Joined, Purpose},
     pool::Pool,
 };
@@ -31,6 +32,8 @@ pub(super) struct Shared {
     next_takes_whole: Cell<bool>,
     /// The v2 controllers that are known to be enabled for its children.
     pub enabled: RefCell<BTreeSet<Controller>>,
+    /// On v1, that of its own directory.
+    pub oom_alarm: RefCell<Option<Rc<Alarm>>>,
     pub pool: Pool,
 }
 
@@ -53,6 +56,7 @@ impl Tree {
             recycles: recycle && parent.can_recycle(),
             next_takes_whole: Cell::new(false),
             enabled: RefCell::default(),
+            oom_alarm: RefCell::default(),
             pool: Pool::default(),
         }));
         tree.list().iter().for_each(|name| tree.skip_past(name));

@@ -143,6 +143,8 @@ impl Launcher {
         };
         let cgroup = hold(cgroup.into(), Whereabouts::Unrecorded);
         cgroup.create().await?;
+        // A host may lack the alarms, and still enforce the limits.
+        let _ = cgroup.listen_for_oom();
         if cgroup.recycled() {
             observer.acquired(Acquired::Recycled(Recycled::Cgroup));
         }
