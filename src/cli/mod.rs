@@ -240,6 +240,12 @@ fn dispatch(command: Command, global: &Global) -> Result<ExitCode> {
     let no_thread =
         "cannot start a thread (see pids.max of this cgroup, ulimit -u and kernel.pid_max)";
     crate::spawn::keep_a_thread().map_err(|error| Error::io(no_thread, error))?;
+    if let Ok(path) = global.path() {
+        crate::files::reserve::keep_in(path);
+    }
+    if let Command::Run(_) | Command::Batch(_) | Command::Serve(_) = command {
+        crate::spawn::shield_from_oom();
+    }
     match command {
         // These sweep on their own ring, or have no use for the directory. So that it can list
         // what has leaked, doctor sweeps only with --repair.

@@ -1,139 +1,201 @@
-//! Ends the container that uses most before the directory's file system is full.
+//! Ends the containers that are filling the directory's file system, before it is full.
 //!
-//! The more a container uses, the earlier it is ended. So the largest on the host goes first,
-//! although each engine looks only at its own.
+//! From twice the [reserve](crate::files::reserve) on, the engine measures its containers each time
+//! that the free space has moved by an eighth. They are to blame only if their growth in between
+//! explains the loss. The more one uses, the earlier it is then ended. So the largest writer on the host
+//! goes first, although each engine looks only at its own.
 
 use std::{collections::HashMap, rc::Rc, time::Duration};
 
+use rustix::time::{ClockId, clock_gettime};
+
 use super::{Engine, container::Container};
 use crate::{
+    files::reserve::Room,
     lifecycle::{Event, Fact},
-    rootfs::Footprint,
+    rootfs::VolumeGrowth,
     spec::{Failure, Id, Limit, Stage},
 };
 
-/// What the fastest writers take in a second, in bytes and in files.
+/// Every pair of amounts here is of these.
+const UNITS: [&str; 2] = ["bytes", "files"];
+/// What the fastest writers take in a second.
 const FASTEST: [u64; 2] = [4 << 30, 500_000];
-/// The bounds of the reserve, which is a twentieth of the file system and never over a quarter.
-const RESERVE: [(u64, u64); 2] = [(64 << 20, 2 << 30), (2_000, 200_000)];
-/// A container that has added so much since the reserve was reached has a part in the shortage.
-const GROWTH: [u64; 2] = [1 << 20, 256];
+/// The least change of the free space between two surveys. Containers that have added less than
+/// half of it are never to blame.
+const LEAST_STEP: [u64; 2] = [1 << 20, 256];
+/// A container that has changed no file for so long is at rest.
+const REST: Duration = Duration::from_secs(2);
 const PAUSE_WHILE_FILLING: Duration = Duration::from_millis(1);
 const PAUSE_AT_REST: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-/// The file system's bytes, or its files.
+/// The file system at one moment.
 #[derive(Clone, Copy)]
-struct Room {
-    free: u64,
-    /// Zero where the file system has no such bound.
-    reserve: u64,
+struct Reading {
+    rooms: [Room; 2],
+    /// From the epoch, by the clock that dates files.
+    time: Duration,
 }
 
-impl Room {
-    fn of(engine: &Engine) -> Option<[Self; 2]> {
-        let found = rustix::fs::fstatvfs(engine.home.folder()).ok()?;
-        let bytes = |blocks: u64| blocks.saturating_mul(found.f_frsize);
-        let room = |free, size: u64, (least, most)| Self {
-            free,
-            reserve: (size / 20).clamp(least, most).min(size / 4),
+struct Survey {
+    /// From just before it.
+    reading: Reading,
+    containers: HashMap<Id, ([u64; 2], Option<VolumeGrowth>)>,
+}
+
+/// A container that is writing.
+struct Suspect {
+    container: Rc<Container>,
+    used: [u64; 2],
+    grown: [u64; 2],
+}
+
+impl Reading {
+    fn take(engine: &Engine) -> Option<Self> {
+        let now = clock_gettime(ClockId::RealtimeCoarse);
+        Some(Self {
+            rooms: Room::of(&rustix::fs::fstatvfs(engine.home.folder()).ok()?),
+            time: Duration::try_from(now).ok()?,
+        })
+    }
+
+    fn is_low(&self, kind: usize) -> bool {
+        self.rooms[kind].free < 2 * self.rooms[kind].reserve
+    }
+
+    /// How much more has to be taken before the next survey. `last` is the reading of the last one.
+    fn until_survey(&self, kind: usize, last: Option<&Self>) -> u64 {
+        let Room { free, reserve } = self.rooms[kind];
+        if reserve == 0 {
+            return u64::MAX;
+        }
+        let until_low = (free + 1).saturating_sub(2 * reserve);
+        let Some(then) = last.map(|last| last.rooms[kind].free) else {
+            return until_low;
         };
-        Some([
-            room(bytes(found.f_bavail), bytes(found.f_blocks), RESERVE[0]),
-            room(found.f_favail, found.f_files, RESERVE[1]),
-        ])
-    }
-
-    fn is_short(self) -> bool {
-        self.free < self.reserve
-    }
-
-    /// The bound is the reserve for a huge container, and a third of its own use for a small one.
-    fn is_too_little_beside(self, used: u64) -> bool {
-        let [free, reserve, used] = [self.free, self.reserve, used].map(u128::from);
-        free * (used + 3 * reserve) < reserve * used
+        let step = (then / 8).max(LEAST_STEP[kind]);
+        until_low.max(match free {
+            // Space was freed, so the last survey is no longer one to compare with.
+            _ if free >= then + step => 0,
+            _ if then == 0 => u64::MAX,
+            _ => free.saturating_sub(then.saturating_sub(step)),
+        })
     }
 }
 
 /// Runs for as long as the engine has containers.
 pub async fn guard(engine: Engine) {
-    // What each used when it was first seen in the present shortage.
-    let mut first_seen = HashMap::new();
-    let (mut surveyed_at, mut before) = ([u64::MAX; 2], [u64::MAX; 2]);
+    let mut last: Option<Survey> = None;
+    let mut before: Option<Reading> = None;
     tokio::time::sleep(PAUSE_WHILE_FILLING).await;
     while !engine.containers.borrow().is_empty() {
-        let Some(rooms) = Room::of(&engine) else {
+        let Some(now) = Reading::take(&engine) else {
             tokio::time::sleep(LONGEST_PAUSE).await;
             continue;
         };
-        let free = rooms.map(|room| room.free);
-        let marks = [0, 1].map(|kind| rooms[kind].reserve.min(surveyed_at[kind] / 8 * 7));
-        if !rooms.iter().any(|room| room.is_short()) {
-            (first_seen, surveyed_at) = (HashMap::new(), [u64::MAX; 2]);
-        } else if (0..2).any(|kind| free[kind] < marks[kind]) {
-            survey(&engine, &mut first_seen).await;
-            surveyed_at = free;
+        let before = before.replace(now).unwrap_or(now);
+        last.take_if(|_| !now.is_low(0) && !now.is_low(1));
+        let surveyed = last.as_ref().map(|survey| &survey.reading);
+        let left = [0, 1].map(|kind| now.until_survey(kind, surveyed));
+        if left.contains(&0) {
+            last = Some(survey(&engine, last, before, now).await);
             continue;
-        } else {
-            surveyed_at = [0, 1].map(|kind| surveyed_at[kind].max(free[kind]));
         }
-        let is_filling = (0..2).any(|kind| free[kind] < before[kind]);
-        before = free;
-        let soonest = (0..2).filter(|&kind| rooms[kind].reserve > 0).map(|kind| {
-            let seconds = free[kind].saturating_sub(marks[kind]) as f64 / FASTEST[kind] as f64;
-            Duration::from_secs_f64(seconds.min(LONGEST_PAUSE.as_secs_f64()))
-        });
+        let is_filling = (0..2).any(|kind| now.rooms[kind].free < before.rooms[kind].free);
         let shortest = if is_filling {
             PAUSE_WHILE_FILLING
         } else {
             PAUSE_AT_REST
         };
-        tokio::time::sleep(soonest.min().unwrap_or(LONGEST_PAUSE).max(shortest)).await;
+        let [bytes, files] = [0, 1].map(|kind| left[kind] as f64 / FASTEST[kind] as f64);
+        let seconds = bytes.min(files).min(LONGEST_PAUSE.as_secs_f64());
+        tokio::time::sleep(Duration::from_secs_f64(seconds).max(shortest)).await;
     }
     engine.is_guarded.set(false);
 }
 
-async fn survey(engine: &Engine, first_seen: &mut HashMap<Id, [u64; 2]>) {
-    let mut all: Vec<Rc<Container>> = engine.all();
-    all.retain(|it| it.step().has_process());
-    let footprints = engine
-        .launcher
-        .footprints(all.iter().map(|it| &**it.resources()))
-        .await;
-    let (Ok(footprints), Some(rooms)) = (footprints, Room::of(engine)) else {
-        return;
-    };
-    let earlier = std::mem::take(first_seen);
-    let uses = footprints
-        .iter()
-        .map(|&Footprint { bytes, files }| [bytes, files]);
-    let uses: Vec<_> = all.iter().zip(uses).collect();
-    for &(container, used) in &uses {
-        let first = earlier.get(container.id()).copied().unwrap_or(used);
-        first_seen.insert(container.id().clone(), first);
-    }
-    for (kind, unit) in ["bytes", "files"].into_iter().enumerate() {
-        // One that is small and at rest is spared on a disk that something else has filled.
-        let has_a_part = |(container, used): &&(&Rc<Container>, [u64; 2])| {
-            used[kind] >= rooms[kind].reserve / 4
-                || used[kind] >= first_seen[container.id()][kind] + GROWTH[kind]
+/// Ends those who are to blame for the loss since the `last` survey, or else since the reading `before`.
+async fn survey(engine: &Engine, last: Option<Survey>, before: Reading, now: Reading) -> Survey {
+    let (then, mut known) = last.map_or((before, HashMap::new()), |it| (it.reading, it.containers));
+    let mut all = engine.all();
+    all.retain(|container| container.step().has_process());
+    let with_growth = all.iter().map(|container| {
+        let growth = known
+            .get_mut(container.id())
+            .and_then(|known| known.1.take());
+        (&**container.resources(), growth)
+    });
+    let measured = engine.launcher.footprints(with_growth.collect(), then.time);
+    let measured = measured.await.unwrap_or_default();
+
+    let mut containers = HashMap::new();
+    let mut suspects = Vec::new();
+    for (container, (footprint, growth)) in all.into_iter().zip(measured) {
+        let used = footprint.used;
+        let grown = match known.get(container.id()) {
+            Some((earlier, _)) => [0, 1].map(|kind| used[kind].saturating_sub(earlier[kind])),
+            None => footprint.new,
         };
-        let largest = uses
-            .iter()
-            .filter(has_a_part)
-            .max_by_key(|(_, used)| used[kind]);
-        if let Some((container, used)) = largest
-            && rooms[kind].is_too_little_beside(used[kind])
-            && container.step().has_process()
-        {
-            let message = format!(
-                "it used {} {unit}, and the file system of {:?} had {} left",
-                used[kind],
-                engine.home.directory().path(),
-                rooms[kind].free
-            );
-            container.observe(engine, Fact::Error(Failure::new(Stage::Running, message)));
-            return container.send(engine, Event::Exceeded(Limit::Disk));
+        containers.insert(container.id().clone(), (used, growth));
+        if footprint.changed >= now.time.saturating_sub(REST) {
+            suspects.push(Suspect {
+                container,
+                used,
+                grown,
+            });
         }
     }
+    let rooms = Reading::take(engine).unwrap_or(now).rooms;
+    for (kind, room) in rooms.into_iter().enumerate() {
+        let lost = then.rooms[kind].free.saturating_sub(now.rooms[kind].free);
+        for culprit in culprits(&suspects, kind, lost, room) {
+            end(engine, culprit, kind, room);
+        }
+    }
+    Survey {
+        reading: now,
+        containers,
+    }
+}
+
+fn culprits(suspects: &[Suspect], kind: usize, lost: u64, room: Room) -> Vec<&Suspect> {
+    let growths = || suspects.iter().map(|suspect| suspect.grown[kind]);
+    let grown: u64 = growths().sum();
+    let [free, reserve] = [room.free, room.reserve].map(u128::from);
+    // Other engines may have writers too. So the share of the loss that this one's must explain falls
+    // with the free space, from a half to a thirty-second.
+    let explains = u128::from(grown) * 2 * reserve >= u128::from(lost) * free.max(reserve / 16);
+    if !explains || grown.min(lost) < LEAST_STEP[kind] / 2 {
+        return Vec::new();
+    }
+    let fastest = growths().max().unwrap_or(0);
+    let is_culprit = |suspect: &&Suspect| {
+        // The bound is the reserve for a huge container, and a third of its own use for a small one.
+        let used = u128::from(suspect.used[kind]);
+        suspect.grown[kind] > fastest / 2 && free * (used + 3 * reserve) < reserve * used
+    };
+    suspects.iter().filter(is_culprit).collect()
+}
+
+fn end(
+    engine: &Engine,
+    Suspect {
+        container, used, ..
+    }: &Suspect,
+    kind: usize,
+    room: Room,
+) {
+    if !container.step().has_process() {
+        return;
+    }
+    let message = format!(
+        "it used {} {} and was adding more, when the file system of {:?} had {} left",
+        used[kind],
+        UNITS[kind],
+        engine.home.directory().path(),
+        room.free
+    );
+    container.observe(engine, Fact::Error(Failure::new(Stage::Running, message)));
+    container.send(engine, Event::Exceeded(Limit::Disk));
 }

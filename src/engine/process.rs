@@ -1,6 +1,16 @@
 //! An engine as a process of its own: its side of the connections.
 
-use std::{cell::RefCell, fs::File, io, os::fd::AsFd, process::ExitCode, rc::Rc, time::Duration};
+use std::{
+    cell::RefCell,
+    ffi::CString,
+    fs::File,
+    io,
+    os::{fd::AsFd, unix::ffi::OsStringExt},
+    path::PathBuf,
+    process::ExitCode,
+    rc::Rc,
+    time::Duration,
+};
 
 use futures_util::FutureExt;
 use serde::{Deserialize, de::IgnoredAny};
@@ -22,13 +32,16 @@ use super::{
 };
 use crate::{
     files,
-    journal::Directory,
-    ring, spawn,
-    spec::{Failure, Span, Stage},
+    journal::{Directory, Role},
+    ring,
+    spawn::{self, Keeper},
+    spec::{Failure, Span, Stage, cause},
 };
 
 /// For a peer to greet, or to take the last messages.
 const PEER_TIMEOUT: Duration = Duration::from_secs(5);
+/// Before a keeper that has died, or could not be started, is tried again.
+const KEEPER_PAUSE: Duration = Duration::from_secs(1);
 
 /// The hidden command `__engine`.
 pub fn process_main() -> ExitCode {
@@ -115,6 +128,11 @@ async fn open(orders: Orders, current: Current) -> Result<Engine, Failure> {
         settings: orders.settings,
         cgroups: orders.cgroups,
     };
+    files::reserve::keep_in(orders.directory);
+    if setup.name.role() == Role::Server {
+        // Before the recovery, while there is little memory to copy.
+        keep_a_keeper(setup.directory.engine(&setup.name).join(SOCKET));
+    }
     let listeners = current.clone();
     let engine = Engine::open(setup, move |record| {
         if let Some(control) = &*listeners.borrow() {
@@ -124,12 +142,28 @@ async fn open(orders: Orders, current: Current) -> Result<Engine, Failure> {
     let engine = engine.await?;
     engine.binary.replace(orders.binary);
     if engine.serves() {
+        // This also tells the keeper of a dead engine that its FIFOs are taken over.
         let _ = std::fs::remove_file(engine.home.path().join(SOCKET));
         let listener = UnixListener::bind(wire::socket_in(&engine.home.folder()));
         let listener = listener.map_err(|it| Failure::io(Stage::Queued, "cannot listen", it))?;
         spawn_local(accept(listener, engine.clone(), current));
     }
     Ok(engine)
+}
+
+fn keep_a_keeper(socket: PathBuf) {
+    let socket = CString::new(socket.into_os_string().into_vec()).unwrap_or_default();
+    let warn = |error: &io::Error| tracing::warn!("cannot start a keeper: {}", cause(error));
+    let mut keeper = Keeper::start(&socket).inspect_err(warn);
+    spawn_local(async move {
+        loop {
+            if let Ok(keeper) = keeper {
+                keeper.ended().await;
+            }
+            tokio::time::sleep(KEEPER_PAUSE).await;
+            keeper = Keeper::start(&socket);
+        }
+    });
 }
 
 async fn accept(listener: UnixListener, engine: Engine, current: Current) {

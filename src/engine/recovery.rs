@@ -94,7 +94,13 @@ pub async fn recover(engine: &Engine, recovered: Recovered) -> Result<(), Failur
     let found = found.map_err(Stage::Recovering.cannot("adopt a process"))?;
     for (container, found) in containers.iter().zip(found) {
         take_over(engine, container, &found).await;
+        let has_lost_terminal =
+            container.spec().tty && !container.machine().status().output_complete;
         container.resume(engine, found);
+        if has_lost_terminal {
+            let message = "its later output is missing: its terminal went with its engine";
+            container.observe(engine, Fact::Error(Failure::new(Stage::Output, message)));
+        }
         if container.machine().intent().paused_by_engine
             && let Err(failure) = steps::thaw(engine, container)
         {

@@ -28,7 +28,7 @@ use crate::{
 };
 
 /// In an engine's directory.
-const SCRATCH: &str = "scratch";
+pub(super) const SCRATCH: &str = "scratch";
 /// The hard links that mark a container's owner are bounded too.
 const MAX_CONTAINERS: usize = 10_000;
 /// How many may hold the further descriptors of a spawn at once.
@@ -114,6 +114,7 @@ impl Engine {
         on_change: impl Fn(Record) + 'static,
     ) -> Result<Self, Failure> {
         let descriptors = spawn::prepare();
+        spawn::expose_jobs_to_oom();
 
         let (journal, recovered) = Journal::open(&home).await?;
         let (parent, moved) = choose_parent(&recovered, cgroups).await?;

@@ -2,7 +2,7 @@
 
 use std::{io, time::Duration};
 
-use super::{Engine, Settings, journal::Recovered};
+use super::{Engine, Settings, journal::Recovered, state::SCRATCH};
 use crate::{
     journal::{Directory, EngineDirectory, EngineName, Record, Replay, Role},
     rootfs, spawn,
@@ -31,7 +31,8 @@ pub async fn sweep(directory: &Directory) -> Vec<String> {
 async fn clean_up(home: EngineDirectory) -> Vec<String> {
     let directory = home.directory().clone();
     // It was killed before its first line, or is only now being made. Either way it holds nothing.
-    if home.is_unused() {
+    // But a power cut can take the journal, and leave a kept layer in a scratch folder.
+    if home.is_unused() && !home.path().join(SCRATCH).exists() {
         let _ = home.vacate();
         return Vec::new();
     }

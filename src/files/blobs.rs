@@ -24,6 +24,7 @@ use super::{
     error::{Context, Result, failure},
     job::Job,
     lock,
+    reserve::Guarded,
 };
 use crate::spec::{Failure, FailureKind, Size};
 
@@ -124,7 +125,7 @@ impl Blobs {
                 .take(self.max_each.0 + 1),
         );
         let file = self.draft()?;
-        let mut writer = io::BufWriter::with_capacity(256 << 10, &file);
+        let mut writer = io::BufWriter::with_capacity(256 << 10, Guarded(&file));
         let copied =
             io::copy(&mut content, &mut writer).and_then(|size| writer.flush().map(|()| size));
         let size = copied.cannot("write a blob in", &self.path)?;
@@ -140,9 +141,10 @@ impl Blobs {
 
     /// For one request, whose server removes it. It is neither hashed nor synced. Blocks.
     pub fn add_temporary(&self, content: &[u8]) -> Result<Digest> {
-        let mut file = self.draft()?;
+        let file = self.draft()?;
         let digest = Digest::temporary();
-        file.write_all(content)
+        Guarded(&file)
+            .write_all(content)
             .cannot("write a blob in", &self.path)?;
         self.name(&file, digest).map(|()| digest)
     }

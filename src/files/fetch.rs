@@ -23,6 +23,7 @@ use super::{
     job::{COPIES, Job, Meter},
     place::Target,
     progress::Action,
+    reserve,
     source::{Source, open_on_host},
 };
 use crate::{
@@ -203,8 +204,10 @@ fn empty(directory: &Path) -> io::Result<()> {
 fn copy(source: &Source, tree: &mut Tree, to: &File, path: &Path, meter: &Meter) -> Result<()> {
     if let Some(download) = source.download() {
         let meter = meter.clone();
-        return bulk::copy(download, to, source.size, move |done| meter.reach(done))
-            .cannot("write", path);
+        let place = to.try_clone().cannot("write", path)?;
+        let size = source.size;
+        let before_chunk = move |done| reserve::admit(&place, size - done).and(meter.reach(done));
+        return bulk::copy(download, to, size, before_chunk).cannot("write", path);
     }
     let content = meter.reader(source.clone()).take(source.size);
     match tree.write(to, content, path)? < source.size {

@@ -14,6 +14,7 @@ pub mod layers;
 pub mod lock;
 mod place;
 pub mod progress;
+pub mod reserve;
 pub mod root;
 mod source;
 #[cfg(test)]

@@ -35,6 +35,11 @@ pub trait Visitor {
 
     /// Sees a directory after all that is in it.
     fn directory(&mut self, parent: BorrowedFd, name: &CStr) -> Result<()>;
+
+    /// Ends the walk early. Only for a visitor that [needs](Self::NEEDS) no permissions.
+    fn has_seen_enough(&self) -> bool {
+        false
+    }
 }
 
 struct Level {
@@ -93,7 +98,8 @@ pub fn walk<V: Visitor>(path: &Path, visitor: &mut V) -> Result<()> {
     walk_at(top.as_fd(), name, visitor)
 }
 
-fn walk_at<V: Visitor>(top: BorrowedFd, name: CString, visitor: &mut V) -> Result<()> {
+/// As [`walk`], for the entry `name` of `top`.
+pub fn walk_at<V: Visitor>(top: BorrowedFd, name: CString, visitor: &mut V) -> Result<()> {
     let mut walk = Walk {
         visitor,
         top,
@@ -104,6 +110,7 @@ fn walk_at<V: Visitor>(top: BorrowedFd, name: CString, visitor: &mut V) -> Resul
     loop {
         keep_first(&mut walk.error, step);
         step = match walk.levels.last_mut().map(|level| level.pending.pop()) {
+            _ if walk.visitor.has_seen_enough() => return Ok(()),
             Some(Some(name)) => walk.enter(name),
             Some(None) => walk.leave(),
             None => return walk.error.map_or(Ok(()), Err),

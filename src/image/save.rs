@@ -23,6 +23,7 @@ use crate::files::{
     error::{Context, Result},
     job::Job,
     progress::Action,
+    reserve::Guarded,
 };
 
 const MEDIA: &str = "application/vnd.oci.image";
@@ -139,7 +140,10 @@ impl<W: Write> Archive<'_, W> {
         let meter = self.job.meter(format!("layer {}", chain_id.short()));
         let place = &self.scratch.path;
         let mut file = tempfile::tempfile_in(place).cannot("write in", place)?;
-        let mut packer = Packer::new(BufWriter::with_capacity(128 << 10, Hashing::new(&file)));
+        let mut packer = Packer::new(BufWriter::with_capacity(
+            128 << 10,
+            Hashing::new(Guarded(&file)),
+        ));
         let ids = IdMaps::own_as_root();
         Walk::new(&mut packer, &ids, self.job).layer(&self.layout.layer(chain_id), &[], false)?;
         let digest = packer

@@ -20,8 +20,9 @@ use crate::{
     volume::Volumes,
 };
 
-/// Two FIFOs, two logs, the pidfd, the OOM alarm, the network namespace and the exit status file.
-const DESCRIPTORS_EACH: u64 = 8;
+/// Two FIFOs, two logs, the pidfd, the OOM alarm, the network namespace, the exit status file and the
+/// pin on a durable root.
+const DESCRIPTORS_EACH: u64 = 9;
 
 /// The owner of a container, as a step of its launch sees it.
 pub trait Observer {

@@ -24,7 +24,7 @@ use crate::{
     spawn::{self, Options, Plan},
     spec::{
         Digest, Failure, Id, Spec, Stage,
-        blueprint::{Blueprint, Namespace, Source, UPPER},
+        blueprint::{self, Blueprint, Namespace, Source, UPPER},
     },
     sys::claim::Claim,
     volume::Volumes,
@@ -242,6 +242,10 @@ fn prepare(
         Source::Filesystem { .. } => false,
         _ => with_mounts,
     });
+    if let blueprint::Root::Overlay(overlay) = &mut blueprint.base.root {
+        // No job is there to sync a file, and the unmount should not wait for the disk.
+        overlay.is_durable = false;
+    }
     blueprint.base.mounts.clear();
     blueprint.base.nodes.clear();
     blueprint.masked_paths.clear();

@@ -248,6 +248,7 @@ impl Launcher {
             is_shifted: layout.is_shifted,
             layer,
             claim: claim.into(),
+            pin: reserved.pin.into(),
             has_quota: spec.limits.disk.is_some().into(),
             stop_signal,
             extras: layout
@@ -265,6 +266,7 @@ impl Launcher {
                 observer.record().await?;
                 layer.lend(&options.scratch, layout.is_shifted)?;
             }
+            self.bases.order_entries(&options.scratch).await?;
         }
         if reserved.recycled {
             observer.acquired(Acquired::Recycled(Recycled::Root));

@@ -36,6 +36,7 @@ impl Launcher {
                 is_shifted: inventory.is_shifted,
                 claim: layer.as_ref().and_then(|layer| layer.claim().ok()).into(),
                 layer,
+                pin: None.into(),
                 has_quota: resources.spec.limits.disk.is_some().into(),
                 stop_signal: inventory.stop_signal,
                 extras: inventory.extras,
@@ -82,10 +83,12 @@ impl Launcher {
             }
             _ => {}
         }
-        let view = View::is_needed(&resources.spec).then(|| View::of(&child).ok());
+        let needs_view = View::is_needed(&resources.spec);
+        let view = (needs_view || resources.spec.layer.is_some()).then(|| View::of(&child).ok());
+        let view = view.flatten().inspect(|view| resources.pin_root(view));
         let spawned = resources.spawned.set(Spawned {
             identity: resources.identity().or(has_run.then(|| child.identity())),
-            view: view.flatten().into(),
+            view: view.filter(|_| needs_view).into(),
             ..Spawned::default()
         });
         let extras = resources

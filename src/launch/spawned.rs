@@ -24,6 +24,7 @@ use super::{
 use crate::{
     network::Netns,
     output::Report,
+    rootfs::RootPin,
     spawn::{Abort, Child, Gate, Identity, InitStatus, InitUsage, Reach, Shared},
     spec::{Failure, Signal, Stage, Timestamp, blueprint::Namespace},
 };
@@ -89,7 +90,8 @@ impl Launcher {
             .take_if(|_| terminal.is_some())
             .and_then(Arc::into_inner);
         let needs_view = View::is_needed(&resources.spec);
-        let (exposed, theirs) = socket_pair_if(needs_view || unplaced.is_some())?;
+        let needs_pin = options.base.is_none() && RootPin::is_needed(&sandbox.blueprint);
+        let (exposed, theirs) = socket_pair_if(needs_view || needs_pin || unplaced.is_some())?;
         options.expose = theirs.map(|socket| (socket, &[c"/"][..]));
 
         let hostname = sandbox.blueprint.hostname.clone();
@@ -115,8 +117,11 @@ impl Launcher {
             }
             Ok(())
         };
-        let running = sandbox.run(abort, at_gate).await?;
-        let view = view.or_else(|| View::receive(&exposed?).ok());
+        let running = sandbox.run(abort, at_gate).await;
+        // Also after a failure, or closing the socket would unmount the root.
+        let receive = || View::receive(&exposed?).ok();
+        let view = view.or_else(|| receive().inspect(|view| resources.pin_root(view)));
+        let running = running?;
         let spawned = resources.spawned.set(Spawned {
             identity: Some(running.child().identity()),
             is_contained,

@@ -1,10 +1,10 @@
 //! The folders that a container writes to, from the step `provision` to their release.
 
-use std::{cell::Cell, io, path::PathBuf, sync::Arc};
+use std::{cell::Cell, io, path::PathBuf, sync::Arc, time::Duration};
 
-use super::{Launcher, Resources, bundle::Extras};
+use super::{Launcher, Resources, bundle::Extras, transfer::View};
 use crate::{
-    rootfs::{self, KeptLayer},
+    rootfs::{self, Footprint, KeptLayer, RootPin, VolumeGrowth, Writer},
     spawn,
     spec::{Failure, Signal, blueprint::UPPER},
     sys::claim::Claim,
@@ -18,6 +18,8 @@ pub(super) struct Storage {
     pub layer: Option<KeptLayer>,
     /// Keeps `layer` from other containers until it is back in its place.
     pub claim: Cell<Option<Claim>>,
+    /// On the overlay that writes to `layer`, from when that is mounted.
+    pub pin: Cell<Option<Arc<RootPin>>>,
     pub has_quota: Cell<bool>,
     /// The stop signal of the image that the root is made of.
     pub stop_signal: Option<Signal>,
@@ -30,6 +32,9 @@ impl Storage {
     pub async fn release(&self, bases: &rootfs::Pool, reusable: bool) -> Result<(), Failure> {
         if let Some(layer) = &self.layer {
             bases.keep_layer(self.scratch, layer, self.is_shifted)?;
+            bases.order_entries(&layer.store()).await?;
+            RootPin::limit_backlog().await;
+            self.pin.take();
         }
         bases.release(self.scratch, reusable).await?;
         self.claim.take();
@@ -50,9 +55,28 @@ impl Resources {
         self.storage.get().is_some_and(|storage| storage.is_shifted)
     }
 
+    /// Pins its root, if that is a durable overlay.
+    pub(super) fn pin_root(&self, view: &View) {
+        if let Some(storage) = self.storage.get().filter(|storage| storage.layer.is_some()) {
+            storage.pin.set(Some(RootPin::of(&view.root).into()));
+        }
+    }
+
     /// The stop signal of its image.
     pub fn stop_signal(&self) -> Option<Signal> {
         self.storage.get()?.stop_signal
+    }
+
+    /// `None` unless it runs, as `pid`, with a volume that it may write to.
+    async fn as_writer(&self, pid: Option<i32>) -> Option<Writer> {
+        let writable = self.spec.mounts.iter().filter(|mount| !mount.read_only);
+        let volumes = Vec::from_iter(writable.map(|mount| mount.target.clone()));
+        let root = format!("/proc/{}/root", pid.filter(|_| !volumes.is_empty())?).into();
+        Some(Writer {
+            root,
+            volumes,
+            cpu_time: self.cgroup()?.cpu_time().await,
+        })
     }
 
     /// Follows a change of `limits.disk`.
@@ -100,24 +124,42 @@ impl Launcher {
         spawn::off_thread(move || rootfs::disk_usage(&folder, &scratch, pid)).await?
     }
 
+    /// What each container has on the directory's file system, and has added there to its volumes.
+    /// Each comes with what the last call has returned for it. Files that were made `since` are new.
     pub async fn footprints(
         &self,
-        all: impl Iterator<Item = &Resources>,
-    ) -> io::Result<Vec<rootfs::Footprint>> {
-        let all = Vec::from_iter(all.map(|one| (self.locations(one), one.streams.spooled_bytes())));
-        let measure = |(
-            Locations {
-                folder,
-                scratch,
-                pid,
-            },
-            output_bytes,
-        ): (_, u64)| {
-            let mut footprint = rootfs::footprint(&folder, &scratch, pid);
-            footprint.bytes += output_bytes;
-            footprint
-        };
-        spawn::off_thread(move || all.into_iter().map(measure).collect()).await
+        all: Vec<(&Resources, Option<VolumeGrowth>)>,
+        since: Duration,
+    ) -> io::Result<Vec<(Footprint, Option<VolumeGrowth>)>> {
+        let mut measures = Vec::new();
+        for (resources, mut growth) in all {
+            let at = self.locations(resources);
+            let writer = resources.as_writer(at.pid).await;
+            let spooled_bytes = resources.streams.spooled_bytes();
+            measures.push(move || {
+                let mut footprint = rootfs::footprint(&at.folder, &at.scratch, at.pid, since);
+                // A spool has no name, and a run does not last.
+                footprint.add(Footprint {
+                    used: [spooled_bytes, 0],
+                    new: [0; 2],
+                    changed: if spooled_bytes > 0 {
+                        Duration::MAX
+                    } else {
+                        Duration::ZERO
+                    },
+                });
+                if let Some(writer) = writer {
+                    let begin = || VolumeGrowth::begin(&writer, &at.folder, since);
+                    footprint.add(
+                        growth
+                            .get_or_insert_with(begin)
+                            .measure(&writer, &at.folder),
+                    );
+                }
+                (footprint, growth)
+            });
+        }
+        spawn::off_thread(move || measures.into_iter().map(|measure| measure()).collect()).await
     }
 
     pub async fn release_files(&self, resources: &Resources) -> Result<(), Failure> {

@@ -28,7 +28,7 @@ pub(super) struct Unplaced {
 /// A container's mount namespace, which keeps its mounts past its end, and its root in there.
 pub(super) struct View {
     _namespace: OwnedFd,
-    root: Arc<OwnedFd>,
+    pub root: Arc<OwnedFd>,
 }
 
 impl View {
@@ -138,6 +138,7 @@ impl Launcher {
     ) -> Result<View, Failure> {
         let unopened = Stage::Provisioning.cannot("open the root");
         let view = View::receive(socket).map_err(unopened)?;
+        resources.pin_root(&view);
         let root = Root::at(view.root.clone(), child.pid())
             .await
             .map_err(unopened)?;

@@ -22,6 +22,8 @@ pub struct Capture {
     copiers: RefCell<SmallVec<[JoinHandle<()>; 2]>>,
     /// See [`Caller::same_user`].
     same_user: bool,
+    /// Open until the result is on record, or a recovery would take them for lost.
+    fifos: Option<[Arc<OwnedFd>; 2]>,
 }
 
 /// Where the output of a foreground container or a terminal is kept, and how much there may be.
@@ -72,6 +74,7 @@ impl Capture {
             meter,
             copiers: RefCell::default(),
             same_user: false,
+            fifos: None,
         }
     }
 
@@ -97,7 +100,7 @@ impl Capture {
         limit: Option<u64>,
         rotate: Option<LogRotate>,
     ) -> Result<(Self, [Arc<OwnedFd>; 2]), Failure> {
-        let capture = Self::new(limit);
+        let mut capture = Self::new(limit);
         let connect = |stream: Stream| {
             let log = Log::new(stream.path(dir), rotate);
             let (fifo, theirs) =
@@ -106,6 +109,7 @@ impl Capture {
             Ok::<_, Failure>(theirs)
         };
         let ends = [connect(Stream::Stdout)?, connect(Stream::Stderr)?];
+        capture.fifos = Some(ends.clone());
         Ok((capture, ends))
     }
 

@@ -1,8 +1,8 @@
 //! A named FIFO between a container and a log.
 //!
 //! The container holds it open for reading too, so it outlives an engine with its bytes in it and
-//! the writer gets no SIGPIPE. While the container lives, bytes move by splice alone: each is always in
-//! the FIFO or in the log.
+//! the writer gets no SIGPIPE. The engine's [keeper](crate::spawn::Keeper) holds it past the container's
+//! end. Bytes move by splice alone: each is always in the FIFO or in the log.
 
 use std::{
     fs,
@@ -19,10 +19,7 @@ use rustix::{
     io::Errno,
 };
 
-use super::{
-    log::{Log, SMALL_BYTES},
-    meter::Meter,
-};
+use super::{log::Log, meter::Meter};
 use crate::ring::Fd;
 
 /// What a pipe holds at first.
@@ -140,7 +137,7 @@ impl Fifo {
                 }));
             }
             Err(Errno::NXIO) => {
-                meter.lose();
+                meter.lose_unwatched();
                 fs::remove_file(path)?;
             }
             Err(Errno::NOENT) if log.path().exists() => meter.lose(),
@@ -186,7 +183,10 @@ impl Fifo {
         }
         let moved = match self.log.is_abandoned() {
             true => discard(&self.pipe, most).await,
-            false if meter.has_ended() && self.log.end() == 0 => self.move_by_read(most).await,
+            // Most jobs print little and end.
+            false if meter.has_ended() && self.log.end() == 0 => {
+                self.log.splice_little_from(&self.pipe, most).await
+            }
             false => self.log.splice_from(&self.pipe, most).await,
         };
         match moved {
@@ -201,13 +201,6 @@ impl Fifo {
             Err(error) => self.log.abandon(error, meter),
         }
         Some(0)
-    }
-
-    /// Most jobs print little and end. The ring needs a thread for a splice, and none for a read.
-    async fn move_by_read(&mut self, most: u32) -> io::Result<usize> {
-        let bytes = self.pipe.read(SMALL_BYTES.min(most as usize)).await?;
-        let count = bytes.len();
-        self.log.write(bytes).await.map(|()| count)
     }
 
     /// Fewer, larger splices. Off this thread, because a job can hold the lock of its pipe.

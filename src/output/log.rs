@@ -13,7 +13,10 @@ use std::{
 };
 
 use bytes::Bytes;
-use rustix::fs::{CWD, FileType, Mode};
+use rustix::{
+    fs::{CWD, FileType, Mode},
+    pipe::{SpliceFlags, splice},
+};
 
 use super::{meter::Meter, segments};
 use crate::{
@@ -28,7 +31,7 @@ const ABANDONED_MODE: u32 = 0o444;
 /// Descriptors come free all the time, so a lack of them is waited out for this long.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub const SMALL_BYTES: usize = 4096;
+const SMALL_BYTES: usize = 4096;
 
 pub struct Log {
     path: PathBuf,
@@ -95,6 +98,16 @@ impl Log {
     pub async fn splice_from(&mut self, pipe: &Fd, most: u32) -> io::Result<usize> {
         let (file, room) = self.file_with_room().await?;
         let moved = pipe.splice_to(file, room.min(most.into()) as u32).await?;
+        self.size += moved as u64;
+        Ok(moved)
+    }
+
+    /// As [`splice_from`](Self::splice_from), without the thread that the ring needs for it. No job
+    /// may be alive, since it could hold the lock of its pipe.
+    pub async fn splice_little_from(&mut self, pipe: &Fd, most: u32) -> io::Result<usize> {
+        let (file, room) = self.file_with_room().await?;
+        let most = SMALL_BYTES.min(room.min(most.into()) as usize);
+        let moved = splice(pipe, None, file, None, most, SpliceFlags::NONBLOCK)?;
         self.size += moved as u64;
         Ok(moved)
     }

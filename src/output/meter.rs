@@ -94,6 +94,13 @@ impl Meter {
         self.incomplete.set(true);
     }
 
+    /// Notes that a FIFO has had no holder for a while, so whatever was in it is gone.
+    pub fn lose_unwatched(&self) {
+        let message = "its last output may be missing: it ended while no sortie process was alive";
+        let _ = self.error.set(Failure::new(Stage::Output, message));
+        self.lose();
+    }
+
     /// Notes that bytes are missing, and why. The first cause is the one reported.
     pub fn fail(&self, what: impl Display, error: io::Error) {
         let full = matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT));

@@ -188,3 +188,13 @@ pub async fn read_file(directory: impl AsFd, path: impl rustix::path::Arg) -> io
     let file = rustix::fs::openat(directory, path, flags, Mode::empty())?;
     Fd::from(file).read_control().await
 }
+
+/// Leaves the last close of `file` to a thread of the kernel, which not even the exit of this process
+/// waits for. That is how the kernel closes the files that are registered with a ring.
+pub fn close_in_kernel(file: OwnedFd) {
+    let ring = io_uring::IoUring::new(1);
+    if let Ok(ring) = &ring {
+        let _ = ring.submitter().register_files(&[file.as_raw_fd()]);
+    }
+    drop(file);
+}

@@ -15,6 +15,6 @@ pub mod shortage;
 #[cfg(test)]
 mod tests;
 
-pub use fd::{Fd, read_file};
+pub use fd::{Fd, close_in_kernel, read_file};
 
 pub use runtime::{Unavailable, block_on};

@@ -18,7 +18,7 @@ use std::{
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 
 use super::{
-    KeptLayer, Layout,
+    KeptLayer, Layout, RootPin,
     dev::DevFolder,
     failure, remove_tree,
     scratch::TMP,
@@ -44,6 +44,7 @@ pub struct Base {
     storage: Storage,
     /// The scratch folder's files, each with what it holds now.
     files: Vec<(File, String)>,
+    pin: Option<Arc<RootPin>>,
 }
 
 /// Where the base's containers write, apart from `/dev`.
@@ -60,6 +61,7 @@ struct Mounted {
     namespace: OwnedFd,
     dev: OwnedFd,
     root: OwnedFd,
+    pin: Option<Arc<RootPin>>,
 }
 
 /// With `earlier`, only its root is mounted again.
@@ -80,10 +82,14 @@ async fn mount(
     drop(options);
     let child = spawn::spawn(plan).await.map_err(io::Error::other)?;
     child.wait().await?;
+    let namespace = spawn::receive_descriptor(&ours)?;
+    let dev = spawn::receive_descriptor(&ours)?;
+    let root = spawn::receive_descriptor(&ours)?;
     Ok(Mounted {
-        namespace: spawn::receive_descriptor(&ours)?,
-        dev: spawn::receive_descriptor(&ours)?,
-        root: spawn::receive_descriptor(&ours)?,
+        pin: RootPin::is_needed(&template.blueprint).then(|| RootPin::of(&root).into()),
+        namespace,
+        dev,
+        root,
     })
 }
 
@@ -120,9 +126,9 @@ fn plain_paths(template: &Layout, root: &OwnedFd) -> Arc<[PathBuf]> {
 }
 
 impl Base {
-    /// A namespace, `/dev`, three folders with their upper parts, and three files. A working
+    /// A namespace, `/dev`, three folders with their upper parts, three files and a pin. A working
     /// directory may take a few more.
-    pub const DESCRIPTORS: u64 = 12;
+    pub const DESCRIPTORS: u64 = 13;
 
     /// `scratch` has what the template needs in it.
     pub async fn build(template: Rc<Layout>, scratch: PathBuf) -> io::Result<Self> {
@@ -145,6 +151,7 @@ impl Base {
             },
             template,
             scratch,
+            pin: mounted.pin,
         })
     }
 
@@ -154,6 +161,11 @@ impl Base {
 
     pub fn prepared(&self) -> &PreparedBase {
         &self.prepared
+    }
+
+    /// For a container, which may outlive the base.
+    pub fn pin(&self) -> Option<Arc<RootPin>> {
+        self.pin.clone()
     }
 
     /// Gives the scratch folder's files the contents of a layout that [fits](Self::fits).
@@ -236,15 +248,17 @@ impl Base {
         };
         // Nothing reads through the old overlay any more.
         let scratch = self.scratch.clone();
-        let emptied = spawn::off_thread(move || contents.empty_layer(&scratch));
+        let is_pinned = self.pin.is_some();
+        let emptied = spawn::off_thread(move || contents.empty_layer(&scratch, is_pinned));
         emptied.await?.map_err(io::Error::other)?;
         let mounted = mount(&self.template, &self.scratch, Some(&self.prepared)).await?;
+        self.pin = mounted.pin;
         self.storage = Storage::of(&self.template, &self.scratch, &mounted.root)?;
         Ok(())
     }
 
     /// What holds its mounts. Dropping that unmounts them, which blocks.
     pub fn into_mounts(self) -> impl Send + 'static {
-        (self.prepared, self.dev, self.storage)
+        (self.prepared, self.dev, self.storage, self.pin)
     }
 }

@@ -6,12 +6,12 @@ use std::{
     io,
     os::fd::BorrowedFd,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use rustix::{
-    fs::{self, AtFlags, CWD, FileType, Mode, Statx, StatxFlags},
+    fs::{self, AtFlags, CWD, FileType, Mode, Statx, StatxFlags, StatxTimestamp},
     io::{Errno, Result},
-    time::{ClockId, clock_gettime},
 };
 
 use super::{
@@ -24,67 +24,93 @@ use crate::{
     spec::blueprint::{UPPER, WORK},
 };
 
-const BLOCK_BYTES: u64 = 512;
-/// A file that was changed so recently is being written.
-const WRITING_SECONDS: i64 = 2;
+pub(super) const BLOCK_BYTES: u64 = 512;
 
+/// Amounts are bytes and then files. Times count from the epoch.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Footprint {
-    pub bytes: u64,
-    pub files: u64,
+    pub used: [u64; 2],
+    /// The part of that in files which were made after the time that was asked about.
+    pub new: [u64; 2],
+    /// When any of it was last changed.
+    pub changed: Duration,
+}
+
+impl Footprint {
+    /// Of a `file` that has `amounts`.
+    pub(super) fn of(file: &Statx, amounts: [u64; 2], since: Duration) -> Self {
+        Self {
+            used: amounts,
+            new: if birth(file) >= since {
+                amounts
+            } else {
+                [0; 2]
+            },
+            changed: time(file.stx_ctime),
+        }
+    }
+
+    pub fn add(&mut self, other: Self) {
+        for kind in 0..2 {
+            self.used[kind] += other.used[kind];
+            self.new[kind] += other.new[kind];
+        }
+        self.changed = self.changed.max(other.changed);
+    }
+}
+
+fn time(stamp: StatxTimestamp) -> Duration {
+    Duration::new(stamp.tv_sec.max(0) as u64, stamp.tv_nsec)
+}
+
+/// Some file systems know only the last change.
+pub(super) fn birth(file: &Statx) -> Duration {
+    match file.stx_mask & StatxFlags::BTIME.bits() {
+        0 => time(file.stx_ctime),
+        _ => time(file.stx_btime),
+    }
 }
 
 #[derive(Default)]
 struct Counter {
-    bytes: u64,
-    files: u64,
+    found: Footprint,
+    /// See [`Footprint::new`].
+    since: Duration,
     /// Inodes that may be met again: by another hard link, or through another descriptor.
     seen: HashSet<u64>,
 }
 
 impl Counter {
+    fn count(&mut self, file: &Statx, blocks: u64) {
+        let amounts = [blocks * BLOCK_BYTES, 1];
+        self.found.add(Footprint::of(file, amounts, self.since));
+    }
+
     /// An empty file counts as a block, or a job could use up the inodes for free.
     fn add(&mut self, file: &Statx) {
         if file.stx_nlink == 1 || self.seen.insert(file.stx_ino) {
-            self.bytes += file.stx_blocks.max(1) * BLOCK_BYTES;
-            self.files += 1;
+            self.count(file, file.stx_blocks.max(1));
         }
     }
 
-    /// Adds files that the processes below `root` hold open: those at its own `places` that have no
-    /// name, and those in volumes on `device` that they are writing to.
-    fn add_open(
-        &mut self,
-        root: &Path,
-        places: impl Iterator<Item = &'static str>,
-        device: Option<(u32, u32)>,
-    ) {
+    /// Adds the files without a name that the processes below `root` hold open at its own `places`.
+    fn add_open(&mut self, root: &Path, places: impl Iterator<Item = &'static str>) {
         let mounts = places.flat_map(|place| stat(CWD, root.join(place), AtFlags::empty()));
         let mounts: Vec<u64> = mounts.map(|place| place.stx_mnt_id).collect();
-        let lately = clock_gettime(ClockId::Realtime).tv_sec - WRITING_SECONDS;
-        for (descriptor, mut file) in open_files(root) {
-            let is_written = || {
-                Some((file.stx_dev_major, file.stx_dev_minor)) == device
-&& FileType::from_raw_mode(file.stx_mode.into()) == FileType::RegularFile
-&& file.stx_mtime.tv_sec >= lately
-// The mode of the link is that of the descriptor.
-&& descriptor.symlink_metadata().is_ok_and(|link| !link.permissions().readonly())
-            };
-            let counts = match mounts.contains(&file.stx_mnt_id) {
-                true => file.stx_nlink == 0,
-                false => is_written(),
-            };
-            if counts {
-                // So that it counts once, however many descriptors it has.
-                file.stx_nlink = 0;
+        for (_, file) in open_files(root) {
+            if file.stx_nlink == 0 && mounts.contains(&file.stx_mnt_id) {
                 self.add(&file);
             }
         }
     }
 }
 
-fn stat(parent: BorrowedFd, name: impl rustix::path::Arg, flags: AtFlags) -> Result<Statx> {
-    let wanted = StatxFlags::BASIC_STATS | StatxFlags::MNT_ID;
+pub(super) fn stat(
+    parent: BorrowedFd,
+    name: impl rustix::path::Arg,
+    flags: AtFlags,
+) -> Result<Statx> {
+    let wanted = StatxFlags::BASIC_STATS | StatxFlags::MNT_ID | StatxFlags::BTIME;
     fs::statx(parent, name, flags | AtFlags::STATX_DONT_SYNC, wanted)
 }
 
@@ -102,8 +128,8 @@ impl Visitor for Counter {
     }
 
     fn directory(&mut self, parent: BorrowedFd, name: &CStr) -> Result<()> {
-        self.bytes += stat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?.stx_blocks * BLOCK_BYTES;
-        self.files += 1;
+        let folder = stat(parent, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        self.count(&folder, folder.stx_blocks);
         Ok(())
     }
 }
@@ -112,7 +138,7 @@ impl Visitor for Counter {
 pub fn tree_usage(path: &Path) -> u64 {
     let mut counter = Counter::default();
     let _ = tree::walk(path, &mut counter);
-    counter.bytes
+    counter.found.used[0]
 }
 
 /// The bytes in the sandbox of the container in `dir`, and in its `/tmp` and its writable layer. With
@@ -130,20 +156,23 @@ pub fn disk_usage(dir: &Path, scratch: &Path, pid: Option<i32>) -> io::Result<u6
         let layer = scratch.join(WORK).exists();
         let in_memory = layer && !holds_upper(dir);
         if in_memory && let Ok(tmpfs) = fs::statvfs(&root) {
-            counter.bytes += tmpfs.f_blocks.saturating_sub(tmpfs.f_bfree) * tmpfs.f_frsize;
+            counter.found.used[0] += tmpfs.f_blocks.saturating_sub(tmpfs.f_bfree) * tmpfs.f_frsize;
         }
         let own = (!in_memory).then_some(TMP).into_iter();
         let places = own
             .chain([SANDBOX])
             .chain((layer && !in_memory).then_some("."));
-        counter.add_open(&root, places, None);
+        counter.add_open(&root, places);
     }
-    Ok(counter.bytes.max(quota::usage(dir)))
+    Ok(counter.found.used[0].max(quota::usage(dir)))
 }
 
-/// All that a container has on the file system of `dir`, its logs included. For a blocking thread.
-pub fn footprint(dir: &Path, scratch: &Path, pid: Option<i32>) -> Footprint {
-    let mut counter = Counter::default();
+/// All that a container has in `dir` and `scratch`, its logs included. For a blocking thread.
+pub fn footprint(dir: &Path, scratch: &Path, pid: Option<i32>, since: Duration) -> Footprint {
+    let mut counter = Counter {
+        since,
+        ..Counter::default()
+    };
     for path in [dir].into_iter().chain((scratch != dir).then_some(scratch)) {
         let _ = tree::walk(path, &mut counter);
     }
@@ -153,31 +182,27 @@ pub fn footprint(dir: &Path, scratch: &Path, pid: Option<i32>) -> Footprint {
         } else {
             &[SANDBOX, TMP, "."]
         };
-        let device = stat(CWD, dir, AtFlags::empty())
-            .ok()
-            .map(|folder| (folder.stx_dev_major, folder.stx_dev_minor));
-        counter.add_open(
-            format!("/proc/{pid}/root/").as_ref(),
-            own.iter().copied(),
-            device,
-        );
+        counter.add_open(format!("/proc/{pid}/root/").as_ref(), own.iter().copied());
     }
-    Footprint {
-        bytes: counter.bytes,
-        files: counter.files,
-    }
+    counter.found
 }
 
-/// What the processes of a container hold open. Its own procfs lists them and no others.
-fn open_files(root: &Path) -> impl Iterator<Item = (PathBuf, Statx)> {
-    let entries = |path: PathBuf| std::fs::read_dir(path).into_iter().flatten().flatten();
-    entries(root.join("proc"))
-        .filter(|entry| entry.file_name().as_encoded_bytes()[0].is_ascii_digit())
-        .flat_map(move |process| entries(process.path().join("fd")))
-        .map(|descriptor| descriptor.path())
-        .filter_map(|path| {
-            stat(CWD, &path, AtFlags::empty())
-                .ok()
-                .map(|file| (path, file))
-        })
+fn entries(path: PathBuf) -> impl Iterator<Item = PathBuf> {
+    let entries = std::fs::read_dir(path).into_iter().flatten().flatten();
+    entries.map(|entry| entry.path())
+}
+
+/// The folders of a container's processes. Its own procfs lists them and no others.
+pub(super) fn processes(root: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let is_number = |name: &std::ffi::OsStr| name.as_encoded_bytes()[0].is_ascii_digit();
+    entries(root.join("proc")).filter(move |path| path.file_name().is_some_and(is_number))
+}
+
+/// What the processes of a container hold open, each with the link of its descriptor.
+pub(super) fn open_files(root: &Path) -> impl Iterator<Item = (PathBuf, Statx)> + use<> {
+    let descriptors = processes(root).flat_map(|process| entries(process.join("fd")));
+    descriptors.filter_map(|link| {
+        let file = stat(CWD, &link, AtFlags::empty()).ok()?;
+        Some((link, file))
+    })
 }

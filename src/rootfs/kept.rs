@@ -66,10 +66,15 @@ impl KeptLayer {
         &self.name
     }
 
+    /// The folder of all layers that no container has.
+    pub fn store(&self) -> PathBuf {
+        self.directory.join("layers")
+    }
+
     /// Its folder while no container has it.
     pub fn place(&self, is_shifted: bool) -> PathBuf {
         let suffix = if is_shifted { SHIFTED } else { "" };
-        self.directory.join(format!("layers/{}{suffix}", self.name))
+        self.store().join(format!("{}{suffix}", self.name))
     }
 
     /// Keeps the layer from a second container, whose files could not be kept as well.
@@ -182,7 +187,7 @@ impl KeptLayer {
             DirBuilder::new()
                 .recursive(true)
                 .mode(0o700)
-                .create(self.directory.join("layers"))?;
+                .create(self.store())?;
             renamed = rename();
         }
         match renamed {

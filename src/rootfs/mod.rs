@@ -15,6 +15,7 @@ mod kept;
 
 mod layout;
 mod mounts;
+mod pin;
 mod pool;
 mod process;
 pub mod quota;
@@ -28,6 +29,7 @@ mod stdin;
 mod tests;
 
 mod undo;
+mod volume_growth;
 
 use std::{fmt::Display, io};
 
@@ -38,6 +40,7 @@ pub use image::ImageRoot;
 pub use kept::KeptLayer;
 
 pub use layout::Layout;
+pub use pin::RootPin;
 pub use pool::Pool;
 pub use process::{add_home, exec_process};
 pub use roots::{NAME_FILES, Parent, Request, Roots, hostname};
@@ -45,6 +48,7 @@ pub use scratch::{SANDBOX, holds_upper, make_sandbox, remove};
 pub use stdin::stdin;
 
 pub use undo::Writable;
+pub use volume_growth::{VolumeGrowth, Writer};
 
 pub use crate::files::tree::remove_tree;
 use crate::{

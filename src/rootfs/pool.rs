@@ -1,12 +1,13 @@
 //! An engine's scratch folders, and the [bases](super::base) that are mounted over them.
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::{Cell, OnceCell, RefCell},
     collections::HashMap,
     fs, io,
     os::unix::fs::DirBuilderExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     rc::Rc,
+    sync::Arc,
     time::Duration,
 };
 
@@ -16,7 +17,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{KeptLayer, Layout, base::Base, failure, scratch};
+use super::{KeptLayer, Layout, RootPin, base::Base, failure, scratch};
 use crate::{
     spawn::{self, PreparedBase},
     spec::{Failure, Stage},
@@ -45,6 +46,8 @@ pub struct Reservation {
     /// That of its scratch folder.
     pub number: u64,
     pub base: Option<PreparedBase>,
+    /// That of the base, if its overlay is durable.
+    pub pin: Option<Arc<RootPin>>,
     /// An earlier container has had it.
     pub recycled: bool,
 }
@@ -66,6 +69,8 @@ struct State {
     has_janitor: Cell<bool>,
     /// A scratch folder without a record holds a kept layer that could not be taken out.
     holds_lost_layer: Cell<bool>,
+    /// See [`scratch::reorders_changes`].
+    reorders_changes: OnceCell<bool>,
 }
 
 impl Pool {
@@ -89,6 +94,7 @@ impl Pool {
             task_ended: Notify::new(),
             has_janitor: Cell::new(false),
             holds_lost_layer: Cell::new(false),
+            reorders_changes: OnceCell::new(),
         }))
     }
 
@@ -134,12 +140,14 @@ impl Pool {
             return Reservation {
                 number: self.fresh(),
                 base: None,
+                pin: None,
                 recycled: false,
             };
         };
         let reservation = Reservation {
             number: pooled.number,
             base: Some(pooled.base.prepared().clone()),
+            pin: pooled.base.pin(),
             recycled: pooled.is_used,
         };
         pooled.since = Instant::now();
@@ -254,6 +262,21 @@ impl Pool {
             None => layer.take_back(&self.path(number), is_shifted),
         }?;
         layer.unmark(&self.path(number))
+    }
+
+    /// Sees to it that the entries of `folder` reach the disk before any file that is synced later.
+    /// So a power cut cannot part a kept layer from what says where it is.
+    pub async fn order_entries(&self, folder: &Path) -> Result<(), Failure> {
+        let reorders = || scratch::reorders_changes(&self.0.folder);
+        if !self.0.reorders_changes.get_or_init(reorders) {
+            return Ok(());
+        }
+        let path = folder.to_owned();
+        let synced = spawn::off_thread(move || fs::File::open(path)?.sync_all()).await;
+        match synced.flatten() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            synced => synced.map_err(|error| failure(format!("cannot sync {folder:?}"), error)),
+        }
     }
 
     /// For a container whose processes have all ended. With `reusable`, its base is kept. It may be

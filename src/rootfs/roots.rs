@@ -289,6 +289,7 @@ impl Roots {
             layers: survey.names.clone(),
             idmapped: layout.is_shifted || by_userns,
             in_memory: !self.upper_on_disk,
+            is_durable: spec.layer.is_some(),
         });
         if spec.read_only {
             blueprint.mounts.push(mounts::mount(

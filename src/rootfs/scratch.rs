@@ -19,15 +19,26 @@ use crate::spec::{
 pub const SANDBOX: &str = "sandbox";
 pub const TMP: &str = "tmp";
 
+const EXT4: i64 = 0xef53;
+const XFS: i64 = 0x5846_5342;
+const BTRFS: i64 = 0x9123_683e;
+const TMPFS: i64 = 0x0102_1994;
+const F2FS: i64 = 0xf2f5_2010;
+
 /// Whether the file system of `dir` takes an overlay's upper directory. Another overlay, FUSE and
 /// the network file systems do not.
 pub fn holds_upper(dir: &Path) -> bool {
-    const EXT4: i64 = 0xef53;
-    const XFS: i64 = 0x5846_5342;
-    const BTRFS: i64 = 0x9123_683e;
-    const TMPFS: i64 = 0x0102_1994;
-    const F2FS: i64 = 0xf2f5_2010;
     fs::statfs(dir).is_ok_and(|fs| matches!(fs.f_type, EXT4 | XFS | BTRFS | TMPFS | F2FS))
+}
+
+pub fn is_tmpfs(dir: &Path) -> bool {
+    fs::statfs(dir).is_ok_and(|fs| fs.f_type == TMPFS)
+}
+
+/// Whether a sync of one file there can reach the disk ahead of earlier changes to other folders.
+/// The journals of ext4 and XFS keep their order.
+pub fn reorders_changes(dir: &Path) -> bool {
+    fs::statfs(dir).is_ok_and(|fs| matches!(fs.f_type, BTRFS | F2FS))
 }
 
 /// A directory that is made for a container.
@@ -132,15 +143,20 @@ impl Scratch {
         (self.directories.iter()).try_for_each(|directory| directory.date(path))
     }
 
-    /// Readies the folders in `path` for another overlay.
-    pub fn empty_layer(&self, path: &Path) -> Result<(), Failure> {
-        let upper = path.join(UPPER);
-        remove(&upper)?;
+    /// Readies the folders in `path` for another overlay. If the earlier one `is_pinned`, it still
+    /// has its work folder.
+    pub fn empty_layer(&self, path: &Path, is_pinned: bool) -> Result<(), Failure> {
         // A volatile overlay leaves a mark there, which bars the next mount.
         remove(&path.join(WORK).join("work"))?;
-        let mut directories = self.directories.iter();
-        let made = directories.find(|directory| directory.path == Path::new(UPPER));
-        made.map_or(Ok(()), |directory| directory.make(&upper))
+        let is_replaced = |directory: &&Directory| {
+            directory.path == Path::new(UPPER) || is_pinned && directory.path == Path::new(WORK)
+        };
+        for directory in self.directories.iter().filter(is_replaced) {
+            let path = path.join(&directory.path);
+            remove(&path)?;
+            directory.make(&path)?;
+        }
+        Ok(())
     }
 }
 

@@ -97,7 +97,7 @@ impl ApiError {
             Some(libc::ENOENT) => Code::NotFound,
             Some(libc::EFBIG) => Code::TooLarge,
 
-            Some(libc::ENOSPC | libc::EDQUOT) => Code::StorageFull,
+            _ if failure.is_storage_full() => Code::StorageFull,
             Some(libc::EROFS | libc::EBUSY | libc::EISDIR | libc::EPERM | libc::EACCES) => {
                 Code::WrongState
             }

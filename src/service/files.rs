@@ -55,6 +55,16 @@ impl Drop for Mounted {
     }
 }
 
+impl Drop for Files {
+    /// The container may have ended meanwhile, and the unmount of its root waits for the disk.
+    fn drop(&mut self) {
+        if self.mounted.is_none() {
+            let root = self.root.fd.clone();
+            tokio::spawn(crate::spawn::off_thread(move || drop(root)));
+        }
+    }
+}
+
 impl Files {
     pub async fn find(&self, path: &Path) -> Result<Found, ApiError> {
         self.root.find(path).await.map_err(ApiError::of_transfer)

@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 
 use super::{ApiError, Code};
 use crate::{
-    files::error::Context,
+    files::{error::Context, reserve::Guarded},
     image::{
         Description, Entry, ImageError, Import, Listing, Name, Reference, Scratch, Settings, Store,
     },
@@ -196,7 +196,7 @@ impl Images {
         let most = self.store.settings().max_image_size;
         let copy = move || {
             let path = &workspace.archive;
-            let mut file = File::create(path).cannot("create", path)?;
+            let mut file = Guarded(File::create(path).cannot("create", path)?);
             let copied = io::copy(&mut archive.take(most.0.saturating_add(1)), &mut file);
             match copied.cannot("receive", "the archive")? > most.0 {
                 true => Err(ImageError::UploadTooLarge(most)),

@@ -214,6 +214,7 @@ fn an_overlay_takes_the_writes_and_a_dangling_link_stays_inside() {
             idmapped: false,
             in_memory: memory,
             has_top: true,
+            is_durable: false,
         });
         blueprint.root_read_only = false;
         let result = run(

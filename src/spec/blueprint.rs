@@ -145,8 +145,8 @@ pub enum Root {
     Overlay(Overlay),
 }
 
-/// Read-only layers under a writable one that is never synced. That one is in the container's
-/// scratch folder, as [`UPPER`] and [`WORK`], beside the topmost read-only layer, [`TOP`].
+/// Read-only layers under a writable one. That one is in the container's scratch folder, as
+/// [`UPPER`] and [`WORK`], beside the topmost read-only layer, [`TOP`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct Overlay {
     /// The host directory that holds the layers.
@@ -159,6 +159,8 @@ pub struct Overlay {
     pub in_memory: bool,
     /// One layer cannot lie within another, so a root that holds the scratch folder has no [`TOP`].
     pub has_top: bool,
+    /// `fsync` reaches the disk. The kernel then also syncs the whole file system at the unmount.
+    pub is_durable: bool,
 }
 
 pub const UPPER: &str = "upper";

@@ -233,6 +233,8 @@ pub enum FailureKind {
     TooLarge,
     /// The peer of a transfer has sent or taken nothing for too long.
     Stalled,
+    /// A disk has only its reserve left.
+    StorageFull,
     #[default]
     Other,
 }
@@ -257,6 +259,9 @@ impl Failure {
             errno: error.raw_os_error(),
             kind: match error.kind() {
                 io::ErrorKind::TimedOut => FailureKind::Stalled,
+                io::ErrorKind::StorageFull if error.raw_os_error().is_none() => {
+                    FailureKind::StorageFull
+                }
                 _ => FailureKind::Other,
             },
         }
@@ -279,7 +284,8 @@ impl Failure {
     }
 
     pub fn is_storage_full(&self) -> bool {
-        matches!(self.errno, Some(libc::ENOSPC | libc::EDQUOT))
+        self.kind == FailureKind::StorageFull
+            || matches!(self.errno, Some(libc::ENOSPC | libc::EDQUOT))
     }
 }
 

@@ -63,7 +63,7 @@ fn was_recycled(status: &Value) -> bool {
 }
 
 /// A shell command that joins the rig's cgroup parent and forgets that it was given one.
-fn join_parent(rig: &Rig) -> String {
+pub fn join_parent(rig: &Rig) -> String {
     let join = |folder: PathBuf| format!("echo $$ >{}/cgroup.procs; ", folder.display());
     let joins: String = rig.cgroup_folders().into_iter().map(join).collect();
     format!("set -e; {joins} unset SORTIE_CGROUP_PARENT;")

@@ -130,3 +130,70 @@ fn the_report_has_the_limit_of_the_latest_update() {
         json!({"outcome": "out_of_memory", "oom": oom}),
     );
 }
+
+#[test]
+fn a_limit_that_page_cache_has_filled_is_not_blamed_for_a_kill_at_the_one_above() {
+    let rig = Rig::new();
+    let server = rig.serve(&["--engines", "1"]);
+    let script = format!(
+        "dd if=/dev/zero of=cache bs=64k count=800 oflag=dsync; rm cache; echo ready
+        until [ -e go ]; do sleep 0.01; done; exec {}",
+        HOG.join(" ")
+    );
+    let status = server.launch_script("job", &script, json!({"limits": {"memory": "30m"}}));
+    limit_parent(&rig, LIMIT);
+    std::fs::write(
+        format!("{}/go", status["sandbox_path"].as_str().unwrap()),
+        "",
+    )
+    .unwrap();
+    let oom = json!({"scope": "parent", "limit_bytes": LIMIT});
+    assert_has(
+        &server.wait("job"),
+        json!({"outcome": "out_of_memory", "oom": oom}),
+    );
+}
+
+#[test]
+fn jobs_that_use_up_a_limit_which_they_share_with_sortie_are_killed_first() {
+    let rig = Rig::new();
+    let mut command = rig.command("bash");
+    let serve = format!("{} exec {SORTIE} serve --engines 1", join_parent(&rig));
+    command.args(["-c", &serve]);
+    let server = rig.serve_with(command);
+    let engines = server.engine_pids();
+    server.launch("idle", json!({"command": ["sleep", "600"]}));
+    let usage = control_file(
+        &rig.cgroup_folders(),
+        &["memory.usage_in_bytes", "memory.current"],
+    );
+    let used: u64 = std::fs::read_to_string(usage)
+        .unwrap()
+        .trim()
+        .parse()
+        .unwrap();
+    limit_parent(&rig, used + (40 << 20));
+    // Each of its processes is far smaller than an engine.
+    let script = "for _ in $(seq 100); do dd if=/dev/zero bs=1M count=1 | sleep 600 & done; wait";
+    server.launch("many", json!({"command": ["sh", "-c", script]}));
+    let score = |pid: &dyn std::fmt::Display| {
+        let text = std::fs::read_to_string(format!("/proc/{pid}/oom_score_adj"));
+        text.unwrap().trim().parse::<i32>().unwrap()
+    };
+    wait_until("a kill", || {
+        let kills = control_file(
+            &cgroups_of(&server.status("many")["pid"]),
+            &["memory.oom_control", "memory.events"],
+        );
+        !std::fs::read_to_string(kills)
+            .unwrap()
+            .contains("oom_kill 0")
+    });
+    server.on("POST", "many/kill", Value::Null);
+    assert_eq!(server.wait("many")["oom"]["scope"], "parent");
+    assert_eq!(server.engine_pids(), engines);
+    assert_eq!(
+        score(&server.status("idle")["pid"]),
+        score(&engines[0]) + 999
+    );
+}

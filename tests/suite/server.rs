@@ -125,7 +125,24 @@ impl Server<'_> {
         self.engine_pids().into_iter().for_each(kill_and_wait);
     }
 
-    /// Every sortie process, so that nothing replaces the engines.
+    /// Those of the live engines.
+    pub fn keeper_pids(&self) -> Vec<i32> {
+        let keeper_of = |engine: i32| {
+            let is_its_keeper = |pid: &i32| {
+                let status = std::fs::read_to_string(format!("/proc/{pid}/status"));
+                let status = status.unwrap_or_default();
+                is_alive(*pid)
+                    && status.contains("sortie-keeper")
+                    && status.contains(&format!("PPid:\t{engine}\n"))
+            };
+            wait_for("a keeper", || {
+                self.rig.processes().into_iter().find(is_its_keeper)
+            })
+        };
+        self.engine_pids().into_iter().map(keeper_of).collect()
+    }
+
+    /// The front and the engines, so that nothing replaces those.
     pub fn kill_all(&mut self) {
         let engines = self.engine_pids();
         self.kill_front();

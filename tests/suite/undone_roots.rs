@@ -209,3 +209,42 @@ fn a_kept_layer_has_what_its_job_added_and_its_root_goes_on_without_that() {
         "a layer that nothing was written to has no folder"
     );
 }
+
+/// `scripts/power-cut` shows what comes of it.
+#[test]
+fn only_a_kept_layer_is_synced_and_its_engine_takes_the_unmount_on_itself() {
+    use std::os::unix::fs::MetadataExt;
+    let rig = Rig::new();
+    import_image(&rig);
+    let server = serve(&rig);
+    let options = ["grep", "^overlay / ", "/proc/mounts"];
+    for (root, is_volatile) in [
+        (json!({"image": "base"}), true),
+        (json!({"image": "base", "layer": "kept"}), false),
+    ] {
+        let fresh = run(&server, LAUNCH, &root, &options);
+        for (_, line) in [fresh, on_a_used_root(&server, LAUNCH, &root, &options)] {
+            assert_eq!(line.contains("volatile"), is_volatile, "{line}");
+        }
+    }
+
+    let spec =
+        json!({"image": "base", "layer": "kept", "mounts": [{"source": "/usr", "target": "/mnt"}]});
+    let job = server.launch_script("job", "echo >/file; echo ready; sleep 600", spec);
+    let device = fs::metadata(format!("/proc/{}/root", job["pid"]))
+        .unwrap()
+        .dev();
+    let is_pinned = || {
+        let descriptors = fs::read_dir(format!("/proc/{}/fd", server.engine_pids()[0])).unwrap();
+        let mut files = descriptors.flat_map(|entry| fs::metadata(entry?.path()));
+        files.any(|file| file.dev() == device)
+    };
+    assert!(is_pinned());
+    server.kill_engines();
+    assert_eq!(server.status("job")["state"], "running");
+    assert!(is_pinned());
+    server
+        .on("POST", "job/kill?wait=finished", Value::Null)
+        .is(200);
+    wait_until("the unmount", || !is_pinned());
+}

@@ -22,7 +22,7 @@ use crate::files::{
     archive::{copy_extents, open_directory},
     error::{Context, Result},
     job::Job,
-    names_directory, refuse_special,
+    names_directory, refuse_special, reserve,
 };
 use crate::spec::{Collect, CollectInto};
 
@@ -114,6 +114,7 @@ fn place(
     }) {
         return Ok(());
     }
+    reserve::admit(parent, 0).cannot("write", name)?;
     let partial = format!(".sortie-{:016x}", fastrand::u64(..));
     let made = match &entry.kind {
         Kind::Link(target) => fs::symlinkat(target, parent, &partial).map_err(io::Error::from),

@@ -6,7 +6,7 @@ use sha2::{Digest as _, Sha256};
 
 use super::{Client, FIRST_PAUSE, Response, Retry, error::Result};
 use crate::{
-    files::{digest::Digest, error::failure, job::Meter, progress::Action},
+    files::{digest::Digest, error::failure, job::Meter, progress::Action, reserve},
     spec::{Failure, Stage},
 };
 
@@ -89,6 +89,7 @@ impl Client {
                 0 => return Ok(()),
                 read => &buffer[..read],
             };
+            reserve::admit(file, chunk.len() as u64).map_err(unsaved)?;
             file.write_all_at(chunk, received.bytes).map_err(unsaved)?;
             received.hasher.update(chunk);
             received.bytes += chunk.len() as u64;

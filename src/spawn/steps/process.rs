@@ -22,6 +22,7 @@ use crate::{
     spawn::{
         Keyring, Options, Plan,
         context::Slot,
+        oom_score,
         plan::{Compiled, text},
         raw::{self, address},
     },
@@ -51,8 +52,18 @@ pub fn prepare(plan: &mut Plan, process: &Process, options: &Options) -> Compile
         }
     });
     if let Some(score) = process.oom_score_adj {
-        let file = c"/proc/self/oom_score_adj";
-        write(plan, "set oom_score_adj", file, score.to_string());
+        write(
+            plan,
+            "set oom_score_adj",
+            oom_score::FILE,
+            score.to_string(),
+        );
+    } else if let Some(score) = oom_score::of_jobs() {
+        plan.step("set oom_score_adj", move |_| {
+            // Without root, the file is closed to a process that cannot be dumped.
+            let written = raw::write_file(CWD, oom_score::FILE, score.as_bytes());
+            raw::allowing(Errno::ACCESS, written)
+        });
     }
     if let Some(profile) = &process.apparmor_profile {
         let file = c"/proc/self/attr/apparmor/exec";

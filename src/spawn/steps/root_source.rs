@@ -209,9 +209,10 @@ impl<'a> RootSource<'a> {
         let work = work?;
         // Without `redirect_dir` a directory of a layer cannot be renamed. It needs trusted attributes.
         let attributes = if user { "userxattr" } else { "redirect_dir=on" };
+        let volatile = if overlay.is_durable { "" } else { "volatile," };
         // With an index, a kept layer would be refused over any other top layer than its first.
         let options = text(format!(
-            "lowerdir={lower},upperdir={writable}/{UPPER},workdir={writable}/{WORK},volatile,index=off,{attributes}"
+            "lowerdir={lower},upperdir={writable}/{UPPER},workdir={writable}/{WORK},{volatile}index=off,{attributes}"
         ))?;
         plan.step("mount the root's overlay", move |context| {
             fchdir(context.get(own.ok_or(Errno::BADF)?)).and_then(|()| chdir(c"fd"))?;

@@ -330,3 +330,31 @@ fn an_anonymous_volume_that_could_not_be_removed_goes_with_its_container_later()
     host.assert_empty();
     assert_eq!(host.sh("ls dir/volumes"), "");
 }
+
+#[test]
+fn output_that_no_process_was_alive_to_keep_shows_as_a_gap_in_both_apis() {
+    needs!("docker-registry", "skopeo");
+    let rig = Rig::new();
+    let mut host = Host::new(&rig);
+    host.pull();
+    let script = "until [ -e /gates/go ]; do sleep 0.02; done; echo last";
+    let binds = [format!("{}:/gates", rig.mkdir("gates"))];
+    host.create("job", script, json!({"Binds": binds, "Init": true}));
+    host.post("job/start", 204);
+    let pid = host.inspect("job")["State"]["Pid"].as_i64().unwrap() as i32;
+    let keepers = host.server.keeper_pids();
+    host.server.kill_all();
+    keepers.into_iter().for_each(kill_and_wait);
+    rig.write("gates/go", "");
+    wait_until("its exit", || !crate::server::is_alive(pid));
+    host.server.start();
+
+    assert_eq!(host.post("job/wait", 200)["StatusCode"], 0);
+    let gap = json!({"output_complete": false, "error": {"stage": "output"}});
+    assert_has(&host.server.wait("job"), gap);
+    let words = "its last output may be missing";
+    let state = host.inspect("job")["State"].take();
+    assert!(state["Error"].as_str().unwrap().contains(words), "{state}");
+    let logs = host.api.get("/containers/job/logs?stdout=1&stderr=1");
+    assert!(logs.body.contains(words), "{logs:?}");
+}

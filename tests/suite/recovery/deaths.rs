@@ -126,7 +126,7 @@ fn the_front_keeps_the_status_of_an_orphan_without_an_init_and_then_reaps_it() {
 }
 
 #[test]
-fn with_every_process_dead_a_result_is_true_or_lost_and_never_guessed() {
+fn with_the_front_and_the_engines_dead_a_result_is_true_or_lost_and_never_guessed() {
     let rig = Rig::new();
     let (mut server, shared) = (rig.serve(&[]), Shared::new(&rig));
     let memory = json!({"limits": {"memory": "15m"}});
@@ -149,7 +149,7 @@ fn with_every_process_dead_a_result_is_true_or_lost_and_never_guessed() {
 
     let exits = server.wait("exits");
     assert_has(&exits, json!({"outcome": "exited", "exit_code": 3}));
-    assert!(exits["output_complete"] == false || server.log("exits") == "ready\nlast words\n");
+    assert_eq!(server.log("exits"), "ready\nlast words\n");
     assert_has(
         &server.wait("signaled"),
         json!({"outcome": "signaled", "signal": 10}),
@@ -165,6 +165,35 @@ fn with_every_process_dead_a_result_is_true_or_lost_and_never_guessed() {
         types(&server.events("oldest"), "exits").last().unwrap(),
         "finished"
     );
+}
+
+#[test]
+fn what_a_job_prints_between_its_engines_death_and_its_own_end_is_kept() {
+    let rig = Rig::new();
+    let (server, shared) = (rig.serve(&ONE_ENGINE), Shared::new(&rig));
+    let script = "echo last; echo words >&2";
+    let jobs = [("init", true), ("bare", false)]
+        .map(|(id, init)| server.launch(id, on_release(&shared, script, json!({"init": init}))));
+    // A keeper that dies is replaced.
+    kill_and_wait(server.keeper_pids()[0]);
+    let (engine, keeper) = (server.engine_pids()[0], server.keeper_pids()[0]);
+    let words = fs::read_to_string(format!("/proc/{keeper}/cmdline")).unwrap();
+    assert_eq!(words, "sortie\0__keeper\0");
+    server.front().signal(Signal::STOP);
+    kill_and_wait(engine);
+    shared.release();
+    jobs.iter().for_each(wait_for_exit);
+    server.front().signal(Signal::CONT);
+    for id in ["init", "bare"] {
+        let status = server.wait(id);
+        assert_has(
+            &status,
+            json!({"exit_code": 0, "output_complete": true, "error": null}),
+        );
+        let logs = [log(&status, "stdout"), log(&status, "stderr")];
+        assert_eq!(logs, ["ready\nlast\n", "words\n"]);
+    }
+    wait_until("the keeper to leave", || !is_alive(keeper));
 }
 
 #[test]

@@ -129,13 +129,14 @@ fn stop_and_rm_work_on_a_disk_that_something_else_has_filled() {
 }
 
 #[test]
-fn the_container_that_uses_most_is_ended_before_the_disk_is_full() {
+fn the_container_that_keeps_writing_is_ended_before_the_disk_is_full() {
     let rig = Rig::new();
     rig.tmpfs(&rig.dir, "size=256m,nr_inodes=8000");
     let server = rig.serve(&["--engines", "2"]);
     let modest = "head -c 20000000 /dev/zero >file; echo ready; exec sleep 600";
+    let mounts = json!([{"source": rig.mkdir("dir/volume"), "target": "/volume"}]);
     for id in ["modest-1", "modest-2"] {
-        server.launch_script(id, modest, json!({}));
+        server.launch_script(id, modest, json!({"mounts": mounts}));
     }
     let chunk = "head -c 1000000 /dev/zero";
     let hogs = [
@@ -145,11 +146,25 @@ fn the_container_that_uses_most_is_ended_before_the_disk_is_full() {
             "bytes",
         ),
         (format!("while {chunk}; do :; done"), "bytes"),
-        ("while mktemp >/dev/null; do :; done".into(), "files"),
+        (
+            "cd /tmp; while touch $(seq $((i += 20)) $((i + 19))); do :; done".into(),
+            "files",
+        ),
         (format!("while {chunk}; do :; done >/volume/file"), "bytes"),
+        (
+            "cd /volume; while head -c 100000 /dev/zero >$((i += 1)); do :; done".into(),
+            "bytes",
+        ),
+        (
+            "cd /volume; while touch $(seq $((i += 20)) $((i + 19))); do :; done".into(),
+            "files",
+        ),
+        (
+            "fallocate -l $(($(stat -fc '%a * %S' .) - 900000)) /tmp/file; sleep 600".into(),
+            "bytes",
+        ),
     ];
-    for (script, unit) in hogs.iter().take(rounds(5, 1)) {
-        let mounts = json!([{"source": rig.mkdir("dir/volume"), "target": "/volume"}]);
+    for (script, unit) in hogs.iter().take(rounds(hogs.len(), 1)) {
         let spec = json!({"command": ["sh", "-c", script], "mounts": mounts});
         server.on("PUT", "hog", spec).is(201);
         let hog = server.wait("hog");
@@ -161,9 +176,78 @@ fn the_container_that_uses_most_is_ended_before_the_disk_is_full() {
             hog["error"]["message"].as_str().unwrap().contains(unit),
             "{hog}"
         );
-        rig.sortie(&["rm", "hog"]).start().finish().ok();
+        rig.shell("sortie rm hog; find dir/volume -type f -delete")
+            .ok();
     }
     for id in ["modest-1", "modest-2"] {
         assert_eq!(server.status(id)["state"], "running");
     }
+}
+
+/// A disk of 64 MiB, whose reserve is 16 MiB, with a container that has 12 MB and is at rest.
+fn beside_an_idle_container(rig: &Rig) -> Server<'_> {
+    rig.tmpfs(&rig.dir, "size=64m,nr_inodes=8000");
+    let server = rig.serve(&ONE_ENGINE);
+    let script = "head -c 12000000 /dev/zero >file; echo ready; exec sleep 600";
+    server.launch_script("idle", script, json!({}));
+    server
+}
+
+#[test]
+fn a_disk_that_the_host_fills_ends_no_container() {
+    let rig = Rig::new();
+    let server = beside_an_idle_container(&rig);
+    // It rewrites a file as a database does, in a folder that the host fills too.
+    let script = "head -c 9000000 /dev/zero >/volume/table; echo ready
+        while dd if=/dev/zero of=/volume/table bs=1M count=8 conv=notrunc status=none; do :; done";
+    let mounts = json!([{"source": rig.mkdir("dir/volume"), "target": "/volume"}]);
+    server.launch_script("busy", script, json!({"mounts": mounts}));
+    let slowly = "while head -c 500000 /dev/zero; do sleep 0.01; done >dir/volume/filler";
+    rig.shell(&format!("{slowly}; rm dir/volume/filler")).ok();
+    fill(&rig);
+    for id in ["idle", "busy"] {
+        let stop = format!("{id}/stop?wait=finished");
+        assert_eq!(server.on("POST", &stop, NONE).is(200)["outcome"], "stopped");
+    }
+    free(&rig);
+}
+
+#[test]
+fn no_transfer_takes_from_the_reserve() {
+    needs!("curl", "python3");
+    let rig = Rig::new();
+    let server = beside_an_idle_container(&rig);
+    rig.shell("head -c 45000000 /dev/zero >large; tar -cf large.tar large; mkdir many; cd many; touch {1..7000}").ok();
+    let mut web = rig.command("python3");
+    let _web = web
+        .args(["-m", "http.server", "-b", "127.0.0.1", "8000"])
+        .start();
+    wait_until("the web server", || {
+        std::net::TcpStream::connect("127.0.0.1:8000").is_ok()
+    });
+    let curl = "curl -s --noproxy '*' -XPOST --unix-socket";
+    let launch = |spec: Value| format!("echo '{spec}' | sortie batch - | jq -r .error.message");
+    let fetch = |url: &str| launch(json!({"command": ["true"], "fetch": [{"url": url}]}));
+    let sparse = ["truncate", "-s", "1G", "hole"];
+    let transfers = [
+        "sortie image import large.tar large".into(),
+        "tar -c many | sortie image import - many".into(),
+        format!("{curl} dir/docker.sock -T large.tar 'http://d/images/create?fromSrc=-'"),
+        format!("{curl} dir/sortie.sock -T large http://s/v1/blobs"),
+        fetch("http://127.0.0.1:8000/large"),
+        launch(json!({"command": sparse, "collect": [{"path": "hole", "as": "blob"}]})),
+        // These two leave what they have written.
+        "sortie cp large idle:/tmp; sortie exec idle rm /tmp/large".into(),
+        fetch(&rig.path("large")),
+    ];
+    for transfer in transfers {
+        let output = rig.shell(&format!("{{ {transfer}; }} 2>&1"));
+        assert!(output.stdout.contains("but the reserve of"), "{output:?}");
+        let found = rustix::fs::statvfs(&rig.dir).unwrap();
+        assert!(found.f_bavail * found.f_frsize > 15 << 20, "{transfer}");
+    }
+    assert_eq!(server.status("idle")["state"], "running");
+    // Another file system has no reserve.
+    rig.tmpfs(&rig.path("other"), "size=12m");
+    rig.shell("sortie cp idle:/sandbox/file other").ok();
 }

@@ -12,13 +12,13 @@ use crate::{
         details::Details,
         http::{self, Call, DetachKeys, Input, Output, Typed},
     },
-    output::{Chunk, Transcript},
+    output::{Chunk, Stream, Transcript},
     service::{
         Service,
         logs::LogReader,
         workload::{Phase, State, Workload},
     },
-    spec::{OpenStdin, Span, Timestamp},
+    spec::{OpenStdin, Span, Stage, Timestamp},
 };
 
 /// How long input that a client has left behind, and its end, are still passed on.
@@ -120,7 +120,16 @@ pub async fn logs(call: Call, container: Arc<Workload>) -> Result {
     }
     let content_type = http::content_type(framing.tty, call.version);
     Ok(http::stream(content_type, async move |output| {
-        framing.copy(reader, &output).await
+        let tty = framing.tty;
+        framing.copy(reader, &output).await;
+        // Docker's API has no word for a gap in a log.
+        let error = container.state().progress.error;
+        if let Some(gap) = error.filter(|error| error.stage == Stage::Output && streams[1]) {
+            let line = format!("sortie: {}\n", gap.message);
+            let mut frame = Vec::new();
+            http::frame(&mut frame, tty, Stream::Stderr, &[line.as_bytes()]);
+            let _ = output.send(frame).await;
+        }
     }))
 }
 

@@ -16,6 +16,7 @@ use super::Tree;
 use crate::files::{
     archive::{Entry, Kind, Sink},
     error::{Context, Result},
+    reserve,
 };
 
 /// How much is copied between two looks at whether the job is cancelled.
@@ -28,6 +29,7 @@ impl Sink for Tree<'_> {
         };
         self.budget.count_entry()?;
         let path = &entry.path;
+        reserve::admit(&self.root.fd, 0).cannot("create", path)?;
         self.add_with(path, entry.attributes, |tree, to| {
             tree.copy(from, to, *size, path)
         })
@@ -82,6 +84,7 @@ fn copy_piece(mut from: &File, mut to: &File, piece: Range<u64>) -> io::Result<(
     from.seek(io::SeekFrom::Start(piece.start))?;
     to.seek(io::SeekFrom::Start(piece.start))?;
     let length = piece.end - piece.start;
+    reserve::admit(to, length)?;
     match io::copy(&mut from.take(length), &mut to)? {
         copied if copied == length && copied > 0 => Ok(()),
         _ => Err(io::Error::other("the file shrank while it was copied")),

@@ -33,6 +33,7 @@ use crate::files::layers::Layers;
 use crate::files::{
     error::{Context, Result, failure},
     job::Job,
+    reserve::{self, Guarded},
     root::open_in_root,
 };
 
@@ -168,6 +169,7 @@ impl<'a> Tree<'a> {
         if self.is_layer && self.record_deletion(&parent, &name, &entry.kind)? {
             return Ok(());
         }
+        reserve::admit(&parent.fd, 0).cannot("create", path)?;
         let attributes = self.allowed(entry.attributes);
         let made = match &entry.kind {
             Kind::File { size } => {
@@ -228,7 +230,7 @@ impl<'a> Tree<'a> {
     }
 
     /// Writes all of `content`, and tells how much that was.
-    pub fn write(&mut self, mut file: &File, mut content: impl Read, path: &Path) -> Result<u64> {
+    pub fn write(&mut self, file: &File, mut content: impl Read, path: &Path) -> Result<u64> {
         self.buffer.resize(128 << 10, 0);
         let mut written = 0;
         loop {
@@ -237,7 +239,9 @@ impl<'a> Tree<'a> {
                 return Ok(written);
             }
             self.job.check()?;
-            file.write_all(&self.buffer[..read]).cannot("write", path)?;
+            Guarded(file)
+                .write_all(&self.buffer[..read])
+                .cannot("write", path)?;
             written += read as u64;
         }
     }
