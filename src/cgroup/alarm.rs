@@ -1,11 +1,13 @@
 //! The kernel's notice that a cgroup is out of memory.
 
-use std::{cell::Cell, io, os::fd::AsRawFd, path::Path};
+use std::{io, os::fd::AsRawFd, path::Path, rc::Rc};
 
 use rustix::{
-    event::{EventfdFlags, PollFlags, eventfd},
+    event::{EventfdFlags, PollFd, PollFlags, eventfd, poll},
     fs::OFlags,
 };
+
+use tokio::{sync::Mutex, task::spawn_local};
 
 use super::file;
 use crate::ring::Fd;
@@ -13,7 +15,7 @@ use crate::ring::Fd;
 #[derive(Debug)]
 pub enum Alarm {
     /// An eventfd. It sounds at the cgroup's own limit and at any above, and never for the host.
-    V1 { events: Fd, count: Cell<u64> },
+    V1 { events: Fd, count: Mutex<u64> },
     /// `memory.events`, which also changes on every reclaim.
     V2(Fd),
 }
@@ -26,7 +28,7 @@ impl Alarm {
         file::write(&cgroup.join("cgroup.event_control"), &request)?;
         Ok(Self::V1 {
             events: events.into(),
-            count: Cell::new(0),
+            count: Mutex::new(0),
         })
     }
 
@@ -36,24 +38,35 @@ impl Alarm {
     }
 
     /// How often one of v1 has sounded.
-    pub fn count(&self) -> u64 {
-        let Self::V1 { events, count } = self else {
+    pub async fn count(self: &Rc<Self>) -> u64 {
+        let Self::V1 { events, count } = &**self else {
             return 0;
         };
-        // A plain read, since one that is cancelled in the ring could lose its count.
-        let mut more = [0; size_of::<u64>()];
-        if rustix::io::read(events, &mut more[..]).is_ok() {
-            count.set(count.get() + u64::from_ne_bytes(more));
+        if has_sounded(events) {
+            // In a task of its own, since a read that is cancelled could lose its count.
+            let _ = spawn_local(self.clone().add_to_count()).await;
         }
-        count.get()
+        *count.lock().await
+    }
+
+    async fn add_to_count(self: Rc<Self>) {
+        let Self::V1 { events, count } = &*self else {
+            return;
+        };
+        let mut count = count.lock().await;
+        if has_sounded(events)
+            && let Ok(bytes) = events.read(size_of::<u64>()).await
+        {
+            *count += bytes[..].try_into().map_or(0, u64::from_ne_bytes);
+        }
     }
 
     /// Waits until it sounds.
-    pub async fn next(&self) -> io::Result<()> {
-        let events = match self {
+    pub async fn next(self: &Rc<Self>) -> io::Result<()> {
+        let events = match &**self {
             Self::V1 { events, .. } => {
                 events.poll(PollFlags::IN).await?;
-                self.count();
+                self.count().await;
                 return Ok(());
             }
             Self::V2(events) => events,
@@ -70,4 +83,9 @@ impl Alarm {
             }
         }
     }
+}
+
+fn has_sounded(events: &Fd) -> bool {
+    let mut entry = [PollFd::new(events, PollFlags::IN)];
+    poll(&mut entry, Some(&Default::default())) == Ok(1)
 }

@@ -31,7 +31,7 @@ pub(super) struct Watch {
     kills_reported: u64,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Listening {
     /// That of the cgroup directly above.
     above: Rc<Alarm>,
@@ -43,7 +43,7 @@ struct Listening {
 
 impl Cgroup {
     /// Call it before the first process starts. Without it, v1 has only the peaks to go by.
-    pub fn listen_for_oom(&self) -> io::Result<()> {
+    pub async fn listen_for_oom(&self) -> io::Result<()> {
         let Some(hierarchy) = self.parent.hierarchy(Memory).filter(|it| !it.unified) else {
             return Ok(());
         };
@@ -58,24 +58,28 @@ impl Cgroup {
         if let Some(tree) = shared {
             tree.oom_alarm.replace(Some(above.clone()));
         }
+        let above_at_start = above.count().await;
         self.watch.borrow_mut().listening = Some(Listening {
-            above_at_start: above.count(),
+            above_at_start,
             above,
             both_at_start: None,
         });
         if matches!(self.resources.memory, Some(Bound::At(_))) {
-            self.alarm()?;
+            self.alarm().await?;
         }
         Ok(())
     }
 
     /// Whose limit the alarms have sounded for, if it has listened.
-    fn scope_by_alarms(&self) -> Option<OomScope> {
-        let watch = self.watch.borrow();
-        let listening = watch.listening.as_ref()?;
+    async fn scope_by_alarms(&self) -> Option<OomScope> {
+        let listening = self.watch.borrow().listening.clone()?;
+        let alarm = self.watch.borrow().alarm.clone();
         // The one above sounds first, so it is read last.
-        let own = watch.alarm.as_ref().map(|alarm| alarm.count());
-        let above = listening.above.count();
+        let own = match alarm {
+            Some(alarm) => Some(alarm.count().await),
+            None => None,
+        };
+        let above = listening.above.count().await;
         Some(match own.zip(listening.both_at_start) {
             Some((own, start)) if own - start[0] > above - start[1] => OomScope::Container,
             _ if above > listening.above_at_start => OomScope::Parent,
@@ -119,7 +123,7 @@ impl Cgroup {
     /// The nearest cgroup that has met its limit.
     async fn blame(&self, hierarchy: &Hierarchy, stat: &str) -> (OomScope, Option<u64>) {
         let own = self.directory(hierarchy);
-        let heard = self.scope_by_alarms();
+        let heard = self.scope_by_alarms().await;
         if heard == Some(OomScope::Host) {
             return (OomScope::Host, None);
         }
@@ -166,7 +170,7 @@ impl Cgroup {
     }
 
     async fn await_kill(&self, recount: bool) -> io::Result<Oom> {
-        let alarm = self.alarm()?;
+        let alarm = self.alarm().await?;
         if recount && let Some(report) = self.new_kill().await? {
             return Ok(report);
         }
@@ -188,22 +192,24 @@ impl Cgroup {
         }
     }
 
-    fn alarm(&self) -> io::Result<Rc<Alarm>> {
+    async fn alarm(&self) -> io::Result<Rc<Alarm>> {
         let hierarchy = self
             .parent
             .hierarchy(Memory)
             .ok_or(io::ErrorKind::NotFound)?;
-        let watch = &mut *self.watch.borrow_mut();
-        let alarm = match (&watch.alarm, hierarchy.unified) {
-            (Some(alarm), _) => alarm.clone(),
-            (None, true) => Alarm::on_v2(&self.directory(hierarchy))?.into(),
-            (None, false) => Alarm::on_v1(&self.directory(hierarchy))?.into(),
+        let known = self.watch.borrow().alarm.clone();
+        let alarm = match (known, hierarchy.unified) {
+            (Some(alarm), _) => alarm,
+            (None, true) => Rc::new(Alarm::on_v2(&self.directory(hierarchy))?),
+            (None, false) => Rc::new(Alarm::on_v1(&self.directory(hierarchy))?),
         };
-        if let Some(listening) = &mut watch.listening {
-            let counts = || [alarm.count(), listening.above.count()];
-            listening.both_at_start.get_or_insert_with(counts);
+        self.watch.borrow_mut().alarm = Some(alarm.clone());
+        let listening = self.watch.borrow().listening.clone();
+        if let Some(mut listening) = listening.filter(|it| it.both_at_start.is_none()) {
+            listening.both_at_start = Some([alarm.count().await, listening.above.count().await]);
+            self.watch.borrow_mut().listening = Some(listening);
         }
-        Ok(watch.alarm.insert(alarm).clone())
+        Ok(alarm)
     }
 }
 

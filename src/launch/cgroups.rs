@@ -144,7 +144,7 @@ impl Launcher {
         let cgroup = hold(cgroup.into(), Whereabouts::Unrecorded);
         cgroup.create().await?;
         // A host may lack the alarms, and still enforce the limits.
-        let _ = cgroup.listen_for_oom();
+        let _ = cgroup.listen_for_oom().await;
         if cgroup.recycled() {
             observer.acquired(Acquired::Recycled(Recycled::Cgroup));
         }

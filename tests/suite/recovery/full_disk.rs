@@ -147,7 +147,7 @@ fn the_container_that_keeps_writing_is_ended_before_the_disk_is_full() {
         ),
         (format!("while {chunk}; do :; done"), "bytes"),
         (
-            "cd /tmp; while touch $(seq $((i += 20)) $((i + 19))); do :; done".into(),
+            "cd /tmp; while i=$((i + 20)); touch $(seq $i $((i + 19))); do :; done".into(),
             "files",
         ),
         (format!("while {chunk}; do :; done >/volume/file"), "bytes"),
@@ -156,7 +156,7 @@ fn the_container_that_keeps_writing_is_ended_before_the_disk_is_full() {
             "bytes",
         ),
         (
-            "cd /volume; while touch $(seq $((i += 20)) $((i + 19))); do :; done".into(),
+            "cd /volume; while i=$((i + 20)); touch $(seq $i $((i + 19))); do :; done".into(),
             "files",
         ),
         (
