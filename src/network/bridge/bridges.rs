@@ -102,7 +102,7 @@ impl Bridges {
         {
             // The namespace keeps the address from others until then.
             let end_flows = move || {
-                link.end_flows();
+                link.end_flows(Some(&netns));
                 drop(netns);
             };
             let _ = crate::spawn::off_thread(end_flows).await;

@@ -169,9 +169,32 @@ impl Plug<'_> {
     }
 }
 
+/// For the namespace of the calling thread. One that forwards may have passed on those of others.
+fn has_sent_no_datagram() -> io::Result<bool> {
+    let ipv4 = std::fs::read_to_string("/proc/thread-self/net/snmp")?;
+    let ipv6 = std::fs::read_to_string("/proc/thread-self/net/snmp6").unwrap_or_default();
+    let is_zero = |table: &str, column: usize| {
+        let values = ipv4.lines().filter(|line| line.starts_with(table)).nth(1);
+        values.and_then(|line| line.split(' ').nth(column)) == Some("0")
+    };
+    let sent_ipv6 = ipv6
+        .lines()
+        .find_map(|line| line.strip_prefix("Udp6OutDatagrams"));
+    // `OutDatagrams` and `ForwDatagrams`.
+    Ok(
+        is_zero("Udp:", 4)
+            && is_zero("Ip:", 6)
+            && sent_ipv6.is_none_or(|count| count.trim() == "0"),
+    )
+}
+
 impl Link {
     /// Otherwise the next container at its address would get what the peers of this one still send.
-    pub(super) fn end_flows(&self) {
+    pub(super) fn end_flows(&self, netns: Option<&Netns>) {
+        // The kernel searches its whole table of flows, however few there are.
+        if netns.is_some_and(|netns| netns.enter(has_sent_no_datagram).unwrap_or(false)) {
+            return;
+        }
         for address in [IpAddr::V4(self.address)]
             .into_iter()
             .chain(self.address6.map(IpAddr::V6))

@@ -219,7 +219,7 @@ impl Networks {
         };
         // A lease without the namespace may be another container's.
         if netns.is_some() || !is_leased().map_err(cannot("look for an interface"))? {
-            link.end_flows();
+            link.end_flows(netns);
         }
         let remove = |netns: &Netns| netns.enter(|| Route::open()?.remove_link(&link.interface));
         netns
