@@ -8,7 +8,7 @@ use std::{
     ffi::{CStr, c_char},
     io,
     mem::MaybeUninit,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
     time::Duration,
 };
 
@@ -19,12 +19,7 @@ use rustix::{
     process::{WaitId, WaitIdOptions, getpid, waitid},
 };
 
-use super::{
-    Child, Identity,
-    child::{kill_and_reap, open_pidfd},
-    identity::ticks_since_boot,
-    raw,
-};
+use super::{Child, Identity, child::open_pidfd, identity::ticks_since_boot, raw};
 use crate::spec::Signal;
 
 /// Between two looks at whether the next engine has taken over.
@@ -42,15 +37,22 @@ impl Keeper {
     pub fn start(socket: &CStr) -> io::Result<Self> {
         let engine = open_pidfd(getpid().as_raw_pid())?;
         let earliest = ticks_since_boot();
-        let flags = (libc::CLONE_FILES | libc::SIGCHLD) as usize;
+        let mut pidfd: RawFd = -1;
+        // SAFETY: it is plain numbers.
+        let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
+        arguments.flags = (libc::CLONE_FILES | libc::CLONE_PIDFD) as u64;
+        arguments.pidfd = &raw mut pidfd as u64;
+        arguments.exit_signal = libc::SIGCHLD as u64;
+        let call = [raw::address(&arguments), size_of_val(&arguments)];
         // SAFETY: the child has a copy of this memory. It neither allocates nor locks, and closes
         // no descriptor before the table is its own.
-        let pid = unsafe { raw::call(libc::SYS_clone, [flags]) }? as i32;
+        let pid = unsafe { raw::call(libc::SYS_clone3, call) }? as i32;
         if pid == 0 {
             let kept = outlive(engine.as_fd(), socket);
             raw::exit(kept.is_err().into());
         }
-        let pidfd = open_pidfd(pid).inspect_err(|_| kill_and_reap(pid))?;
+        // SAFETY: the clone made it, and the keeper does not use it.
+        let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd) };
         Ok(Self {
             child: Child::new(pidfd, Identity::born_since(pid, earliest)),
             _engine: engine,

@@ -86,7 +86,9 @@ def fetch(container, path):
 
 
 def port_of(client, name):
-    return int(client.containers.get(name).ports["80/tcp"][0]["HostPort"])
+    container = client.containers.get(name)
+    assert "80/tcp" in container.ports, container.attrs["State"]
+    return int(container.ports["80/tcp"][0]["HostPort"])
 
 
 def task(number, faulty):
