@@ -2,7 +2,7 @@
 
 use std::net::{TcpListener, TcpStream, UdpSocket};
 
-use super::{Cni, released};
+use super::{Cni, connect_from_bridge, released};
 use crate::{harness::*, ports::payload_mounts};
 
 pub fn web(publish: &[&str]) -> Value {
@@ -128,16 +128,7 @@ fn a_free_port_is_chosen_and_a_launch_runs_no_program() {
     assert_answers(&rig, "127.0.0.2:8080");
     assert!(TcpStream::connect("127.0.0.1:8080").is_err());
     let through_the_host = format!("10.87.0.1:{chosen}");
-    let neighbour = [
-        "--network",
-        "bridge",
-        "-v",
-        &rig.payload_volume(),
-        "/payload",
-        "connect",
-        &through_the_host,
-    ];
-    assert_eq!(rig.run(&neighbour).ok(), "hello\n");
+    assert_eq!(connect_from_bridge(&rig, &through_the_host).ok(), "hello\n");
     assert!(!std::fs::exists(rig.path("bin/calls")).unwrap());
     drop(server);
     cni.assert_released();

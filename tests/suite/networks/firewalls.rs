@@ -2,7 +2,7 @@
 
 use std::process::Stdio;
 
-use super::{released, site::*};
+use super::{connect_from_bridge, released, site::*};
 use crate::harness::*;
 
 /// Each refuses whatever the host forwards.
@@ -42,18 +42,13 @@ impl Scene {
 fn a_first_launch_gets_through_a_firewall_that_refuses_all() {
     let rig = host();
     let _lan = Machine::on_lan(&rig);
-    let client = [
-        "--network",
-        "bridge",
-        "-v",
-        &rig.payload_volume(),
-        "/payload",
-        "connect",
-        "192.0.2.2:80",
-    ];
     for firewall in FIREWALLS {
         rig.shell(&format!("nft flush ruleset; {firewall}")).ok();
-        assert_eq!(rig.run(&client).ok(), "hello\n", "{firewall}");
+        assert_eq!(
+            connect_from_bridge(&rig, "192.0.2.2:80").ok(),
+            "hello\n",
+            "{firewall}"
+        );
         // It can still read its own chain.
         rig.shell("iptables -S FORWARD").ok();
     }

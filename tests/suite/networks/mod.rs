@@ -121,3 +121,11 @@ fn released(server: &Server, id: &str) -> Value {
         Some(server.status(id)).filter(|status| status["state"] == "finished")
     })
 }
+
+/// Runs a container on the default bridge that connects to `address`, and prints what it is sent.
+#[track_caller]
+fn connect_from_bridge(rig: &Rig, address: &str) -> Ran {
+    let volume = rig.payload_volume();
+    let flags = ["--network", "bridge", "-v", &volume];
+    rig.run(&[&flags[..], &["/payload", "connect", address]].concat())
+}

@@ -1,6 +1,6 @@
 //! The host forwards for its containers and for nobody else, and is left as it was found.
 
-use super::site::*;
+use super::{connect_from_bridge, site::*};
 use crate::harness::*;
 
 #[test]
@@ -125,19 +125,10 @@ fn after_a_run_the_host_forwards_nothing_even_if_its_rules_are_flushed() {
     let lan = Machine::on_lan(&rig);
     let _vpn = Machine::on_vpn(&rig);
     let before = state(&rig);
-    let client = [
-        "--network",
-        "bridge",
-        "-v",
-        &rig.payload_volume(),
-        "/payload",
-        "connect",
-        "192.0.2.2:80",
-    ];
-    assert_eq!(rig.run(&client).ok(), "hello\n");
+    assert_eq!(connect_from_bridge(&rig, "192.0.2.2:80").ok(), "hello\n");
     rig.shell("nft flush ruleset").ok();
     assert!(!lan.reaches("198.51.100.2:80"));
-    assert_eq!(rig.run(&client).ok(), "hello\n");
+    assert_eq!(connect_from_bridge(&rig, "192.0.2.2:80").ok(), "hello\n");
     rig.shell("sortie shutdown").ok();
     assert_eq!(state(&rig), before);
     rig.shell("sortie shutdown")
