@@ -2,22 +2,18 @@
 
 use std::{
     collections::BTreeSet,
-    io,
     os::unix::fs::MetadataExt,
     path::{Component, Path, PathBuf},
 };
 
 use super::{
-    Controller, Parent, directory, file,
+    Controller, Parent, file,
+    leaf::make_room,
     mounts::{self, Membership, USUAL_ROOT},
     parent::Hierarchy,
-    systemd,
 };
 use crate::spec::{Failure, Stage};
 
-/// On v2, the leaf that sortie's own processes sit in, beside the trees. A process that starts in
-/// a cgroup of this name takes the one above as its own.
-const LEAF: &str = "sortie.launcher";
 /// The fixed inode number of the host's user namespace.
 const HOST_USER_NAMESPACE: u64 = 0xEFFF_FFFD;
 
@@ -113,34 +109,6 @@ impl Parent {
         let useful = hierarchies.iter().any(|h| !h.controllers.is_empty());
         useful.then(|| Self::new(hierarchies))
     }
-
-    /// Undoes the move into a leaf if nothing else is left beside it or in it, so that the cgroup
-    /// in which this process was started can take processes again.
-    pub async fn leave(&self) {
-        let [
-            Hierarchy {
-                unified: true, top, ..
-            },
-        ] = &*self.hierarchies
-        else {
-            return;
-        };
-        let leaf = top.join(LEAF);
-        if !(file::children(top).is_ok_and(|all| all == [leaf.as_path()])
-            && is_alone_in(&leaf).await)
-        {
-            return;
-        }
-        let control = top.join("cgroup.subtree_control");
-        let enabled = file::read(&control).await.unwrap_or_default();
-        let disable: String = enabled
-            .split_whitespace()
-            .map(|name| format!("-{name} "))
-            .collect();
-        let _ = file::write(&control, &disable)
-            .and_then(|()| file::write(&top.join("cgroup.procs"), "0"))
-            .and_then(|()| file::rmdir(&leaf));
-    }
 }
 
 pub(super) async fn memberships() -> Result<Vec<Membership>, Failure> {
@@ -155,7 +123,7 @@ pub(super) fn is_host_root() -> bool {
         && namespace.is_none_or(|namespace| namespace.ino() == HOST_USER_NAMESPACE)
 }
 
-fn failure(message: impl Into<String>) -> Failure {
+pub(super) fn failure(message: impl Into<String>) -> Failure {
     Failure::new(Stage::Isolating, message)
 }
 
@@ -197,58 +165,4 @@ async fn describe(found: &Membership, top: PathBuf, path: PathBuf) -> Hierarchy 
         path,
         pinned: false,
     }
-}
-
-/// A v2 cgroup with processes cannot give controllers to children. Finds or makes one without,
-/// that this process is inside of.
-async fn make_room(found: &Membership) -> Result<Membership, Failure> {
-    let room = |own: &Path| Membership {
-        names: String::new(),
-        mount: found.mount.clone(),
-        own: own.to_owned(),
-    };
-    let own = &found.own;
-    if let Some(above) = own
-        .parent()
-        .filter(|above| own.ends_with(LEAF) && file::is_writable(above))
-    {
-        return Ok(room(above));
-    }
-    let obstacle = if !file::is_writable(own) {
-        "is not writable for this user"
-    } else if directory::is_root(own) {
-        return Ok(room(own));
-    } else if is_alone_in(own).await {
-        return step_into_leaf(own).map(|()| room(own));
-    } else {
-        "has other processes, so it cannot limit cgroups below it"
-    };
-    let scope = systemd::delegate(own, &found.mount).await.map_err(|why| {
-        failure(format!(
-            "cgroup {} {obstacle}, and systemd gave no scope ({why}); name a writable cgroup \
-             without processes with --cgroup-parent",
-            own.display()
-        ))
-    })?;
-    step_into_leaf(&scope).map(|()| room(&scope))
-}
-
-async fn is_alone_in(cgroup: &Path) -> bool {
-    let this = rustix::process::getpid().as_raw_pid();
-    file::read_pids(cgroup)
-        .await
-        .is_ok_and(|pids| pids == [this])
-}
-
-fn step_into_leaf(own: &Path) -> Result<(), Failure> {
-    let leaf = own.join(LEAF);
-    let step = || -> io::Result<()> {
-        file::mkdir(&leaf)?;
-        file::write(&leaf.join("cgroup.procs"), "0")
-    };
-    step().map_err(|error| {
-        let what = format!("cannot move into cgroup {}", leaf.display());
-        let failure = Failure::io(Stage::Isolating, what, error);
-        failure.with_remedy("name another cgroup with --cgroup-parent")
-    })
 }

@@ -15,6 +15,7 @@ mod freezer;
 mod group;
 mod handle;
 mod held;
+mod leaf;
 mod mounts;
 mod oom;
 mod parent;

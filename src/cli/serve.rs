@@ -61,13 +61,16 @@ impl Serve {
             std::process::abort();
         }));
         ring::block_on(async {
+            let cgroups = cgroup::Parent::discover(engine.cgroup_parent.as_deref()).await?;
             let setup = Setup {
                 directory,
                 name: EngineName::generate(Role::Server),
-                cgroups: cgroup::Parent::discover(engine.cgroup_parent.as_deref()).await?,
+                cgroups: cgroups.clone(),
                 settings: engine,
             };
-            server::serve(server, setup).await
+            let served = server::serve(server, setup).await;
+            cgroups.leave().await;
+            served
         })??;
         Ok(ExitCode::SUCCESS)
     }

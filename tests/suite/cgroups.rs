@@ -88,11 +88,48 @@ fn containers_stay_under_the_limits_of_whoever_started_sortie() {
     rig.shell(&join).ok();
 }
 
+/// Runs a script as in a development container: beside another process, in the root of a cgroup
+/// namespace, with no systemd. Its commands may use `$C` for that cgroup.
+fn in_development_container(rig: &Rig, script: &str) -> Output {
+    let start = "set -e; C=/sys/fs/cgroup; umount $C; mount -t cgroup2 cgroup2 $C
+        sleep 600 & other=$!; trap 'kill $other' EXIT";
+    rig.write("script", format!("{start}\n{script}"));
+    let join = join_parent(rig);
+    rig.shell(&format!("{join} exec unshare --cgroup --mount bash script"))
+}
+
 #[test]
-fn a_shared_cgroup_without_systemd_is_refused_with_the_flag_to_use_on_v2() {
+fn root_runs_with_limits_in_a_shared_cgroup_without_systemd_and_restores_it_on_v2() {
     let rig = Rig::new();
-    let script = format!("{} sortie run -m 64m true; exit", join_parent(&rig));
-    rig.shell(&script).fails(125, "--cgroup-parent");
+    let script = format!(
+        "sortie run echo hello
+        sortie run -m 20m {HOG} || echo $?
+        cat /proc/$other/cgroup $C/cgroup.subtree_control"
+    );
+    let seen = in_development_container(&rig, &script).ok();
+    assert_eq!(seen, "hello\n137\n0::/\n");
+}
+
+#[test]
+fn a_shared_cgroup_is_restored_only_when_no_other_sortie_needs_it_on_v2() {
+    let rig = Rig::new();
+    let script = "sortie serve --engines 1 2>/dev/null & server=$!
+        until sortie ls &>/dev/null; do sleep 0.1; done
+        for _ in 1 2 3; do sortie run -m 20m true & runs+=($!); done
+        for run in ${runs[@]}; do wait $run; done
+        cat /proc/$other/cgroup
+        sortie launch --id job -m 20m true >/dev/null; sortie wait job >/dev/null
+        sortie shutdown >/dev/null; wait $server
+        cat /proc/$other/cgroup";
+    let seen = in_development_container(&rig, script).ok();
+    assert_eq!(seen, "0::/sortie.launcher\n0::/\n");
+}
+
+#[test]
+fn no_process_is_moved_behind_the_back_of_systemd_on_v2() {
+    let rig = Rig::new();
+    let script = "mount -t tmpfs run /run; mkdir -p /run/systemd/system; sortie run true";
+    in_development_container(&rig, script).fails(125, "--cgroup-parent");
 }
 
 #[test]
@@ -180,6 +217,12 @@ fn hierarchies_that_nothing_needs_are_not_joined_on_v1() {
         .for_each(|it| fs::remove_dir(it).unwrap());
 }
 
+fn kernel_version() -> [u32; 2] {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit());
+    [(); 2].map(|()| numbers.next().unwrap().parse().unwrap())
+}
+
 /// Runs `before` and then `after` until the second gets a cgroup of the first, and gives its status.
 fn recycled_after(server: &Server, before: &Value, after: &Value) -> Value {
     let run = |spec: &Value| {
@@ -196,7 +239,10 @@ fn recycled_after(server: &Server, before: &Value, after: &Value) -> Value {
 }
 
 #[test]
-fn a_recycled_cgroup_has_the_usage_verdict_and_room_of_a_new_one_on_v1() {
+fn a_recycled_cgroup_has_the_usage_verdict_and_room_of_a_new_one() {
+    if cgroup_v2() && kernel_version() < [6, 12] {
+        skip!("cgroup v2 is recycled from Linux 6.12");
+    }
     let rig = Rig::new();
     let (server, root) = (rig.serve(&["--engines", "1"]), rig.rootfs());
     let job = |steps: &str| {
