@@ -5,64 +5,64 @@ use std::fs;
 use serde_json::json;
 
 use super::*;
-use crate::cgroup::{Controller, parent::Hierarchy};
+use crate::{cgroup::Controller, spec::Exit};
 
-/// A v2 tree of plain files, and a way to set one.
-fn with_files(controller: Controller, test: impl AsyncFnOnce(&Tree, &dyn Fn(&str, &str))) {
-    let folder = tempfile::tempdir().unwrap();
-    let parent = Parent::new(vec![Hierarchy {
-        unified: true,
-        controllers: [controller].into(),
-        mount: folder.path().into(),
-        top: folder.path().into(),
-        path: folder.path().into(),
-        pinned: false,
-    }]);
-    let set = |name: &str, text: &str| {
-        let path = folder.path().join("tree").join(name);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(path, text).unwrap();
-    };
-    ring::block_on(test(&Tree::new(&parent, "tree", true), &set)).unwrap();
-}
-
-fn open(tree: &Tree, lease: Value) -> Cgroup {
-    tree.open(&serde_json::from_value(lease).unwrap())
-}
-
+/// Linux 6.11 and later count a refusal in the cgroup that has the limit.
 #[test]
-fn a_refused_fork_is_found_where_linux_6_11_counts_it() {
-    with_files(Controller::Pids, async |tree, set| {
-        let pod = open(tree, json!({"name": "c1"}));
-        let child = open(tree, json!({"name": "c1/c2", "pod_refusals_before": 0}));
-        let later = open(tree, json!({"name": "c1/c3", "pod_refusals_before": 1}));
-        // The pod's sum and its own count, the child's count, and who has met a limit.
-        let cases = [
-            ([0, 0, 0], [false, false, false]),
-            ([1, 0, 1], [false, true, false]),
-            ([1, 1, 0], [true, true, false]),
-        ];
-        for ([sum, own, childs], expected) in cases {
-            set("c1/pids.events", &format!("max {sum}\n"));
-            set("c1/pids.events.local", &format!("max {own}\n"));
-            set("c1/c2/pids.events.local", &format!("max {childs}\n"));
-            set("c1/c3/pids.events.local", "max 0\n");
-            for (cgroup, expected) in [&pod, &child, &later].into_iter().zip(expected) {
-                let hit = cgroup.usage().await.hit_pids_limit;
-                assert_eq!(hit, expected, "{} at {sum} {own} {childs}", cgroup.name);
-            }
-        }
+fn a_refused_fork_is_charged_to_those_under_the_limit_on_6_12_in_guest() {
+    with_tree(async |tree| {
+        let has_hit = async |cgroup: &Cgroup| cgroup.usage().await.hit_pids_limit;
+        let pod = create(tree, json!({"pids": 3})).await;
+        let limited = create_within(tree, &pod, json!({"pids": 1})).await;
+        let free = create_within(tree, &pod, json!({"pids": 9})).await;
+
+        run(&limited, "true & wait").await;
+        assert!(has_hit(&limited).await);
+        assert!(!has_hit(&pod).await && !has_hit(&free).await);
+
+        let script = "exec >&- 2>&-; sleep 600 & sleep 600 & sleep 600 & wait";
+        let forks = start(&free, script);
+        until(async || has_hit(&pod).await).await;
+        assert!(has_hit(&free).await);
+        let later = create_within(tree, &pod, json!({"pids": 9})).await;
+        assert!(!has_hit(&later).await);
+        free.destroy(TIMEOUT).await.unwrap();
+        forks.await.unwrap();
     });
 }
 
 #[test]
-fn a_v2_cgroup_that_has_pages_in_swap_is_not_discharged() {
-    with_files(Controller::Memory, async |tree, set| {
-        let cgroup = open(tree, json!({"name": "c1"}));
-        set("c1/memory.current", "4096\n");
-        set("c1/memory.stat", "shmem 0\n");
-        assert!(cgroup.is_discharged().await);
-        set("c1/memory.swap.current", "4096\n");
+fn a_cgroup_that_has_pages_in_swap_is_not_discharged_in_guest() {
+    let is_guest = std::env::var_os("SORTIE_GUEST").is_some();
+    assert!(is_guest, "this test gives the whole machine swap");
+    with_tree(async |tree| {
+        let helpers = create(tree, json!({})).await;
+        let swap_on = "busybox modprobe zram && echo 64M >/sys/block/zram0/disksize &&
+            busybox mkswap /dev/zram0 && busybox swapon /dev/zram0";
+        let switched = run(&helpers, swap_on).await;
+        assert_eq!(
+            switched.exit,
+            Exit::Code(0),
+            "{}",
+            switched.stderr.escape_ascii()
+        );
+
+        let cgroup = create(tree, json!({})).await;
+        let file = "/dev/shm/swapped";
+        run(&cgroup, &format!("exec head -c 256K /dev/zero >{file}")).await;
+        let reclaim = cgroup.directories()[0].1.join("memory.reclaim");
+        until(async || {
+            // It fails when less than that was left to reclaim.
+            let _ = fs::write(&reclaim, "64M");
+            cgroup
+                .field(Controller::Memory, "memory.stat", "shmem")
+                .await
+                == Some(0)
+        })
+        .await;
         assert!(!cgroup.is_discharged().await);
+        fs::remove_file(file).unwrap();
+        until(async || cgroup.is_discharged().await).await;
+        run(&helpers, "busybox swapoff /dev/zram0").await;
     });
 }

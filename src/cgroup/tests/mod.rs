@@ -1,4 +1,4 @@
-//! `tables` and `counters` need no kernel. The rest run host programs in real cgroups, on either version.
+//! `tables` needs no kernel. The rest run host programs in real cgroups, on either version.
 
 mod counters;
 mod kernel;
