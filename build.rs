@@ -10,7 +10,7 @@ use std::{
 
 fn main() {
     println!("cargo::rerun-if-changed=src/spawn/init");
-    println!("cargo::rerun-if-changed=src/spawn/x86_64.rs");
+    println!("cargo::rerun-if-changed=src/spawn/arch");
     let out = PathBuf::from(variable("OUT_DIR"));
     compile_init(&out);
     for argument in static_link_arguments(&out.join("static")).unwrap_or_default() {
@@ -25,6 +25,7 @@ fn variable(name: &str) -> String {
 fn rustc(source: &Path, output: &Path) -> Command {
     let mut command = Command::new(variable("RUSTC"));
     command.args(["--edition=2024", "--target", &variable("TARGET")]);
+    command.args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));
     command.arg(source).arg("-o").arg(output);
     command
 }
@@ -58,8 +59,8 @@ fn static_link_arguments(folder: &Path) -> Option<Vec<String>> {
     let links = succeeds(
         rustc(&source, &probe)
             .args(flags.split_terminator('\x1f'))
-            .args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
             .args(arguments.iter().map(|it| format!("-Clink-arg={it}"))),
     );
-    (links && succeeds(&mut Command::new(probe))).then_some(arguments)
+    let is_cross = variable("HOST") != variable("TARGET");
+    (links && (is_cross || succeeds(&mut Command::new(probe)))).then_some(arguments)
 }

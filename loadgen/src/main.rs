@@ -1,6 +1,7 @@
 //! Drives sortie under load, checks every result and reports the speed.
 //!
-//! loadgen links none of sortie's code. It knows the command line and the HTTP API, as a user does.
+//! Of sortie's code, loadgen shares only the assembly for a clone. It knows the command line and the
+//! HTTP API, as a user does.
 
 mod case;
 mod host;

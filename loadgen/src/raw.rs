@@ -1,7 +1,17 @@
 //! The system calls that have no safe wrapper. This is loadgen's only unsafe code.
 
+#[cfg_attr(
+    target_arch = "aarch64",
+    path = "../../src/spawn/arch/aarch64/assembly.rs"
+)]
+#[cfg_attr(
+    target_arch = "x86_64",
+    path = "../../src/spawn/arch/x86_64/assembly.rs"
+)]
+#[allow(dead_code)]
+mod assembly;
+
 use std::{
-    arch::asm,
     ffi::{CStr, c_char},
     io,
     os::fd::{AsRawFd, BorrowedFd},
@@ -96,30 +106,23 @@ pub fn spawn(child: &Child, stack: &mut [u128; 4096]) -> io::Result<Pid> {
         child,
         arguments: words.chain([ptr::null()]).collect(),
     };
-    let result: i64;
+    let call = [&raw const arguments as usize, size_of_val(&arguments), 0];
     // SAFETY: the child runs on its own aligned stack and never returns into this frame.
     // CLONE_VFORK suspends this thread until the child is done with the stack and with `entry`.
-    unsafe {
-        asm!(
-            "syscall",
-            "test rax, rax",
-            "jnz 2f",
-            "mov rdi, r12",
-            "call {enter}",
-            "2:",
-            enter = sym enter,
-            inlateout("rax") libc::SYS_clone3 => result,
-            in("rdi") &raw const arguments,
-            in("rsi") size_of_val(&arguments),
-            in("r12") &raw const entry,
-            out("rcx") _,
-            out("r11") _,
-        );
-    }
+    let result = unsafe {
+        assembly::clone_onto_stack(
+            libc::SYS_clone3 as _,
+            call,
+            enter,
+            &raw const entry as usize,
+        )
+    };
     Pid::from_raw(result.max(0) as i32).ok_or_else(|| io::Error::from_raw_os_error(-result as i32))
 }
 
-extern "C" fn enter(Entry { child, arguments }: &Entry) -> ! {
+unsafe extern "C" fn enter(entry: usize) -> ! {
+    // SAFETY: `spawn` passes its `Entry`, and waits.
+    let Entry { child, arguments } = unsafe { &*(entry as *const Entry) };
     if (child.setup)().is_ok() {
         let environment = [ptr::null()];
         // SAFETY: both lists end with a null pointer, and each string ends with a NUL.

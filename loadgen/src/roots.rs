@@ -214,11 +214,15 @@ pub fn is_denied(call: Sysno) -> bool {
 fn allow_list() -> Value {
     let names: Vec<_> = Sysno::iter()
         .filter(|call| !is_denied(*call))
-        .map(|call| call.name())
+        // The table of arm64 has a name of its own for this call.
+        .map(|call| match call.name() {
+            "fstatat" => "newfstatat",
+            name => name,
+        })
         .collect();
     json!({
         "defaultAction": "SCMP_ACT_ERRNO",
-        "architectures": ["SCMP_ARCH_X86_64"],
+        "architectures": [format!("SCMP_ARCH_{}", std::env::consts::ARCH.to_uppercase())],
         "syscalls": [{"names": names, "action": "SCMP_ACT_ALLOW"}],
     })
 }

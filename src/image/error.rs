@@ -4,12 +4,12 @@ use std::{io, path::PathBuf};
 
 use super::{
     Reference,
-    manifest::{ARCHITECTURE, MAX_DOCUMENT, MAX_LAYERS},
+    manifest::{MAX_DOCUMENT, MAX_LAYERS},
     reference::NotAName,
 };
 use crate::{
     files::{error::failure, http::HttpError},
-    spec::{Failure, Size, Stage},
+    spec::{Failure, Platform, Size, Stage},
 };
 
 pub type Result<T, E = ImageError> = std::result::Result<T, E>;
@@ -47,7 +47,7 @@ pub enum ImageError {
 pub enum BadImage {
     #[error("its {0} is not valid: {1}")]
     InvalidDocument(&'static str, String),
-    #[error("it is built for [{0}], not linux/{ARCHITECTURE} (build it for this platform)")]
+    #[error("it is built for [{0}], not {host} (build it for this platform)", host = Platform::HOST)]
     WrongPlatform(String),
     #[error("its indexes are nested too deeply")]
     DeepIndexes,

@@ -10,13 +10,12 @@ use crate::{
         digest::Digest,
         error::{failure_of, printable},
     },
-    spec::Size,
+    spec::{Platform, Size},
 };
 
 pub const MAX_DOCUMENT: Size = Size(8 << 20);
 pub const MAX_LAYERS: usize = 128;
 const MAX_INDEX_DEPTH: usize = 4;
-pub const ARCHITECTURE: &str = "amd64";
 
 pub fn parse<T: DeserializeOwned>(what: &'static str, json: &[u8]) -> Result<T> {
     serde_json::from_slice(json)
@@ -44,7 +43,7 @@ pub struct Descriptor {
 pub struct Choice {
     /// As text, since the entries that are not chosen may use any algorithm.
     digest: String,
-    platform: Option<Platform>,
+    platform: Option<Target>,
     pub annotations: Option<BTreeMap<String, String>>,
 }
 
@@ -54,19 +53,18 @@ impl Choice {
     }
 }
 
+/// The platform that an image says it is for.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-struct Platform {
+struct Target {
     os: String,
     architecture: String,
     variant: Option<String>,
 }
 
-impl Platform {
-    /// What is not stated is taken to fit.
+impl Target {
     fn fits(&self) -> bool {
-        matches!(&*self.os, "" | "linux")
-            && matches!(&*self.architecture, "" | ARCHITECTURE | "x86_64")
+        Platform::HOST.runs(&self.os, &self.architecture)
     }
 
     fn name(&self) -> String {
@@ -74,8 +72,8 @@ impl Platform {
     }
 }
 
-fn wrong_platform<'a>(offered: impl Iterator<Item = &'a Platform>) -> BadImage {
-    let offered: Vec<_> = offered.map(Platform::name).collect();
+fn wrong_platform<'a>(offered: impl Iterator<Item = &'a Target>) -> BadImage {
+    let offered: Vec<_> = offered.map(Target::name).collect();
     BadImage::WrongPlatform(printable(&offered.join(", ")))
 }
 
@@ -101,7 +99,7 @@ impl Document {
             };
             // The lowest variant runs on every processor.
             let fitting = (choices.iter())
-                .filter(|choice| choice.platform.as_ref().is_none_or(Platform::fits))
+                .filter(|choice| choice.platform.as_ref().is_none_or(Target::fits))
                 .min_by_key(|choice| {
                     let platform = choice.platform.as_ref();
                     let unusable = choice.digest().is_err();
@@ -130,7 +128,7 @@ impl Document {
 #[derive(Deserialize)]
 pub struct Configuration {
     #[serde(flatten)]
-    platform: Platform,
+    platform: Target,
     pub config: Option<Defaults>,
     /// As text, since a time that cannot be read is no reason to refuse the image.
     pub created: Option<String>,
@@ -155,7 +153,8 @@ impl Configuration {
     /// For an image that is nothing but one layer.
     pub fn bare(diff_id: Digest) -> Vec<u8> {
         let rootfs = format!(r#"{{"type":"layers","diff_ids":["{diff_id}"]}}"#);
-        format!(r#"{{"architecture":"{ARCHITECTURE}","os":"linux","rootfs":{rootfs}}}"#).into()
+        let architecture = Platform::HOST.architecture;
+        format!(r#"{{"architecture":"{architecture}","os":"linux","rootfs":{rootfs}}}"#).into()
     }
 }
 

@@ -14,15 +14,17 @@ use serde_json::{Value, json};
 use super::{
     Reference,
     layout::{Layout, Record, Scratch},
-    manifest::ARCHITECTURE,
     reference::Version,
 };
-use crate::files::{
-    archive::{Attributes, Entry, IdMaps, Kind, Packer, Walk},
-    digest::{Digest, Hashing},
-    error::{Context, Result},
-    job::Job,
-    progress::Action,
+use crate::{
+    files::{
+        archive::{Attributes, Entry, IdMaps, Kind, Packer, Walk},
+        digest::{Digest, Hashing},
+        error::{Context, Result},
+        job::Job,
+        progress::Action,
+    },
+    spec::Platform,
 };
 
 const MEDIA: &str = "application/vnd.oci.image";
@@ -102,7 +104,7 @@ impl<W: Write> Archive<'_, W> {
         }
         let diff_ids = Vec::from_iter(layers.iter().map(|layer| layer.digest));
         let configuration = self.json(&json!({
-            "architecture": ARCHITECTURE, "os": "linux", "config": defaults,
+            "architecture": Platform::HOST.architecture, "os": "linux", "config": defaults,
             "rootfs": {"type": "layers", "diff_ids": diff_ids},
             "history": vec![json!({"created_by": "sortie image save"}); layers.len()],
         }))?;

@@ -37,7 +37,7 @@ pub fn features() -> Result {
                 "enabled": true,
                 "actions": names(seccomp::ACTIONS),
                 "operators": names(seccomp::OPERATORS),
-                "archs": names(seccomp::ABIS),
+                "archs": seccomp::architectures(),
                 "knownFlags": names(seccomp::FLAGS),
                 "supportedFlags": names(seccomp::FLAGS),
             },

@@ -15,7 +15,7 @@ use rustix::{
 };
 
 use super::{
-    Identity,
+    Identity, arch,
     context::{Context, Report},
     descriptors,
     identity::ticks_since_boot,
@@ -23,7 +23,6 @@ use super::{
     plan::{Script, Start},
     raw, seccomp,
     stack::Stack,
-    x86_64,
 };
 
 /// In a report, in place of a step's index.
@@ -167,7 +166,7 @@ fn clone_onto(script: &Script, start: &Start, abort: &Abort, stack: &Stack) -> R
     let earliest = ticks_since_boot();
     // SAFETY: the child has a copy of all that it uses, or this thread waits while it uses them.
     let pid = raw::checked(unsafe {
-        x86_64::clone_onto_stack(libc::SYS_clone3 as _, call, entry, &raw mut child as usize)
+        arch::clone_onto_stack(libc::SYS_clone3 as _, call, entry, &raw mut child as usize)
     });
     let _held = abort.lock();
     let pidfd = abort.0.pidfd.swap(-1, SeqCst);

@@ -5,6 +5,7 @@
 //! the gated mode it is a fork of a process with threads.
 #![allow(unsafe_code)]
 
+mod arch;
 mod caller;
 mod child;
 mod clone;
@@ -32,7 +33,6 @@ mod template;
 #[cfg(test)]
 mod tests;
 mod threads;
-mod x86_64;
 
 pub use caller::{Signals, inherited};
 pub use child::Child;

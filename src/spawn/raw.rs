@@ -11,7 +11,7 @@ use rustix::{
     mount::{MountFlags, MoveMountFlags},
 };
 
-use super::{seccomp, x86_64};
+use super::{arch, seccomp};
 
 pub fn checked(result: isize) -> Result<usize> {
     match result {
@@ -27,7 +27,7 @@ pub unsafe fn call<const N: usize>(number: libc::c_long, arguments: [usize; N]) 
     let mut all = [0, 0, 0, 0, 0, seccomp::key()];
     all[..N].copy_from_slice(&arguments);
     // SAFETY: by the caller's promise.
-    checked(unsafe { x86_64::syscall(number as usize, all) })
+    checked(unsafe { arch::syscall(number as usize, all) })
 }
 
 pub fn address<T: ?Sized>(value: &T) -> usize {
@@ -35,7 +35,7 @@ pub fn address<T: ?Sized>(value: &T) -> usize {
 }
 
 pub fn exit(code: i32) -> ! {
-    x86_64::exit(code as usize)
+    arch::exit(code as usize)
 }
 
 /// # Safety

@@ -9,8 +9,8 @@ use rustix::{
 
 const BYTES: usize = 256 << 10;
 /// A child in the fast mode that ran off its stack would write into its parent's memory. The
-/// compiler touches each page of a large frame in turn, so one page stops it.
-const GUARD_BYTES: usize = 4096;
+/// compiler touches each page of a large frame in turn, so one page stops it. Arm's largest has this size.
+const GUARD_BYTES: usize = 64 << 10;
 
 pub struct Stack(*mut c_void);
 

@@ -124,7 +124,9 @@ fn blueprint(script: &str) -> Blueprint {
             },
         )
     };
-    let programs = ["/usr", "/bin", "/lib", "/lib64"].map(bind);
+    let folders = ["/usr", "/bin", "/lib", "/lib64"].into_iter();
+    let present = folders.filter(|folder| std::path::Path::new(folder).exists());
+    let programs = Vec::from_iter(present.map(bind));
     Blueprint {
         namespaces: [Pid, Network, Ipc, Uts, Cgroup, Mount]
             .map(|kind| (kind, Membership::New))

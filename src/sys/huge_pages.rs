@@ -3,7 +3,8 @@
 
 /// The allocator reserves so much address space at once.
 const HEAP_BYTES: usize = 1 << 30;
-const PAGE_BYTES: usize = 4096;
+/// A multiple of every size of page, which on Arm may be 16 or 64 KiB.
+const PAGE_BYTES: usize = 64 << 10;
 
 /// The allocator turns huge pages off for the whole process, and every job would inherit that.
 pub fn refuse_for_heap_only() {

@@ -7,7 +7,7 @@ const LOWEST_PORT: &str = "/proc/sys/net/ipv4/ip_unprivileged_port_start";
 /// Imports the rig's root as `app`, with this configuration. `prepare` runs in the root first.
 fn image(rig: &Rig, prepare: &str, config: Value) {
     rig.rootfs();
-    let config = json!({"architecture": "amd64", "os": "linux", "config": config, "rootfs": {"type": "layers", "diff_ids": ["SUM"]}});
+    let config = json!({"architecture": ARCHITECTURE, "os": "linux", "config": config, "rootfs": {"type": "layers", "diff_ids": ["SUM"]}});
     rig.write("archive/config.json", config.to_string());
     let manifest = json!([{"Config": "config.json", "Layers": ["layer.tar"]}]);
     rig.write("archive/manifest.json", manifest.to_string());

@@ -140,8 +140,7 @@ fn children_come_from_clone3_and_nothing_is_read_beside_the_ring() {
         json!({"command": ["dd", "if=/dev/zero", "of=/dev/null", "bs=40M", "count=1"], "limits": {"memory": "15m"}}),
     ];
     let (file, traces) = (rig.batch_file(&specs), rig.mkdir("traces"));
-    let calls =
-        "read,readv,pread64,preadv,preadv2,clone,clone3,fork,vfork,execve,execveat,io_uring_enter";
+    let calls = "read,readv,pread64,preadv,preadv2,clone,clone3,?fork,?vfork,execve,execveat,io_uring_enter";
     let script =
         format!("cat {file} | strace -ff -y -o {traces}/t -e trace={calls} sortie batch -j 1 -");
     let statuses = rig.shell(&script).exits(1).json_lines();

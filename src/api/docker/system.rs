@@ -15,7 +15,7 @@ use super::{
 use crate::{
     cgroup::Mode,
     service::workload::Phase,
-    spec::{Digest, Timestamp},
+    spec::{Digest, Platform, Timestamp},
 };
 
 /// The release of Docker that brought the newest API that is spoken. Clients compare it to learn
@@ -44,7 +44,8 @@ pub fn ping() -> Response {
 
 pub fn version() -> Response {
     let mut version = json!({
-        "ApiVersion": format!("1.{NEWEST}"), "MinAPIVersion": format!("1.{OLDEST}"), "Os": "linux", "Arch": "amd64",
+        "ApiVersion": format!("1.{NEWEST}"), "MinAPIVersion": format!("1.{OLDEST}"),
+        "Os": "linux", "Arch": Platform::HOST.architecture,
         "KernelVersion": text(rustix::system::uname().release()), "GitCommit": "", "GoVersion": "",
     });
     version["Components"] = json!([{"Name": "Engine", "Version": DOCKER_VERSION, "Details": version}, {"Name": "sortie", "Version": env!("CARGO_PKG_VERSION")}]);

@@ -6,37 +6,15 @@
 #![no_main]
 #![no_builtins]
 
+#[cfg_attr(target_arch = "aarch64", path = "../arch/aarch64/init.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "../arch/x86_64/init.rs")]
+mod arch;
 mod contract;
-#[path = "../x86_64.rs"]
-mod x86_64;
 
+use arch::*;
 use contract::*;
 use core::mem::MaybeUninit;
-use x86_64::exit;
 
-const READ: usize = 0;
-const WRITE: usize = 1;
-const CLOSE: usize = 3;
-const SIGPROCMASK: usize = 14;
-const IOCTL: usize = 16;
-const PWRITE: usize = 18;
-const GETPID: usize = 39;
-const CLONE: usize = 56;
-const EXECVE: usize = 59;
-const WAIT4: usize = 61;
-const KILL: usize = 62;
-const FCNTL: usize = 72;
-const FTRUNCATE: usize = 77;
-const GETRUSAGE: usize = 98;
-const SETPGID: usize = 109;
-const SETSID: usize = 112;
-const SIGTIMEDWAIT: usize = 128;
-const PRCTL: usize = 157;
-
-const PRLIMIT: usize = 302;
-const SECCOMP: usize = 317;
-
-const CLOSE_RANGE: usize = 436;
 const INTERRUPTED: isize = -4;
 const SIGINT: isize = 2;
 const SIGKILL: isize = 9;
@@ -54,15 +32,13 @@ const TIOCSPGRP: usize = 0x5410;
 const WALL: usize = 0x4000_0000;
 const WNOHANG_WALL: usize = 0x4000_0001;
 
-core::arch::global_asm!(".globl _start", "_start:", "mov rdi, rsp", "call {}", sym main);
-
 macro_rules! call {
     ($number:expr, $a:expr) => { call!($number, $a, 0) };
     ($number:expr, $a:expr, $b:expr) => { call!($number, $a, $b, 0) };
     ($number:expr, $a:expr, $b:expr, $c:expr) => { call!($number, $a, $b, $c, 0) };
     ($number:expr, $a:expr, $b:expr, $c:expr, $d:expr) => {
         // SAFETY: every use passes numbers, or pointers to live values of the type that is expected.
-        unsafe { x86_64::syscall($number, [$a as usize, $b as usize, $c as usize, $d as usize, 0, 0]) }
+        unsafe { syscall($number, [$a as usize, $b as usize, $c as usize, $d as usize, 0, 0]) }
     };
 }
 
@@ -158,8 +134,7 @@ fn start(mut launch: Launch) -> isize {
     let top = &raw mut stack as usize + size_of::<Stack>();
     let arguments = [CLONE_VM_VFORK | SIGCHLD as usize, top, 0];
     // SAFETY: this process is suspended while the child uses `stack` and `launch`.
-    let pid =
-        unsafe { x86_64::clone_onto_stack(CLONE, arguments, child, &raw mut launch as usize) };
+    let pid = unsafe { clone_onto_stack(CLONE, arguments, child, &raw mut launch as usize) };
     let errno = if pid < 0 { -pid as usize } else { launch.errno };
     if errno != 0 {
         // The report gets this process killed, so the status comes first.

@@ -11,10 +11,10 @@ use libc::{
 };
 
 use super::{
-    numbers::{AUDIT_X86, AUDIT_X86_64, Abi, X32_BIT},
     policy::{Condition, Operator, Policy, Verdict},
     spans::{self, Span},
 };
+use crate::spawn::arch::{Abi, Processor};
 
 // Offsets in `seccomp_data`.
 const NUMBER: u32 = 0;
@@ -42,18 +42,30 @@ struct Assembler<'a> {
     verdicts: Vec<(&'a Verdict, bool, Target)>,
 }
 
-pub fn program(policy: &Policy) -> Vec<u64> {
+pub fn program(processor: &Processor, policy: &Policy) -> Vec<u64> {
     let mut code = Assembler::default();
-    let x86 = code.abi(policy, Abi::X86);
-    let foreign = code.branch(BPF_JEQ, AUDIT_X86, x86, KILL);
-    let x32 = code.abi(policy, Abi::X32);
-    // A tracer skips a call by making its number -1.
-    let skipped = Target::Return(libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32);
-    let x32 = code.branch(BPF_JEQ, u32::MAX, skipped, x32);
-    let native = code.abi(policy, Abi::Native);
-    let own = code.branch(BPF_JGE, X32_BIT, x32, native);
+    let native = &processor.abis[0];
+    let mut foreign = KILL;
+    let mut above_native = None;
+    for abi in &processor.abis[1..] {
+        let start = code.narrow_abi(policy, abi);
+        if abi.audit == native.audit {
+            // A tracer skips a call by making its number -1.
+            let skipped = Target::Return(libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32);
+            above_native = Some((
+                abi.blocks[0],
+                code.branch(BPF_JEQ, u32::MAX, skipped, start),
+            ));
+        } else {
+            foreign = code.branch(BPF_JEQ, abi.audit, start, foreign);
+        }
+    }
+    let mut own = code.search(&spans::plain(&policy.abis[0].1), true);
+    if let Some((first, start)) = above_native {
+        own = code.branch(BPF_JGE, first, start, own);
+    }
     let own = code.load(NUMBER, own);
-    let start = code.branch(BPF_JEQ, AUDIT_X86_64, own, foreign);
+    let start = code.branch(BPF_JEQ, native.audit, own, foreign);
     code.load(ARCHITECTURE, start);
     code.reversed.reverse();
     code.reversed
@@ -117,14 +129,11 @@ impl<'a> Assembler<'a> {
         self.step(BPF_LD | BPF_W | BPF_ABS, offset, next)
     }
 
-    /// The native part expects the number to be loaded.
-    fn abi(&mut self, policy: &'a Policy, abi: Abi) -> Target {
-        let Some((_, ranges)) = policy.abis.iter().find(|(known, _)| *known == abi) else {
+    fn narrow_abi(&mut self, policy: &'a Policy, abi: &Abi) -> Target {
+        let mut listed = policy.abis.iter();
+        let Some((_, ranges)) = listed.find(|(known, _)| known.name == abi.name) else {
             return KILL;
         };
-        if abi == Abi::Native {
-            return self.search(&spans::plain(ranges), true);
-        }
         let search = self.search(&spans::packed(ranges), false);
         // Leaves the number in A, and its bit of a mask in X.
         let prologue = [

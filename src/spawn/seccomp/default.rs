@@ -1,7 +1,7 @@
 //! The default profile: an allow-list that runs what Docker's runs. Among what it never allows are
 //! io_uring, the keyrings, userfaultfd, kexec, swap and the calls that Linux has retired.
 
-use super::numbers::ABIS;
+use super::architectures;
 use crate::spec::bundle::{
     Profile,
     profile::{Argument, Rule, Selector},
@@ -52,7 +52,7 @@ const MESSAGES: &str = "
     sendmmsg sendmsg sendto setsockopt shutdown socketpair
     mq_getsetattr mq_notify mq_open mq_timedreceive mq_timedsend mq_unlink msgctl msgget msgrcv
     msgsnd semctl semget semop semtimedop shmat shmctl shmdt shmget";
-const ONLY_X86: &str = "
+const ONLY_32_BIT: &str = "
     _llseek _newselect chown32 clock_adjtime64 clock_getres_time64 clock_gettime64
     clock_nanosleep_time64 fadvise64_64 fchown32 fcntl64 fstat64 fstatat64 fstatfs64 ftruncate64
     futex_time64 getegid32 geteuid32 getgid32 getgroups32 getresgid32 getresuid32 getuid32
@@ -62,6 +62,8 @@ const ONLY_X86: &str = "
     setgroups32 setregid32 setresgid32 setresuid32 setreuid32 setuid32 sigprocmask sigreturn
     stat64 statfs64 timer_gettime64 timer_settime64 timerfd_gettime64 timerfd_settime64
     truncate64 ugetrlimit utimensat_time64 waitpid";
+const ONLY_ARM: &str = "
+    arm_fadvise64_64 arm_sync_file_range breakpoint cacheflush recv send set_tls";
 
 /// What a capability is of no use without.
 const BY_CAPABILITY: [(&str, &str); 14] = [
@@ -143,7 +145,8 @@ pub fn profile() -> Profile {
         TIME,
         WAITING,
         MESSAGES,
-        ONLY_X86,
+        ONLY_32_BIT,
+        ONLY_ARM,
     ];
     // First, so that it stands for the case that each socket call would add.
     let mut rules = vec![allow_if("socketcall", "SCMP_CMP_GT", SYS_SOCKET)];
@@ -179,7 +182,7 @@ pub fn profile() -> Profile {
     });
     Profile {
         default_action: "SCMP_ACT_ERRNO".into(),
-        architectures: ABIS.map(|(name, _)| name.into()).into(),
+        architectures: architectures().into_iter().map(String::from).collect(),
         syscalls: rules,
         ..Profile::default()
     }

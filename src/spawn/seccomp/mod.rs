@@ -4,7 +4,6 @@ mod assemble;
 mod cache;
 mod default;
 mod keyed;
-mod numbers;
 mod policy;
 mod spans;
 #[cfg(test)]
@@ -12,15 +11,28 @@ mod tests;
 
 pub use cache::{Cache, default_filter};
 pub(super) use keyed::{key, with_key};
-pub use numbers::ABIS;
 pub use policy::{ACTIONS, FLAGS, OPERATORS};
 
+use super::arch::{HOST, Processor};
 use crate::spec::{SpecError, blueprint::Filter, bundle::Profile};
+
+/// The ABIs of this processor, as a profile names them.
+pub fn architectures() -> Vec<&'static str> {
+    HOST.abis.iter().map(|abi| abi.name).collect()
+}
 
 /// `capabilities`, the bounding set, decides the `includes` and `excludes` of Docker's format.
 pub fn compile(profile: &Profile, capabilities: u64) -> Result<Filter, SpecError> {
-    let policy = policy::Policy::new(profile, capabilities)?;
-    let instructions = assemble::program(&policy);
+    compile_for(HOST, profile, capabilities)
+}
+
+fn compile_for(
+    processor: &Processor,
+    profile: &Profile,
+    capabilities: u64,
+) -> Result<Filter, SpecError> {
+    let policy = policy::Policy::new(processor, profile, capabilities)?;
+    let instructions = assemble::program(processor, &policy);
     if instructions.len() > libc::BPF_MAXINSNS as usize {
         return Err(SpecError(format!(
             "seccomp: the profile needs {} instructions and the kernel allows {}: use fewer conditions",

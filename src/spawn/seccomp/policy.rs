@@ -6,7 +6,7 @@ use libc::{
     SECCOMP_RET_LOG, SECCOMP_RET_TRACE, SECCOMP_RET_TRAP, SECCOMP_RET_USER_NOTIF,
 };
 
-use super::numbers::{ABIS, Abi, MACHINE, X32_BIT, X32_OWN_FIRST};
+use crate::spawn::arch::{Abi, Processor};
 use crate::spec::{
     SpecError,
     bundle::{
@@ -85,8 +85,8 @@ pub struct Verdict {
 pub type Ranges = Vec<(u32, Verdict)>;
 
 pub struct Policy {
-    /// A call through an ABI that is not here kills the process.
-    pub abis: Vec<(Abi, Ranges)>,
+    /// The native one comes first. A call through an ABI that is not here kills the process.
+    pub abis: Vec<(&'static Abi, Ranges)>,
     pub flags: u32,
 }
 
@@ -102,7 +102,11 @@ fn refuse<T>(problem: &str) -> Result<T, SpecError> {
 }
 
 impl Policy {
-    pub fn new(profile: &Profile, capabilities: u64) -> Result<Self, SpecError> {
+    pub fn new(
+        processor: &Processor,
+        profile: &Profile,
+        capabilities: u64,
+    ) -> Result<Self, SpecError> {
         let default = action(
             "seccomp.defaultAction",
             &profile.default_action,
@@ -115,7 +119,7 @@ impl Policy {
         for rule in profile
             .syscalls
             .iter()
-            .filter(|rule| applies(rule, capabilities))
+            .filter(|rule| applies(rule, processor, capabilities))
         {
             rules.push(Rule::new(rule)?);
         }
@@ -124,7 +128,7 @@ impl Policy {
         if cases.sum::<usize>() > MAX_CONDITIONS {
             return refuse("the profile has more than 4,096 conditions");
         }
-        let abis = abis(profile).map(|abi| (abi, ranges(abi, &rules, default)));
+        let abis = abis(processor.abis, profile).map(|abi| (abi, ranges(abi, &rules, default)));
         Ok(Self {
             abis: abis.collect(),
             flags: flags(profile)?,
@@ -164,24 +168,24 @@ fn flags(profile: &Profile) -> Result<u32, SpecError> {
 }
 
 /// The architectures of other machines cannot make calls here, so they are passed over.
-fn abis(profile: &Profile) -> impl Iterator<Item = Abi> {
+fn abis(all: &'static [Abi], profile: &Profile) -> impl Iterator<Item = &'static Abi> {
+    let native = all[0].name;
     let family = profile
         .arch_map
         .iter()
-        .filter(|family| family.architecture == ABIS[0].0);
+        .filter(move |family| family.architecture == native);
     let listed = family
         .flat_map(|family| &family.sub_architectures)
         .chain(&profile.architectures);
-    let wanted = move |(name, abi): &(&str, Abi)| {
-        *abi == Abi::Native || listed.clone().any(|listed| listed == name)
-    };
-    ABIS.into_iter().filter(wanted).map(|(_, abi)| abi)
+    all.iter()
+        .filter(move |abi| abi.name == native || listed.clone().any(|listed| listed == abi.name))
 }
 
 /// A rule needs all that it includes, and nothing that it excludes.
-fn applies(rule: &profile::Rule, capabilities: u64) -> bool {
+fn applies(rule: &profile::Rule, processor: &Processor, capabilities: u64) -> bool {
     let held = |name: &String| capability::parse(name).is_ok_and(|bit| capabilities & bit == bit);
-    let here = |selector: &Selector| selector.arches.iter().any(|arch| arch == MACHINE);
+    let machine = processor.platform.architecture;
+    let here = |selector: &Selector| selector.arches.iter().any(|arch| arch == machine);
     let includes = &rule.includes;
     let excludes = &rule.excludes;
     (includes.arches.is_empty() || here(includes))
@@ -299,11 +303,12 @@ fn covers(earlier: &[Condition], later: &[Condition]) -> bool {
     }
 }
 
-fn ranges(abi: Abi, rules: &[Rule], default: u32) -> Ranges {
-    let first = if abi == Abi::X32 { X32_BIT } else { 0 };
-    let mut verdicts: Vec<Option<Verdict>> = Vec::new();
+fn ranges(abi: &Abi, rules: &[Rule], default: u32) -> Ranges {
+    let mut blocks: Vec<Vec<Option<Verdict>>> = vec![Vec::new(); abi.blocks.len()];
     let mut add = |number: u32, conditions: &[Condition], action| {
-        let index = (number - first) as usize;
+        let block = abi.blocks.partition_point(|first| *first <= number) - 1;
+        let verdicts = &mut blocks[block];
+        let index = (number - abi.blocks[block]) as usize;
         if verdicts.len() <= index {
             verdicts.resize(index + 1, None);
         }
@@ -318,13 +323,13 @@ fn ranges(abi: Abi, rules: &[Rule], default: u32) -> Ranges {
     } in rules
     {
         for name in names {
-            if let Some(number) = abi.number(name) {
+            if let Some(number) = (abi.number)(name) {
                 alternatives
                     .iter()
                     .for_each(|conditions| add(number, conditions, *action));
             }
             // The true arguments are out of sight there, so a condition can only deny.
-            if let Some((number, selector)) = abi.multiplexer(name)
+            if let Some((number, selector)) = (abi.multiplexer)(name)
                 && (alternatives[0].is_empty() || !permits(*action))
             {
                 let operator = Operator::MaskedEqual;
@@ -348,11 +353,11 @@ fn ranges(abi: Abi, rules: &[Rule], default: u32) -> Ranges {
     } else {
         SECCOMP_RET_ERRNO | libc::ENOSYS as u32
     };
-    let numbered = (first..).zip(&verdicts);
-    let known = numbered.filter(|(number, verdict)| verdict.is_some() && *number < X32_OWN_FIRST);
-    let newest = known.map(|(number, _)| number).last();
+    let newest = (abi.blocks[0]..).take(blocks[0].len()).last();
+    let numbered = (abi.blocks.iter().zip(blocks))
+        .flat_map(|(&first, verdicts)| (first..).zip(verdicts.into_iter().chain([None])));
     let mut ranges = Ranges::new();
-    for (number, verdict) in (first..).zip(verdicts.into_iter().chain([None])) {
+    for (number, verdict) in numbered {
         let is_new = newest.is_some_and(|newest| number > newest);
         let verdict = verdict.unwrap_or(Verdict::always(if is_new { too_new } else { default }));
         if ranges.last().is_none_or(|(_, last)| *last != verdict) {

@@ -3,20 +3,20 @@
 use libc::{SECCOMP_RET_ALLOW as ALLOW, SECCOMP_RET_ERRNO as ERRNO};
 use serde_json::{Value, json};
 
-use super::{numbers::*, *};
-use crate::spec::capability;
+use super::*;
+use crate::{
+    spawn::arch::{Abi, aarch64, x86_64},
+    spec::capability,
+};
 
+const PROCESSORS: [&Processor; 2] = [&x86_64::PROCESSOR, &aarch64::PROCESSOR];
+const NATIVE: &Abi = &HOST.abis[0];
 const EPERM: u32 = ERRNO | libc::EPERM as u32;
 const ENOSYS: u32 = ERRNO | libc::ENOSYS as u32;
 
-fn interpret(filter: &Filter, abi: Abi, number: u32, arguments: [u64; 2]) -> u32 {
-    let architecture = if abi == Abi::X86 {
-        AUDIT_X86
-    } else {
-        AUDIT_X86_64
-    };
+fn interpret(filter: &Filter, abi: &Abi, number: u32, arguments: [u64; 2]) -> u32 {
     let halves = arguments.map(|argument| [argument as u32, (argument >> 32) as u32]);
-    let data = [&[number, architecture, 0, 0], halves.as_flattened()].concat();
+    let data = [&[number, abi.audit, 0, 0], halves.as_flattened()].concat();
     let (mut next, mut value, mut index) = (0, 0, 0);
     loop {
         let word = filter.instructions[next];
@@ -41,26 +41,33 @@ fn interpret(filter: &Filter, abi: Abi, number: u32, arguments: [u64; 2]) -> u32
     }
 }
 
-fn call(filter: &Filter, abi: Abi, name: &str, first: u64) -> u32 {
-    interpret(filter, abi, abi.number(name).unwrap(), [first, 0])
+fn call(filter: &Filter, abi: &Abi, name: &str, first: u64) -> u32 {
+    interpret(filter, abi, (abi.number)(name).unwrap(), [first, 0])
+}
+
+fn compiled_for(processor: &Processor, profile: Value) -> Filter {
+    let profile = serde_json::from_value(profile).unwrap();
+    compile_for(processor, &profile, capability::DEFAULT).unwrap()
 }
 
 fn compiled(profile: Value) -> Filter {
-    compile(
-        &serde_json::from_value(profile).unwrap(),
-        capability::DEFAULT,
-    )
-    .unwrap()
+    compiled_for(HOST, profile)
+}
+
+fn on_every_abi(processor: &Processor, profile: Profile) -> Profile {
+    Profile {
+        architectures: processor.abis.iter().map(|abi| abi.name.into()).collect(),
+        ..profile
+    }
+}
+
+fn default_for(processor: &Processor) -> Filter {
+    let profile = on_every_abi(processor, default::profile());
+    compile_for(processor, &profile, capability::DEFAULT).unwrap()
 }
 
 #[test]
 fn the_default_profile_holds_on_every_abi() {
-    let filter = compile(&default::profile(), capability::DEFAULT).unwrap();
-    assert!(
-        filter.instructions.len() < 270,
-        "{}",
-        filter.instructions.len()
-    );
     let cases = [
         ("execve", 0, ALLOW),
         ("chroot", 0, ALLOW),
@@ -83,55 +90,73 @@ fn the_default_profile_holds_on_every_abi() {
         ("personality", 0x4_0008, EPERM),
         ("file_setattr", 0, ENOSYS),
     ];
-    for (_, abi) in ABIS {
-        for (name, first, expected) in cases {
-            assert_eq!(
-                call(&filter, abi, name, first),
-                expected,
-                "{abi:?} {name}({first})"
-            );
+    for processor in PROCESSORS {
+        let filter = default_for(processor);
+        let length = filter.instructions.len();
+        assert!(length < 270, "{length}");
+        for abi in processor.abis {
+            for (name, first, expected) in cases {
+                let action = call(&filter, abi, name, first);
+                assert_eq!(action, expected, "{} {name}({first})", abi.name);
+            }
         }
     }
+    let filter = default_for(&x86_64::PROCESSOR);
     for junk in [0, 1 << 32] {
-        assert_eq!(call(&filter, Abi::X86, "socketcall", junk | 1), EPERM);
+        assert_eq!(call(&filter, &x86_64::X86, "socketcall", junk | 1), EPERM);
     }
     for form in 2..=20 {
-        assert_eq!(call(&filter, Abi::X86, "socketcall", form), ALLOW);
+        assert_eq!(call(&filter, &x86_64::X86, "socketcall", form), ALLOW);
     }
     let admin = compile(&default::profile(), capability::ALL).unwrap();
-    assert_eq!(call(&admin, Abi::Native, "clone3", 0), ALLOW);
-    assert_eq!(call(&admin, Abi::Native, "io_uring_setup", 0), EPERM);
+    assert_eq!(call(&admin, NATIVE, "clone3", 0), ALLOW);
+    assert_eq!(call(&admin, NATIVE, "io_uring_setup", 0), EPERM);
+}
+
+/// The numbers are those of the kernel's headers.
+#[test]
+fn the_default_profile_allows_the_calls_that_arm_names_its_own_way() {
+    let filter = default_for(&aarch64::PROCESSOR);
+    let cases = [
+        (&aarch64::NATIVE, 79, ALLOW),     // newfstatat
+        (&aarch64::ARM, 289, ALLOW),       // send
+        (&aarch64::ARM, 341, ALLOW),       // sync_file_range2
+        (&aarch64::ARM, 0xf_0002, ALLOW),  // cacheflush
+        (&aarch64::ARM, 0xf_0005, ALLOW),  // set_tls
+        (&aarch64::ARM, 0xf_0003, ENOSYS), // usr26
+        (&aarch64::ARM, 1000, ENOSYS),
+        (&x86_64::NATIVE, 0, libc::SECCOMP_RET_KILL_PROCESS),
+    ];
+    for (abi, number, expected) in cases {
+        let action = interpret(&filter, abi, number, [0; 2]);
+        assert_eq!(action, expected, "{} {number}", abi.name);
+    }
 }
 
 #[test]
 fn every_name_in_the_default_profile_is_a_call() {
-    for name in default::profile()
-        .syscalls
-        .iter()
-        .flat_map(|rule| &rule.names)
-    {
-        assert!(
-            Abi::Native.number(name).or(Abi::X86.number(name)).is_some(),
-            "{name}"
-        );
+    let profile = default::profile();
+    for name in profile.syscalls.iter().flat_map(|rule| &rule.names) {
+        let mut abis = PROCESSORS.iter().flat_map(|processor| processor.abis);
+        assert!(abis.any(|abi| (abi.number)(name).is_some()), "{name}");
     }
 }
 
 #[test]
 fn a_denial_cannot_be_dodged_through_another_abi() {
     let rules = json!([{"names": ["connect"], "action": "SCMP_ACT_ERRNO"}]);
-    let alone = compiled(json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": rules}));
-    for abi in [Abi::X86, Abi::X32] {
-        assert_eq!(
-            call(&alone, abi, "connect", 0),
-            libc::SECCOMP_RET_KILL_PROCESS
-        );
+    let mut profile = json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": rules});
+    for processor in PROCESSORS {
+        let alone = compiled_for(processor, profile.clone());
+        for abi in &processor.abis[1..] {
+            let action = call(&alone, abi, "connect", 0);
+            assert_eq!(action, libc::SECCOMP_RET_KILL_PROCESS, "{}", abi.name);
+        }
     }
-    let both = compiled(
-        json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": rules, "architectures": ["SCMP_ARCH_X86"]}),
-    );
-    assert_eq!(call(&both, Abi::X86, "socketcall", 3), EPERM);
-    assert_eq!(call(&both, Abi::X86, "socketcall", 2), ALLOW);
+    profile["architectures"] = json!(["SCMP_ARCH_X86"]);
+    let both = compiled_for(&x86_64::PROCESSOR, profile);
+    assert_eq!(call(&both, &x86_64::X86, "socketcall", 3), EPERM);
+    assert_eq!(call(&both, &x86_64::X86, "socketcall", 2), ALLOW);
 }
 
 #[test]
@@ -139,7 +164,7 @@ fn dockers_selectors_choose_the_rules() {
     let cases = [
         (
             "includes",
-            json!({"caps": ["CAP_CHOWN"], "arches": ["amd64"], "minKernel": "4.8"}),
+            json!({"caps": ["CAP_CHOWN"], "arches": [HOST.platform.architecture], "minKernel": "4.8"}),
             ALLOW,
         ),
         (
@@ -147,7 +172,7 @@ fn dockers_selectors_choose_the_rules() {
             json!({"caps": ["CAP_CHOWN", "CAP_SYS_ADMIN"]}),
             EPERM,
         ),
-        ("includes", json!({"arches": ["arm64"]}), EPERM),
+        ("includes", json!({"arches": ["s390x"]}), EPERM),
         ("includes", json!({"minKernel": "99.0"}), EPERM),
         (
             "excludes",
@@ -160,7 +185,7 @@ fn dockers_selectors_choose_the_rules() {
         let rules = json!([{"name": "read", "action": "SCMP_ACT_ALLOW", key: selector}]);
         let filter = compiled(json!({"defaultAction": "SCMP_ACT_ERRNO", "syscalls": rules}));
         assert_eq!(
-            call(&filter, Abi::Native, "read", 0),
+            call(&filter, NATIVE, "read", 0),
             expected,
             "{key} {selector}"
         );
@@ -187,7 +212,7 @@ fn random_profiles_mean_what_they_say() {
             let args = conditions.iter().map(|(index, op, value, two)| {
                 json!({"index": index, "op": op, "value": value, "valueTwo": two})
             });
-            let name = syscalls::x86_64::Sysno::from(*number).name();
+            let name = syscalls::Sysno::from(*number).name();
             json!({"names": [name], "action": "SCMP_ACT_ERRNO", "errnoRet": errno, "args": Vec::from_iter(args)})
         });
         let filter = compiled(
@@ -212,7 +237,7 @@ fn random_profiles_mean_what_they_say() {
                 .iter()
                 .find(|rule| rule.0 == number && rule.2.iter().all(holds));
             let expected = rule.map_or(ALLOW, |rule| ERRNO | rule.1);
-            assert_eq!(interpret(&filter, Abi::Native, number, arguments), expected);
+            assert_eq!(interpret(&filter, NATIVE, number, arguments), expected);
         }
     }
 }
@@ -232,24 +257,27 @@ fn every_number_of_every_abi_gets_the_action_of_its_range() {
             let chosen = names.iter().filter(|_| random.u32(..one_in) == 0);
             json!({"names": Vec::from_iter(chosen), "action": action})
         });
-        let architectures = ABIS.map(|(name, _)| name);
-        let profile = json!({"defaultAction": "SCMP_ACT_ERRNO", "architectures": architectures, "syscalls": rules});
+        let profile = json!({"defaultAction": "SCMP_ACT_ERRNO", "syscalls": rules});
         profiles.push(serde_json::from_value(profile).unwrap());
     }
     for profile in profiles {
-        let filter = compile(&profile, capability::DEFAULT).unwrap();
-        for (abi, ranges) in policy::Policy::new(&profile, capability::DEFAULT)
-            .unwrap()
-            .abis
-        {
-            for number in (ranges[0].0..).take(700) {
-                let (_, verdict) = ranges.iter().rfind(|(first, _)| *first <= number).unwrap();
-                // These arguments meet no condition of these profiles.
-                let is_socketcall = abi.number("socketcall") == Some(number);
-                let argument = if is_socketcall { 0 } else { 0x7fff_ffff };
-                let action = interpret(&filter, abi, number, [argument; 2]);
-                assert_eq!(action, verdict.otherwise, "{abi:?} {number}");
-            }
+        for processor in PROCESSORS {
+            assert_follows_its_ranges(processor, &on_every_abi(processor, profile.clone()));
+        }
+    }
+}
+
+fn assert_follows_its_ranges(processor: &Processor, profile: &Profile) {
+    let filter = compile_for(processor, profile, capability::DEFAULT).unwrap();
+    let policy = policy::Policy::new(processor, profile, capability::DEFAULT).unwrap();
+    for (abi, ranges) in policy.abis {
+        for number in abi.blocks.iter().flat_map(|&first| first..first + 700) {
+            let (_, verdict) = ranges.iter().rfind(|(first, _)| *first <= number).unwrap();
+            // These arguments meet no condition of these profiles.
+            let is_socketcall = (abi.number)("socketcall") == Some(number);
+            let argument = if is_socketcall { 0 } else { 0x7fff_ffff };
+            let action = interpret(&filter, abi, number, [argument; 2]);
+            assert_eq!(action, verdict.otherwise, "{} {number}", abi.name);
         }
     }
 }
@@ -262,5 +290,5 @@ fn the_cache_shares_a_filter_until_its_file_changes() {
     std::fs::write(&file, "\u{feff}{\"defaultAction\": \"SCMP_ACT_LOG\"}\r\n").unwrap();
     assert!(std::sync::Arc::ptr_eq(&load(), &load()));
     std::fs::write(&file, r#"{"defaultAction": "SCMP_ACT_ERRNO"}"#).unwrap();
-    assert_eq!(call(&load(), Abi::Native, "read", 0), EPERM);
+    assert_eq!(call(&load(), NATIVE, "read", 0), EPERM);
 }

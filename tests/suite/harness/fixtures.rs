@@ -6,9 +6,13 @@ use super::{Launch, Rig, Value, json};
 
 const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
 
-/// The host path of `tests/payload/payload.rs` as a static program, built on first use.
+/// The host path of `tests/payload/payload.rs` as a static program, built on first use. Where
+/// there is no compiler, `SORTIE_TEST_PAYLOAD` names one that was built before.
 pub fn payload() -> &'static str {
     static PATH: LazyLock<String> = LazyLock::new(|| {
+        if let Ok(built) = std::env::var("SORTIE_TEST_PAYLOAD") {
+            return built;
+        }
         let source = format!("{REPOSITORY}/tests/payload/payload.rs");
         let texts = [&source, &source.replace("payload.rs", "files.rs")]
             .map(|path| fs::read(path).unwrap());

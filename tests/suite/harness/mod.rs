@@ -25,6 +25,11 @@ pub use serde_json::{Value, json};
 
 pub const SORTIE: &str = env!("CARGO_BIN_EXE_sortie");
 
+/// This processor as images name it, and the other one.
+pub const ARCHITECTURE: &str = if ON_ARM { "arm64" } else { "amd64" };
+pub const OTHER_ARCHITECTURE: &str = if ON_ARM { "amd64" } else { "arm64" };
+pub const ON_ARM: bool = cfg!(target_arch = "aarch64");
+
 /// Runs a command that finds no descriptor free when it opens one of the paths given with `-P`.
 pub const OUT_OF_DESCRIPTORS: &str = "strace -qq -o /dev/null -e inject=?open,openat:error=EMFILE";
 

@@ -208,13 +208,13 @@ impl Image {
             json!({"digest": digest(bytes), "size": bytes.len()})
         };
         let digests: Vec<_> = layers.iter().map(|layer| digest(layer)).collect();
-        let mut config = json!({"architecture": "amd64", "rootfs": {"diff_ids": digests}});
+        let mut config = json!({"architecture": ARCHITECTURE, "rootfs": {"diff_ids": digests}});
         edit(&mut config);
         let layers: Vec<_> = layers.iter().map(|layer| add(layer)).collect();
         let manifest = json!({"config": add(config.to_string().as_bytes()), "layers": layers});
         let [mut ours, mut other] = [add(manifest.to_string().as_bytes()), add(b"{}")];
-        ours["platform"] = json!({"os": "linux", "architecture": "amd64"});
-        other["platform"] = json!({"os": "linux", "architecture": "arm64"});
+        ours["platform"] = json!({"os": "linux", "architecture": ARCHITECTURE});
+        other["platform"] = json!({"os": "linux", "architecture": OTHER_ARCHITECTURE});
         other["digest"] = format!("sha512:{}", "0".repeat(128)).into();
         let index = json!({"manifests": [other, ours]}).to_string();
         add(index.as_bytes());

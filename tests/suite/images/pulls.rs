@@ -141,9 +141,9 @@ fn a_bad_image_is_refused_and_leaves_nothing() {
         "wrong digest",
     );
     refused(
-        edited(|it| it["architecture"] = "arm64".into()),
+        edited(|it| it["architecture"] = OTHER_ARCHITECTURE.into()),
         &[],
-        "not linux/amd64",
+        &format!("not linux/{ARCHITECTURE}"),
     );
 }
 

@@ -10,7 +10,8 @@ fn an_exec_joins_the_container_and_keeps_its_restrictions() {
     oci.sleeper("c", json!({"linux": {"seccomp": seccomp}}));
     let script = "for it in cgroup ns/ipc ns/mnt ns/net ns/pid ns/uts; do
             test \"$(readlink /proc/1/$it || cat /proc/1/$it)\" = \"$(readlink /proc/$$/$it || cat /proc/$$/$it)\" || echo $it
-        done; grep CapEff /proc/$$/status; payload fds syscall 110; exit 5";
+        done; grep CapEff /proc/$$/status; payload fds syscall";
+    let script = &format!("{script} {}; exit 5", libc::SYS_getppid);
     let expected = "CapEff:\t0000000020000420\n0 1 2\nerrno 42\n";
     assert_eq!(
         oci.call(&["exec", "c", "sh", "-c", script]).exits(5).stdout,

@@ -277,7 +277,7 @@ fn it_waits_on_the_ring_and_spawns_with_one_vfork() {
     needs!("strace");
     let oci = Runtime::new();
     oci.bundle("c", "", json!({}));
-    let calls = "io_uring_enter,clone,clone3,fork,vfork";
+    let calls = "io_uring_enter,clone,clone3,?fork,?vfork";
     oci.shell(&format!(
         "strace -f -o trace -e trace={calls} {OCI} --root state run -b c c"
     ))

@@ -23,9 +23,10 @@ fn the_process_is_as_described() {
     let seen = oci
         .run(script, json!({"process": process, "linux": linux}))
         .ok();
+    let machine = if ON_ARM { "armv8l" } else { "i686" };
     assert_eq!(
         seen,
-        "5 0027 1024 i686 300 9 19 3 CapAmb: 0000000000000020\n"
+        format!("5 0027 1024 {machine} 300 9 19 3 CapAmb: 0000000000000020\n")
     );
 }
 
@@ -209,7 +210,7 @@ fn an_agent_gets_the_seccomp_listener() {
     });
     oci.bundle(
         "c",
-        "payload syscall 162",
+        &format!("payload syscall {}", libc::SYS_sync),
         json!({"linux": {"seccomp": seccomp}}),
     );
     let run = oci.oci(&["run", "-b", "c", "c"]).start();

@@ -16,6 +16,7 @@ use super::{Error, Result, http::Call};
 use crate::{
     image::{ImageError, Reference},
     service::{Service, notices::Topic},
+    spec::Platform,
 };
 
 /// Without what Docker Hub's names leave out.
@@ -54,12 +55,11 @@ pub fn new_name(call: &Call) -> Result<Option<Reference>> {
 }
 
 pub fn check_platform(platform: Option<&str>) -> Result<()> {
-    match platform {
-        None | Some("linux" | "amd64" | "linux/amd64" | "linux/amd64/v1" | "linux/x86_64") => {
-            Ok(())
-        }
+    match platform.filter(|text| !Platform::HOST.is_named(text)) {
+        None => Ok(()),
         Some(other) => Err(Error::invalid(format_args!(
-            "invalid platform {other:?}: sortie runs only linux/amd64"
+            "invalid platform {other:?}: sortie runs only {}",
+            Platform::HOST
         ))),
     }
 }

@@ -5,7 +5,11 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::{familiar, repository};
-use crate::{api::docker::http, image::Entry, spec::Timestamp};
+use crate::{
+    api::docker::http,
+    image::Entry,
+    spec::{Platform, Timestamp},
+};
 
 fn tags(image: &Entry) -> Vec<&str> {
     let names = image.names.iter().map(|name| familiar(&name.name));
@@ -63,7 +67,7 @@ pub fn details(image: &Entry) -> Value {
         "Comment": "", "Author": "", "DockerVersion": "",
         "Created": http::time(Some(created(image))),
         "Config": image.description.config,
-        "Architecture": "amd64", "Os": "linux",
+        "Architecture": Platform::HOST.architecture, "Os": "linux",
         "Size": image.description.size_bytes,
         "VirtualSize": image.description.size_bytes,
         "GraphDriver": {"Name": "overlay2", "Data": {}},

@@ -1,9 +1,6 @@
-//! The assembly that spawning needs. The init includes this file too.
+//! The assembly that spawning needs. The init and loadgen include this file too.
 
 use core::arch::asm;
-
-#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
-compile_error!("sortie runs on x86-64 Linux");
 
 /// Makes the system call `number`, a clone that gives the child a stack of its own, and has the
 /// child call `entry(argument)` there. The last of `arguments` goes in the call's sixth place.
@@ -22,21 +19,18 @@ pub unsafe fn clone_onto_stack(
     // SAFETY: the child never leaves this block, so it never touches the parent's stack.
     unsafe {
         asm!(
-            "syscall",
-            "test rax, rax",
-            "jnz 2f",
-            "xor ebp, ebp",
-            "mov rdi, r13",
-            "call r12",
+            "svc 0",
+            "cbnz x0, 2f",
+            "mov x29, xzr",
+            "mov x0, x10",
+            "blr x9",
             "2:",
-            inlateout("rax") number => result,
-            in("rdi") arguments[0],
-            in("rsi") arguments[1],
-            in("r9") arguments[2],
-            in("r12") entry,
-            in("r13") argument,
-            out("rcx") _,
-            out("r11") _,
+            in("x8") number,
+            inlateout("x0") arguments[0] => result,
+            in("x1") arguments[1],
+            in("x5") arguments[2],
+            in("x9") entry,
+            in("x10") argument,
         );
     }
     result
@@ -51,16 +45,14 @@ pub unsafe fn syscall(number: usize, arguments: [usize; 6]) -> isize {
     // SAFETY: by the caller's promise.
     unsafe {
         asm!(
-            "syscall",
-            inlateout("rax") number => result,
-            in("rdi") arguments[0],
-            in("rsi") arguments[1],
-            in("rdx") arguments[2],
-            in("r10") arguments[3],
-            in("r8") arguments[4],
-            in("r9") arguments[5],
-            out("rcx") _,
-            out("r11") _,
+            "svc 0",
+            in("x8") number,
+            inlateout("x0") arguments[0] => result,
+            in("x1") arguments[1],
+            in("x2") arguments[2],
+            in("x3") arguments[3],
+            in("x4") arguments[4],
+            in("x5") arguments[5],
             options(nostack),
         );
     }
@@ -69,9 +61,9 @@ pub unsafe fn syscall(number: usize, arguments: [usize; 6]) -> isize {
 
 /// Ends the process, also if a seccomp filter refuses the call: not even PID 1 survives a trap.
 pub fn exit(code: usize) -> ! {
-    const EXIT_GROUP: usize = 231;
+    const EXIT_GROUP: usize = 94;
     // SAFETY: neither instruction touches memory, and the second never returns.
     unsafe {
-        asm!("syscall", "ud2", in("rax") EXIT_GROUP, in("rdi") code, options(noreturn, nostack))
+        asm!("svc 0", "udf 0", in("x8") EXIT_GROUP, in("x0") code, options(noreturn, nostack))
     }
 }
