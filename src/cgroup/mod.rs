@@ -16,6 +16,7 @@ mod freezer;
 mod group;
 mod handle;
 mod held;
+mod leaf;
 mod mounts;
 mod oom;
 mod parent;

@@ -14,16 +14,18 @@ use serde_json::{Value, json};
 use super::{
     Reference,
     layout::{Layout, Record, Scratch},
-    manifest::ARCHITECTURE,
     reference::Version,
 };
-use crate::files::{
-    archive::{Attributes, Entry, IdMaps, Kind, Packer, Walk},
-    digest::{Digest, Hashing},
-    error::{Context, Result},
-    job::Job,
-    progress::Action,
-    reserve::Guarded,
+use crate::{
+    files::{
+        archive::{Attributes, Entry, IdMaps, Kind, Packer, Walk},
+        digest::{Digest, Hashing},
+        error::{Context, Result},
+        job::Job,
+        progress::Action,
+        reserve::Guarded,
+    },
+    spec::Platform,
 };
 
 const MEDIA: &str = "application/vnd.oci.image";
@@ -103,7 +105,7 @@ impl<W: Write> Archive<'_, W> {
         }
         let diff_ids = Vec::from_iter(layers.iter().map(|layer| layer.digest));
         let configuration = self.json(&json!({
-            "architecture": ARCHITECTURE, "os": "linux", "config": defaults,
+            "architecture": Platform::HOST.architecture, "os": "linux", "config": defaults,
             "rootfs": {"type": "layers", "diff_ids": diff_ids},
             "history": vec![json!({"created_by": "sortie image save"}); layers.len()],
         }))?;

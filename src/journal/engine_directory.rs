@@ -9,6 +9,8 @@ use std::{
         unix::fs::{FileExt, MetadataExt},
     },
     path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant},
 };
 
 use rustix::{
@@ -17,7 +19,7 @@ use rustix::{
 };
 
 use super::{
-    Directory, EngineName, Lookup, Record,
+    Directory, EngineName, Lookup, Record, Role,
     ballast::Ballast,
     directory::{OWNER, RESULT},
     log,
@@ -25,8 +27,10 @@ use super::{
 };
 use crate::spec::Id;
 
-/// A sweep may clear a directory that was made but not yet locked.
-const ATTEMPTS: usize = 100;
+/// Another command may lock or clear a directory that was made but not yet locked, since it looks
+/// like that of a dead engine. It lets go at once, unless it is itself stopped.
+const SWEEP_PATIENCE: Duration = Duration::from_secs(10);
+const SWEEP_PAUSE: Duration = Duration::from_millis(1);
 
 #[derive(Debug)]
 pub struct EngineDirectory {
@@ -47,17 +51,23 @@ pub enum Claim {
 impl EngineDirectory {
     /// Takes the directory, making it if it is new. `None` if a live process holds it.
     pub fn take(directory: &Directory, name: &EngineName) -> io::Result<Option<Self>> {
-        for _ in 0..ATTEMPTS {
+        let deadline = Instant::now() + SWEEP_PATIENCE;
+        loop {
             match fs::create_dir(directory.engine(name)) {
                 Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
                 _ => {}
             }
-            match Self::take_existing(directory, name) {
-                Err(error) if error.kind() == ErrorKind::NotFound => {}
-                taken => return taken,
+            let taken = Self::take_existing(directory, name);
+            let met_a_sweep = match &taken {
+                Err(error) => error.kind() == ErrorKind::NotFound,
+                // The name of a foreground engine is new, so no engine can be its holder.
+                Ok(home) => home.is_none() && name.role() == Role::Foreground,
+            };
+            if !met_a_sweep || Instant::now() > deadline {
+                return taken;
             }
+            thread::sleep(SWEEP_PAUSE);
         }
-        Err(ErrorKind::NotFound.into())
     }
 
     /// As [`take`](Self::take), but `NotFound` if there is no such directory.

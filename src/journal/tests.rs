@@ -117,3 +117,23 @@ fn without_room_for_its_reserve_a_journal_takes_only_what_may_use_it_and_keeps_i
     assert!(!home.path().join("journal.old").exists());
     assert_eq!(reopen(&home).1.entries, [1, 3, 5]);
 }
+
+#[test]
+fn a_new_engine_gets_its_directory_beside_a_sweep() {
+    let folder = tempfile::tempdir().unwrap();
+    let directory = Directory::open(folder.path()).unwrap();
+    let name = EngineName::generate(Role::Foreground);
+    fs::create_dir(directory.engine(&name)).unwrap();
+    let swept = EngineDirectory::take_existing(&directory, &name);
+    let swept = swept.unwrap().unwrap();
+    let taker = std::thread::spawn(move || {
+        let directory = Directory::open(folder.path()).unwrap();
+        let home = EngineDirectory::take(&directory, &name).unwrap();
+        home.is_some_and(|home| home.path().is_dir())
+    });
+    // Long enough for a taker that does not wait to have given up.
+    std::thread::sleep(std::time::Duration::from_millis(50));
+    swept.vacate().unwrap();
+    drop(swept);
+    assert!(taker.join().unwrap());
+}
