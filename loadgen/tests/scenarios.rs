@@ -36,7 +36,10 @@ impl Run {
     }
 
     fn exits(self, code: i32) -> Self {
-        assert_eq!(self.output.status.code(), Some(code), "{}", self.said());
+        // The problems follow the tables, which are many.
+        let said = self.said();
+        let end = &said[said.floor_char_boundary(said.len().saturating_sub(4000))..];
+        assert_eq!(self.output.status.code(), Some(code), "{end}");
         self
     }
 

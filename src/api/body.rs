@@ -6,15 +6,11 @@ use axum::body::Body;
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::body::Body as _;
-use tokio::{
-    runtime::Handle,
-    time::{Instant, timeout_at},
-};
+use tokio::time::{Instant, timeout_at};
 
-use super::transfer::linger;
 use crate::{
     service::{ApiError, Code, Permit, Service},
-    spec::{Run, Size, Spec},
+    spec::{Run, Size},
 };
 
 /// A body up to this size is covered by the bound on connections.
@@ -30,9 +26,10 @@ pub async fn next_piece(body: &mut Body) -> Result<Option<Bytes>, ApiError> {
 
 pub async fn read_whole(
     body: Body,
+    limit: usize,
     service: &Service,
 ) -> Result<(Vec<u8>, Option<Permit>), ApiError> {
-    read(body, Spec::MAX_BYTES, |bytes| {
+    read(body, limit, |bytes| {
         std::future::ready(service.admission.reserve_body(bytes))
     })
     .await
@@ -57,15 +54,14 @@ async fn read<F>(
 where
     F: Future<Output = Result<Permit, ApiError>>,
 {
-    let too_large = |body| {
-        linger(body, &Handle::current());
+    let too_large = || {
         let limit = Size(limit as u64);
         Code::TooLarge.because(format!("the body is larger than the limit of {limit}"))
     };
     let late =
         |_| Code::RequestTimeout.because(format!("the body took more than {BODY_DEADLINE:?}"));
     if body.size_hint().lower() > limit as u64 {
-        return Err(too_large(body));
+        return Err(too_large());
     }
     let (exact, mut deadline) = (body.size_hint().exact(), Instant::now() + BODY_DEADLINE);
     let (mut bytes, mut memory) = (Vec::new(), None);
@@ -75,7 +71,7 @@ where
     {
         let length = bytes.len() + piece.len();
         if length > limit {
-            return Err(too_large(body));
+            return Err(too_large());
         }
         if length > SMALL_BODY_BYTES && memory.is_none() {
             let began = Instant::now();

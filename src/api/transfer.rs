@@ -9,7 +9,6 @@ use axum::{body::Body, response::Response};
 use bytes::{Buf, Bytes};
 use futures_util::stream::unfold;
 use http_body_util::BodyExt;
-use hyper::body::Body as _;
 use tokio::{runtime::Handle, sync::mpsc, time::timeout};
 
 use super::{PathStat, reply};
@@ -20,20 +19,10 @@ use crate::{
 
 /// A peer that sends or takes nothing for this long is given up.
 pub const STALL: Duration = Duration::from_secs(30);
-const LINGER: Duration = Duration::from_secs(10);
 const PIECE_BYTES: usize = 128 << 10;
 
 fn stalled() -> io::Error {
     io::Error::new(io::ErrorKind::TimedOut, "connection timed out")
-}
-
-/// Reads the rest of a body that is refused. Most clients send all of theirs before they look for
-/// an answer, and would learn only that the connection broke.
-pub fn linger(mut body: Body, runtime: &Handle) {
-    if !body.is_end_stream() {
-        let drain = async move { while let Some(Ok(_)) = body.frame().await {} };
-        runtime.spawn(async { timeout(LINGER, drain).await });
-    }
 }
 
 /// To be read on a thread other than the one that has made it.
@@ -50,12 +39,6 @@ impl BodyReader {
             piece: Bytes::new(),
             runtime: Handle::current(),
         }
-    }
-}
-
-impl Drop for BodyReader {
-    fn drop(&mut self) {
-        linger(std::mem::take(&mut self.body), &self.runtime);
     }
 }
 

@@ -260,6 +260,7 @@ impl Cgroup {
     fn wanted(&self, settings: &[Setting]) -> BTreeSet<Controller> {
         let mut wanted = match self.purpose {
             Purpose::Standalone => self.parent.controllers(),
+            _ if self.resources.is_delegated => self.parent.controllers(),
             _ => Controller::BASE.into(),
         };
         wanted.extend(settings.iter().map(|setting| setting.controller));
@@ -344,6 +345,28 @@ impl Cgroup {
         }
         let placement = self.open_placement()?;
         Ok(held.placement.get_or_init(|| placement).clone())
+    }
+
+    /// As [`placement`](Self::placement), for a job that manages the cgroups below its own. On v2 a
+    /// cgroup that hands controllers down takes no process, so the new one goes where `pid` is.
+    pub async fn placement_beside(&self, pid: i32) -> Result<Placement, Failure> {
+        let mut placement = self.open_placement()?;
+        for hierarchy in self.members().filter(|hierarchy| hierarchy.unified) {
+            let unread = Stage::Starting.cannot("open the job's cgroups");
+            for folder in file::subtree(self.directory(hierarchy)).map_err(unread)? {
+                if (file::read_pids(&folder).await).is_ok_and(|pids| pids.contains(&pid)) {
+                    let opened = file::open(&folder, OFlags::DIRECTORY).map_err(unread)?;
+                    placement.unified = placement.unified.map(|_| opened.into());
+                    break;
+                }
+            }
+        }
+        Ok(placement)
+    }
+
+    /// For a cgroup that a process has entered which could change it.
+    pub fn keep_from_recycling(&self) {
+        self.reuse.spoil();
     }
 
     fn open_placement(&self) -> Result<Placement, Failure> {

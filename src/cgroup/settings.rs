@@ -21,6 +21,8 @@ pub struct Setting {
     pub value: String,
     /// The file and value to use on a kernel that lacks `file`.
     pub otherwise: Option<(&'static str, String)>,
+    /// It is no error if the kernel takes the value and ignores it.
+    pub is_best_effort: bool,
 }
 
 impl Setting {
@@ -43,6 +45,7 @@ pub fn of(parent: &Parent, resources: &Resources) -> Result<Vec<Setting>, Failur
     let mut list = List {
         parent,
         settings: Vec::new(),
+        is_best_effort: resources.is_best_effort,
     };
     list.memory(resources)?;
     list.cpu(resources)?;
@@ -63,6 +66,7 @@ pub fn of(parent: &Parent, resources: &Resources) -> Result<Vec<Setting>, Failur
 struct List<'a> {
     parent: &'a Parent,
     settings: Vec<Setting>,
+    is_best_effort: bool,
 }
 
 impl List<'_> {
@@ -85,6 +89,7 @@ impl List<'_> {
                 file: file.to_owned(),
                 value: value.to_string(),
                 otherwise: None,
+                is_best_effort: self.is_best_effort,
             });
         }
         Ok(())
@@ -141,11 +146,11 @@ impl List<'_> {
             return self.add(Memory, "disableOOMKiller", "memory.oom_control", flag);
         }
         // `swappiness` is a hint that v2 has no file for. runc passes over it, and callers send it.
-        only_v1("disableOOMKiller", keep_alive.is_some())?;
-        only_v1(
-            "kernelTCP",
-            matches!(resources.memory_kernel_tcp, Some(Bound::At(_))),
-        )?;
+        if !self.is_best_effort {
+            only_v1("disableOOMKiller", keep_alive.is_some())?;
+            let tcp = resources.memory_kernel_tcp;
+            only_v1("kernelTCP", matches!(tcp, Some(Bound::At(_))))?;
+        }
         let swap = match (memory, total) {
             (Some(Bound::At(memory)), Some(Bound::At(total))) => Some(Bound::At(total - memory)),
             (_, Some(Bound::At(_))) => {

@@ -109,7 +109,10 @@ impl Tree {
             return cgroup;
         }
         // Huge pages stay charged, and a file that is named by the user can hold anything.
-        let is_plain = resources.unified.is_empty() && resources.hugetlb.is_empty();
+        let is_plain = resources.unified.is_empty()
+            && resources.hugetlb.is_empty()
+            && resources.disable_oom_killer != Some(true)
+            && resources.memory_kernel_tcp.is_none();
         let reusable = reusable && is_plain && self.0.recycles;
         let spare = reusable.then(|| Pool::take(&self.0, &resources)).flatten();
         let cgroup = spare.unwrap_or_else(|| {

@@ -203,6 +203,7 @@ impl Cgroup {
         // runc lets this one pass, and its callers count on that.
         if name == "memory.soft_limit_in_bytes"
             && self.purpose != Purpose::Standalone
+            && !setting.is_best_effort
             && let Some(asked) = file::number(value)
             && file::read_number(path).await > Some(asked)
         {

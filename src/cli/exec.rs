@@ -59,6 +59,9 @@ pub struct Exec {
     /// Who runs the command [default: the container's user]
     #[arg(short, long, value_name = "USER[:GROUP]")]
     user: Option<String>,
+    /// Give the command all capabilities
+    #[arg(long)]
+    privileged: bool,
     /// A running container
     id: Id,
     /// The command and its arguments
@@ -78,6 +81,7 @@ impl Exec {
             stdin: None,
             timeout: self.timeout,
             detach: self.detach,
+            privileged: self.privileged,
         };
         spec.validate()?;
         let server = Server::new(global.path()?);

@@ -9,7 +9,7 @@ use super::{Error, Global, Result, flags, print, records::for_each};
 use crate::{
     lease,
     spec::{Name, Timestamp},
-    volume::{self, ANONYMOUS, VolumeError, Volumes},
+    volume::{self, ANONYMOUS, Backing, VolumeError, Volumes},
 };
 
 #[derive(Subcommand)]
@@ -25,6 +25,9 @@ pub enum Volume {
         /// Attach a label; repeatable
         #[arg(long, value_name = "NAME=VALUE", value_parser = flags::label)]
         label: Vec<(String, String)>,
+        /// Keep its files elsewhere, by the type, device and o of a mount; repeatable
+        #[arg(short, long, value_name = "NAME=VALUE", value_parser = flags::label)]
+        opt: Vec<(String, String)>,
     },
     /// List the volumes
     #[command(after_help = "Examples:\n  sortie volume ls --json")]
@@ -82,10 +85,16 @@ impl Volume {
                         .into(),
                 );
             }
-            Self::Create { name, mut label } => {
+            Self::Create {
+                name,
+                mut label,
+                opt,
+            } => {
+                let backing =
+                    Backing::of(opt.into_iter().collect()).map_err(|error| error.to_string())?;
                 label.extend(name.is_none().then(|| (ANONYMOUS.into(), String::new())));
                 let name = name.unwrap_or_else(Name::generate_long);
-                volumes.create(&name, label.into_iter().collect())?;
+                volumes.create(&name, label.into_iter().collect(), backing)?;
                 match global.json {
                     true => print::json(&describe(&volumes.get(&name)?))?,
                     false => print::line(name)?,

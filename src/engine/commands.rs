@@ -83,6 +83,8 @@ impl Engine {
             Command::Kill { id, signal } => self.kill(&self.find(&id)?, signal, Reach::Command)?,
             Command::Inspect { id } => self.show(&*self.find(&id)?),
             Command::Stats { id } => return Ok(stats(self.find(&id)?).boxed_local()),
+            Command::Counters { id } => return Ok(counters(self.find(&id)?).boxed_local()),
+            Command::ExecPid { name } => Answer::Count(self.execs.pid(&name).unwrap_or(0) as u64),
             Command::Update { id, update } => {
                 return self.change(&id, async move |engine, it| {
                     update::update(engine, it, &update).await
@@ -264,6 +266,15 @@ async fn await_output(container: Rc<Container>, seen: Option<u64>) -> Reply {
     tokio::select! {
         count = capture.until_grown(seen) => Ok(Answer::Count(count)),
         () = container.until(Container::is_settled) => Ok(Answer::Done),
+    }
+}
+
+async fn counters(container: Rc<Container>) -> Reply {
+    match container.resources().cgroup() {
+        Some(cgroup) if container.step().has_process() => {
+            Ok(Answer::Counters(cgroup.details().await))
+        }
+        _ => Err(Reason::WrongState.because(format!("{} is not running", container.id()))),
     }
 }
 

@@ -52,14 +52,19 @@ async fn look(engine: &Engine, container: &Container) -> io::Result<Option<Fate>
         None => true,
     };
     let path = resources.folder().join(EXIT_FILE);
-    let note = match fs::read(&path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
-        note => note?,
+    let read_note = || match fs::read(&path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        note => note,
     };
+    let note = read_note()?;
     if note.is_empty() {
         return Ok(is_vacant.then(|| ended(never_ran())));
     }
-    let unwatched = || Ok(Some(ended(lost("it ended while no engine watched it"))));
+    // A child may have failed, taken its note back and been reaped since that was read.
+    let unwatched = || match read_note()?.is_empty() {
+        true => Ok(Some(ended(never_ran()))),
+        false => Ok(Some(ended(lost("it ended while no engine watched it")))),
+    };
     let child = match Identity::from_start_note(&String::from_utf8_lossy(&note)) {
         Some(identity) => Child::adopt(identity).await?,
         None => None,
@@ -74,7 +79,7 @@ async fn look(engine: &Engine, container: &Container) -> io::Result<Option<Fate>
         Some(true) => {}
     }
     let pid = child.pid();
-    container.note_start(pid, Timestamp(fs::metadata(path)?.modified()?));
+    container.note_start(pid, Timestamp(fs::metadata(&path)?.modified()?));
     if !has_ended {
         engine.launcher.adopt(resources, child, true);
         return Ok(Some(Fate::Alive { pid }));

@@ -14,6 +14,7 @@ mod input;
 mod interrupted_spawn;
 mod journal;
 mod launch;
+mod neighbours;
 mod outbox;
 mod pods;
 mod process;

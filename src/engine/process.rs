@@ -193,6 +193,9 @@ async fn accept(listener: UnixListener, engine: Engine, current: Current) {
                 }
                 // An error means that the front has gone, or its client.
                 Ok(Greeting::Run) => drop(super::run::serve(&engine, socket).await),
+                Ok(Greeting::Namespaces { id }) => {
+                    drop(super::neighbours::offer(&engine, socket, &id).await)
+                }
                 Err(_) => {}
             }
         });

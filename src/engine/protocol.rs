@@ -42,6 +42,9 @@ pub enum Greeting {
     },
     /// [Runs](super::run) follow, one at a time.
     Run,
+    /// From another engine, whose container is to join a namespace of this one. The answer is one
+    /// [`NamespaceOwner`](crate::launch::NamespaceOwner) or [`Refusal`].
+    Namespaces { id: Id },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -105,6 +108,10 @@ pub enum Command {
     Stats {
         id: Id,
     },
+    /// Answered with [`Answer::Counters`].
+    Counters {
+        id: Id,
+    },
     /// As an inspection of a running container, for a front that is about to open its root.
     Enter {
         id: Id,
@@ -135,6 +142,10 @@ pub enum Command {
     },
     /// Answered once no exec of this name runs. [`read_ending`](super::exec::read_ending) says more.
     AwaitExec {
+        name: Id,
+    },
+    /// Answered with [`Answer::Count`]: the pid of the exec of this name, or 0 unless it runs.
+    ExecPid {
         name: Id,
     },
     /// Kills the exec of this name with all that it has started, if it runs.
@@ -192,6 +203,8 @@ pub enum Answer {
     /// The container as the command left it.
     Record(Box<Record>),
     Stats(Stats),
+    /// All that its cgroup counts, as `runc events` prints it.
+    Counters(serde_json::Value),
     Image(Box<Listing>),
     Path(Option<std::path::PathBuf>),
     Count(u64),

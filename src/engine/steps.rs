@@ -7,16 +7,16 @@ use futures_util::future::{FutureExt, LocalBoxFuture};
 use super::{
     Engine,
     container::{Container, Keeps, Owner, unrecorded},
-    pods, usage,
+    neighbours, pods, usage,
 };
 use crate::{
     journal::{Directory, EngineDirectory},
-    launch::{EXIT_FILE, Isolated, Provisioned, SharedNetwork},
+    launch::{EXIT_FILE, Isolated, Neighbours, Provisioned},
     lifecycle::{Cause, Event, Fact, Measured, Step},
     ring::shortage,
     rootfs,
     spawn::{self, Reach},
-    spec::{Failure, Id, Limit, Network, Signal, Stage, State},
+    spec::{Failure, Id, Limit, Signal, Stage, State},
 };
 
 /// A spawn that takes longer is stuck, and lets another begin.
@@ -29,7 +29,7 @@ const BACKSTOP: Duration = Duration::from_millis(500);
 pub struct Progress(Cell<Option<Made>>);
 
 enum Made {
-    SharedNetwork(SharedNetwork),
+    Neighbours(Box<Neighbours>),
     Provisioned(Box<Provisioned>),
     Isolated(Box<Isolated>),
 }
@@ -73,18 +73,16 @@ pub fn work_on<'a>(
                 .await
         }),
         (Step::Queue, _) => to_done(async move {
-            if let Some(id) = container.spec().network.container() {
-                let shared = pods::await_network(engine, id).await?;
-                progress.0.set(Some(Made::SharedNetwork(shared)));
-            }
+            let found = neighbours::find(engine, &container.spec()).await?;
+            progress.0.set(Some(Made::Neighbours(found.into())));
             pods::await_parent(container).await
         }),
         (Step::Provision, made) => to_done(async move {
-            let shared = match made {
-                Some(Made::SharedNetwork(shared)) => Some(shared),
-                _ => None,
+            let neighbours = match made {
+                Some(Made::Neighbours(found)) => *found,
+                _ => Neighbours::default(),
             };
-            let resolved = launcher.resolve(shared, resources, &owner).await?;
+            let resolved = launcher.resolve(neighbours, resources, &owner).await?;
             let provisioned = launcher.provision(resolved, resources, &owner).await?;
             progress.0.set(Some(Made::Provisioned(provisioned.into())));
             Ok(())
@@ -254,16 +252,11 @@ async fn collect(engine: &Engine, container: &Container) -> Result<(), Failure> 
 
 async fn store(engine: &Engine, container: &Container) -> Result<(), Failure> {
     if container.keeps() == Keeps::Nothing {
-        let spec = container.spec();
         let resources = container.resources();
-        // By any of these a job could hand its sandbox to a process that outlives it.
-        let is_closed = spec.network == Network::None
-            && spec.mounts.is_empty()
-            && spec.cap_add.is_empty()
-            && spec.rootfs.is_none();
+        let is_reusable = resources.leaves_sandbox_reusable();
         engine
             .run_folders
-            .release(resources.folder(), is_closed && resources.leaves_reusable())
+            .release(resources.folder(), is_reusable)
             .await?;
         container.observe(engine, Fact::Sandbox(None));
         return Ok(());

@@ -15,7 +15,7 @@ use super::{
     Progress, Settings,
     digest::Digest,
     error::{Context, Result},
-    http::{Bound, Client, Download, HttpError, Request, url::shown},
+    http::{Bound, Client, Download, url::shown},
     job::{DOWNLOADS, Job, Meter, SharedJobs},
     lock::{self, Claim},
 };
@@ -113,25 +113,7 @@ impl Cache {
             too_large: self.settings.fetch_bound().exceeded(),
             meter,
         };
-        let downloaded = client.download(&download, |range| {
-            let request = Request {
-                header: range.map(|range| ("range", range)),
-                ..Request::default()
-            };
-            let response = client.call(url, &request)?;
-            let remedy = match response.status().as_u16() {
-                206 if range.is_some() => return Ok(response),
-                200 | 203 | 204 => return Ok(response),
-                401 | 403 => " (check the URL's credentials)",
-                404 | 410 => " (check the URL)",
-                _ => "",
-            };
-            Err(HttpError::of_status(
-                response.status(),
-                response.headers(),
-                remedy,
-            ))
-        });
+        let downloaded = client.download_url(url, &download);
         Ok(downloaded?)
     }
 

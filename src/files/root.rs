@@ -17,6 +17,7 @@ use rustix::{
 };
 
 use super::{
+    Owner,
     archive::{self, Budget, Ending, IdMaps, Packer, Tree, Walk},
     error::{Context, Result, failure},
     http::Bound,
@@ -107,11 +108,12 @@ impl Root {
     }
 
     /// Unpacks a tar archive, plain or compressed, into the existing `directory`. Owners are those
-    /// of the archive, as the container counts them. Nothing takes the place of a directory.
+    /// of the archive, as the container counts them, unless there is an `owner`. Nothing takes the place of a directory.
     pub async fn unpack(
         &self,
         directory: &Path,
         input: impl Read + Send + 'static,
+        owner: Option<Owner>,
         bound: Bound<Size>,
     ) -> Result<()> {
         let root = self.clone();
@@ -121,7 +123,7 @@ impl Root {
                 .cannot("enter", &directory)?;
             let (mut content, compressed) = archive::decompress(input)?;
             let mut budget = Budget::new(bound);
-            let tree = Tree::live(&root.fd, &root.ids, None, &mut budget, job)?;
+            let tree = Tree::live(&root.fd, &root.ids, owner, &mut budget, job)?;
             archive::unpack_tar(
                 &mut content,
                 Ending::of(compressed),

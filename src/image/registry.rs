@@ -20,7 +20,7 @@ use crate::files::{
     digest::Digest,
     error::{failure, printable},
     http::{
-        Bound, Client, Download, HttpError, Request, Response, Retry, header, is_loopback,
+        Client, Download, HttpError, Request, Response, Retry, header, is_loopback,
         url::{self, Origin},
         verify,
     },
@@ -57,10 +57,7 @@ const FOR_MANIFEST: Extra = Extra {
 
 impl<'a> Registry<'a> {
     pub fn new(reference: &'a Reference, settings: &'a Settings, job: &Job) -> Self {
-        let stall = Bound {
-            value: settings.pull_stall,
-            flag: "--pull-stall",
-        };
+        let stall = settings.stall_bound();
         Self {
             reference,
             settings,

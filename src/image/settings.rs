@@ -68,6 +68,13 @@ impl Default for Settings {
 }
 
 impl Settings {
+    pub fn stall_bound(&self) -> Bound<Span> {
+        Bound {
+            value: self.pull_stall,
+            flag: "--pull-stall",
+        }
+    }
+
     pub fn size_bound(&self) -> Bound<Size> {
         Bound {
             value: self.max_image_size,

@@ -209,6 +209,11 @@ impl Store {
         PULLS.run(work, report).await?
     }
 
+    /// 0 for a layer that has just been removed.
+    pub fn layer_size(&self, id: Digest) -> Result<u64> {
+        Ok((self.layout.find_layer(id)?).map_or(0, |layer| layer.size_bytes))
+    }
+
     /// Adds all the images of an archive. Gives their ids, with the names that they have in it.
     pub async fn load(&self, path: PathBuf) -> Result<Vec<(Digest, Option<Reference>)>> {
         let import = Import { path, select: None };

@@ -117,8 +117,7 @@ impl OnBridges {
         let links = self.rewire(bridges, resources, spec).await?;
         observer.acquired(Acquired::Addresses(links.addresses()));
         observer.record().await?;
-        let hostname = std::fs::read_to_string(resources.folder.join("hostname")).ok();
-        resources.write_name_files(hostname.as_deref().map(str::trim_end))?;
+        resources.write_name_files(resources.hostname().as_deref())?;
         bridges.forward(&resources.id, &links, &self.served).await
     }
 

@@ -1,15 +1,18 @@
 //! Gives a container its cgroup.
 
-use std::{path::Path, rc::Rc};
+use std::{
+    path::{Path, PathBuf},
+    rc::Rc,
+};
 
 use super::{Acquired, Launcher, Observer, Provisioned, Resources};
 use crate::{
     cgroup::{Cgroup, Controller, Handle, Lease, Mode},
     spec::{
         Failure, Recycled, Stage,
-        blueprint::{Blueprint, Process, Source},
+        blueprint::Process,
         bundle::{CgroupView, mounts::CGROUP_HOME},
-        capability, resources,
+        resources,
     },
 };
 
@@ -28,7 +31,7 @@ pub(super) enum Whereabouts {
     /// It is still being made, and a recovery destroys it as a stray.
     Unrecorded,
     Leased(Lease),
-    /// Where a bundle's `cgroupsPath` has put it.
+    /// Where `cgroup_parent` or a bundle's `cgroupsPath` has put it.
     At(Handle),
 }
 
@@ -105,10 +108,10 @@ impl Launcher {
             });
             cgroup
         };
-        let path = layout
-            .bundle
-            .as_ref()
-            .and_then(|bundle| bundle.cgroups_path.as_ref());
+        let of_bundle = (layout.bundle.as_ref()).and_then(|bundle| bundle.cgroups_path.as_ref());
+        let below = |parent| Path::new("/").join(parent).join(resources.id.as_str());
+        let of_spec = || resources.spec.cgroup_parent.as_ref().map(below);
+        let path = of_bundle.map(PathBuf::from).or_else(of_spec);
         let pod = resources
             .parent
             .get()
@@ -122,12 +125,13 @@ impl Launcher {
             return Err(Failure::new(Stage::Isolating, message));
         }
         if let Some(path) = path {
-            let handle = Handle::at(path.as_ref()).await?;
+            let handle = Handle::at(&path).await?;
             let record = async {
                 hold(handle.open().into(), Whereabouts::At(handle.clone()));
                 observer.record().await
             };
             let cgroup = create_at(&handle, &limits, record).await?;
+            let _ = cgroup.listen_for_oom().await;
             return Ok(hold(cgroup.into(), Whereabouts::At(handle)));
         }
         limits
@@ -136,8 +140,7 @@ impl Launcher {
         let cgroup = match pod {
             Some(pod) => self.cgroups.reserve_within(&pod.cgroup, limits)?,
             None => {
-                let reusable =
-                    !resources.is_unrecyclable.get() && !may_change_cgroup(&layout.blueprint);
+                let reusable = !resources.is_unrecyclable.get() && layout.privilege.spares_cgroup;
                 self.cgroups.reserve(limits, reusable)
             }
         };
@@ -151,23 +154,6 @@ impl Launcher {
         let lease = cgroup.lease();
         Ok(hold(cgroup, Whereabouts::Leased(lease)))
     }
-}
-
-fn may_change_cgroup(blueprint: &Blueprint) -> bool {
-    const SPOILING: u64 = capability::known(&["SYS_ADMIN", "BPF", "DAC_READ_SEARCH"]);
-    let writable_view = blueprint.mounts.iter().any(|mount| {
-        let is_view = match &mount.source {
-            Source::Filesystem { kind, .. } => kind.starts_with("cgroup"),
-            Source::Bind { path, .. } => {
-                let cgroupfs = Path::new(CGROUP_HOME);
-                path.starts_with(cgroupfs) || cgroupfs.starts_with(path)
-            }
-            _ => false,
-        };
-        let set = mount.attributes.set | mount.recursive_attributes.set;
-        is_view && set & libc::MOUNT_ATTR_RDONLY == 0
-    });
-    blueprint.process.attainable_capabilities() & SPOILING != 0 || writable_view
 }
 
 pub(super) async fn view(cgroup: &Cgroup) -> CgroupView {

@@ -68,7 +68,7 @@ pub struct Launcher {
     /// What has been read from the images that were launched last.
     pub(super) surveyed: RefCell<Vec<(Arc<Image>, Arc<ImageRoot>)>>,
     pub(super) files: Files,
-    /// Those of bundles stay apart, because the host's root can change their files in `/proc/net`.
+    /// Those of bundles stay apart, because they have the kernel's default settings.
     pub(super) namespaces: Rc<[network::Pool; 2]>,
     /// For the container that it [expects](Self::expect_only).
     pub(super) netns_ahead: Cell<Option<NetnsAhead>>,
@@ -91,7 +91,7 @@ impl Launcher {
         let bases = rootfs::Pool::capacity(descriptors);
         let home = places.scratch.parent().unwrap_or(directory);
         let bridges = Bridges::new(&network, directory, &places.subtree, home);
-        let namespaces = Rc::new([network::Pool::default(), network::Pool::for_hosts_root()]);
+        let namespaces = Rc::<[network::Pool; 2]>::default();
         Self {
             cgroups: Tree::new(places.cgroups, &places.subtree, recycles),
             recycles,

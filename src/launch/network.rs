@@ -135,7 +135,7 @@ impl Launcher {
         } = provisioned;
         match shared_network {
             Some(shared) => {
-                options.joins = shared.join(&resources.folder, &layout.blueprint.process)?
+                (options.joins).extend(shared.join(&resources.folder, &layout.blueprint.process)?)
             }
             None => resources.write_name_files(layout.blueprint.hostname.as_deref())?,
         }
@@ -159,14 +159,10 @@ impl Launcher {
     }
 
     /// Whether the next container may get its network namespace, if it leaves nothing there.
-    fn may_pass_on_namespace(&self, blueprint: &Blueprint, resources: &Resources) -> bool {
-        let owns_proc = resources.spec.bundle.is_none()
-            && blueprint.can_be_hosts_root()
-            && blueprint.process.uid == 0;
+    fn may_pass_on_namespace(&self, resources: &Resources) -> bool {
         self.recycles
             && !resources.is_unrecyclable.get()
-            && !owns_proc
-            && Pool::may_reuse_after(blueprint)
+            && resources.privilege.get().spares_network
     }
 
     /// For the network `none`. Where the pool has no part in it, the clone makes the namespace.
@@ -184,7 +180,7 @@ impl Launcher {
             provisioned.join(&netns);
             return Ok(());
         }
-        if !self.may_pass_on_namespace(blueprint, resources) || !NetnsAhead::suits(blueprint) {
+        if !self.may_pass_on_namespace(resources) || !NetnsAhead::suits(blueprint) {
             return Ok(());
         }
         let pool = self.pool_for(&resources.spec);
@@ -195,6 +191,9 @@ impl Launcher {
             }
             None => pool.make().await?,
         };
+        if !resources.privilege.get().spares_network_files {
+            pool.watch_modes(&netns).await;
+        }
         provisioned.join_pooled(&netns, &resources.spec);
         resources.wiring.set(Wiring::Pooled(netns));
         Ok(())
@@ -252,9 +251,11 @@ impl Launcher {
                 return Ok(Some(wiring));
             }
             Wiring::Bridges(on) if suits_a_spare() => {
-                on.may_pass_on
-                    .set(self.may_pass_on_namespace(blueprint, resources));
+                on.may_pass_on.set(self.may_pass_on_namespace(resources));
                 let netns = on.take_spare(&self.bridges, resources, observer).await?;
+                if on.may_pass_on.get() && !resources.privilege.get().spares_network_files {
+                    self.bridges.watch_modes(&netns).await;
+                }
                 provisioned.join_pooled(&netns, spec);
             }
             _ => {

@@ -23,7 +23,7 @@ use crate::{
     rootfs::{self, KeptLayer, Layout, Request, Roots},
     spawn::{self, Options, Plan},
     spec::{
-        Digest, Failure, Id, Spec, Stage,
+        Digest, Failure, HostNamespace, Id, Spec, Stage,
         blueprint::{self, Blueprint, Namespace, Source, UPPER},
     },
     sys::claim::Claim,
@@ -104,6 +104,7 @@ impl OpenRoot {
             volumes: volumes::prepare(&Volumes::new(directory), &reduced, Some(&image), bound)
                 .await?,
             parent: None,
+            joins_hosts_root: false,
             terminal_size: None,
             spec: reduced.into(),
         };
@@ -179,6 +180,7 @@ impl OpenRoot {
 
 /// `spec` without what only a process needs. All stays that decides who its root user is on the host.
 fn files_only(spec: &Spec, with_mounts: bool) -> Spec {
+    let has_cdi_device = (spec.devices.iter()).any(|device| device.cdi_name().is_some());
     let mut spec = Spec {
         tmpfs: Vec::new(),
         devices: Vec::new(),
@@ -187,6 +189,9 @@ fn files_only(spec: &Spec, with_mounts: bool) -> Spec {
         tty: false,
         ..spec.clone()
     };
+    if has_cdi_device {
+        spec.host_namespaces.push(HostNamespace::User);
+    }
     spec.mounts.retain(|_| with_mounts);
     spec
 }
@@ -251,6 +256,7 @@ fn prepare(
     blueprint.base.nodes.clear();
     blueprint.masked_paths.clear();
     blueprint.read_only_paths.clear();
+    blueprint.guards_proc = false;
     blueprint.open_network = false;
     if !with_mounts {
         // The mounts have a say in who owns the files, so without them nothing may be written.
@@ -339,7 +345,7 @@ mod tests {
     async fn put(root: &OpenRoot, path: &str) -> Result<(), Failure> {
         let archive = std::io::Cursor::new(archive_of(path));
         let bound = image::Settings::default().size_bound();
-        root.root().unpack("/".as_ref(), archive, bound).await
+        root.root().unpack("/".as_ref(), archive, None, bound).await
     }
 
     #[test]

@@ -1,9 +1,9 @@
 //! The first two steps: from a spec to a blueprint, and then the files and streams behind that.
 
-use std::sync::Arc;
+use std::{fs, path::Path, sync::Arc};
 
 use super::{
-    Acquired, Launcher, Observer, Resources, SharedNetwork,
+    Acquired, Launcher, Neighbours, Observer, Resources, SharedNetwork,
     bundle::{self, Extras},
     storage::Storage,
     transfer::Unplaced,
@@ -17,7 +17,7 @@ use crate::{
     output::{Capture, FifoPlace},
     rootfs::{self, ImageRoot, Layout, Request, SANDBOX},
     spawn::{self, Keyring, Options, Plan},
-    spec::{Failure, Mount, Network, Recycled, Signal, Spec, Stage, resources},
+    spec::{Failure, Mount, Network, Recycled, Signal, Spec, Stage, bundle::Bundle, resources},
     sys::claim::Claim,
 };
 
@@ -47,7 +47,7 @@ impl Launcher {
     /// Pulls the image if it is missing. A path that hangs holds up only this launch.
     pub async fn resolve(
         &self,
-        shared_network: Option<SharedNetwork>,
+        neighbours: Neighbours,
         resources: &Resources,
         observer: &impl Observer,
     ) -> Result<Resolved, Failure> {
@@ -62,7 +62,7 @@ impl Launcher {
         if spec.bundle.is_none() {
             make_logs(spec.tty)?;
         }
-        let resolved = self.resolve_spec(shared_network, resources, observer).await;
+        let resolved = self.resolve_spec(neighbours, resources, observer).await;
         if spec.bundle.is_some() {
             let has_terminal =
                 |resolved: &Resolved| resolved.layout.blueprint.process.terminal.is_some();
@@ -73,7 +73,7 @@ impl Launcher {
 
     async fn resolve_spec(
         &self,
-        shared_network: Option<SharedNetwork>,
+        neighbours: Neighbours,
         resources: &Resources,
         observer: &impl Observer,
     ) -> Result<Resolved, Failure> {
@@ -105,11 +105,13 @@ impl Launcher {
             spec: spec.clone(),
             folder: resources.folder.clone(),
             image: image.map(|image| self.root_of(image)),
-            network: match &shared_network {
+            joins_hosts_root: neighbours.has_hosts_root,
+            network: match &neighbours.network {
                 Some(shared) if shared.is_hosts() => Network::Host,
                 _ => resources.top().spec.network.clone(),
             },
-            hostname: shared_network
+            hostname: neighbours
+                .network
                 .as_ref()
                 .map(|shared| shared.hostname.clone()),
             parent: resources.parent.get().map(|parent| rootfs::Parent {
@@ -120,19 +122,22 @@ impl Launcher {
             terminal_size: resources.streams.terminal_size(),
         };
         let roots = self.roots.clone();
+        let volumes = request.volumes.values().map(|folder| &folder.path);
+        let host_paths = spec.host_paths().chain(volumes).cloned().collect();
         let resolve = move || {
             let layout = roots.resolve(&request)?;
             Ok::<_, Failure>((spawn::mapped_trees(&layout.blueprint)?, layout))
         };
-        let (trees, layout) = match self.roots.is_quick(spec) {
+        let (trees, mut layout) = match self.roots.is_quick(spec) {
             true => resolve(),
-            false => spawn::on_host_paths(spec.host_paths().cloned().collect(), resolve)
+            false => spawn::on_host_paths(host_paths, resolve)
                 .await
                 .map_err(Stage::Provisioning.cannot("start a thread"))?,
         }?;
         self.check_watched_limits(spec)?;
         let has_default_filter = spec.has_default_filter();
-        let options = Options {
+        resources.privilege.set(layout.privilege);
+        let mut options = Options {
             trees,
             user_namespace: layout.user_namespace.clone(),
             spare_the_init: !has_default_filter,
@@ -149,6 +154,7 @@ impl Launcher {
                 .unwrap_or_default(),
             ..Options::default()
         };
+        let shared_network = neighbours.apply(spec, &mut layout, &mut options);
         Ok(Resolved {
             limits: self.limits(spec, &layout)?,
             layout,
@@ -193,6 +199,7 @@ impl Launcher {
                 limits
             }
         };
+        limits.is_delegated = spec.privileged;
         if spec.has_init() {
             limits.allow_for_init();
         }
@@ -243,6 +250,8 @@ impl Launcher {
             && layout.may_share_base()
             && Plan::can_take_base(&layout.blueprint, &options);
         let reserved = self.bases.reserve(&layout, takes_base);
+        options.scratch = self.bases.path(reserved.number);
+        let config = prepare_hooks(&mut layout, &mut options, folder);
         let storage = resources.storage.set(Storage {
             scratch: reserved.number,
             is_shifted: layout.is_shifted,
@@ -256,8 +265,11 @@ impl Launcher {
                 .as_ref()
                 .and_then(|bundle| Extras::of(id.as_str(), bundle)),
         });
-        options.scratch = self.bases.path(reserved.number);
         options.base = reserved.base;
+        if let Some(config) = config {
+            fs::write(folder.join("config.json"), config)
+                .map_err(Stage::Provisioning.cannot("write a file for the hooks"))?;
+        }
         self.bases.fill(reserved.number, &layout)?;
         if let Some(layer) = &storage.layer {
             layer.mark(&options.scratch, layout.is_shifted)?;
@@ -302,6 +314,22 @@ impl Launcher {
             unplaced,
         })
     }
+}
+
+/// The hooks of a container that is no bundle run as a bundle's do, with the container's `folder` for
+/// the bundle. Gives the `config.json` that belongs there, if there are any.
+fn prepare_hooks(layout: &mut Layout, options: &mut Options, folder: &Path) -> Option<String> {
+    if layout.hooks.is_empty() {
+        return None;
+    }
+    let hooks = std::mem::take(&mut layout.hooks);
+    let root = options.scratch.clone();
+    let (bundle, config) = Bundle::of_hooks(folder.into(), root, layout.blueprint.clone(), hooks);
+    options.gates = bundle::gates(&bundle);
+    options.copy_mounts = true;
+    options.root_on_scratch = true;
+    layout.bundle = Some(bundle.into());
+    Some(config)
 }
 
 pub(super) fn image_root(image: &Image) -> ImageRoot {

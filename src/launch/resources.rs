@@ -2,6 +2,8 @@
 
 use std::{
     cell::{Cell, OnceCell, RefCell},
+    fs::File,
+    io::{self, Read},
     path::{Path, PathBuf},
     rc::Rc,
     sync::Arc,
@@ -19,6 +21,7 @@ use super::{
 use crate::{
     cgroup::{Handle, Lease},
     network::{Attachment, Bridged},
+    rootfs::Privilege,
     spawn::Identity,
     spec::{Id, Network, Signal, Spec},
 };
@@ -76,6 +79,8 @@ pub struct Resources {
     pub(super) parent: OnceCell<Rc<Resources>>,
     /// It is the only container of its engine, or shares what it has with others.
     pub(super) is_unrecyclable: Cell<bool>,
+    /// Known once its spec is resolved.
+    pub(super) privilege: Cell<Privilege>,
     pub(super) streams: Streams,
     pub(super) storage: Held<Storage>,
     pub(super) isolation: Held<Isolation>,
@@ -92,6 +97,7 @@ impl Resources {
             parent: OnceCell::new(),
             is_unrecyclable: (spec.pod || matches!(route, Route::Caller(_))).into(),
             spec,
+            privilege: Cell::default(),
             streams: Streams::new(route),
             storage: Held::default(),
             isolation: Held::default(),
@@ -134,6 +140,21 @@ impl Resources {
     /// Whether no process can still reach what the container had.
     pub fn leaves_reusable(&self) -> bool {
         self.is_contained() && !self.is_unrecyclable.get()
+    }
+
+    pub fn leaves_sandbox_reusable(&self) -> bool {
+        self.leaves_reusable() && self.privilege.get().spares_sandbox
+    }
+
+    /// The name that its `/etc/hostname` was written with, if it has a network.
+    pub(super) fn hostname(&self) -> Option<String> {
+        // The kernel's limit. The job may have written anything to the file.
+        const MAX_BYTES: u64 = 64;
+        self.spec.hostname.clone().or_else(|| {
+            let file = File::open(self.folder.join("hostname")).ok()?;
+            let text = io::read_to_string(file.take(MAX_BYTES)).ok()?;
+            text.split_whitespace().next().map(String::from)
+        })
     }
 
     pub fn inventory(&self) -> Inventory {

@@ -47,10 +47,8 @@ impl SharedNetwork {
         joins.retain(|kind, _| {
             *kind == Namespace::Network || (*kind == Namespace::User && needs_user)
         });
-        let hostname = match fs::read_to_string(owner.folder.join("hostname")) {
-            Ok(line) => line.trim_end().into(),
-            Err(_) => rootfs::hostname(&owner.spec, owner.spec.id.as_ref().unwrap_or(id)),
-        };
+        let default = || rootfs::hostname(&owner.spec, owner.spec.id.as_ref().unwrap_or(id));
+        let hostname = owner.hostname().unwrap_or_else(default);
         Ok(Self {
             joins,
             hostname,

@@ -16,7 +16,7 @@ use crate::{
     output::Spool,
     rootfs,
     spawn::{Child, Gate, Options, receive_descriptor},
-    spec::{Content, Failure, SANDBOX, Spec, Stage, Stdin, capability, in_sandbox},
+    spec::{Content, Failure, SANDBOX, Spec, Stage, Stdin, in_sandbox},
 };
 
 /// The files that wait for the container's root to be mounted.
@@ -102,8 +102,7 @@ impl Launcher {
         else {
             return Ok(None);
         };
-        const REMOUNTING: u64 = capability::known(&["SYS_ADMIN", "DAC_READ_SEARCH"]);
-        let may_mount = layout.blueprint.process.attainable_capabilities() & REMOUNTING == 0;
+        let may_mount = layout.privilege.spares_read_only_files;
         let sandbox = resources.folder.join(rootfs::SANDBOX);
         let explain = |progress: &Progress| observer.blocked_on(&progress.to_string());
         let mut files = self

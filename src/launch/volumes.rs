@@ -1,10 +1,11 @@
 //! Readies the named volumes that a spec mounts.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::collections::BTreeMap;
 
 use crate::{
     files::http::Bound,
     image::Image,
+    rootfs::VolumeFolder,
     spawn,
     spec::{Failure, Name, Size, Spec, Stage},
     volume::Volumes,
@@ -17,7 +18,7 @@ pub(super) async fn prepare(
     spec: &Spec,
     image: Option<&Image>,
     bound: Bound<Size>,
-) -> Result<BTreeMap<Name, PathBuf>, Failure> {
+) -> Result<BTreeMap<Name, VolumeFolder>, Failure> {
     let mut folders = BTreeMap::new();
     for mount in &spec.mounts {
         let Some((name, subpath)) = mount.volume() else {
@@ -26,9 +27,12 @@ pub(super) async fn prepare(
         let create = {
             let volumes = volumes.clone();
             let name = name.clone();
-            move || volumes.create(&name, BTreeMap::new())
+            move || {
+                volumes.create(&name, BTreeMap::new(), None)?;
+                volumes.open(&name)
+            }
         };
-        spawn::off_thread(create)
+        let folder = spawn::off_thread(create)
             .await
             .map_err(Stage::Provisioning.cannot("start a thread"))??;
         if let Some(image) = image.filter(|_| !mount.no_copy && subpath.as_os_str().is_empty()) {
@@ -36,7 +40,7 @@ pub(super) async fn prepare(
                 .fill(&name, image.lower.clone(), mount.target.clone(), bound)
                 .await?;
         }
-        folders.insert(name.clone(), volumes.data(&name));
+        folders.insert(name, folder);
     }
     Ok(folders)
 }

@@ -36,12 +36,16 @@ pub fn write_names(
     spec: &Spec,
 ) -> Result<(), Failure> {
     let mut dns = spec.dns.clone();
+    let own_names = &match &spec.domainname {
+        Some(domain) => format!("{hostname}.{domain} {hostname}"),
+        None => hostname.into(),
+    };
     let (mut hosts, resolver) = match reach {
         // Another program may give it an interface later, as Nomad does.
-        Reach::Loopback => (hosts(hostname, &[]), resolver(&cni::Dns::default())?),
+        Reach::Loopback => (hosts(own_names, &[]), resolver(&cni::Dns::default())?),
         Reach::Host => {
             let hosts = read("/etc/hosts")?.unwrap_or_else(|| LOCALHOST.into());
-            let hosts = format!("{}\n127.0.1.1\t{hostname}\n", hosts.trim_end());
+            let hosts = format!("{}\n127.0.1.1\t{own_names}\n", hosts.trim_end());
             (hosts, read(HOST_RESOLVERS[0])?.unwrap_or_default())
         }
         Reach::Bridged(bridged) => {
@@ -61,10 +65,10 @@ pub fn write_names(
                     dns.options.push("ndots:0".into());
                 }
             }
-            (hosts(hostname, &bridged.addresses()), resolver)
+            (hosts(own_names, &bridged.addresses()), resolver)
         }
         Reach::Cni(attachment) => (
-            hosts(hostname, &attachment.addresses()),
+            hosts(own_names, &attachment.addresses()),
             resolver(&attachment.dns())?,
         ),
     };

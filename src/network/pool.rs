@@ -10,7 +10,6 @@ use std::{
     collections::VecDeque,
     io,
     os::fd::OwnedFd,
-    path::Path,
     sync::{Arc, Weak},
 };
 
@@ -21,26 +20,10 @@ use rustix::{
 };
 
 use super::{Netns, modes::Modes};
-use crate::{
-    ring::Fd,
-    spawn,
-    spec::{
-        Failure,
-        blueprint::{Blueprint, Mount, Source},
-        capability,
-    },
-};
+use crate::{ring::Fd, spawn, spec::Failure};
 
 /// Bounds both the idle namespaces and the kept_mounts of those in use.
 const CAPACITY: usize = 128;
-const SPOILING: u64 = capability::known(&[
-    "BPF",
-    "NET_ADMIN",
-    "NET_RAW",
-    "SYS_ADMIN",
-    "SYS_MODULE",
-    "SYS_RAWIO",
-]);
 
 /// What can be opened only from inside a namespace.
 #[derive(Debug)]
@@ -55,7 +38,7 @@ struct Gauges {
     devices: Fd,
     /// Absent without IPv6.
     flow_labels: Option<Fd>,
-    /// Only in a pool for containers that can change them.
+    /// From the first container on that can change them.
     modes: Option<Modes>,
 }
 
@@ -70,49 +53,12 @@ pub struct Pool {
     /// Oldest first. The namespace of a long-lived container drops out, and then costs one
     /// descriptor and is not reused.
     lent: RefCell<VecDeque<Entry>>,
-    checks_modes: bool,
 }
 
 impl Pool {
     /// The most descriptors that a pool holds.
     pub const DESCRIPTORS: usize = CAPACITY * Self::DESCRIPTORS_EACH;
     pub const DESCRIPTORS_EACH: usize = 5 + 4;
-
-    /// For containers whose root may be the host's.
-    pub fn for_hosts_root() -> Self {
-        Self {
-            checks_modes: true,
-            ..Self::default()
-        }
-    }
-
-    /// Whether such a container lacks the means to change a namespace's settings. Root needs no
-    /// capability to write to `/proc/sys/net` or `/sys`, so those must be read-only.
-    pub fn may_reuse_after(blueprint: &Blueprint) -> bool {
-        let held = blueprint.process.attainable_capabilities();
-        let guarded = |path: &Path| {
-            !blueprint.can_be_hosts_root()
-                || blueprint
-                    .read_only_paths
-                    .iter()
-                    .any(|read_only| read_only == path)
-        };
-        let opens_settings = |mount: &Mount| {
-            let set = mount.attributes.set | mount.recursive_attributes.set;
-            let writable = set & u64::from(MountAttrFlags::MOUNT_ATTR_RDONLY.bits()) == 0;
-            match &mount.source {
-                Source::Filesystem { kind, .. } if kind == "sysfs" => writable,
-                Source::Filesystem { kind, .. } if kind == "proc" => {
-                    writable && !guarded(&mount.target.join("sys"))
-                }
-                Source::Bind { path, .. } => path == Path::new("/") || path.starts_with("/proc"),
-                _ => false,
-            }
-        };
-        held & SPOILING == 0
-            && blueprint.sysctls.is_empty()
-            && !blueprint.mounts.iter().any(opens_settings)
-    }
 
     /// A namespace that an earlier container has used. It makes no system call.
     pub fn take(&self) -> Option<Netns> {
@@ -133,11 +79,7 @@ impl Pool {
     pub async fn make(&self) -> Result<Netns, Failure> {
         let open = || (mount_sysfs().ok(), open_gauges().ok());
         let (mut netns, (sysfs, files)) = Netns::create_with(open).await?;
-        let modes = match self.checks_modes {
-            true => modes_of(&netns).await.map(Some),
-            false => Ok(None),
-        };
-        if let (Some((sockets, devices, flow_labels)), Ok(modes)) = (files, modes) {
+        if let Some((sockets, devices, flow_labels)) = files {
             let kept_sysfs = Arc::new(KeptSysfs {
                 sysfs: sysfs.map(Arc::new),
             });
@@ -146,11 +88,25 @@ impl Pool {
                 sockets: sockets.into(),
                 devices: devices.into(),
                 flow_labels: flow_labels.map(Fd::from),
-                modes,
+                modes: None,
             };
             self.lend(Entry { kept_sysfs, gauges });
         }
         Ok(netns)
+    }
+
+    /// For a namespace that is lent to a container whose root is the host's. From now on it is kept
+    /// only while the modes of its files in `/proc/net` stay as they are.
+    pub async fn watch_modes(&self, netns: &Netns) {
+        let Some(mut entry) = self.reclaim(&netns.kept_sysfs) else {
+            return;
+        };
+        if entry.gauges.modes.is_none() {
+            entry.gauges.modes = modes_of(netns).await.ok();
+        }
+        if entry.gauges.modes.is_some() {
+            self.lend(entry);
+        }
     }
 
     fn lend(&self, entry: Entry) {
@@ -169,7 +125,7 @@ impl Pool {
     }
 
     /// Keeps the namespace if nothing is left in it, and says whether it did. Every process that
-    /// was in it must have ended, and have passed [`Self::may_reuse_after`].
+    /// was in it must have ended, and have lacked the means to change its settings.
     pub async fn give_back(&self, netns: Netns) -> bool {
         let Some(entry) = self.reclaim(&netns.kept_sysfs) else {
             return false;

@@ -23,13 +23,13 @@ pub fn has_ipv6() -> bool {
     *HAS
 }
 
-/// Also gives `publish` with the port that the kernel has chosen in place of 0. A socket that `is_served`
+/// Also gives `publish` with the port that the kernel has chosen in place of 0, or the first free one of its range. A socket that `is_served`
 /// gets connections, and stands for IPv6 too unless `publish` has an address.
 pub fn reserve(publish: &Publish, is_served: bool) -> Result<(Option<OwnedFd>, Publish), Failure> {
     let kind = match publish.protocol {
         Protocol::Tcp => SocketType::STREAM,
         Protocol::Udp => SocketType::DGRAM,
-        Protocol::Sctp if publish.host_port != 0 => return Ok((None, *publish)),
+        Protocol::Sctp if !publish.has_port_to_choose() => return Ok((None, *publish)),
         // A number that is free for TCP is as good as any.
         Protocol::Sctp => SocketType::STREAM,
     };
@@ -42,7 +42,7 @@ pub fn reserve(publish: &Publish, is_served: bool) -> Result<(Option<OwnedFd>, P
         true => AddressFamily::INET,
         false => AddressFamily::INET6,
     };
-    let hold = || {
+    let hold = |port| {
         let socket = net::socket_with(
             family,
             kind,
@@ -54,7 +54,7 @@ pub fn reserve(publish: &Publish, is_served: bool) -> Result<(Option<OwnedFd>, P
         }
         // A connection in TIME_WAIT is no conflict. Listening makes the port exclusive again.
         sockopt::set_socket_reuseaddr(&socket, kind == SocketType::STREAM)?;
-        net::bind(&socket, &SocketAddr::new(address, publish.host_port))?;
+        net::bind(&socket, &SocketAddr::new(address, port))?;
         if kind == SocketType::STREAM {
             net::listen(&socket, if is_served { BACKLOG } else { 0 })?;
         }
@@ -63,11 +63,15 @@ pub fn reserve(publish: &Publish, is_served: bool) -> Result<(Option<OwnedFd>, P
             Some(socket),
             Publish {
                 host_port,
+                last_host_port: None,
                 ..*publish
             },
         ))
     };
-    hold().map_err(|error: Errno| {
+    let last = publish.last_host_port.unwrap_or(publish.host_port);
+    let mut earlier = (publish.host_port..last).map(hold);
+    let held = earlier.find(|held| !matches!(held, Err(Errno::ADDRINUSE)));
+    held.unwrap_or_else(|| hold(last)).map_err(|error: Errno| {
         Failure::io(Stage::Isolating, format!("cannot publish {publish}"), error)
             .with_remedy("choose another port or address of the host")
     })

@@ -18,13 +18,7 @@ use rustix::{
 };
 
 use super::{Netns, Pool};
-use crate::{
-    ring,
-    spec::{
-        blueprint::{Attributes, Blueprint, Mount, Source},
-        capability,
-    },
-};
+use crate::ring;
 
 fn inside<T: Send>(netns: &Netns, work: impl FnOnce() -> T + Send) -> T {
     let enter = || {
@@ -125,33 +119,4 @@ fn a_long_lived_container_gives_up_its_place_in_the_pool() {
         assert!(pool.give_back(newer.remove(0)).await);
     };
     ring::block_on(check).unwrap();
-}
-
-#[test]
-fn the_means_to_change_a_setting_spoil_a_namespace() {
-    let mut plain = Blueprint::default();
-    plain.process.capabilities.bounding = capability::DEFAULT;
-    plain.read_only_paths.push("/proc/sys".into());
-    plain.mounts.push(Mount {
-        target: "/proc".into(),
-        source: Source::Filesystem {
-            kind: "proc".into(),
-            device: "proc".into(),
-            options: Vec::new(),
-        },
-        attributes: Attributes::default(),
-        recursive_attributes: Attributes::default(),
-        propagation: None,
-    });
-    assert!(Pool::may_reuse_after(&plain));
-    let changes: [fn(&mut Blueprint); 3] = [
-        |it| it.process.capabilities.bounding |= capability::known(&["NET_ADMIN"]),
-        |it| drop(it.sysctls.insert("net.core.somaxconn".into(), "1".into())),
-        |it| it.read_only_paths.clear(),
-    ];
-    for change in changes {
-        let mut changed = plain.clone();
-        change(&mut changed);
-        assert!(!Pool::may_reuse_after(&changed));
-    }
 }

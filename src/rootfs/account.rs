@@ -14,8 +14,8 @@ use rustix::{
 
 use super::{failure, refusal, tree::by_descriptor};
 use crate::{
-    files::{layers::Layers, root::open_in_root_with},
-    spec::Failure,
+    files::{Owner, layers::Layers, root::open_in_root_with},
+    spec::{Failure, text::printable},
 };
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
@@ -119,11 +119,12 @@ impl Accounts {
     }
 }
 
+/// It begins as in Docker, since clients match on those words.
 fn unknown(kind: &str, name: &str, file: &str) -> Failure {
-    let name: String = name.chars().take(64).collect();
+    let name = printable(name);
     refusal(format!(
-        "the root's /etc/{file} has no {kind} {name:?}: give a name from there, or a number below \
-         4294967295"
+        "unable to find {kind} {name:.64}: no matching entries in {file} file (give a name from the \
+         root's /etc/{file}, or a number below 4294967295)"
     ))
 }
 
@@ -168,4 +169,10 @@ fn find_in(layer: &Path, path: &Path) -> Result<OwnedFd, Errno> {
         Mode::empty(),
     )?;
     open_in_root_with(&root, path, OFlags::PATH, ResolveFlags::NO_XDEV)
+}
+
+/// Who `user` is in the open root of a container. It blocks.
+pub fn owner_in(root: &OwnedFd, user: &str) -> Result<Owner, Failure> {
+    let Account { uid, gid, .. } = Accounts::read(&[by_descriptor(root).into()])?.find(user)?;
+    Ok(Owner { uid, gid })
 }

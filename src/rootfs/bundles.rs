@@ -43,12 +43,13 @@ impl Bundles {
             let age = (SystemTime::UNIX_EPOCH + changed).elapsed();
             age.is_ok_and(|age| age > TICK)
         });
-        let loaded = Bundle::load(path)
+        let mut loaded = Bundle::load(path)
             .and_then(complete_bundle)
             .map_err(refusal)?;
         for warning in &loaded.warnings {
             tracing::warn!("{path:?}: {warning}");
         }
+        put_dev_in_base(&mut loaded.blueprint);
         let loaded = Arc::new(loaded);
         if let Some(stamp) = settled {
             let mut cache = locked(&self.0);
@@ -73,7 +74,6 @@ pub fn complete_bundle(mut bundle: Bundle) -> Result<Bundle, SpecError> {
     let warning = confine(&mut process, &bundle)?;
     bundle.warnings.extend(warning);
     bundle.blueprint.process = process;
-    put_dev_in_base(&mut bundle.blueprint);
     Ok(bundle)
 }
 

@@ -1,15 +1,24 @@
 //! What resolving a spec comes to: its blueprint, and the files that have to exist behind it.
 
-use std::{any::Any, path::PathBuf, sync::Arc};
+use std::{
+    any::Any,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use super::{
+    Privilege,
     ids::Owner,
     mounts::{IDMAP, NODEV, NOEXEC, NOSUID, READ_ONLY, bind},
     scratch::Scratch,
 };
 use crate::{
     spawn::Shared,
-    spec::{blueprint::Blueprint, bundle::Bundle, resources::DeviceRule},
+    spec::{
+        blueprint::Blueprint,
+        bundle::{Bundle, Hooks},
+        resources::DeviceRule,
+    },
 };
 
 #[derive(Clone, Debug, Default)]
@@ -18,6 +27,9 @@ pub struct Layout {
     /// For a blueprint that enters its user namespace last.
     pub user_namespace: Option<Shared>,
     pub bundle: Option<Arc<Bundle>>,
+    /// Those of its CDI devices.
+    pub hooks: Hooks,
+    pub privilege: Privilege,
     /// The standard devices and the spec's. For a bundle only the spec's, to follow its own rules.
     pub device_rules: Vec<DeviceRule>,
     /// Whose the sandbox is on the host. A bundle has none, unless the spec fetches or collects.
@@ -48,6 +60,12 @@ impl Layout {
             target,
             READ_ONLY | NOSUID | NODEV | idmap | noexec,
         ));
+    }
+
+    /// Adds a mount whose [tree](crate::spawn::Trees) the caller has, and gives its index.
+    pub fn mount_tree(&mut self, target: &Path) -> usize {
+        self.blueprint.mounts.push(bind(target.into(), target, 0));
+        self.blueprint.mounts.len() - 1
     }
 
     /// The files of its scratch folder, with their contents.

@@ -5,7 +5,9 @@ mod account;
 mod attributes;
 mod base;
 mod bundles;
+mod cdi;
 mod dev;
+mod devices;
 mod disk;
 mod etc;
 mod host;
@@ -17,6 +19,7 @@ mod layout;
 mod mounts;
 mod pin;
 mod pool;
+mod privilege;
 mod process;
 pub mod quota;
 mod rlimits;
@@ -34,7 +37,9 @@ mod volume_growth;
 
 use std::{fmt::Display, io};
 
+pub use account::owner_in;
 pub use bundles::{complete_bundle, confine};
+pub use cdi::FOLDERS as CDI_FOLDERS;
 pub use disk::{Footprint, disk_usage, footprint, tree_usage};
 pub use ids::{DEFAULT_MAP, SHIFTED_ROOT, shifted as shifted_ids};
 pub use image::ImageRoot;
@@ -43,8 +48,9 @@ pub use kept::KeptLayer;
 pub use layout::Layout;
 pub use pin::RootPin;
 pub use pool::Pool;
+pub use privilege::Privilege;
 pub use process::{add_home, exec_process};
-pub use roots::{NAME_FILES, Parent, Request, Roots, hostname};
+pub use roots::{NAME_FILES, Parent, Request, Roots, VolumeFolder, hostname};
 pub use scratch::{SANDBOX, holds_upper, make_sandbox, remove};
 pub use stdin::stdin;
 

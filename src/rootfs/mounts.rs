@@ -1,16 +1,11 @@
-//! The volumes, tmpfs and devices that a spec asks for.
+//! The volumes and tmpfs that a spec asks for.
 
-use std::{
-    fs,
-    os::unix::fs::{FileTypeExt, MetadataExt},
-    path::PathBuf,
-};
+use std::{fs, path::PathBuf};
 
 use super::{Request, failure, refusal};
 use crate::spec::{
-    self, Device, Failure, MountFrom, Tmpfs,
-    blueprint::{Attributes, Blueprint, Mount, Node, Propagation, PropagationKind, Source},
-    resources::{DeviceKind, DeviceRule},
+    self, Failure, MountFrom, Submounts, Tmpfs,
+    blueprint::{Attributes, Blueprint, Mount, Propagation, PropagationKind, Source},
 };
 
 pub const READ_ONLY: u64 = libc::MOUNT_ATTR_RDONLY;
@@ -58,13 +53,9 @@ pub fn filesystem(
     mount(source, target.into(), attributes, 0)
 }
 
-/// Adds them after the blueprint's own, outermost first, and returns the rules for the devices.
+/// Adds them after the blueprint's own, outermost first.
 /// `idmap` is [`IDMAP`] or 0, for the volumes.
-pub fn add(
-    blueprint: &mut Blueprint,
-    request: &Request,
-    idmap: u64,
-) -> Result<Vec<DeviceRule>, Failure> {
+pub fn add(blueprint: &mut Blueprint, request: &Request, idmap: u64) -> Result<(), Failure> {
     let spec = &request.spec;
     let volumes = spec
         .mounts
@@ -85,21 +76,16 @@ pub fn add(
         });
     }
     blueprint.mounts.extend(asked);
-    let mut rules = Vec::from_iter(spec.device_rules.iter().map(|access| access.0));
-    for asked in &spec.devices {
-        let (node, rule) = device(asked)?;
-        blueprint.base.nodes.retain(|other| other.path != node.path);
-        blueprint.base.nodes.push(node);
-        rules.push(rule);
-    }
-    Ok(rules)
+    Ok(())
 }
 
 fn volume(asked: &spec::Mount, request: &Request, idmap: u64) -> Result<Mount, Failure> {
     let spec::Mount { source, target, .. } = asked;
     let attributes = idmap | if asked.read_only { READ_ONLY } else { 0 };
     if let Some((name, path)) = asked.volume() {
-        let base = request.volumes[&name].clone();
+        let folder = &request.volumes[&name];
+        let base = folder.path.clone();
+        let attributes = attributes | if folder.is_read_only { READ_ONLY } else { 0 };
         if path.as_os_str().is_empty() {
             return Ok(bind(base, target, attributes));
         }
@@ -116,9 +102,17 @@ fn volume(asked: &spec::Mount, request: &Request, idmap: u64) -> Result<Mount, F
     if asked.from == MountFrom::Host {
         fs::metadata(source)
             .map_err(|error| failure(format!("cannot mount {source:?} on {target:?}"), error))?;
+        let source = Source::Bind {
+            path: source.clone(),
+            recursive: asked.submounts != Submounts::Excluded,
+        };
+        let (own, recursive) = match asked.submounts {
+            Submounts::Writable => (attributes & READ_ONLY, idmap),
+            _ => (0, attributes),
+        };
         return Ok(Mount {
             propagation: asked.propagation.map(Into::into),
-            ..bind(source.clone(), target, attributes)
+            ..mount(source, target.clone(), own, recursive)
         });
     }
     let sandbox = request
@@ -181,47 +175,4 @@ fn tmpfs(asked: &Tmpfs) -> Mount {
         }
     }
     filesystem("tmpfs", &asked.target, attributes, &options)
-}
-
-fn device(asked: &Device) -> Result<(Node, DeviceRule), Failure> {
-    let source = &asked.source;
-    let found = fs::metadata(source)
-        .map_err(|error| failure(format!("cannot use the device {source:?}"), error))?;
-    let kind = match found.file_type() {
-        kind if kind.is_char_device() => DeviceKind::Char,
-        kind if kind.is_block_device() => DeviceKind::Block,
-        _ => {
-            return Err(refusal(format!(
-                "{source:?} is not a device: mount it instead"
-            )));
-        }
-    };
-    let major = rustix::fs::major(found.rdev());
-    let minor = rustix::fs::minor(found.rdev());
-    let node = Node {
-        path: asked.target.as_ref().unwrap_or(source).clone(),
-        host_path: source.clone(),
-        mode: found.mode(),
-        major,
-        minor,
-        uid: found.uid(),
-        gid: found.gid(),
-    };
-    let allows = |letter| {
-        asked
-            .permissions
-            .as_ref()
-            .is_none_or(|some| some.contains(letter))
-    };
-    let rule = DeviceRule {
-        allow: true,
-        kind: Some(kind),
-        major: Some(major),
-        minor: Some(minor),
-        read: allows('r'),
-        write: allows('w'),
-        // The child makes the node from within its cgroup. The job would also need `CAP_MKNOD`.
-        mknod: true,
-    };
-    Ok((node, rule))
 }

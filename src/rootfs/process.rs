@@ -32,7 +32,8 @@ pub fn standard(
         env: image.map(|image| image.env.clone()).unwrap_or_default(),
         capabilities: capabilities(spec, account.uid)?,
         rlimits: rlimits::defaults().into(),
-        no_new_privileges: true,
+        no_new_privileges: !gains_privileges(spec),
+        apparmor_profile: spec.apparmor.clone(),
         ..Process::default()
     };
     process.cwd = image
@@ -147,6 +148,9 @@ pub fn exec_process(
             set(&mut process.env, "HOME", home);
         }
     }
+    if exec.privileged {
+        process.capabilities = held_by(process.uid, capability::ALL, capability::ALL);
+    }
     set_surroundings(&mut process, &exec.env, exec.cwd.as_deref(), exec.tty);
     Ok(process)
 }
@@ -170,8 +174,15 @@ fn arguments(
     }
 }
 
+fn gains_privileges(spec: &Spec) -> bool {
+    spec.new_privileges || spec.privileged
+}
+
 fn capabilities(spec: &Spec, uid: u32) -> Result<Capabilities, Failure> {
-    let set = capability::adjusted(&spec.cap_add, &spec.cap_drop).map_err(refusal)?;
+    let set = spec.capabilities().map_err(refusal)?;
+    if gains_privileges(spec) {
+        return Ok(held_by(uid, set, set));
+    }
     let dropped = spec
         .cap_drop
         .iter()
@@ -242,7 +253,7 @@ fn key(pair: &str) -> &str {
     pair.split_once('=').map_or(pair, |(key, _)| key)
 }
 
-fn set(env: &mut Vec<String>, name: &str, value: &str) {
+pub(super) fn set(env: &mut Vec<String>, name: &str, value: &str) {
     env.retain(|pair| key(pair) != name);
     set_default(env, name, value);
 }

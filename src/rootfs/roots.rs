@@ -19,10 +19,10 @@ use rustix::{
 };
 
 use super::{
-    ImageRoot, KeptLayer, Layout,
+    ImageRoot, KeptLayer, Layout, Privilege,
     account::Accounts,
     bundles::Bundles,
-    etc, failure,
+    devices, etc, failure,
     host::HostRoot,
     ids::{self, Owner},
     image::Survey,
@@ -37,8 +37,7 @@ use crate::{
     spawn::{Shared, seccomp},
     spec::{
         Failure, HostNamespace, Id, Name, Network, Spec,
-        blueprint::{Blueprint, Filter, Mount, Namespace, Overlay, Root, Source, TerminalSize},
-        capability,
+        blueprint::{Blueprint, Filter, Namespace, Overlay, Root, Source, TerminalSize},
     },
 };
 
@@ -60,10 +59,17 @@ pub struct Request {
     /// The name that it takes from the container whose network it shares.
     pub hostname: Option<String>,
     /// The folder of each volume that the spec mounts.
-    pub volumes: BTreeMap<Name, PathBuf>,
+    pub volumes: BTreeMap<Name, VolumeFolder>,
     pub parent: Option<Parent>,
+    /// It joins a namespace of a container whose root is not [shifted](Layout::is_shifted).
+    pub joins_hosts_root: bool,
     /// The first size of its terminal, if it has one and the caller knows better than the spec.
     pub terminal_size: Option<TerminalSize>,
+}
+
+pub struct VolumeFolder {
+    pub path: PathBuf,
+    pub is_read_only: bool,
 }
 
 /// What a child's layout depends on.
@@ -110,6 +116,7 @@ impl Roots {
         let names_paths = spec.rootfs.is_some()
             || spec.bundle.is_some()
             || spec.seccomp.is_some()
+            || spec.privileged
             || !spec.mounts.is_empty()
             || !spec.devices.is_empty();
         let on_known_host =
@@ -159,20 +166,17 @@ impl Roots {
         }
         // Before the job's own mounts below `/etc`, which may cover them.
         if spec.bundle.is_none() && (request.network != Network::None || spec.sets_names()) {
+            let access = if spec.writable_names { 0 } else { READ_ONLY };
             let bind = |name| {
-                mounts::bind(
-                    request.folder.join(name),
-                    Path::new("/etc").join(name),
-                    READ_ONLY | idmap,
-                )
+                let target = Path::new("/etc").join(name);
+                mounts::bind(request.folder.join(name), target, access | idmap)
             };
             blueprint.mounts.extend(NAME_FILES.map(bind));
         }
-        let rules = mounts::add(blueprint, request, idmap)?;
-        layout.device_rules.extend(rules);
-        layout
-            .origin
-            .take_if(|_| !keeps_to_itself(&layout.blueprint, request));
+        mounts::add(blueprint, request, idmap)?;
+        devices::add(&mut layout, spec)?;
+        layout.privilege = Privilege::of(&layout, request);
+        layout.origin.take_if(|_| !layout.privilege.spares_root);
         Ok(layout)
     }
 
@@ -211,13 +215,15 @@ impl Roots {
         };
         let mut etc = Vec::from(etc::names(&hostname));
         // What the network's own file is mounted on. An image may have a dangling link there.
-        if request.network != Network::None || spec.parent.is_some() || spec.sets_names() {
+        let has_names = spec.parent.is_some() || spec.sets_names() || spec.docker_files;
+        if request.network != Network::None || has_names {
             etc.push(("resolv.conf", String::new()));
         }
         let mut layout = Layout {
             blueprint: Blueprint {
                 process: process::standard(spec, request.image.as_deref(), &account)?,
                 hostname: Some(hostname),
+                domainname: spec.domainname.clone(),
                 owns_cwd: true,
                 ..Blueprint::default()
             },
@@ -226,7 +232,7 @@ impl Roots {
         };
         let host = survey.is_none().then(|| self.host_root()).transpose()?;
         self.choose_users(&mut layout, request, host.as_deref())?;
-        standard::isolate(&mut layout.blueprint, request, self.launcher, self.cgroup2)?;
+        standard::isolate(&mut layout.blueprint, request, self.launcher, self.cgroup2);
         if let Some(host) = host {
             HostRoot::check_targets(spec)?;
             host.furnish(&mut layout.blueprint, &account, etc, layout.is_shifted);
@@ -321,7 +327,11 @@ impl Roots {
                 });
             }
         }
-        layout.scratch = Some(Scratch::layer(owner, has_top, survey.root_mode, top, etc));
+        let mut scratch = Scratch::layer(owner, has_top, survey.root_mode, top, etc);
+        if spec.docker_files {
+            scratch.add_dockers_files(has_top);
+        }
+        layout.scratch = Some(scratch);
         layout.origin = source.map(|source| Origin {
             source,
             state: [0; 3],
@@ -423,28 +433,13 @@ pub fn hostname(spec: &Spec, id: &Id) -> String {
     }
 }
 
-/// Whether the job can neither reconfigure a mount, nor pass a descriptor of one to a process that
-/// outlives it and would then see the next container's files.
-fn keeps_to_itself(blueprint: &Blueprint, request: &Request) -> bool {
-    let spec = &request.spec;
-    let process = &blueprint.process;
-    let is_closed = |mount: &Mount| match &mount.source {
-        Source::Bind { path, .. } => path.starts_with(&request.folder) || path.is_file(),
-        Source::Filesystem { .. } | Source::Itself => true,
-        _ => false,
-    };
-    process.attainable_capabilities() & !capability::DEFAULT == 0
-        && [Namespace::Pid, Namespace::Network]
-            .into_iter()
-            .all(|kind| blueprint.makes(kind))
-        && !(spec.pod || spec.engine_mate().is_some() || process.terminal.is_some())
-        && blueprint.mounts.iter().all(is_closed)
-}
-
 fn filter(spec: &Spec) -> Result<Option<Arc<Filter>>, Failure> {
     // No lock, which a thread would keep while it hangs on a profile.
     thread_local!(static FILTERS: RefCell<seccomp::Cache> = RefCell::default());
-    let capabilities = capability::adjusted(&spec.cap_add, &spec.cap_drop).map_err(refusal)?;
+    if spec.privileged && spec.seccomp.is_none() {
+        return Ok(None);
+    }
+    let capabilities = spec.capabilities().map_err(refusal)?;
     FILTERS
         .with_borrow_mut(|cache| cache.filter(spec.seccomp.as_deref(), capabilities))
         .map_err(refusal)

@@ -5,6 +5,7 @@ use std::{
     ffi::OsStr,
     fs::File,
     io::{self, Write},
+    os::unix::fs::{lchown, symlink},
     path::{Path, PathBuf},
 };
 
@@ -59,6 +60,8 @@ pub struct Scratch {
     /// Each after its parent.
     pub directories: Vec<Directory>,
     pub files: Vec<(PathBuf, String)>,
+    /// What is the same for every container: empty files, and links with their targets.
+    constants: Vec<(PathBuf, Option<&'static str>)>,
 }
 
 impl Directory {
@@ -79,6 +82,7 @@ impl Scratch {
             owner,
             directories: vec![Directory::new(TMP, 0o1777, owner)],
             files: Vec::new(),
+            constants: Vec::new(),
         }
     }
 
@@ -106,6 +110,18 @@ impl Scratch {
             files: files
                 .map(|(name, content)| (layer.join("etc").join(name), content))
                 .collect(),
+            constants: Vec::new(),
+        }
+    }
+
+    /// For a [layer](Self::layer). Programs look for `/.dockerenv` to learn that they are in a container.
+    pub fn add_dockers_files(&mut self, has_top: bool) {
+        let layer = Path::new(if has_top { TOP } else { UPPER });
+        self.constants.push((layer.join(".dockerenv"), None));
+        let etc = layer.join("etc");
+        if self.directories.iter().any(|folder| folder.path == etc) {
+            self.constants
+                .push((etc.join("mtab"), Some("/proc/mounts")));
         }
     }
 
@@ -127,6 +143,7 @@ impl Scratch {
         }
         self.owner == other.owner
             && self.directories == other.directories
+            && self.constants == other.constants
             && (self.files.iter().map(shape)).eq(other.files.iter().map(shape))
     }
 
@@ -138,6 +155,12 @@ impl Scratch {
         }
         for (name, content) in &self.files {
             make_file(&path.join(name), content, self.owner)?;
+        }
+        for (name, target) in &self.constants {
+            match target {
+                Some(target) => make_link(&path.join(name), target, self.owner)?,
+                None => make_file(&path.join(name), "", self.owner)?,
+            }
         }
         // Last, since each entry that is made moves the time of its parent.
         (self.directories.iter()).try_for_each(|directory| directory.date(path))
@@ -193,6 +216,11 @@ pub fn make_sandbox(folder: &Path, owner: Owner) -> Result<(), Failure> {
 fn make_file(path: &Path, content: &str, owner: Owner) -> Result<(), Failure> {
     let made = File::create_new(path).and_then(|mut file| file.write_all(content.as_bytes()));
     settle(path, 0o644, owner, made)
+}
+
+fn make_link(path: &Path, target: &str, owner: Owner) -> Result<(), Failure> {
+    let made = symlink(target, path).and_then(|()| lchown(path, Some(owner.uid), Some(owner.gid)));
+    made.map_err(|error| failure(format!("cannot create {path:?}"), error))
 }
 
 /// Gives what was just made its owner, and its mode whatever the umask.

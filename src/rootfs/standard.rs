@@ -1,14 +1,14 @@
 //! The isolation of every container that is not a bundle.
 
-use std::{fs, io, path::PathBuf};
+use std::path::PathBuf;
 
 use super::{
-    Request, failure,
+    Request,
     ids::Owner,
     mounts::{NOATIME, NODEV, NOEXEC, NOSUID, READ_ONLY, filesystem},
 };
 use crate::spec::{
-    Failure, Network,
+    Network, Spec,
     blueprint::{Blueprint, IdMap, Membership, Namespace, Node},
     resources::DeviceRule,
 };
@@ -41,17 +41,30 @@ pub fn device_rules() -> Vec<DeviceRule> {
     DeviceRule::standard().collect()
 }
 
-/// The entries of `/proc` that all processes on the host share. The kernel lists them first.
-fn host_wide_files() -> io::Result<Vec<PathBuf>> {
-    let mut paths = Vec::new();
-    for entry in fs::read_dir("/proc")? {
-        let entry = entry?;
-        if entry.file_name().as_encoded_bytes()[0].is_ascii_digit() {
-            break;
-        }
-        paths.extend((!entry.file_type()?.is_symlink()).then(|| entry.path()));
+/// Hides and write-protects the kernel's files.
+fn protect(blueprint: &mut Blueprint, spec: &Spec, launcher: Owner) {
+    if spec.privileged {
+        return;
     }
-    Ok(paths)
+    let is_hosts_root = launcher.is_root() && blueprint.can_be_hosts_root();
+    let for_root = MASKED_FOR_ROOT.into_iter().filter(|_| is_hosts_root);
+    let default = || {
+        MASKED
+            .into_iter()
+            .chain(for_root)
+            .map(PathBuf::from)
+            .collect()
+    };
+    blueprint.masked_paths = spec.masked_paths.clone().unwrap_or_else(default);
+    blueprint.read_only_paths = spec.read_only_paths.clone().unwrap_or_default();
+    if spec.read_only_paths.as_ref().is_some_and(Vec::is_empty) {
+        return;
+    }
+    if is_hosts_root {
+        blueprint.guards_proc = true;
+    } else if blueprint.namespaces.contains_key(&Namespace::User) {
+        blueprint.read_only_paths.push(SETTINGS.into());
+    }
 }
 
 /// Whether it has, or may have from its pod, a limit that a runtime looks for.
@@ -66,38 +79,34 @@ fn is_limited(request: &Request) -> bool {
 }
 
 /// Adds the namespaces, `/proc`, `/dev` and `/sys` to a blueprint that has its id maps.
-pub fn isolate(
-    blueprint: &mut Blueprint,
-    request: &Request,
-    launcher: Owner,
-    cgroup2: bool,
-) -> Result<(), Failure> {
+pub fn isolate(blueprint: &mut Blueprint, request: &Request, launcher: Owner, cgroup2: bool) {
+    let spec = &request.spec;
     use Namespace::{Cgroup, Ipc, Mount, Pid, User, Uts};
     let host_network = request.network == Network::Host;
     let network = (!host_network).then_some(Namespace::Network);
     let own = [Pid, Mount, Uts, Ipc, Cgroup].into_iter().chain(network);
     (blueprint.namespaces).extend(own.map(|kind| (kind, Membership::New)));
-    for &shared in &request.spec.host_namespaces {
-        blueprint.namespaces.remove(&shared.into());
+    let of_host = spec.host_namespaces.iter().map(|&kind| kind.into());
+    let of_others = [(Pid, &spec.pid_of), (Ipc, &spec.ipc_of)];
+    let of_others =
+        (of_others.into_iter()).filter_map(|(kind, owner)| owner.as_ref().map(|_| kind));
+    // Without root, the user namespace is what makes the others possible.
+    for shared in of_host.chain(of_others).filter(|kind| *kind != User) {
+        blueprint.namespaces.remove(&shared);
     }
     blueprint
         .hostname
         .take_if(|_| !blueprint.namespaces.contains_key(&Uts));
-    blueprint.sysctls = request.spec.sysctls.clone();
+    blueprint.sysctls = spec.sysctls.clone();
     // The settings of a shared network are for its owner to choose.
     blueprint.open_network = !host_network && request.network.container().is_none();
-    blueprint.masked_paths = MASKED.map(PathBuf::from).into();
+    protect(blueprint, spec, launcher);
     let owns_namespaces = blueprint.namespaces.contains_key(&User);
-    if launcher.is_root() && blueprint.can_be_hosts_root() {
-        blueprint
-            .masked_paths
-            .extend(MASKED_FOR_ROOT.map(PathBuf::from));
-        // As their owner it could change their modes, for every process on the host.
-        blueprint.read_only_paths =
-            host_wide_files().map_err(|error| failure("cannot list /proc", error))?;
-    } else if owns_namespaces {
-        blueprint.read_only_paths = vec![SETTINGS.into()];
-    }
+    let kernel_files = if spec.privileged {
+        INERT
+    } else {
+        INERT | READ_ONLY
+    };
     let mut terminals = vec!["newinstance", "ptmxmode=0666", "mode=0620"];
     terminals.extend(IdMap::to_host(&blueprint.gid_map, TTY_GID).map(|_| "gid=5"));
     blueprint.base.nodes = Node::standard()
@@ -116,15 +125,16 @@ pub fn isolate(
     blueprint.mounts = vec![
         filesystem("proc", "/proc", INERT, &[]),
         filesystem("mqueue", "/dev/mqueue", INERT, &[]),
-        filesystem("sysfs", "/sys", INERT | READ_ONLY, &[]),
+        filesystem("sysfs", "/sys", kernel_files, &[]),
     ];
     // In a network namespace that is not its own it is lent the host's `/sys`, mounts and all.
     if owns_namespaces && (host_network || request.spec.engine_mate().is_some()) {
         blueprint.masked_paths.push(CGROUPS.into());
-    } else if cgroup2 || (launcher.is_root() && is_limited(request)) {
+    } else if cgroup2 || (launcher.is_root() && (is_limited(request) || spec.privileged)) {
         // Runtimes size their heaps and pools by it. On v1 it takes a mount for each hierarchy.
         let (kind, shown): (_, &[_]) = match cgroup2 {
             true => ("cgroup2", &[]),
+            false if spec.privileged => ("cgroup", &[]),
             false => (
                 "cgroup",
                 &[
@@ -134,7 +144,6 @@ pub fn isolate(
         };
         blueprint
             .mounts
-            .push(filesystem(kind, CGROUPS, INERT | READ_ONLY, shown));
+            .push(filesystem(kind, CGROUPS, kernel_files, shown));
     }
-    Ok(())
 }

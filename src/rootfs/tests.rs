@@ -42,6 +42,7 @@ fn prepare(spec: Value, image: Option<ImageRoot>) -> Result<(Layout, TempDir), F
         hostname: None,
         volumes: Default::default(),
         parent: None,
+        joins_hosts_root: false,
         terminal_size: None,
     };
     Ok((Roots::new(top.path()).resolve(&request)?, top))
@@ -108,9 +109,9 @@ fn the_default_root_names_its_user_and_gives_it_the_sandbox() {
 fn what_cannot_be_provided_is_refused_by_name() {
     let map = json!({"uid_map": [{"container": 0, "host": 5000, "size": 10}]});
     for (mut spec, words) in [
-        (json!({"user": "alice"}), "has no user \"alice\""),
-        (json!({"user": "4294967295"}), "has no user"),
-        (json!({"user": "0:staff"}), "has no group \"staff\""),
+        (json!({"user": "alice"}), "unable to find user alice"),
+        (json!({"user": "4294967295"}), "unable to find user"),
+        (json!({"user": "0:staff"}), "unable to find group staff"),
         (
             json!({"user": "10", "userns": map}),
             "uid 10 is not in uid_map",
@@ -350,4 +351,41 @@ fn stdin_gives_no_hold_on_the_hosts_file() {
     check(tempdir().unwrap().path());
     let dir = tempdir().unwrap();
     as_nobody(dir.path(), || check(dir.path()));
+}
+
+#[test]
+fn each_privilege_keeps_what_it_could_spoil_from_the_next_container() {
+    let spoiled = |mut spec: Value| {
+        spec["command"] = json!(["true"]);
+        let spared = prepare(spec, None).unwrap().0.privilege;
+        let all = [
+            ("root", spared.spares_root),
+            ("sandbox", spared.spares_sandbox),
+            ("blobs", spared.spares_read_only_files),
+            ("cgroup", spared.spares_cgroup),
+            ("network", spared.spares_network),
+        ];
+        let names = all.into_iter().filter(|(_, is_spared)| !is_spared);
+        Vec::from_iter(names.map(|(name, _)| name)).join(" ")
+    };
+    let as_docker = json!({"new_privileges": true, "cap_add": ["NET_RAW", "MKNOD"]});
+    let by_setuid = json!({"user": "7", "new_privileges": true, "cap_add": ["NET_ADMIN"]});
+    let open_proc = json!({"host_namespaces": ["user"], "read_only_paths": []});
+    for (spec, expected) in [
+        (json!({}), ""),
+        (as_docker, ""),
+        (json!({"user": "7", "cap_add": ["NET_ADMIN"]}), ""),
+        (by_setuid, "root sandbox network"),
+        (open_proc, "network"),
+        (json!({"sysctls": {"net.core.somaxconn": "1"}}), "network"),
+        (json!({"cap_add": ["BPF"]}), "root sandbox cgroup network"),
+        (json!({"pid_of": "other"}), "root sandbox"),
+        (json!({"ipc_of": "other"}), "root sandbox"),
+        (
+            json!({"privileged": true}),
+            "root sandbox blobs cgroup network",
+        ),
+    ] {
+        assert_eq!(spoiled(spec.clone()), expected, "{spec}");
+    }
 }

@@ -55,7 +55,7 @@ impl Roots {
         let mut paths = binds()
             .map(|mount| &mount.source)
             .chain(&spec.rootfs)
-            .chain(request.volumes.values());
+            .chain(request.volumes.values().map(|folder| &folder.path));
         // A layer stays with the root that has written it.
         let was_shifted = self.layer(spec).and_then(|layer| layer.is_shifted());
         let shifted = shifted.filter(|&namespace| {
@@ -64,6 +64,9 @@ impl Roots {
                 && request.network != Network::Host
                 && !spec.ulimits.keys().any(|name| name.eq_ignore_ascii_case("nproc"))
                 && spec.host_namespaces.is_empty()
+                && !request.joins_hosts_root
+                // Their hooks make files in the root as the host's root.
+                && spec.devices.iter().all(|device| device.cdi_name().is_none())
                 && parent.is_none_or(|parent| parent.is_shifted)
                 && ![process.uid, process.gid].contains(&ids::SHIFTED_ROOT)
                 && host.is_none_or(HostRoot::can_idmap)
@@ -85,7 +88,7 @@ impl Roots {
 
 /// Added capabilities would be void in a user namespace that owns no other namespace.
 fn adds_capabilities(spec: &Spec) -> bool {
-    capability::adjusted(&spec.cap_add, &spec.cap_drop)
+    spec.capabilities()
         .is_ok_and(|set| set & !capability::DEFAULT != 0)
 }
 

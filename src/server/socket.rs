@@ -30,7 +30,7 @@ use tokio::{
 };
 
 use crate::{
-    api::Takeover,
+    api::{Lingering, Takeover},
     journal::Directory,
     service::{Code, Config, Service},
     spec::{Failure, Stage},
@@ -127,8 +127,8 @@ async fn converse(
     // An answer that takes the connection over is not given to hyper, which would frame it.
     let (take_over, mut taken_over) = mpsc::channel(1);
     let take_over = &take_over;
-    let answering = service_fn(|request| {
-        let answer = routes.call(request);
+    let answering = service_fn(|request: hyper::Request<_>| {
+        let answer = routes.call(request.map(Lingering::new));
         async move {
             let Ok(response) = answer.await;
             if let Some(code) = response.extensions().get::<Code>() {

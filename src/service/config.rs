@@ -27,6 +27,11 @@ pub struct Config {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub socket_group: Option<String>,
 
+    /// Give the containers of Docker's API the defaults of sortie's own, in which sudo does not work
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub strict_docker: bool,
+
     /// How many launches may wait for an engine before more are refused [default: 4096]
     #[arg(long, value_name = "N")]
     #[serde(skip_serializing_if = "Option::is_none")]

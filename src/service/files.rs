@@ -192,16 +192,23 @@ impl Service {
         chain.last().unwrap_or_default()
     }
 
-    /// Unpacks a tar archive into an existing directory.
+    /// Unpacks a tar archive into an existing directory. With a `user`, all new files are that user's.
     pub async fn unpack(
         &self,
         files: &Files,
         directory: &Path,
+        user: Option<String>,
         archive: impl Read + Send + 'static,
     ) -> Result<(), ApiError> {
         let _turn = self.admission.transfer().await;
         let bound = self.setup.settings.files.fetch_bound();
-        let unpacked = files.root.unpack(directory, archive, bound).await;
+        let root = files.root.fd.clone();
+        let owner = match user {
+            Some(user) => Some(self.on_disk(move |_| rootfs::owner_in(&root, &user)).await),
+            None => None,
+        };
+        let owner = owner.transpose().map_err(ApiError::of_transfer)?;
+        let unpacked = files.root.unpack(directory, archive, owner, bound).await;
         unpacked.map_err(ApiError::of_transfer)
     }
 

@@ -1,7 +1,7 @@
 //! The image store as the APIs use it. Nothing here blocks the calling thread, except `migrate`.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, HashMap},
     fs::File,
     io::{self, Read},
     path::PathBuf,
@@ -13,14 +13,19 @@ use serde_json::{Map, Value};
 
 use super::{ApiError, Code};
 use crate::{
-    files::{error::Context, reserve::Guarded},
+    files::{
+        error::{Context, failure},
+        http::{Client, Download, url},
+        job::{DOWNLOADS, Job},
+        reserve::Guarded,
+    },
     image::{
         Description, Entry, ImageError, Import, Listing, Name, Reference, Scratch, Settings, Store,
     },
     journal::Directory,
     lease::Leases,
     spawn,
-    spec::{Digest, Id},
+    spec::{Digest, Failure, Id},
 };
 
 type Result<T, E = ImageError> = std::result::Result<T, E>;
@@ -122,6 +127,15 @@ impl Images {
         self.on_disk(Store::catalog).await
     }
 
+    /// The bytes that each of these layers takes.
+    pub async fn layer_sizes(&self, layers: Vec<Digest>) -> Result<HashMap<Digest, u64>> {
+        self.on_disk(move |store| {
+            let sized = |layer| Ok((layer, store.layer_size(layer)?));
+            layers.into_iter().map(sized).collect()
+        })
+        .await
+    }
+
     pub async fn count(&self) -> Result<usize> {
         Ok(self.catalog().await?.len())
     }
@@ -205,6 +219,30 @@ impl Images {
         // Not one of the shared threads, which a slow client would keep.
         let received = spawn::on_own_thread("upload", copy).await;
         received.map_err(ImageError::no_thread)?
+    }
+
+    /// As [`Self::receive`], from a URL.
+    pub async fn download(&self, address: &str) -> Result<Workspace> {
+        let shown = url::shown(address);
+        let failed = move |error| failure(format!("cannot download {shown}: {error}"));
+        let url = url::parse(address)?;
+        let workspace = self.workspace().await?;
+        let settings = self.store.settings().clone();
+        let work = move |job: &Job| {
+            let path = &workspace.archive;
+            let download = Download {
+                file: &File::create(path).cannot("create", path)?,
+                digest: None,
+                max_bytes: settings.max_image_size.0,
+                too_large: settings.size_bound().exceeded(),
+                meter: &job.meter("archive"),
+            };
+            let is_secure = url.scheme_str() == Some("https");
+            let client = Client::new(is_secure, settings.stall_bound(), job);
+            client.download_url(&url, &download).map_err(failed)?;
+            Ok::<_, Failure>(workspace)
+        };
+        Ok(DOWNLOADS.run(work, |_| {}).await?)
     }
 
     /// Makes an image with `config` of an uploaded root, and gives its id.

@@ -101,7 +101,7 @@ pub enum Phase {
 }
 
 pub struct Service {
-    config: Config,
+    pub config: Config,
     /// What every new engine is given, under a name of its own.
     pub setup: Setup,
     pub phase: watch::Sender<Phase>,

@@ -1,16 +1,21 @@
 //! What `/proc` says about a running container.
 
-use std::{fs, io, time::Duration};
+use std::{collections::HashSet, fs, io, time::Duration};
 
-use super::Service;
+use super::{ApiError, Code, Service};
+use crate::{
+    spawn::Helper,
+    spec::{Exit, text::printable},
+};
 
-pub struct Process {
-    pub pid: u32,
-    pub parent: u32,
-    pub uid: u32,
-    pub cpu_time: Duration,
-    /// Its arguments, or else its name in brackets.
-    pub command: String,
+const PS_DEADLINE: Duration = Duration::from_secs(30);
+/// It lists all processes of the host.
+const PS_BYTES: usize = 64 << 20;
+
+/// What `ps` prints.
+pub struct ProcessTable {
+    pub titles: Vec<String>,
+    pub rows: Vec<Vec<String>>,
 }
 
 /// The counters of one interface, in the order of `/proc/net/dev`.
@@ -20,17 +25,32 @@ pub struct Traffic {
 }
 
 impl Service {
-    /// The processes that share their mount namespace with the process `first`.
-    pub async fn processes(&self, first: i32) -> io::Result<Vec<Process>> {
-        let listing = self.in_bulk(move |_| {
-            let namespace = |pid: u32| fs::read_link(format!("/proc/{pid}/ns/mnt"));
-            let own = namespace(first as u32)?;
-            let entries = fs::read_dir("/proc")?.flatten();
-            let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-            let members = pids.filter(|pid| namespace(*pid).is_ok_and(|other| other == own));
-            Ok(members.filter_map(describe).collect())
+    /// The processes that share their mount namespace with the process `first`, as the host's `ps`
+    /// shows them with these `arguments`.
+    pub async fn processes(&self, first: i32, arguments: &str) -> Result<ProcessTable, ApiError> {
+        let ps = Helper {
+            program: "ps".into(),
+            args: arguments.split_whitespace().map(Into::into).collect(),
+            deadline: PS_DEADLINE,
+            max_output: PS_BYTES,
+            ..Helper::default()
+        };
+        // The ring's operations stay on this thread, which a handler need not.
+        let ran = tokio::task::spawn_local(ps.run()).await;
+        let ran = ran.expect("running a program does not panic");
+        let output = ran.map_err(|error| Code::Internal.because(format!("ps: {error}")))?;
+        if output.exit != Exit::Code(0) {
+            let said = String::from_utf8_lossy(&output.stderr);
+            let said = printable(said.lines().next().unwrap_or_default());
+            return Err(Code::InvalidRequest.because(format!("ps: {said}")));
+        }
+        let reading = self.in_bulk(move |_| {
+            let members =
+                members(first).map_err(|_| Code::WrongState.because("the container has ended"))?;
+            ProcessTable::of(&String::from_utf8_lossy(&output.stdout), &members)
+                .ok_or_else(|| Code::InvalidRequest.because("Couldn't find PID field in ps output"))
         });
-        listing.await
+        reading.await
     }
 
     /// Of the interfaces in the network namespace of the process `pid`.
@@ -46,29 +66,33 @@ impl Service {
     }
 }
 
-fn describe(pid: u32) -> Option<Process> {
-    let read = |name| {
-        let bytes = fs::read(format!("/proc/{pid}/{name}")).ok()?;
-        Some(String::from_utf8_lossy(&bytes).into_owned())
-    };
-    let stat = read("stat")?;
-    let (start, rest) = stat.rsplit_once(") ")?;
-    let fields = Vec::from_iter(rest.split(' '));
-    let ticks: u64 = fields
-        .get(11..13)?
-        .iter()
-        .flat_map(|ticks| ticks.parse::<u64>())
-        .sum();
-    let status = read("status")?;
-    let uids = status.lines().find_map(|line| line.strip_prefix("Uid:"))?;
-    Some(Process {
-        pid,
-        parent: fields.get(1)?.parse().ok()?,
-        uid: uids.split_whitespace().next()?.parse().ok()?,
-        cpu_time: Duration::from_secs(ticks / rustix::param::clock_ticks_per_second()),
-        command: match read("cmdline")?.trim_end_matches('\0') {
-            "" => format!("[{}]", start.split_once('(')?.1),
-            words => words.replace('\0', " "),
-        },
-    })
+fn members(first: i32) -> io::Result<HashSet<i32>> {
+    let namespace = |pid: i32| fs::read_link(format!("/proc/{pid}/ns/mnt"));
+    let own = namespace(first)?;
+    let entries = fs::read_dir("/proc")?.flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let members = pids.filter(|pid| namespace(*pid).is_ok_and(|other| other == own));
+    Ok(members.collect())
+}
+
+impl ProcessTable {
+    /// `None` if `text` has no column of pids. The last column may have spaces.
+    fn of(text: &str, members: &HashSet<i32>) -> Option<Self> {
+        let mut lines = text.lines();
+        let titles = Vec::from_iter(lines.next()?.split_whitespace().map(String::from));
+        let pid_column = titles.iter().position(|title| title == "PID")?;
+        let mut rows = Vec::new();
+        let mut is_member = false;
+        for line in lines {
+            let mut words = line.split_whitespace();
+            let mut row = Vec::from_iter(words.by_ref().take(titles.len() - 1).map(String::from));
+            row.push(Vec::from_iter(words).join(" "));
+            // The line of a thread has a dash there, and follows that of its process.
+            if let Some(pid) = row.get(pid_column).filter(|pid| *pid != "-") {
+                is_member = pid.parse().is_ok_and(|pid| members.contains(&pid));
+            }
+            rows.extend((is_member && row.len() == titles.len()).then_some(row));
+        }
+        Some(Self { titles, rows })
+    }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{ApiError, Code, Service, notices::Topic};
 use crate::{
     spec::{Failure, Name},
-    volume::{ANONYMOUS, Volume, VolumeError, Volumes},
+    volume::{ANONYMOUS, Backing, Volume, VolumeError, Volumes},
 };
 
 impl Service {
@@ -36,12 +36,13 @@ impl Service {
         &self,
         name: &Name,
         mut labels: BTreeMap<String, String>,
+        backing: Option<Backing>,
         is_anonymous: bool,
     ) -> Result<bool, VolumeError> {
         labels.extend(is_anonymous.then(|| (ANONYMOUS.into(), String::new())));
         let made = name.clone();
         let is_new = self
-            .with_volumes(move |volumes| volumes.create(&made, labels))
+            .with_volumes(move |volumes| volumes.create(&made, labels, backing))
             .await?;
         if is_new {
             self.notice_volume("create", name);

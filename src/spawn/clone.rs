@@ -222,6 +222,11 @@ unsafe extern "C" fn entry(arguments: usize) -> ! {
         }
         (EXEC_STEP, Errno::NOEXEC)
     };
+    if let Some(note) = child.script.start_note
+        && ![TABLE_STEP, CGROUP_STEP].contains(&step)
+    {
+        let _ = rustix::fs::ftruncate(context.get(note), 0);
+    }
     let errno = errno.raw_os_error();
     let report = Report::Failed { step, errno };
     child.failure.store(report.encode(), SeqCst);

@@ -2,6 +2,7 @@
 //! All of it takes the host's privileges, and may block: call it [off the thread](super::off_thread).
 
 use std::{
+    ffi::CStr,
     fs::{self, File},
     io,
     os::fd::{AsFd, OwnedFd},
@@ -99,6 +100,17 @@ pub fn can_idmap(path: &Path, user_namespace: impl AsFd) -> bool {
         .ok()
         .and_then(|path| raw::copy_tree(CWD, &path, true).ok());
     tree.is_some_and(|tree| idmap(tree, user_namespace).is_ok())
+}
+
+/// A detached copy of the mount at `path` in another mount namespace, for [`Trees::mounts`].
+pub async fn tree_in(namespace: Shared, path: &'static CStr) -> io::Result<Shared> {
+    let copy = move || {
+        // SAFETY: the thread ends here, so nothing else sees its root change.
+        unsafe { raw::unshare(libc::CLONE_FS as u64) }?;
+        raw::setns(&namespace, libc::CLONE_NEWNS as u64)?;
+        Ok(raw::copy_tree(CWD, path, false)?.into())
+    };
+    super::on_own_thread("mounts", copy).await?
 }
 
 /// For [`Options::trees`](super::Options::trees).

@@ -43,7 +43,7 @@ pub use descriptors::prepare;
 pub use helper::{Helper, HelperError, Leashed, Output};
 pub use host_path::{on_host_path, on_host_paths};
 pub use identity::{Identity, boot_id};
-pub use idmapped::{can_idmap, idmap, mapped_trees, user_namespace};
+pub use idmapped::{can_idmap, idmap, mapped_trees, tree_in, user_namespace};
 pub use init::{InitStatus, InitUsage, Reach};
 pub use keeper::Keeper;
 pub use oom_score::{expose_jobs_to_oom, shield_from_oom};

@@ -29,6 +29,7 @@ pub struct Options {
     pub init: Option<Shared>,
     /// An empty file in which the child says [who it is](super::Identity::from_start_note), before it
     /// can execute the command. Without an init, nothing else tells that to whoever comes after a dead parent.
+    /// A child whose set-up fails empties the file again.
     pub start_note: Option<Shared>,
     /// The seccomp filter may deny what the init needs, so it is to bind only the command.
     pub spare_the_init: bool,
@@ -45,6 +46,9 @@ pub struct Options {
     pub relay: bool,
     /// Copy the launcher's mount namespace and pivot in the copy, even if a minimal one would do.
     pub copy_mounts: bool,
+    /// With `copy_mounts`, a root that is no host directory is put together on top of the scratch
+    /// folder, where hooks can find it.
+    pub root_on_scratch: bool,
     /// A Unix socket that gets the master of the blueprint's terminal.
     pub terminal_socket: Option<Shared>,
     /// A Unix socket that gets the seccomp listener, if the filter's flags ask for one.

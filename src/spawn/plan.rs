@@ -70,6 +70,8 @@ pub(super) struct Script {
     /// Its name, for errors.
     pub command: String,
     pub id_maps: Option<IdMaps>,
+    /// See [`Options::start_note`].
+    pub start_note: Option<Slot>,
 }
 
 /// What the parent must let go of as soon as the child has its own copies.

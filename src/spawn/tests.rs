@@ -368,3 +368,22 @@ fn a_helper_ends_with_its_process_its_deadline_or_its_cap() {
         Err(HelperError::TooMuchOutput(1000))
     ));
 }
+
+#[test]
+fn a_child_whose_set_up_fails_takes_its_start_note_back() {
+    let note_after = |cwd: &str| {
+        let file = tempfile::tempfile().unwrap();
+        let options = Options {
+            start_note: Some(OwnedFd::from(file.try_clone().unwrap()).into()),
+            ..Options::default()
+        };
+        let mut blueprint = Blueprint::default();
+        blueprint.process.args = vec!["/bin/true".into()];
+        blueprint.process.cwd = cwd.into();
+        let plan = Plan::compile(&blueprint, &options).unwrap();
+        let ran = ring::block_on(async { spawn(plan).await.ok()?.wait().await.ok() });
+        (ran.unwrap(), file.metadata().unwrap().len() > 0)
+    };
+    assert_eq!(note_after("/"), (Some(Exit::Code(0)), true));
+    assert_eq!(note_after("/no such folder"), (None, false));
+}

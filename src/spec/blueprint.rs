@@ -24,6 +24,9 @@ pub struct Blueprint {
     pub mounts: Vec<Mount>,
     pub masked_paths: Vec<PathBuf>,
     pub read_only_paths: Vec<PathBuf>,
+    /// All in `/proc` that is not a process's own is read-only. The host's root owns those files,
+    /// and a change of their modes would hold for every process on the host.
+    pub guards_proc: bool,
     pub hostname: Option<String>,
     pub domainname: Option<String>,
     /// By dotted name.

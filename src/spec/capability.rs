@@ -66,6 +66,9 @@ pub const DEFAULT: u64 = known(&[
     "SYS_CHROOT",
 ]);
 
+/// What Docker's default set has beyond [`DEFAULT`].
+pub const DOCKERS_OWN: u64 = known(&["MKNOD", "NET_RAW"]);
+
 /// The set of capabilities named as the kernel does, for constants: a wrong name does not compile.
 pub const fn known(names: &[&str]) -> u64 {
     let [name, rest @ ..] = names else { return 0 };
@@ -151,7 +154,7 @@ mod tests {
 
     #[test]
     fn the_default_is_dockers_less_raw_sockets_and_mknod() {
-        assert_eq!(DEFAULT | known(&["NET_RAW", "MKNOD"]), 0xa804_25fb);
+        assert_eq!(DEFAULT | DOCKERS_OWN, 0xa804_25fb);
     }
 
     #[test]

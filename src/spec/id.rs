@@ -64,6 +64,12 @@ impl<const MAX_LENGTH: usize> FromStr for Identifier<MAX_LENGTH> {
     }
 }
 
+impl From<Id> for Name {
+    fn from(id: Id) -> Self {
+        Self(id.0)
+    }
+}
+
 impl<const MAX_LENGTH: usize> Borrow<str> for Identifier<MAX_LENGTH> {
     fn borrow(&self) -> &str {
         &self.0

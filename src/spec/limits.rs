@@ -33,6 +33,12 @@ limits! {
     swappiness: u64,
     /// What the container keeps when the host is short of memory.
     memory_reservation: Size,
+    /// The buffers of its TCP sockets, on cgroup v1.
+    tcp_memory: Size,
+    /// At its memory limit the job waits, and is not killed. On cgroup v1.
+    oom_kill_disable: bool,
+    /// The last three are left out where the kernel cannot enforce them, as Docker does.
+    best_effort: bool,
     /// Both streams together.
     output: Size,
     /// The sandbox, `/tmp` and the writable layer together.
@@ -52,6 +58,8 @@ limits! {
     cpu_time: Span,
     /// Relative weight of block I/O, from 10 to 1000.
     blkio_weight: u16,
+    /// The same, by the host path of a block device.
+    device_weights: BTreeMap<PathBuf, u16>,
     /// Bytes a second, by the host path of a block device.
     device_read_bps: BTreeMap<PathBuf, Size>,
     device_write_bps: BTreeMap<PathBuf, Size>,

@@ -144,16 +144,23 @@ impl fmt::Display for Protocol {
     }
 }
 
-/// `[[HOST_IP:]HOST_PORT:]CONTAINER_PORT[/PROTOCOL]`. A host port that is 0 or left out is chosen.
+/// `[[HOST_IP:]HOST_PORT:]CONTAINER_PORT[/PROTOCOL]`. A host port that is 0 or left out is chosen,
+/// and so is one of a range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Publish {
     pub host_ip: Option<IpAddr>,
     pub host_port: u16,
+    /// The end of the range that begins at `host_port`.
+    pub last_host_port: Option<u16>,
     pub container_port: u16,
     pub protocol: Protocol,
 }
 
 impl Publish {
+    pub fn has_port_to_choose(&self) -> bool {
+        self.host_port == 0 || self.last_host_port.is_some()
+    }
+
     /// Whether it is reached over IPv6 on a bridge network.
     pub fn is_on_ipv6(&self) -> bool {
         self.protocol != Protocol::Sctp && self.host_ip.is_none_or(|address| address.is_ipv6())
@@ -168,12 +175,19 @@ impl Publish {
             _ => return None,
         };
         let mut parts = ports.trim().rsplitn(3, ':');
+        let container_port = port(parts.next()?)?;
+        let (host_port, last_host_port) = match parts.next().map(str::trim) {
+            None | Some("") => (0, None),
+            Some(range) if range.contains('-') => {
+                let PortRange { first, last } = range.parse().ok()?;
+                (first, (first != last).then_some(last))
+            }
+            Some(number) => (number.parse().ok()?, None),
+        };
         Some(Self {
-            container_port: port(parts.next()?)?,
-            host_port: match parts.next().map(str::trim) {
-                None | Some("") => 0,
-                Some(number) => number.parse().ok()?,
-            },
+            container_port,
+            host_port,
+            last_host_port,
             host_ip: match parts.next() {
                 Some(address) => Some(address.trim_matches(['[', ']']).parse().ok()?),
                 None => None,
@@ -198,11 +212,11 @@ impl fmt::Display for Publish {
             Some(IpAddr::V6(address)) => write!(f, "[{address}]:")?,
             None => {}
         }
-        write!(
-            f,
-            "{}:{}/{}",
-            self.host_port, self.container_port, self.protocol
-        )
+        let outside = PortRange {
+            first: self.host_port,
+            last: self.last_host_port.unwrap_or(self.host_port),
+        };
+        write!(f, "{outside}:{}/{}", self.container_port, self.protocol)
     }
 }
 

@@ -62,10 +62,7 @@ pub fn from_json<T: DeserializeOwned>(json: &[u8]) -> Result<T, SpecError> {
     from_json_within(json, Spec::MAX_BYTES)
 }
 
-pub(super) fn from_json_within<T: DeserializeOwned>(
-    json: &[u8],
-    most: usize,
-) -> Result<T, SpecError> {
+pub fn from_json_within<T: DeserializeOwned>(json: &[u8], most: usize) -> Result<T, SpecError> {
     if json.len() > most {
         let limit = Size(most as u64);
         return Err(SpecError(format!("it is larger than the limit of {limit}")));

@@ -31,6 +31,7 @@ impl Fetch {
 
 impl Limits {
     pub fn make_absolute(&mut self, base: &Path) {
+        resolve_keys(base, &mut self.device_weights);
         resolve_keys(base, &mut self.device_read_bps);
         resolve_keys(base, &mut self.device_write_bps);
         resolve_keys(base, &mut self.device_read_iops);
@@ -55,25 +56,27 @@ impl Spec {
             .mounts
             .iter()
             .filter(|mount| mount.from == MountFrom::Host);
+        let nodes = (self.devices.iter()).filter(|device| device.cdi_name().is_none());
         self.rootfs
             .iter()
             .chain(&self.bundle)
             .chain(profile)
             .chain(binds.map(|mount| &mount.source))
-            .chain(self.devices.iter().map(|device| &device.source))
+            .chain(nodes.map(|device| &device.source))
     }
 
     /// Takes each relative host path as starting from `base`.
     pub fn make_absolute(&mut self, base: &Path) {
         let profile = self.seccomp.iter_mut();
         let mounts = self.mounts.iter_mut();
+        let nodes = (self.devices.iter_mut()).filter(|device| device.cdi_name().is_none());
         let paths =
             (self.rootfs.iter_mut().chain(&mut self.bundle))
                 .chain(profile.filter(|path| path.as_os_str() != Self::UNCONFINED))
                 .chain(mounts.filter_map(|mount| {
                     (mount.from == MountFrom::Host).then_some(&mut mount.source)
                 }))
-                .chain(self.devices.iter_mut().map(|device| &mut device.source))
+                .chain(nodes.map(|device| &mut device.source))
                 .chain(
                     self.collect
                         .iter_mut()

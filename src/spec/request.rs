@@ -9,10 +9,11 @@ use std::{
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
-    Collect, Content, DeviceAccess, Dns, Endpoint, File, HealthCheck, HostEntry, HostNamespace, Id,
-    Limits, Name, Network, PortRange, Propagation, Publish, Restart, Signal, Size, Span, Timestamp,
-    Ulimits,
+    Collect, Content, Device, DeviceAccess, Dns, Endpoint, File, HealthCheck, HostEntry,
+    HostNamespace, Id, Limits, Name, Network, PortRange, Propagation, Publish, Restart, Signal,
+    Size, Span, Timestamp, Ulimits, ValueError,
     blueprint::{IdMap, TerminalSize},
+    capability,
 };
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -58,6 +59,7 @@ sparse! {
         /// Further groups of that user.
         groups: Vec<String>,
         hostname: Option<String>,
+        domainname: Option<String>,
         stdin: Option<Stdin>,
         /// In place of that, its stdin takes what is written to it while it runs.
         open_stdin: Option<OpenStdin>,
@@ -74,6 +76,10 @@ sparse! {
         layer: Option<Id>,
         /// Make an image or `rootfs` read-only.
         read_only: bool,
+        /// Add what Docker adds to an image or a `rootfs`: `/.dockerenv`, `/etc/mtab` and `/etc/resolv.conf`.
+        docker_files: bool,
+        /// The job may write to the `/etc/hosts`, `/etc/hostname` and `/etc/resolv.conf` of its network.
+        writable_names: bool,
         files: Vec<File>,
         fetch: Vec<Fetch>,
         collect: Vec<Collect>,
@@ -98,10 +104,26 @@ sparse! {
         init: Option<bool>,
         cap_add: Vec<String>,
         cap_drop: Vec<String>,
+        /// Set-uid programs and file capabilities take effect.
+        new_privileges: bool,
+        /// All capabilities and devices, no filter and no mask, and writable `/sys` and cgroups.
+        privileged: bool,
+        /// In place of the default ones.
+        masked_paths: Option<Vec<PathBuf>>,
+        /// An empty list also lifts the protection of what is host-wide in `/proc`.
+        read_only_paths: Option<Vec<PathBuf>>,
+        /// The name of a profile that the host has loaded.
+        apparmor: Option<String>,
         /// `unconfined`, or the host path of a profile.
         seccomp: Option<PathBuf>,
         userns: Option<Userns>,
         host_namespaces: Vec<HostNamespace>,
+        /// A running container whose PID namespace it joins.
+        pid_of: Option<Id>,
+        /// A running container whose IPC namespace and `/dev/shm` it shares.
+        ipc_of: Option<Id>,
+        /// The cgroup in which its own is made, from the root of each hierarchy.
+        cgroup_parent: Option<PathBuf>,
         sysctls: BTreeMap<String, String>,
         oom_score_adj: Option<i32>,
         stop_signal: Option<Signal>,
@@ -121,7 +143,19 @@ impl Spec {
     pub const UNCONFINED: &str = "unconfined";
 
     pub fn has_default_filter(&self) -> bool {
-        self.bundle.is_none() && self.seccomp.is_none()
+        self.bundle.is_none() && self.seccomp.is_none() && !self.privileged
+    }
+
+    /// Those of its root user, unless it is a bundle.
+    pub fn capabilities(&self) -> Result<u64, ValueError> {
+        match self.privileged {
+            true => Ok(capability::ALL),
+            false => capability::adjusted(&self.cap_add, &self.cap_drop),
+        }
+    }
+
+    pub fn shares_pid_namespace(&self) -> bool {
+        self.pid_of.is_some() || self.host_namespaces.contains(&HostNamespace::Pid)
     }
 
     /// The first field but `id` in which they differ as they are stored, where `64m` and
@@ -139,7 +173,7 @@ impl Spec {
     /// A bundle is followed exactly, so it gets an init only when asked.
     pub fn has_init(&self) -> bool {
         self.init
-            .unwrap_or(self.bundle.is_none() && !self.host_namespaces.contains(&HostNamespace::Pid))
+            .unwrap_or(self.bundle.is_none() && !self.shares_pid_namespace())
     }
 
     /// With a `layer` its files are kept there, wherever they are.
@@ -171,7 +205,14 @@ sparse! {
         timeout: Option<Span>,
         /// It has no streams, and the answer comes as soon as it runs.
         detach: bool,
+        /// It has all capabilities. The container's other restrictions hold.
+        privileged: bool,
     }
+}
+
+impl ExecSpec {
+    /// Of its JSON. The kernel takes 2 MiB of arguments and environment, and an escape takes 6 bytes.
+    pub const MAX_BYTES: usize = 16 << 20;
 }
 
 sparse! {
@@ -217,6 +258,20 @@ pub struct Mount {
     /// Do not fill an empty volume with what the image has at the target.
     #[serde(default, skip_serializing_if = "is_default")]
     pub no_copy: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub submounts: Submounts,
+}
+
+/// What becomes of the mounts below the source of a bind.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Submounts {
+    /// They come along, and are read-only if the bind is.
+    #[default]
+    Included,
+    /// They come along as they are.
+    Writable,
+    Excluded,
 }
 
 impl Mount {
@@ -256,18 +311,6 @@ impl Tmpfs {
             options: vec![format!("size={}", size.0)],
         }
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Device {
-    pub source: PathBuf,
-    /// The same as `source` unless given.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub target: Option<PathBuf>,
-    /// Some of `rwm`; all unless given.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub permissions: Option<String>,
 }
 
 /// A download or a host file to put into the container before the start.

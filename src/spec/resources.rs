@@ -28,6 +28,10 @@ pub struct Resources {
     pub memory_kernel_tcp: Option<Bound>,
     pub swappiness: Option<u64>,
     pub disable_oom_killer: Option<bool>,
+    /// See [`Limits::best_effort`].
+    pub is_best_effort: bool,
+    /// The job manages cgroups below its own, so that one has every controller.
+    pub is_delegated: bool,
     /// Refuse a memory limit below the present use.
     pub check_memory_before_update: bool,
     pub cpu_shares: Option<u64>,
@@ -70,6 +74,9 @@ impl Resources {
         self.memory_and_swap = bytes(limits.memory.map(with_swap)).or(self.memory_and_swap);
         self.swappiness = limits.swappiness.or(self.swappiness);
         self.memory_reservation = bytes(limits.memory_reservation).or(self.memory_reservation);
+        self.memory_kernel_tcp = bytes(limits.tcp_memory).or(self.memory_kernel_tcp);
+        self.disable_oom_killer = limits.oom_kill_disable.or(self.disable_oom_killer);
+        self.is_best_effort = limits.best_effort.unwrap_or(self.is_best_effort);
         if let Some(cpus) = limits.cpus {
             self.cpu_quota_us = Some(Bound::At(cpus.quota_us));
             self.cpu_period_us = Some(Cpus::PERIOD_US);
@@ -91,6 +98,10 @@ impl Resources {
         });
         self.pids = pids.or(self.pids);
         self.blkio_weight = limits.blkio_weight.or(self.blkio_weight);
+        for (path, &weight) in limits.device_weights.iter().flatten() {
+            let device = BlockDevice::at(path)?;
+            self.blkio_device_weights.push((device, weight));
+        }
         for (path, rate) in limits.device_read_bps.iter().flatten() {
             self.throttle(path, ThrottleKind::ReadBytes, rate.0)?;
         }
@@ -203,6 +214,22 @@ pub struct DeviceRule {
 }
 
 impl DeviceRule {
+    pub const EVERYTHING: Self = Self {
+        allow: true,
+        kind: None,
+        major: None,
+        minor: None,
+        read: true,
+        write: true,
+        mknod: true,
+    };
+    /// Any node may be made. Whether it can be opened is for other rules to say.
+    pub const ANY_MKNOD: Self = Self {
+        read: false,
+        write: false,
+        ..Self::EVERYTHING
+    };
+
     /// What every container may use: the [standard nodes](super::blueprint::Node::standard),
     /// `ptmx` and its own terminals.
     pub fn standard() -> impl Iterator<Item = Self> {

@@ -17,6 +17,9 @@ pub enum HostNamespace {
     Pid,
     Ipc,
     Uts,
+    Cgroup,
+    /// The job's root is the host's, also where it would not have to be.
+    User,
 }
 
 impl From<HostNamespace> for Namespace {
@@ -25,6 +28,8 @@ impl From<HostNamespace> for Namespace {
             HostNamespace::Pid => Self::Pid,
             HostNamespace::Ipc => Self::Ipc,
             HostNamespace::Uts => Self::Uts,
+            HostNamespace::Cgroup => Self::Cgroup,
+            HostNamespace::User => Self::User,
         }
     }
 }

@@ -44,7 +44,7 @@ pub struct Status {
     pub recycled: Vec<Recycled>,
     /// Set for a container that lasts across starts. Docker's clients choose it apart from the id.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub name: Option<Id>,
+    pub name: Option<super::Name>,
     /// How often its restart policy has started it. It is set together with `name`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restarts: Option<u32>,

@@ -18,6 +18,8 @@ pub enum ValueError {
     HostEntry(String),
     #[error("{0:?} is not a device cgroup rule such as \"c 7:* rwm\"")]
     DeviceAccess(String),
+    #[error("{0:.40?} is not all, a count, or a list such as device=0,2")]
+    Gpus(String),
     #[error("{0:?} is not a signal: write a name such as TERM, or 1 to 64")]
     Signal(String),
     #[error("{0:?} is not a size: write bytes, or 512k, 64m, 1.5g")]

@@ -38,11 +38,23 @@ impl Volumes {
         bound: Bound<Size>,
     ) -> Result<(), VolumeError> {
         let folder = self.folder(name);
+        let volumes = self.clone();
+        let filled = name.clone();
         let work = move |job: &Job| {
             let lock = File::open(&folder).cannot("open", &folder)?;
             lock::wait(job, || {
                 Ok(lock::taken(lock.try_lock(), &folder)?.then_some(()))
             })?;
+            if volumes.get(&filled)?.backing.is_some() {
+                // No rename leads to another file system, so as in Docker this copy is made in place.
+                let data = volumes.open(&filled)?;
+                return match source_for(&data.path, &lower, &path)? {
+                    Some(source) if !data.is_read_only => {
+                        copy_merged(&lower, &source, &data.path, bound, job)
+                    }
+                    _ => Ok(()),
+                };
+            }
             let whole = folder.join(WHOLE);
             if whole.exists() || copy_if_empty(&folder, &lower, &path, bound, job)? {
                 move_contents(&whole, &folder.join(DATA)).cannot("move", &whole)?;
@@ -54,6 +66,16 @@ impl Volumes {
     }
 }
 
+/// The directory of the layers that `path` leads to, if the folder `data` is empty.
+fn source_for(data: &Path, lower: &[PathBuf], path: &Path) -> Result<Option<PathBuf>> {
+    if fs::read_dir(data).cannot("read", data)?.next().is_some() {
+        return Ok(None);
+    }
+    let source = Layers(lower.into()).follow(path).cannot("find", path)?;
+    let source = source.filter(|source| source.metadata.is_dir());
+    Ok(source.map(|source| source.path))
+}
+
 /// Says whether there is a [`WHOLE`] copy now.
 fn copy_if_empty(
     folder: &Path,
@@ -62,18 +84,13 @@ fn copy_if_empty(
     bound: Bound<Size>,
     job: &Job,
 ) -> Result<bool> {
-    let data = folder.join(DATA);
-    if fs::read_dir(&data).cannot("read", &data)?.next().is_some() {
-        return Ok(false);
-    }
-    let source = Layers(lower.into()).follow(path).cannot("find", path)?;
-    let Some(source) = source.filter(|source| source.metadata.is_dir()) else {
+    let Some(source) = source_for(&folder.join(DATA), lower, path)? else {
         return Ok(false);
     };
     let partial = folder.join(PARTIAL);
     rootfs::remove(&partial)?;
     fs::create_dir(&partial).cannot("create", &partial)?;
-    if let Err(failure) = copy_merged(lower, &source.path, &partial, bound, job) {
+    if let Err(failure) = copy_merged(lower, &source, &partial, bound, job) {
         return rootfs::remove(&partial).and(Err(failure));
     }
     fs::rename(&partial, folder.join(WHOLE)).cannot("rename", &partial)?;

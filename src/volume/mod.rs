@@ -4,6 +4,7 @@
 //! leases and takes the volume away under one lock, for which `create` waits. So either the removal
 //! sees the lease, or the user makes the volume anew.
 
+mod backing;
 mod fill;
 
 use std::{
@@ -15,12 +16,14 @@ use std::{
     time::UNIX_EPOCH,
 };
 
+use rustix::mount::{UnmountFlags, unmount};
 use serde::{Deserialize, Serialize};
 
+pub use self::backing::{Backing, OptionError};
 use crate::{
     journal::Directory,
     lease::{self, Subject},
-    rootfs,
+    rootfs::{self, VolumeFolder},
     spec::{Failure, Id, Name, Stage, Timestamp, cause},
 };
 
@@ -35,6 +38,8 @@ pub struct Volume {
     pub name: Name,
     pub created: Timestamp,
     pub labels: BTreeMap<String, String>,
+    #[serde(default, rename = "options", skip_serializing_if = "Option::is_none")]
+    pub backing: Option<Backing>,
 }
 
 /// The stored form of a volume.
@@ -62,17 +67,21 @@ pub enum VolumeError {
     Create(Name, io::Error),
     #[error("cannot remove the volume {}: {}", .0, cause(.1))]
     Remove(Name, io::Error),
+    #[error("cannot mount the volume {}: {}", .0, cause(.1))]
+    Mount(Name, io::Error),
     #[error("cannot fill the volume {}: {}", .0, .1.message)]
     Fill(Name, Failure),
 }
 
 impl From<VolumeError> for Failure {
     fn from(error: VolumeError) -> Self {
-        use VolumeError::{Create, Fill, List, Read, Remove};
+        use VolumeError::{Create, Fill, List, Mount, Read, Remove};
         let errno = match &error {
-            List(cause) | Read(_, cause) | Create(_, cause) | Remove(_, cause) => {
-                cause.raw_os_error()
-            }
+            List(cause)
+            | Read(_, cause)
+            | Create(_, cause)
+            | Remove(_, cause)
+            | Mount(_, cause) => cause.raw_os_error(),
             Fill(_, failure) => failure.errno,
             _ => None,
         };
@@ -126,8 +135,23 @@ impl Volumes {
                 name: name.clone(),
                 created: Timestamp(UNIX_EPOCH),
                 labels: [(ANONYMOUS.into(), String::new())].into(),
+                backing: None,
             }),
             _ => Err(VolumeError::Damaged(name.clone())),
+        }
+    }
+
+    /// The folder to mount in a container.
+    pub fn open(&self, name: &Name) -> Result<VolumeFolder, VolumeError> {
+        let path = self.data(name);
+        match self.get(name)?.backing {
+            Some(backing) => {
+                (backing.open(path)).map_err(|error| VolumeError::Mount(name.clone(), error))
+            }
+            None => Ok(VolumeFolder {
+                path,
+                is_read_only: false,
+            }),
         }
     }
 
@@ -155,11 +179,13 @@ impl Volumes {
         &self,
         name: &Name,
         labels: BTreeMap<String, String>,
+        backing: Option<Backing>,
     ) -> Result<bool, VolumeError> {
         let volume = Volume {
             name: name.clone(),
             created: Timestamp::now(),
             labels,
+            backing,
         };
         self.make(volume)
             .map_err(|error| VolumeError::Create(name.clone(), error))
@@ -180,7 +206,7 @@ impl Volumes {
 
         let draft = tempfile::tempdir_in(self.top())?;
         let record = draft.path().join(RECORD);
-        let is_anonymous = volume.labels.contains_key(ANONYMOUS);
+        let is_plain = volume.labels.contains_key(ANONYMOUS) && volume.backing.is_none();
         fs::write(
             &record,
             serde_json::to_vec(&Record {
@@ -188,7 +214,7 @@ impl Volumes {
                 volume,
             })?,
         )?;
-        if !is_anonymous {
+        if !is_plain {
             File::open(&record)?.sync_data()?;
         }
         let data = draft.path().join(DATA);
@@ -200,7 +226,7 @@ impl Volumes {
         }
     }
 
-    /// Removes a volume that has no lease, with its files.
+    /// Removes a volume that has no lease, with its files unless those are [elsewhere](Backing).
     pub fn remove(&self, name: &Name) -> Result<(), VolumeError> {
         let failed = |error: io::Error| match error.kind() {
             ErrorKind::NotFound => VolumeError::Missing(name.clone()),
@@ -218,6 +244,11 @@ impl Volumes {
                 users.into_iter().collect(),
             ));
         }
+        // Most volumes are no mount point. The removal below enters no mount in any case.
+        let _ = unmount(
+            self.data(name),
+            UnmountFlags::DETACH | UnmountFlags::NOFOLLOW,
+        );
         let discarded = self
             .directory
             .throw_away(&self.folder(name))

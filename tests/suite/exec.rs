@@ -136,7 +136,7 @@ fn a_command_has_its_own_streams_settings_and_exit_code() {
         exec(&rig, &["job", "absent"]).fails(127, "not found");
     }
     exec(&rig, &["job", "/tmp"]).fails(126, "permission denied");
-    exec(&rig, &["-u", "nobody-at-all", "job", "true"]).fails(125, "has no user");
+    exec(&rig, &["-u", "nobody-at-all", "job", "true"]).fails(125, "unable to find user");
     exec(&rig, &["nobody", "true"]).fails(125, "no container");
     let bulk = "head -c 3000000 /dev/urandom > in; cat in | sortie exec -i job cat | cmp - in";
     rig.shell(bulk).ok();

@@ -12,6 +12,7 @@ mod batch;
 mod batch_pods;
 mod bundle;
 mod calls;
+mod cdi;
 mod cgroups;
 mod destroy;
 mod docker;

@@ -139,7 +139,7 @@ fn a_rootfs_gives_its_mode_and_its_users_and_can_be_read_only() {
         "touch /tmp/a a\n"
     );
     let host_only = rig.run(&["--rootfs", &rootfs, "-u", "daemon", "true"]);
-    host_only.fails(125, "has no user \"daemon\"");
+    host_only.fails(125, "unable to find user daemon");
 }
 
 #[test]

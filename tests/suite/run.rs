@@ -199,3 +199,11 @@ fn an_empty_variable_is_an_unset_one() {
         SORTIE_DIR= setpriv --reuid 1000 --regid 1000 --clear-groups ./sortie image prune && ls state";
     assert_eq!(rig.shell(script).ok(), "hello\nfreed 0 B\nsortie\n");
 }
+
+#[test]
+fn runs_that_begin_at_once_in_one_directory_all_succeed() {
+    let rig = Rig::new();
+    let count = rounds(120, 8);
+    let script = format!("seq {count} | xargs -P 8 -I @ sortie run echo @ | wc -l");
+    assert_eq!(rig.shell(&script).ok(), format!("{count}\n"));
+}

@@ -71,6 +71,7 @@ impl Details {
             "NetworkMode": network,
             "RestartPolicy": {"Name": policy, "MaximumRetryCount": most},
             "ReadonlyRootfs": spec.read_only,
+            "Privileged": spec.privileged,
             "Memory": spec.limits.memory.map_or(0, |size| size.0),
             "NanoCpus": spec.limits.cpus.map_or(0, |cpus| (cpus.cores() * 1e9) as u64),
         });

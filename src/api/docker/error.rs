@@ -9,8 +9,8 @@ use serde_json::json;
 use crate::{
     network::BridgeError,
     service::{ApiError, Code, workload::Trouble},
-    spec::{Failure, Id, SpecError, Stage, ValueError, cause},
-    volume::VolumeError,
+    spec::{Failure, Id, Spec, SpecError, Stage, ValueError, cause},
+    volume::{OptionError, VolumeError},
 };
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -86,28 +86,71 @@ impl From<ApiError> for Error {
 
 impl From<Trouble> for Error {
     fn from(trouble: Trouble) -> Self {
-        let Trouble::Failed(failure) = trouble else {
-            return ApiError::from(trouble).into();
-        };
-        let words = start_error(&failure);
-        match failure.stage {
-            Stage::Exec => Self::invalid(words),
-            _ => Self::internal(words),
+        match trouble {
+            Trouble::Failed(failure) => failure.into(),
+            other => ApiError::from(other).into(),
         }
     }
 }
 
-/// A failure of a container, with the phrases that clients look for.
-pub fn start_error(failure: &Failure) -> String {
-    let phrase = match (failure.stage, failure.errno) {
-        (Stage::Exec, Some(libc::ENOENT)) => {
-            "unable to start container process: executable file not found: "
+impl Error {
+    /// For a request that starts a container with this spec.
+    pub fn of_start(trouble: Trouble, spec: &Spec) -> Self {
+        match trouble {
+            Trouble::Failed(failure) if failure.stage == Stage::Exec => {
+                Self::invalid(start_error(&failure, spec))
+            }
+            Trouble::Failed(failure) => Self::internal(start_error(&failure, spec)),
+            other => other.into(),
         }
-        (Stage::Exec, _) => "unable to start container process: ",
-        (Stage::Isolating, Some(libc::EADDRINUSE)) => "port is already allocated: ",
-        _ => "",
+    }
+}
+
+/// Why `program` did not run, in the words of runc.
+fn process_error(failure: &Failure, program: &str) -> String {
+    let reason = match (failure.stage, failure.errno) {
+        (Stage::Exec, Some(libc::ENOENT)) if program.contains('/') => {
+            format!("stat {program}: no such file or directory")
+        }
+        (Stage::Exec, Some(libc::ENOENT)) => "executable file not found in $PATH".into(),
+        (Stage::Exec, Some(libc::EACCES)) => "permission denied".into(),
+        _ => return format!("unable to start container process: {}", failure.message),
     };
-    format!("{phrase}{}", failure.message)
+    format!("unable to start container process: exec: {program:?}: {reason}: unknown")
+}
+
+/// A failure of a container, with the phrases that clients look for.
+pub fn start_error(failure: &Failure, spec: &Spec) -> String {
+    let mut words = spec.entrypoint.iter().flatten().chain(&spec.command);
+    match (failure.stage, failure.errno) {
+        (Stage::Exec, _) => {
+            let error = process_error(failure, words.next().map_or("", String::as_str));
+            format!("failed to create task for container: OCI runtime create failed: {error}")
+        }
+        (Stage::Isolating, Some(libc::EADDRINUSE)) => {
+            format!("port is already allocated: {}", failure.message)
+        }
+        _ => failure.message.clone(),
+    }
+}
+
+/// The same for an exec. Docker itself looks up the user, and its runtime does the rest.
+pub fn exec_error(failure: &Failure, program: &str) -> String {
+    match failure.stage {
+        Stage::Starting | Stage::Exec => {
+            format!(
+                "OCI runtime exec failed: exec failed: {}",
+                process_error(failure, program)
+            )
+        }
+        _ => failure.message.clone(),
+    }
+}
+
+impl From<OptionError> for Error {
+    fn from(error: OptionError) -> Self {
+        Self::invalid(error)
+    }
 }
 
 impl From<VolumeError> for Error {

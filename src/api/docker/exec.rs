@@ -9,6 +9,7 @@ use serde_json::{json, value::to_raw_value};
 
 use super::{
     Error, Result,
+    error::exec_error,
     http::{self, Call, DetachKeys, Fields, Input, Output, Typed, Words},
     translate,
 };
@@ -30,6 +31,8 @@ struct Attachment {
     stdout: bool,
     stderr: bool,
     detach_keys: Option<String>,
+    #[serde(default)]
+    privileged: bool,
 }
 
 impl Attachment {
@@ -69,7 +72,7 @@ fn target(container: &Workload) -> Result<Id> {
 }
 
 pub async fn create(call: Call, container: Arc<Workload>) -> Result {
-    let mut fields = call.fields().await?;
+    let mut fields = call.fields_within(ExecSpec::MAX_BYTES).await?;
     let command = fields.given::<Words>("Cmd")?;
     let spec = ExecSpec {
         command: command
@@ -79,6 +82,7 @@ pub async fn create(call: Call, container: Arc<Workload>) -> Result {
         cwd: fields.given("WorkingDir")?,
         user: fields.given("User")?,
         tty: fields.take("Tty")?,
+        privileged: fields.take("Privileged")?,
         terminal_size: console_size(&mut fields)?,
         ..ExecSpec::default()
     };
@@ -87,11 +91,9 @@ pub async fn create(call: Call, container: Arc<Workload>) -> Result {
         stdout: fields.take("AttachStdout")?,
         stderr: fields.take("AttachStderr")?,
         detach_keys: fields.given("DetachKeys")?,
+        privileged: spec.privileged,
     };
     attachment.keys()?;
-    // Clients repeat here what the path and the start say.
-    fields.pass(&["Container", "containerId", "Detach"]);
-    fields.finish()?;
     spec.validate()?;
     target(&container)?;
     let service = &call.service;
@@ -114,9 +116,6 @@ pub async fn start(call: Call, id: &str) -> Result {
     if let Some(size) = console_size(&mut fields)? {
         exec.size.send_replace(Some(size));
     }
-    // The libraries for Node and Java send their own options along.
-    fields.pass(&["stdin", "stdout", "stderr", "hijack", "execId"]);
-    fields.finish()?;
     let attempt = target(&*call.container(exec.record.container.as_str()).await?)?;
     let session = call.service.start_exec(&exec, &attempt, false).await?;
     if is_detached {
@@ -140,12 +139,13 @@ async fn attend(exec: Arc<Exec>, mut session: Session, input: Input, output: Out
     let attachment = Attachment::of(&exec);
     let output = Shared::new(output);
     tokio::select! {
-        () = pass_output(&mut session.output, &attachment, &output, is_raw) => {}
+        () = pass_output(&exec, &mut session.output, &attachment, &output, is_raw) => {}
         () = pass_input(&exec, &mut session.input, &attachment, input, &output) => {}
     }
 }
 
 async fn pass_output(
+    exec: &Exec,
     engine: &mut ExecOutput,
     attachment: &Attachment,
     output: &Shared<Output>,
@@ -163,7 +163,8 @@ async fn pass_output(
             Ok(Frame::Stderr(bytes)) if attachment.stderr => send(Stream::Stderr, &bytes).await,
             Ok(Frame::Control(Control::Ended(ending))) => {
                 if let Some(failure) = &ending.error {
-                    let line = format!("exec failed: {}\r\n", failure.message);
+                    let program = exec.record.command.first().map_or("", String::as_str);
+                    let line = exec_error(failure, program) + "\r\n";
                     send(Stream::Stdout, line.as_bytes()).await;
                 }
                 return;
@@ -221,8 +222,9 @@ pub fn resize(call: Call, id: &str) -> Result {
     http::status(StatusCode::OK)
 }
 
-pub fn inspect(call: Call, id: &str) -> Result {
+pub async fn inspect(call: Call, id: &str) -> Result {
     let exec = find(&call, id)?;
+    let pid = call.service.exec_pid(&exec).await;
     let record = &exec.record;
     let attachment = Attachment::of(&exec);
     let exit_code = match exec.state() {
@@ -234,7 +236,7 @@ pub fn inspect(call: Call, id: &str) -> Result {
         "ContainerID": record.container,
         "Running": exec.is_running(),
         "ExitCode": exit_code,
-        "Pid": 0,
+        "Pid": pid.unwrap_or(0),
         "CanRemove": false,
         "OpenStdin": attachment.stdin,
         "OpenStdout": attachment.stdout,
@@ -244,7 +246,7 @@ pub fn inspect(call: Call, id: &str) -> Result {
             "tty": record.tty,
             "entrypoint": record.command.first(),
             "arguments": record.command.get(1..),
-            "privileged": false,
+            "privileged": attachment.privileged,
             "user": record.user.as_deref().unwrap_or_default(),
         },
     })))

@@ -1,6 +1,6 @@
 //! The routes of networks: `bridge`, `host`, `none`, and the bridge networks that were created.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::Ipv4Addr};
 
 use hyper::StatusCode;
 use serde_json::{Value, json};
@@ -29,6 +29,22 @@ const PREDEFINED: [(&str, &str); 3] = [
 ];
 
 const MTU_OPTION: &str = "com.docker.network.driver.mtu";
+/// The address of the host for a published port that names none.
+const BINDING_OPTION: &str = "com.docker.network.bridge.host_binding_ipv4";
+/// Options that sortie's bridges do not have, each with the values that mean what they do anyway.
+const FIXED_OPTIONS: [(&str, &[&str]); 8] = [
+    ("com.docker.network.bridge.enable_icc", &["true", "1"]),
+    (
+        "com.docker.network.bridge.enable_ip_masquerade",
+        &["true", "1"],
+    ),
+    ("com.docker.network.bridge.gateway_mode_ipv4", &["nat"]),
+    ("com.docker.network.bridge.gateway_mode_ipv6", &["nat"]),
+    ("com.docker.network.bridge.inhibit_ipv4", &["false", "0"]),
+    ("com.docker.network.bridge.name", &[]),
+    ("com.docker.network.container_iface_prefix", &["eth"]),
+    ("com.docker.network.host_ipv4", &[]),
+];
 
 pub struct Network {
     name: String,
@@ -73,6 +89,13 @@ impl Network {
             .as_ref()
             .map(|it| it.options.labels.clone())
             .unwrap_or_default()
+    }
+
+    /// See [`BINDING_OPTION`].
+    pub fn default_host_address(&self) -> Option<Ipv4Addr> {
+        let options = &self.created.as_ref()?.options.driver_options;
+        let address: Ipv4Addr = options.get(BINDING_OPTION)?.parse().ok()?;
+        (!address.is_unspecified()).then_some(address)
     }
 
     /// Puts `endpoint` on this network.
@@ -170,7 +193,12 @@ impl Network {
         let created = self.created.as_ref();
         let pools = self.pools(service).await;
         let mtu = created.and_then(|made| made.options.mtu);
-        let options = BTreeMap::from_iter(mtu.map(|mtu| (MTU_OPTION, mtu.to_string())));
+        let mut options = BTreeMap::from_iter(mtu.map(|mtu| (MTU_OPTION.into(), mtu.to_string())));
+        options.extend(
+            created
+                .into_iter()
+                .flat_map(|made| made.options.driver_options.clone()),
+        );
         json!({
             "Name": self.name,
             "Id": self.id,
@@ -282,21 +310,24 @@ fn options(mut fields: Fields) -> Result<Options> {
         labels: fields.take("Labels")?,
         ..Options::default()
     };
+    options.driver_options = fields.clone().take("Options")?;
     let mut driver = fields.nested("Options")?;
+    for (option, harmless) in FIXED_OPTIONS {
+        driver.allow(option, harmless)?;
+    }
+    driver.given::<Ipv4Addr>(BINDING_OPTION)?;
     if let Some(mtu) = driver.given::<String>(MTU_OPTION)? {
         options.mtu =
             Some(mtu.parse().map_err(|_| driver.refuse(MTU_OPTION, &mtu))?).filter(|mtu| *mtu != 0);
     }
-    driver.finish()?;
     fields.allow("Driver", &["bridge"])?;
     fields.allow("Scope", &["local"])?;
-    // A name is always checked, and any container can be attached.
-    fields.pass(&["CheckDuplicate", "Attachable"]);
+    fields.forbid(&["Ingress", "ConfigOnly", "ConfigFrom"])?;
     if fields.take::<Option<bool>>("EnableIPv4")? == Some(false) {
         return Err(Error::unsupported("EnableIPv4 false"));
     }
     let (mut addresses, has_ipv6) = (fields.nested("IPAM")?, fields.take("EnableIPv6")?);
-    fields.finish()?;
+
     addresses.allow("Driver", &["default"])?;
     let is_ipv6 = |pool: &Fields| {
         pool.clone()
@@ -312,17 +343,15 @@ fn options(mut fields: Fields) -> Result<Options> {
             gateway: pool.given("Gateway")?,
             ..Ipv6::new(pool.given("Subnet")?)
         });
-        pool.finish()?;
     }
     if let Some(mut pool) = pools.pop() {
         options.subnet = pool.given("Subnet")?;
         options.range = pool.given("IPRange")?;
         options.gateway = pool.given("Gateway")?;
         options.reserved = pool.take("AuxiliaryAddresses")?;
-        pool.finish()?;
     }
     match pools.is_empty() && pools6.is_empty() {
-        true => addresses.finish().map(|()| options),
+        true => Ok(options),
         false => Err(Error::unsupported(
             "a second subnet of one kind in IPAM.Config, or one of IPv6 without EnableIPv6",
         )),
@@ -366,10 +395,10 @@ pub async fn prune(call: Call) -> Result {
 async fn rewire(
     call: &Call,
     mut fields: Fields,
-    edit: impl FnOnce(&Id, &mut Vec<Endpoint>) -> Result<()>,
+    edit: impl FnOnce(&Name, &mut Vec<Endpoint>) -> Result<()>,
 ) -> Result<Id> {
     let container = call.container(&fields.take::<String>("Container")?).await?;
-    fields.finish()?;
+
     let rewiring = container.change(|definition| {
         if !definition.spec.network.gives_interface() {
             return Err(Error::invalid(
@@ -392,7 +421,7 @@ pub async fn connect(call: Call, name: &str) -> Result {
     let mut fields = call.fields().await?;
     let network = find(&call.service, name).await?;
     let new = network.endpoint(translate::endpoint(fields.nested("EndpointConfig")?)?)?;
-    let add = |container: &Id, endpoints: &mut Vec<Endpoint>| {
+    let add = |container: &Name, endpoints: &mut Vec<Endpoint>| {
         if endpoints.iter().any(|own| own.network == new.network) {
             return Err(Error::forbidden(format_args!(
                 "endpoint with name {container} already exists in network {}",
@@ -408,10 +437,9 @@ pub async fn connect(call: Call, name: &str) -> Result {
 }
 
 pub async fn disconnect(call: Call, name: &str) -> Result {
-    let mut fields = call.fields().await?;
+    let fields = call.fields().await?;
     let network = find(&call.service, name).await?;
-    fields.pass(&["Force"]);
-    let take_away = |container: &Id, endpoints: &mut Vec<Endpoint>| {
+    let take_away = |container: &Name, endpoints: &mut Vec<Endpoint>| {
         let index = endpoints
             .iter()
             .position(|own| own.network.as_str() == network.name);

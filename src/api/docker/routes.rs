@@ -16,7 +16,7 @@ use super::{
 use crate::service::Service;
 
 /// The minor numbers of the versions that are spoken.
-pub const OLDEST: u8 = 41;
+pub const OLDEST: u8 = 24;
 pub const NEWEST: u8 = 47;
 const HEADERS: [(&str, &str); 4] = [
     ("api-version", "1.47"),
@@ -93,7 +93,7 @@ async fn answer(service: Arc<Service>, request: Request) -> Result {
         (_, ["containers", name, rest @ ..]) => on_container(call, &method, name, rest).await,
         ("POST", ["exec", id, "start"]) => exec::start(call, id).await,
         ("POST", ["exec", id, "resize"]) => exec::resize(call, id),
-        ("GET", ["exec", id, "json"]) => exec::inspect(call, id),
+        ("GET", ["exec", id, "json"]) => exec::inspect(call, id).await,
         (_, ["images", rest @ ..]) => on_images(call, &method, rest).await,
         ("GET", ["volumes"]) => volumes::list(call).await,
         ("POST", ["volumes", "create"]) => volumes::create(call).await,
@@ -147,6 +147,7 @@ async fn on_container(call: Call, method: &Method, name: &str, rest: &[&str]) ->
     let container = call.container(name).await?;
     match (method.as_str(), rest) {
         ("DELETE", []) => one::remove(call, container).await,
+        ("DELETE", [alias]) if call.flag("link") => one::unlink(container, alias).await,
         ("GET", ["json"]) => one::inspect(call, container).await,
         ("GET", ["logs"]) => one::logs(call, container).await,
         ("GET", ["stats"]) => one::stats(call, container).await,
@@ -167,12 +168,8 @@ async fn on_container(call: Call, method: &Method, name: &str, rest: &[&str]) ->
         ("POST", ["resize"]) => one::resize(call, container).await,
         ("POST", ["update"]) => one::update(call, container).await,
         ("POST", ["wait"]) => one::wait(call, container),
-        ("POST", ["attach"]) => one::attach(call, container).await,
+        ("POST", ["attach"]) | ("GET", ["attach", "ws"]) => one::attach(call, container).await,
         ("POST", ["exec"]) => exec::create(call, container).await,
-        ("GET", ["attach", "ws"]) => Err(Error::unimplemented(
-            "WebSockets",
-            "attach with POST /containers/ID/attach",
-        )),
         (_, ["checkpoints", ..]) => Err(Error::unimplemented(
             "checkpoints",
             "commit keeps a container's files",

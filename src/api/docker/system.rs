@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     cgroup::Mode,
+    rootfs::CDI_FOLDERS,
     service::workload::Phase,
     spec::{Digest, Platform, Timestamp},
 };
@@ -66,11 +67,13 @@ pub async fn info(call: Call) -> Result {
     let paused = all.iter().filter(|one| one.is_paused()).count();
     let is_v2 = service.setup.cgroups.mode() == Mode::V2;
     let has_cgroups = service.setup.cgroups.mode() != Mode::None;
-    let mut security = vec![
-        "name=seccomp,profile=builtin",
-        "name=cgroupns",
-        "name=no-new-privileges",
-    ];
+    let mut security = vec!["name=seccomp,profile=builtin", "name=cgroupns"];
+    security.extend(
+        service
+            .config
+            .strict_docker
+            .then_some("name=no-new-privileges"),
+    );
     security.extend((!rustix::process::geteuid().is_root()).then_some("name=rootless"));
     let mut info = json!({
         "ID": Digest::of(directory.as_os_str().as_encoded_bytes()).short(),
@@ -102,6 +105,8 @@ pub async fn info(call: Call) -> Result {
         "LiveRestoreEnabled": true, "ExperimentalBuild": false, "Debug": false, "Labels": [],
         "SecurityOptions": security,
         "IPv4Forwarding": true,
+        "CDISpecDirs": CDI_FOLDERS,
+        "OomKillDisable": has_cgroups && !is_v2,
     });
     for limit in [
         "MemoryLimit",

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     service::{Service, workload::Use},
     spec::Name,
-    volume::{ANONYMOUS, Volume, VolumeError},
+    volume::{ANONYMOUS, Backing, Volume, VolumeError},
 };
 
 pub fn valid_name(name: &str) -> Result<Name> {
@@ -41,7 +41,7 @@ fn show(service: &Service, volume: &Volume) -> Value {
         "Mountpoint": service.volumes.data(&volume.name),
         "CreatedAt": humantime::format_rfc3339_seconds(volume.created.0).to_string(),
         "Labels": Some(&volume.labels).filter(|labels| !labels.is_empty()),
-        "Options": null,
+        "Options": volume.backing,
         "Scope": "local",
     })
 }
@@ -73,10 +73,11 @@ pub async fn create(call: Call) -> Result {
         .map_or_else(|| Ok(Name::generate_long()), valid_name)?;
     let labels = fields.take("Labels")?;
     fields.allow("Driver", &["local"])?;
-    fields.finish()?;
+    fields.forbid(&["ClusterVolumeSpec"])?;
+    let backing = Backing::of(fields.take("DriverOpts")?)?;
     let service = &call.service;
     service
-        .create_volume(&name, labels, given.is_none())
+        .create_volume(&name, labels, backing, given.is_none())
         .await?;
     Ok(http::created(&show(service, &service.volume(&name).await?)))
 }

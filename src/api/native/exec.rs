@@ -72,7 +72,7 @@ pub async fn run(
     Params(query): Params<Query>,
     headers: HeaderMap,
     upgrade: Option<Extension<OnUpgrade>>,
-    Json(mut spec, _memory): Json<ExecSpec>,
+    Json(mut spec, _memory): Json<ExecSpec, { ExecSpec::MAX_BYTES }>,
 ) -> Result<Response, ApiError> {
     let wanted = headers
         .get(header::UPGRADE)

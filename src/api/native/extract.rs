@@ -91,16 +91,18 @@ impl TryFrom<String> for Flag {
 
 /// The body, whatever its content type says; an empty one is the default. The permit accounts for
 /// a large one until it is dropped.
-pub struct Json<T>(pub T, pub Option<Permit>);
+pub struct Json<T, const MAX_BYTES: usize = { spec::Spec::MAX_BYTES }>(pub T, pub Option<Permit>);
 
-impl<T: DeserializeOwned + Default> FromRequest<Arc<Service>> for Json<T> {
+impl<T: DeserializeOwned + Default, const MAX_BYTES: usize> FromRequest<Arc<Service>>
+    for Json<T, MAX_BYTES>
+{
     type Rejection = ApiError;
 
     async fn from_request(request: Request, service: &Arc<Service>) -> Result<Self, ApiError> {
-        let (bytes, memory) = read_whole(request.into_body(), service).await?;
+        let (bytes, memory) = read_whole(request.into_body(), MAX_BYTES, service).await?;
         let value = match bytes.trim_ascii() {
             [] => T::default(),
-            _ => spec::from_json(&bytes)?,
+            _ => spec::from_json_within(&bytes, MAX_BYTES)?,
         };
         Ok(Self(value, memory))
     }

@@ -41,7 +41,7 @@ pub async fn put(
 ) -> Result<StatusCode, ApiError> {
     let body = BodyReader::new(body);
     let files = service.files(&container, true).await?;
-    service.unpack(&files, &place.path, body).await?;
+    service.unpack(&files, &place.path, None, body).await?;
     Ok(StatusCode::OK)
 }
 

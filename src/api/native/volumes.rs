@@ -12,9 +12,9 @@ use super::{
     reply,
 };
 use crate::{
-    service::{ApiError, Service},
+    service::{ApiError, Code, Service},
     spec::Name,
-    volume::Volume,
+    volume::{Backing, Volume},
 };
 
 type App = State<Arc<Service>>;
@@ -39,6 +39,7 @@ pub async fn inspect(service: App, PathId(name): PathId<Name>) -> Result<Respons
 #[serde(default, deny_unknown_fields)]
 pub struct NewVolume {
     labels: BTreeMap<String, String>,
+    options: BTreeMap<String, String>,
 }
 
 pub async fn create(
@@ -46,7 +47,11 @@ pub async fn create(
     PathId(name): PathId<Name>,
     Json(volume, _): Json<NewVolume>,
 ) -> Result<Response, ApiError> {
-    let is_new = service.create_volume(&name, volume.labels, false).await?;
+    let invalid = |error| Code::InvalidRequest.because(format!("options: {error}"));
+    let backing = Backing::of(volume.options).map_err(invalid)?;
+    let is_new = service
+        .create_volume(&name, volume.labels, backing, false)
+        .await?;
     let mut response = inspect(service, PathId(name)).await?;
     if is_new {
         *response.status_mut() = StatusCode::CREATED;

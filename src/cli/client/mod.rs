@@ -191,7 +191,10 @@ impl Client {
     fn show(&self, status: &Status) -> Result {
         match self.json {
             true => print::json(&status.redacted()),
-            false => print::line(status.name.as_ref().unwrap_or(&status.id)),
+            false => match &status.name {
+                Some(name) => print::line(name),
+                None => print::line(&status.id),
+            },
         }
     }
 

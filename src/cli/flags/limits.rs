@@ -25,6 +25,12 @@ pub struct LimitFlags {
     /// Memory that it keeps when the host is short
     #[arg(long, value_name = "SIZE")]
     memory_reservation: Option<Size>,
+    /// The buffers of its TCP sockets; only on cgroup v1
+    #[arg(long, value_name = "SIZE")]
+    tcp_memory: Option<Size>,
+    /// At its memory limit let it wait, and kill nothing; only on cgroup v1
+    #[arg(long)]
+    oom_kill_disable: bool,
     /// Stdout and stderr together
     #[arg(long, value_name = "SIZE")]
     max_output: Option<Size>,
@@ -61,6 +67,9 @@ pub struct LimitFlags {
     /// Its weight when disks are busy, from 10 to 1000
     #[arg(long, value_name = "N")]
     blkio_weight: Option<u16>,
+    /// The same for one block device; repeatable
+    #[arg(long, value_name = "DEVICE:N", value_parser = values::pair::<PathBuf, u16>)]
+    blkio_weight_device: Vec<(PathBuf, u16)>,
     /// Bytes a second read from a block device; repeatable
     #[arg(long, value_name = "DEVICE:SIZE", value_parser = values::pair::<PathBuf, Size>)]
     device_read_bps: Vec<(PathBuf, Size)>,
@@ -92,6 +101,10 @@ impl LimitFlags {
             swap: self.swap,
             swappiness: self.memory_swappiness,
             memory_reservation: self.memory_reservation,
+            tcp_memory: self.tcp_memory,
+            oom_kill_disable: self.oom_kill_disable.then_some(true),
+            best_effort: None,
+            device_weights: given(self.blkio_weight_device),
             output: self.max_output,
             disk: self.max_disk,
             cpus: self.cpus,

@@ -4,6 +4,7 @@ mod environment;
 mod limits;
 mod mount;
 mod policy;
+mod privileges;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -22,9 +23,8 @@ pub use values::label;
 
 use super::Result;
 use crate::spec::{
-    Collect, Device, DeviceAccess, Dns, Endpoint, Fetch, HostEntry, HostNamespace, Id, LogRotate,
-    Mount, Network, OpenStdin, Publish, Signal, Size, Span, Spec, Stdin, Timestamp, Tmpfs, Ulimit,
-    Update, Userns, blueprint::IdMap,
+    Collect, Dns, Endpoint, Fetch, HostEntry, Id, LogRotate, Mount, Network, OpenStdin, Publish,
+    Signal, Size, Span, Spec, Stdin, Timestamp, Tmpfs, Ulimit, Update,
 };
 
 /// What relative paths start from. If it has been removed they stay relative, and are refused.
@@ -63,7 +63,7 @@ pub struct SpecFlags {
     #[command(flatten)]
     network: NetworkFlags,
     #[command(flatten)]
-    privileges: PrivilegeFlags,
+    privileges: privileges::PrivilegeFlags,
     #[command(flatten)]
     policy: policy::PolicyFlags,
 }
@@ -94,6 +94,9 @@ struct ProcessFlags {
     /// Its host name [default: the id]
     #[arg(short, long, value_name = "NAME")]
     hostname: Option<String>,
+    /// Its NIS domain name
+    #[arg(long, value_name = "NAME")]
+    domainname: Option<String>,
     /// Take stdin from this file
     #[arg(long, value_name = "FILE")]
     stdin: Option<PathBuf>,
@@ -138,6 +141,9 @@ struct FileFlags {
     /// Make an image or rootfs read-only
     #[arg(long)]
     read_only: bool,
+    /// Add what Docker adds to an image or rootfs, such as /.dockerenv
+    #[arg(long)]
+    docker_files: bool,
     /// Mount a host path; the options are ro, a propagation such as rslave, and parent for a path in
     /// the parent's sandbox; repeatable
     #[arg(short, long, value_name = "SOURCE:TARGET[:OPTIONS]", value_parser = values::volume)]
@@ -192,6 +198,9 @@ struct NetworkFlags {
     /// An option of the resolver in place of the host's; repeatable
     #[arg(long, value_name = "OPTION")]
     dns_option: Vec<String>,
+    /// Let it write to its /etc/hosts, /etc/hostname and /etc/resolv.conf
+    #[arg(long)]
+    writable_names: bool,
     /// Forward host ports, such as 8080:80, 127.0.0.1:53:53/udp or 7000-7009:6000-6009; a port alone
     /// gets a free one; repeatable
     #[arg(short, long, value_name = "MAPPING", value_parser = values::publish)]
@@ -208,46 +217,6 @@ struct NetworkFlags {
     /// End the parent when this container ends
     #[arg(long)]
     essential: bool,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Privileges")]
-struct PrivilegeFlags {
-    /// Add capabilities, or ALL; repeatable
-    #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    cap_add: Vec<String>,
-    /// Drop capabilities, or ALL; repeatable
-    #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    cap_drop: Vec<String>,
-    /// A seccomp profile in Docker's or OCI's format, or unconfined
-    #[arg(long, value_name = "FILE")]
-    seccomp: Option<PathBuf>,
-    /// Pass in a host device; repeatable
-    #[arg(long, value_name = "SOURCE[:TARGET][:rwm]", value_parser = values::device)]
-    device: Vec<Device>,
-    /// Let its cgroup allow devices, such as 'c 7:* rwm'; repeatable
-    #[arg(long, value_name = "RULE")]
-    device_cgroup_rule: Vec<DeviceAccess>,
-    /// Set a kernel parameter of its own namespaces; repeatable
-    #[arg(long, value_name = "NAME=VALUE", value_parser = values::label)]
-    sysctl: Vec<(String, String)>,
-    /// Share the host's PID namespace, and so have no init
-    #[arg(long, value_parser = ["host"])]
-    pid: Option<String>,
-    /// Share the host's IPC namespace
-    #[arg(long, value_parser = ["host"])]
-    ipc: Option<String>,
-    /// Share the host's name
-    #[arg(long, value_parser = ["host"])]
-    uts: Option<String>,
-    /// Run in a user namespace with this range of ids, such as 0:100000:65536; repeatable
-    #[arg(long, alias = "uidmap", value_name = "CONTAINER:HOST:COUNT")]
-    #[arg(value_delimiter = ',', value_parser = values::id_map)]
-    userns: Vec<IdMap>,
-    /// Map groups otherwise than users; repeatable
-    #[arg(long, value_name = "CONTAINER:HOST:COUNT", requires = "userns")]
-    #[arg(value_delimiter = ',', value_parser = values::id_map)]
-    gidmap: Vec<IdMap>,
 }
 
 impl SpecFlags {
@@ -297,11 +266,6 @@ impl SpecFlags {
             }]);
         }
         let one_word = |word: String| Vec::from_iter((!word.is_empty()).then_some(word));
-        let shared = [
-            (privileges.pid, HostNamespace::Pid),
-            (privileges.ipc, HostNamespace::Ipc),
-            (privileges.uts, HostNamespace::Uts),
-        ];
         Ok(Spec {
             id: self.id,
             command: self.command,
@@ -313,6 +277,7 @@ impl SpecFlags {
             cwd: process.workdir,
             user: process.user,
             hostname: process.hostname,
+            domainname: process.domainname,
             groups: process.group_add,
             open_stdin: (process.interactive && process.stdin.is_none()).then_some(OpenStdin::Once),
             stdin: process.stdin.map(Stdin::Path),
@@ -325,8 +290,8 @@ impl SpecFlags {
                 .chain(files.shm_size.map(Tmpfs::shared_memory))
                 .collect(),
             layer: files.layer,
-            device_rules: privileges.device_cgroup_rule,
-            devices: privileges.device,
+            docker_files: files.docker_files,
+            writable_names: network.writable_names,
             read_only: files.read_only,
             files: Vec::new(),
             fetch: files.fetch,
@@ -353,19 +318,7 @@ impl SpecFlags {
             essential: network.essential,
             pod: network.pod,
             init: (process.init || process.no_init).then_some(process.init),
-            cap_add: privileges.cap_add,
-            cap_drop: privileges.cap_drop,
-            seccomp: privileges.seccomp,
-            host_namespaces: shared
-                .into_iter()
-                .filter_map(|(flag, kind)| flag.and(Some(kind)))
-                .collect(),
-            sysctls: privileges.sysctl.into_iter().collect(),
             oom_score_adj: process.oom_score_adj,
-            userns: (!privileges.userns.is_empty()).then_some(Userns {
-                uid_map: privileges.userns,
-                gid_map: privileges.gidmap,
-            }),
             stop_signal: process.stop_signal,
             stop_grace: process.stop_grace,
             restart: self.policy.restart,
@@ -373,6 +326,7 @@ impl SpecFlags {
             keep: self.keep,
             start_by: self.start_by,
             labels: self.label.into_iter().collect(),
+            ..privileges.into_spec()
         })
     }
 }

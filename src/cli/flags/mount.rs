@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::values::{FlagError, Parsed, part};
-use crate::spec::{Mount, MountFrom, Name, Propagation, Size, Tmpfs};
+use crate::spec::{Mount, MountFrom, Name, Propagation, Size, Submounts, Tmpfs};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum MountFlag {
@@ -57,6 +57,14 @@ pub fn parse(text: &str) -> Parsed<MountFlag> {
             ("bind", "bind-propagation") => {
                 let unknown = || FlagError::MountOption(format!("{key}={value}"));
                 mount.propagation = Some(Propagation::named(value).ok_or_else(unknown)?);
+            }
+            ("bind", "bind-recursive") => {
+                mount.submounts = match value.as_str() {
+                    "enabled" | "readonly" => Submounts::Included,
+                    "writable" => Submounts::Writable,
+                    "disabled" => Submounts::Excluded,
+                    _ => return Err(FlagError::MountOption(format!("{key}={value}"))),
+                }
             }
             ("volume", "source" | "src") => mount.source = part::<Name>(value)?.as_str().into(),
             ("volume", "volume-nocopy") => mount.no_copy = switch(value)?,

@@ -3,8 +3,8 @@
 use std::{error::Error, str::FromStr};
 
 use crate::spec::{
-    Collect, CollectInto, Device, Fetch, Form, Mount, MountFrom, PortRange, Propagation, Publish,
-    Tmpfs, Ulimit, blueprint::IdMap,
+    CdiName, Collect, CollectInto, Device, Fetch, Form, Mount, MountFrom, PortRange, Propagation,
+    Publish, Tmpfs, Ulimit, blueprint::IdMap,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -25,6 +25,8 @@ pub enum FlagError {
     MountOption(String),
     #[error("{0:?} is not true or false")]
     Switch(String),
+    #[error("write {0}")]
+    Choice(&'static str),
     #[error("it has too many parts")]
     TooManyParts,
     #[error("write three numbers, such as 0:100000:65536")]
@@ -66,10 +68,13 @@ pub fn port_ranges(text: &str) -> Parsed<Box<[PortRange]>> {
     ranges.map(part).collect()
 }
 
-/// Two ranges of one length stand for a mapping of each port.
+/// Two ranges of one length stand for a mapping of each port. One port takes a free one of a range.
 pub fn publish(text: &str) -> Parsed<Box<[Publish]>> {
     let (ports, protocol) = text.split_once('/').unwrap_or((text, "tcp"));
-    let Some((outside, inside)) = ports.rsplit_once(':').filter(|_| ports.contains('-')) else {
+    let Some((outside, inside)) = ports
+        .rsplit_once(':')
+        .filter(|(_, inside)| inside.contains('-'))
+    else {
         return Ok([part(text)?].into());
     };
     let (address, outside) = outside.split_at(outside.rfind(':').map_or(0, |at| at + 1));
@@ -115,6 +120,9 @@ pub fn tmpfs(text: &str) -> Parsed<Tmpfs> {
 }
 
 pub fn device(text: &str) -> Parsed<Device> {
+    if CdiName::parse(text).is_some() {
+        return Ok(Device::at(text));
+    }
     let (source, target, permissions) = match text.split(':').collect::<Vec<_>>()[..] {
         [source] => (source, None, None),
         [source, target] if target.starts_with('/') => (source, Some(target), None),

@@ -10,7 +10,7 @@ use crate::{
     engine,
     journal::{Directory, Lookup},
     service::Stored,
-    spec::{Id, Outcome, Signal, State, Status, Timestamp, cause},
+    spec::{Outcome, Signal, State, Status, Timestamp, cause},
 };
 
 const CELL_CHARS: usize = 40;
@@ -114,7 +114,10 @@ fn row(status: &Status) -> [String; 9] {
         Some(health) => format!("{} ({})", status.state, health.state),
         None => status.state.to_string(),
     };
-    let name = status.name.as_ref().filter(|name| **name != status.id);
+    let name = status
+        .name
+        .as_ref()
+        .filter(|name| name.as_str() != status.id.as_str());
     let labels = status
         .spec
         .labels
@@ -124,7 +127,7 @@ fn row(status: &Status) -> [String; 9] {
         // An id that has a name beside it was generated, and its start is enough.
         name.map_or(status.id.as_str(), |_| status.id.short())
             .into(),
-        name.map(Id::to_string).unwrap_or_default(),
+        name.map(ToString::to_string).unwrap_or_default(),
         state,
         outcome,
         queued(status).map(age).unwrap_or_default(),

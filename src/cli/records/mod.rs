@@ -66,7 +66,7 @@ fn find_workload<'a>(
     }
     let is_shortened =
         |one: &Definition| is_short_id(text) && one.id.as_str().starts_with(text.as_str());
-    Ok(with(&|one| one.name == *text).or_else(|| with(&is_shortened)))
+    Ok(with(&|one| one.name.as_str() == text.as_str()).or_else(|| with(&is_shortened)))
 }
 
 fn stored_workload(directory: &Directory, definition: &Definition, progress: &Progress) -> Status {

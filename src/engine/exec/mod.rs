@@ -97,6 +97,7 @@ async fn admit_and_run(
     drop(arrival);
     let ending = match started {
         Ok((command, streams)) => {
+            place.note_start(command.child.pid());
             let served = converse(&command, streams, order, reader, client);
             supervise(&command, order.spec.timeout, &place, served).await?
         }

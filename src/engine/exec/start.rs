@@ -57,6 +57,20 @@ impl Command {
 /// It must not be cancelled: a PID namespace cannot end while a process in it is unreaped.
 pub async fn start(target: Target, spec: &ExecSpec) -> Result<(Command, Streams), Failure> {
     let has_default_filter = target.spec.has_default_filter();
+    // Such a job may have cgroups of its own, and a cgroup namespace would keep the command from them.
+    let manages_cgroups = target.spec.privileged;
+    if spec.privileged {
+        target.cgroup.keep_from_recycling();
+    }
+    let placement = match manages_cgroups {
+        true => {
+            target
+                .cgroup
+                .placement_beside(target.running.child().pid())
+                .await?
+        }
+        false => target.cgroup.placement()?,
+    };
     let (exec, root) = (
         spec.clone(),
         format!("/proc/{}/root", target.running.child().pid()),
@@ -70,7 +84,7 @@ pub async fn start(target: Target, spec: &ExecSpec) -> Result<(Command, Streams)
     };
     let may_share_memory = rustix::process::geteuid().is_root() && !target.resources.is_in_bundle();
     let mut options = Options {
-        placement: target.cgroup.placement()?,
+        placement,
         relay: may_share_memory && has_default_filter,
         inherit_filter: has_default_filter,
         ..Options::default()
@@ -79,7 +93,7 @@ pub async fn start(target: Target, spec: &ExecSpec) -> Result<(Command, Streams)
         let oom_kills_before = target.cgroup.count_oom_kills().await;
         let child = target
             .running
-            .exec(process, options, true, &Abort::default())
+            .exec(process, options, !manages_cgroups, &Abort::default())
             .await?;
         let descendants = Descendants::of(&child, target.running.child());
         let (child, cgroup) = (Leashed::new(child), target.cgroup.clone());

@@ -18,8 +18,14 @@ const DESCRIPTORS_PER_SHARED_PLACE: u64 = 20;
 pub struct Table {
     counts: RefCell<HashMap<Id, usize>>,
     shared: Semaphore,
-    /// The value says whether a kill has been asked for.
-    named: RefCell<HashMap<Id, watch::Sender<bool>>>,
+    named: RefCell<HashMap<Id, Named>>,
+}
+
+struct Named {
+    /// Whether a kill has been asked for.
+    is_killed: watch::Sender<bool>,
+    /// From its start.
+    pid: Option<i32>,
 }
 
 /// An exec's entry in the table, until it is dropped.
@@ -60,7 +66,11 @@ impl Table {
             .insert(container.clone(), count + 1);
         let is_killed = watch::Sender::new(false);
         if let Some(name) = name.clone() {
-            self.named.borrow_mut().insert(name, is_killed.clone());
+            let entry = Named {
+                is_killed: is_killed.clone(),
+                pid: None,
+            };
+            self.named.borrow_mut().insert(name, entry);
         }
         Ok(Place {
             table: self,
@@ -72,13 +82,21 @@ impl Table {
     }
 
     pub fn kill(&self, name: &Id) {
-        if let Some(is_killed) = self.named.borrow().get(name) {
-            is_killed.send_replace(true);
+        if let Some(entry) = self.named.borrow().get(name) {
+            entry.is_killed.send_replace(true);
         }
     }
 
+    pub fn pid(&self, name: &Id) -> Option<i32> {
+        self.named.borrow().get(name)?.pid
+    }
+
     pub fn until_ended(&self, name: &Id) -> impl Future<Output = ()> + use<> {
-        let entry = self.named.borrow().get(name).map(watch::Sender::subscribe);
+        let entry = self
+            .named
+            .borrow()
+            .get(name)
+            .map(|entry| entry.is_killed.subscribe());
         async move {
             if let Some(mut entry) = entry {
                 while entry.changed().await.is_ok() {}
@@ -88,6 +106,13 @@ impl Table {
 }
 
 impl Place<'_> {
+    pub fn note_start(&self, pid: i32) {
+        let mut named = self.table.named.borrow_mut();
+        if let Some(entry) = self.name.as_ref().and_then(|name| named.get_mut(name)) {
+            entry.pid = Some(pid);
+        }
+    }
+
     pub async fn until_killed(&self) {
         let _ = self.is_killed.subscribe().wait_for(|is| *is).await;
     }

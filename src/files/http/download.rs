@@ -4,7 +4,7 @@ use std::{fs::File, io::Read, os::unix::fs::FileExt};
 
 use sha2::{Digest as _, Sha256};
 
-use super::{Client, FIRST_PAUSE, Response, Retry, error::Result};
+use super::{Client, FIRST_PAUSE, HttpError, Request, Response, Retry, Uri, error::Result};
 use crate::{
     files::{digest::Digest, error::failure, job::Meter, progress::Action, reserve},
     spec::{Failure, Stage},
@@ -26,6 +26,29 @@ struct Received {
 }
 
 impl Client {
+    /// As [`download`](Self::download), from a plain URL.
+    pub fn download_url(&self, url: &Uri, download: &Download) -> Result<()> {
+        self.download(download, |range| {
+            let request = Request {
+                header: range.map(|range| ("range", range)),
+                ..Request::default()
+            };
+            let response = self.call(url, &request)?;
+            let remedy = match response.status().as_u16() {
+                206 if range.is_some() => return Ok(response),
+                200 | 203 | 204 => return Ok(response),
+                401 | 403 => " (check the URL's credentials)",
+                404 | 410 => " (check the URL)",
+                _ => "",
+            };
+            Err(HttpError::of_status(
+                response.status(),
+                response.headers(),
+                remedy,
+            ))
+        })
+    }
+
     /// Fills `download.file` from what `request` gives, which is told the `Range` to ask for.
     pub fn download(
         &self,

@@ -63,11 +63,7 @@ impl Extras {
             )
         });
         let chroot = (!bundle.blueprint.makes(Namespace::Mount)).then(|| bundle.root().into());
-        let has_hooks = bundle
-            .hooks
-            .by_name()
-            .iter()
-            .any(|(_, hooks)| !hooks.is_empty());
+        let has_hooks = !bundle.hooks.is_empty();
         (has_hooks || agent.is_some() || chroot.is_some() || !bundle.net_devices.is_empty()).then(
             || {
                 Arc::new(Self {

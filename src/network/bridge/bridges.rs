@@ -89,6 +89,11 @@ impl Bridges {
         Ok((netns, bridged, is_used))
     }
 
+    /// For a [spare](Self::take_spare) that goes to a container whose root is the host's.
+    pub async fn watch_modes(&self, netns: &Netns) {
+        self.spares.watch_modes(netns).await;
+    }
+
     /// After [`release`](Self::release). A link to the default network goes, or is kept, with its namespace.
     pub async fn give_back(&self, netns: Netns, bridged: Bridged, reusable: bool) {
         if reusable && self.spares.keep(netns.clone()).await {

@@ -42,6 +42,9 @@ pub struct Options {
     pub internal: bool,
     pub mtu: Option<u32>,
     pub labels: BTreeMap<String, String>,
+    /// Those that Docker's API was given. Only that reads them.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub driver_options: BTreeMap<String, String>,
 }
 
 impl Options {

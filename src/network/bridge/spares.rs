@@ -102,6 +102,11 @@ impl Spares {
         is_kept
     }
 
+    /// See [`Pool::watch_modes`].
+    pub async fn watch_modes(&self, netns: &Netns) {
+        self.pool.watch_modes(netns).await;
+    }
+
     pub fn discard(&self, netns: Netns) {
         self.pool.discard(netns);
     }

@@ -99,7 +99,11 @@ impl Cni {
 
     fn attachment(&self, id: &Id, network: &str, spec: &Spec) -> Result<Attachment, Error> {
         let mut config = config::find(&self.conf_dirs, network)?;
-        if spec.publish.iter().any(|publish| publish.host_port == 0) {
+        if spec
+            .publish
+            .iter()
+            .any(crate::spec::Publish::has_port_to_choose)
+        {
             return Err(Error::AnyPort);
         }
         let mut arguments = spec.network_args.clone();

@@ -16,12 +16,13 @@ use tokio::{sync::watch, time::sleep};
 pub use self::session::{ExecInput, ExecOutput, Session};
 use super::{
     ApiError, Code, Service, Shared,
+    find::Ordered,
     store::{Entry, Store, Stored},
 };
 use crate::{
     engine::{
         exec::{Ending, read_ending},
-        protocol::{Command, Greeting, Reason},
+        protocol::{Answer, Command, Greeting, Reason},
     },
     spec::{ExecSpec, Failure, Id, Stage, blueprint::TerminalSize},
 };
@@ -299,6 +300,18 @@ impl Service {
                 .await
                 .map(drop)
         });
+    }
+
+    /// On the host. `None` unless it runs.
+    pub async fn exec_pid(&self, exec: &Exec) -> Option<u64> {
+        let ExecState::Running(attempt) = exec.state() else {
+            return None;
+        };
+        let name = exec.record.id.clone();
+        match self.order(&attempt, Command::ExecPid { name }).await {
+            Ok(Ordered::Answered(Answer::Count(pid @ 1..), _)) => Some(pid),
+            _ => None,
+        }
     }
 
     /// Learns from its engine how a running exec ends, when no session is left to tell.

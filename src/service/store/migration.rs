@@ -160,6 +160,7 @@ impl OldMount {
             None => (self.source.clone(), MountFrom::Host),
         };
         Mount {
+            submounts: Default::default(),
             source,
             target: self.target.clone(),
             read_only: self.read_only,
@@ -198,6 +199,7 @@ impl OldDefinition {
         let anonymous = self.mounts.iter().filter(|mount| mount.anonymous);
         let new_volumes = anonymous.filter_map(|mount| {
             Some(NewVolume {
+                backing: None,
                 name: mount.volume.clone()?,
                 labels: BTreeMap::new(),
                 fill_from: None,
@@ -217,7 +219,7 @@ impl OldDefinition {
             "mount_modes": BTreeMap::from_iter(modes),
         });
         Ok(Definition {
-            name: self.name,
+            name: self.name.into(),
             created: self.created,
             prefix: self.id.clone(),
             image: Some(self.image),

@@ -9,12 +9,13 @@ use super::ATTEMPTS_KEPT;
 use crate::{
     lease::Subject,
     spec::{Digest, Endpoint, Id, Name, Network, Spec, Timestamp},
+    volume::Backing,
 };
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Definition {
     pub id: Id,
-    pub name: Id,
+    pub name: Name,
     pub created: Timestamp,
     /// What the ids of its later attempts begin with, and the name of its own writable layer.
     pub prefix: Id,
@@ -46,6 +47,8 @@ pub struct Definition {
 pub struct NewVolume {
     pub name: Name,
     pub labels: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backing: Option<Backing>,
     /// If the volume is empty, it gets what the image has at this path.
     pub fill_from: Option<PathBuf>,
     /// It is removed with the workload, if that is asked for.
@@ -56,7 +59,7 @@ impl Definition {
     /// With nothing that a spec cannot say.
     pub fn new(id: Id, spec: Spec) -> Self {
         Self {
-            name: id.clone(),
+            name: id.clone().into(),
             id,
             created: Timestamp::now(),
             prefix: Id::generate_long(),

@@ -10,13 +10,14 @@ use crate::{
 };
 
 impl Service {
-    /// A spec may name a workload as its parent or for its network. An engine knows only attempts.
+    /// A spec may name a workload as its parent or for a namespace. An engine knows only attempts.
     pub fn address_attempts(&self, spec: &mut Spec) {
         let shared = match &mut spec.network {
             Network::Container(id) => Some(id),
             _ => None,
         };
-        for id in spec.parent.iter_mut().chain(shared) {
+        let named = [&mut spec.parent, &mut spec.pid_of, &mut spec.ipc_of];
+        for id in named.into_iter().flatten().chain(shared) {
             let is_launched = self.index.lock().contains(id);
             if let Some(workload) = self.workloads.exactly(id.as_str()).filter(|_| !is_launched) {
                 *id = workload.latest_attempt();

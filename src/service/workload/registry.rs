@@ -41,7 +41,7 @@ pub struct Workloads {
 #[derive(Default)]
 struct Registry {
     by_id: BTreeMap<Id, Arc<Workload>>,
-    by_name: HashMap<Id, Arc<Workload>>,
+    by_name: HashMap<Name, Arc<Workload>>,
     by_prefix: HashMap<Id, Arc<Workload>>,
     users: HashMap<Use, BTreeSet<Id>>,
     /// Those that are not stored. Each lasts while its attempt is live, or a request has it.
@@ -212,8 +212,10 @@ impl Service {
             wants_start: starts,
             ..Progress::default()
         };
-        if self.live_view(&definition.name).is_some() {
-            return Err(name_taken(&definition, &definition.name).into());
+        if let Ok(namesake) = definition.name.as_str().parse()
+            && self.live_view(&namesake).is_some()
+        {
+            return Err(name_taken(&definition, &namesake).into());
         }
         let workload = Workload::new(self, definition.into(), progress);
         workload.make_lasting()?;

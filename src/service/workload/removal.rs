@@ -22,7 +22,7 @@ impl Workload {
             let new = volume.clone();
             let creating = async move {
                 let _files = files;
-                (creator.create_volume(&new.name, new.labels, new.is_anonymous)).await
+                (creator.create_volume(&new.name, new.labels, new.backing, new.is_anonymous)).await
             };
             (tokio::spawn(creating).await)
                 .expect("creating a volume does not panic")

@@ -42,7 +42,10 @@ impl Cache {
         }
         let filter = match profile {
             Some(path) => compile_file(path, capabilities)?.into(),
-            None if capabilities == capability::DEFAULT => default_filter()?,
+            // The default profile has no rule that depends on those two.
+            None if capabilities & !capability::DOCKERS_OWN == capability::DEFAULT => {
+                default_filter()?
+            }
             None => compile(&default::profile(), capabilities)?.into(),
         };
         if self.filters.len() == MAX_FILTERS {

@@ -2,6 +2,7 @@
 
 use std::{
     ffi::OsStr,
+    mem::MaybeUninit,
     os::{
         fd::{AsFd, OwnedFd},
         unix::ffi::OsStrExt,
@@ -9,7 +10,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{FileType, OFlags, ResolveFlags, fstat, makedev},
+    fs::{FileType, OFlags, PROC_SUPER_MAGIC, RawDir, ResolveFlags, fstat, fstatfs, makedev},
     io::{Errno, Result},
     mount::MountFlags,
     process::fchdir,
@@ -34,6 +35,9 @@ pub fn add(
     on_template: bool,
     shortcuts: &Shortcuts,
 ) -> Compiled {
+    if blueprint.guards_proc {
+        guard_proc(plan, blueprint, root)?;
+    }
     for path in &blueprint.read_only_paths {
         let name = text(path)?;
         plan.step(format!("make {path:?} read-only"), move |context| {
@@ -86,6 +90,45 @@ pub fn add(
             }
         });
     }
+    Ok(())
+}
+
+/// See [`Blueprint::guards_proc`]. A bind of a read-only mount is read-only, so while `/proc` is,
+/// each of its entries takes one call.
+fn guard_proc(plan: &mut Plan, blueprint: &Blueprint, root: Slot) -> Compiled {
+    let masked = blueprint.masked_paths.iter();
+    let masked = masked.filter_map(|path| path.strip_prefix("/proc").ok());
+    let masked = masked.map(text).collect::<Compiled<Vec<_>>>()?;
+    plan.step("protect the host's files in /proc", move |context| {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY;
+        let proc = resolve::open_with(context.get(root), c"/proc", flags, ResolveFlags::empty())?;
+        // One of the job's own mounts may lie there.
+        let found = fstatfs(&proc)?;
+        if found.f_type != PROC_SUPER_MAGIC || found.f_flags as u64 & libc::ST_RDONLY != 0 {
+            return Ok(());
+        }
+        fchdir(&proc)?;
+        MountChange::read_only().apply(&proc, false)?;
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut entries = RawDir::new(&proc, &mut buffer);
+        while let Some(entry) = entries.next().transpose()? {
+            let name = entry.file_name();
+            // The kernel lists the processes last.
+            if name.to_bytes().first().is_some_and(u8::is_ascii_digit) {
+                break;
+            }
+            let is_link = entry.file_type() == FileType::Symlink;
+            let is_masked = masked.iter().any(|masked| &**masked == name);
+            if !is_link && !is_masked && ![c".", c".."].contains(&name) {
+                raw::mount(name, name, c"", MountFlags::BIND | MountFlags::REC, c"")?;
+            }
+        }
+        let writable = MountChange {
+            clear: libc::MOUNT_ATTR_RDONLY,
+            ..MountChange::default()
+        };
+        writable.apply(&proc, false)
+    });
     Ok(())
 }
 

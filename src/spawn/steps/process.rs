@@ -92,6 +92,7 @@ pub fn write_start_note(plan: &mut Plan, passed: &Passed) {
     let Some(note) = passed.start_note else {
         return;
     };
+    plan.script.start_note = Some(note);
     plan.step("note the start", move |context| {
         let mut stat = [b'?'; 1024];
         let opened = rustix::fs::open(c"/proc/self/stat", OFlags::CLOEXEC, Mode::empty());
@@ -237,10 +238,6 @@ pub fn restrict(
             });
         }
     }
-    // Without no_new_privs, a filter takes a capability that is about to go.
-    if !process.no_new_privileges {
-        filter(plan, process, passed);
-    }
     if blueprint.enters_user_namespace_last() {
         let namespace = passed.user_namespace;
         plan.step("enter the user namespace", move |context| {
@@ -249,6 +246,10 @@ pub fn restrict(
                 libc::CLONE_NEWUSER as u64,
             )
         });
+    }
+    // Without no_new_privs, a filter takes a capability that is about to go.
+    if !process.no_new_privileges {
+        filter(plan, process, passed);
     }
     let capabilities = process.capabilities;
     // A user namespace starts with a full set again.

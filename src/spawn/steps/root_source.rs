@@ -1,7 +1,7 @@
 //! The mount at the bottom of a container's tree: a tmpfs, a host directory or an overlay.
 
 use std::{
-    ffi::CStr,
+    ffi::{CStr, CString},
     os::fd::{IntoRawFd, OwnedFd, RawFd},
     path::Path,
 };
@@ -31,6 +31,8 @@ pub struct RootSource<'a> {
     source: Slot,
     scratch: Slot,
     on_template: bool,
+    /// See [`Options::root_on_scratch`].
+    place: Option<CString>,
     /// The child's number for an overlay's scratch folder. The layers follow it.
     first: RawFd,
 }
@@ -104,6 +106,7 @@ impl<'a> RootSource<'a> {
             source,
             scratch,
             on_template,
+            place: (options.root_on_scratch.then(|| text(&options.scratch))).transpose()?,
             first: 0,
         })
     }
@@ -158,19 +161,18 @@ impl<'a> RootSource<'a> {
     /// Returns the slot of the attached root. `own` is that of the host's `/proc/self`.
     pub fn attach(self, plan: &mut Plan, own: Option<Slot>, user: bool) -> Compiled<Slot> {
         // Only a step out of the root and back reaches a mount on top of it.
-        let (place, way_in) = match self.on_template {
-            true => (template::ROOT, template::ROOT),
-            false => (c"/", c"/.."),
+        let (place, way_in) = match (&self.place, self.on_template) {
+            (_, true) => (template::ROOT, template::ROOT),
+            (Some(place), false) => (&**place, &**place),
+            (None, false) => (c"/", c"/.."),
         };
+        let place = CString::from(place);
+        let way_in = CString::from(way_in);
         match self.root {
-            Root::Empty => plan.step("make the root's tmpfs", move |_| tmpfs(place)),
+            Root::Empty => plan.step("make the root's tmpfs", move |_| tmpfs(&place)),
             Root::Directory(path) => {
                 // Hooks expect the container's mounts at the root's own path.
-                let place = if self.on_template {
-                    place.into()
-                } else {
-                    text(path)?
-                };
+                let place = if self.on_template { place } else { text(path)? };
                 plan.step("attach the root", move |context| {
                     raw::attach(context.get(self.source), CWD, &place)
                 });
@@ -188,7 +190,7 @@ impl<'a> RootSource<'a> {
         plan: &mut Plan,
         overlay: &Overlay,
         own: Option<Slot>,
-        place: &'static CStr,
+        place: CString,
         user: bool,
     ) -> Compiled {
         let first = self.first;
@@ -220,7 +222,13 @@ impl<'a> RootSource<'a> {
                 tmpfs(memory)?;
                 mkdir(&upper, 0o755.into()).and_then(|()| mkdir(&work, 0o755.into()))?;
             }
-            raw::mount(c"overlay", place, c"overlay", MountFlags::empty(), &options)?;
+            raw::mount(
+                c"overlay",
+                &place,
+                c"overlay",
+                MountFlags::empty(),
+                &options,
+            )?;
             match on_template {
                 true => raw::detach(template::LAYERS).and_then(|()| raw::detach(template::SCRATCH)),
                 false => Ok(()),
@@ -234,10 +242,11 @@ fn tmpfs(place: &CStr) -> Result<()> {
     raw::mount(c"tmpfs", place, c"tmpfs", MountFlags::NOATIME, c"mode=755")
 }
 
-pub fn open_root(plan: &mut Plan, path: &'static CStr) -> Slot {
+pub fn open_root(plan: &mut Plan, path: impl Into<CString>) -> Slot {
+    let path = path.into();
     let slot = plan.slot();
     plan.step("open the root", move |context| {
-        context.put(slot, open_directory(CWD, path)?)
+        context.put(slot, open_directory(CWD, &path)?)
     });
     slot
 }

@@ -153,4 +153,21 @@ impl Hooks {
             ("poststop", &self.poststop),
         ]
     }
+
+    /// The list of that name.
+    pub fn named(&mut self, name: &str) -> Option<&mut Vec<Hook>> {
+        Some(match name {
+            "prestart" => &mut self.prestart,
+            "createRuntime" => &mut self.create_runtime,
+            "createContainer" => &mut self.create_container,
+            "startContainer" => &mut self.start_container,
+            "poststart" => &mut self.poststart,
+            "poststop" => &mut self.poststop,
+            _ => return None,
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_name().iter().all(|(_, hooks)| hooks.is_empty())
+    }
 }

@@ -107,6 +107,32 @@ impl Bundle {
         })
     }
 
+    /// A bundle that only serves to run the `hooks` of a container that is none. While they run, the
+    /// container's root is mounted at `root`. Also gives the `config.json` that tells them so.
+    pub fn of_hooks(
+        directory: PathBuf,
+        root: PathBuf,
+        mut blueprint: Blueprint,
+        hooks: Hooks,
+    ) -> (Self, String) {
+        let config =
+            serde_json::json!({"ociVersion": "1.3.0", "root": {"path": root.to_string_lossy()}});
+        blueprint.base.root = Root::Directory(root);
+        let bundle = Self {
+            directory,
+            blueprint,
+            hooks,
+            resources: Resources::default(),
+            cgroups_path: None,
+            seccomp: None,
+            annotations: BTreeMap::new(),
+            net_devices: BTreeMap::new(),
+            exec_affinity: ExecAffinity::default(),
+            warnings: Vec::new(),
+        };
+        (bundle, config.to_string())
+    }
+
     /// The host path of its root.
     pub fn root(&self) -> &Path {
         match &self.blueprint.base.root {

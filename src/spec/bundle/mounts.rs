@@ -105,6 +105,23 @@ pub(super) fn convert(
     mounts.into_iter().enumerate().map(convert).collect()
 }
 
+/// A mount in the terms of `mount(8)`, which is a bind unless it has a `kind`.
+pub fn of_options(
+    source: &str,
+    target: &Path,
+    kind: Option<&str>,
+    options: &[String],
+) -> Result<Mount, SpecError> {
+    let config = MountConfig {
+        destination: target.into(),
+        r#type: kind.unwrap_or("bind").into(),
+        source: source.into(),
+        options: options.into(),
+        ..MountConfig::default()
+    };
+    convert_one(config, "/".as_ref(), None)
+}
+
 fn convert_one(
     config: MountConfig,
     bundle: &Path,

@@ -132,6 +132,8 @@ impl ResourcesConfig {
         let weighted = io.weight_device.iter().filter(|device| device.weight != 0);
         let huge_pages = self.hugepage_limits.iter();
         Ok(Resources {
+            is_best_effort: false,
+            is_delegated: false,
             memory: bound(memory.limit),
             memory_and_swap: bound(memory.swap),
             memory_reservation: bound(memory.reservation),

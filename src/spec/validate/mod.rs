@@ -15,7 +15,7 @@ use values::*;
 
 use super::{
     CollectInto, ExecSpec, Form, HealthCheck, Limits, Mount, MountFrom, Network, Pids, Size, Span,
-    Spec, SpecError, Stdin, Ulimit, Update, Userns, blueprint::IdMap, capability,
+    Spec, SpecError, Stdin, Submounts, Ulimit, Update, Userns, blueprint::IdMap, capability,
 };
 
 const MIN_MEMORY_BYTES: u64 = 256 << 10;
@@ -83,6 +83,11 @@ impl Spec {
             "layer",
             "it needs an image",
         )?;
+        require(
+            !self.docker_files || self.image.is_some() || self.rootfs.is_some(),
+            "docker_files",
+            "it needs an image or a rootfs",
+        )?;
         each("rootfs", &self.rootfs, |path| absolute("rootfs", path))?;
         each("bundle", &self.bundle, |path| absolute("bundle", path))?;
         each("image", &self.image, |image| name("image", image, 1024))
@@ -104,15 +109,12 @@ impl Spec {
             }
         }
         words("entrypoint", entrypoint)?;
+        count("command", self.command.len(), MAX_WORDS)?;
+        count("env", self.env.len(), MAX_VARIABLES)?;
         check_command(&self.command, &self.env, &self.cwd, &self.user)?;
-        each("hostname", &self.hostname, |hostname| {
-            name("hostname", hostname, MAX_HOSTNAME_BYTES)?;
-            let allowed = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
-            require(
-                hostname.chars().all(allowed),
-                "hostname",
-                "use only A-Za-z0-9_.-",
-            )
+        each("", &self.hostname, |text| check_uts_name("hostname", text))?;
+        each("", &self.domainname, |text| {
+            check_uts_name("domainname", text)
         })
     }
 
@@ -131,6 +133,14 @@ impl Spec {
             })
         })?;
         each("devices", &self.devices, |device| {
+            if let Some(cdi) = device.cdi_name() {
+                text("devices.source", &cdi.to_string(), MAX_VALUE_BYTES)?;
+                let is_bare = device.target.is_none() && device.permissions.is_none();
+                let reason = format_args!("{cdi} is a CDI device, whose file says all the rest");
+                require(is_bare, "devices", reason)?;
+                let reason = "a bundle has its devices in its config.json";
+                return require(self.bundle.is_none(), "devices", reason);
+            }
             absolute("devices.source", &device.source)?;
             each("", &device.target, |path| target("devices.target", path))?;
             let letters = device.permissions.as_deref().unwrap_or("rwm");
@@ -146,6 +156,11 @@ impl Spec {
         require(
             is_bind || !mount.create,
             "mounts.create",
+            "only a path of the host has it",
+        )?;
+        require(
+            is_bind || mount.submounts == Submounts::Included,
+            "mounts.submounts",
             "only a path of the host has it",
         )?;
         let is_volume = mount.from == MountFrom::Volume;
@@ -251,6 +266,16 @@ impl Spec {
                 false => absolute("seccomp", profile),
             }
         })?;
+        for (field, paths) in [
+            ("masked_paths", &self.masked_paths),
+            ("read_only_paths", &self.read_only_paths),
+        ] {
+            let paths = paths.as_deref().unwrap_or_default();
+            each(field, paths, |path| target(field, path))?;
+        }
+        each("apparmor", &self.apparmor, |profile| {
+            name("apparmor", profile, MAX_NAME_BYTES)
+        })?;
         each("userns", &self.userns, check_userns)?;
         each("ulimits", &self.ulimits, |(name, limit)| {
             check_ulimit(name, *limit)
@@ -309,6 +334,7 @@ impl Limits {
         }
         check_cpu_list("limits.cpuset_cpus", self.cpuset_cpus.as_deref())?;
         check_cpu_list("limits.cpuset_mems", self.cpuset_mems.as_deref())?;
+        check_rates("limits.device_weights", &self.device_weights)?;
         check_rates("limits.device_read_bps", &self.device_read_bps)?;
         check_rates("limits.device_write_bps", &self.device_write_bps)?;
         check_rates("limits.device_read_iops", &self.device_read_iops)?;
@@ -339,10 +365,17 @@ fn check_command(
     cwd: &Option<PathBuf>,
     name: &Option<String>,
 ) -> Checked {
-    words("command", command)?;
+    count("command", command.len(), MAX_KERNEL_STRINGS)?;
+    (command.iter()).try_for_each(|word| text("command", word, MAX_WORD_BYTES))?;
     environment(env)?;
     each("cwd", cwd, |path| absolute("cwd", path))?;
     each("user", name, |name| user(name))
+}
+
+fn check_uts_name(field: &str, text: &str) -> Checked {
+    name(field, text, MAX_HOSTNAME_BYTES)?;
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
+    require(text.chars().all(allowed), field, "use only A-Za-z0-9_.-")
 }
 
 fn check_health(check: &HealthCheck) -> Checked {

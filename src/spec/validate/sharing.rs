@@ -2,7 +2,7 @@
 
 use super::{
     MAX_NAME_BYTES, MAX_VALUE_BYTES,
-    values::{Checked, each, name, require, text, within},
+    values::{Checked, below, each, name, require, text, within},
 };
 use crate::spec::{
     HostNamespace, Mount, MountFrom, Network, Spec, blueprint::Namespace,
@@ -11,15 +11,22 @@ use crate::spec::{
 
 impl Spec {
     pub(super) fn check_sharing(&self) -> Checked {
-        let is_plain =
-            self.host_namespaces.is_empty() && self.sysctls.is_empty() && self.groups.is_empty();
+        let sharing = [
+            !self.host_namespaces.is_empty(),
+            self.pid_of.is_some() || self.ipc_of.is_some(),
+            !self.sysctls.is_empty() || !self.groups.is_empty(),
+            self.privileged || self.new_privileges || self.apparmor.is_some(),
+            self.masked_paths.is_some() || self.read_only_paths.is_some(),
+            self.cgroup_parent.is_some() || self.domainname.is_some(),
+        ];
         require(
-            is_plain || self.bundle.is_none(),
+            self.bundle.is_none() || !sharing.contains(&true),
             "bundle",
-            "set its namespaces, sysctls and groups in its config.json",
+            "set its namespaces, sysctls and groups in its config.json, and so its privileges and its cgroup",
         )?;
+        let is_in_pod = self.parent.is_some() || self.pod;
+        let is_alone = !is_in_pod && self.userns.is_none();
         each("host_namespaces", &self.host_namespaces, |_| {
-            let is_alone = self.parent.is_none() && !self.pod && self.userns.is_none();
             require(
                 is_alone || self.host_namespaces == [HostNamespace::Uts],
                 "host_namespaces",
@@ -27,24 +34,47 @@ impl Spec {
             )
         })?;
         let shares = |kind| self.host_namespaces.contains(&kind);
-        // It would take every process of the host for the job's.
+        for (field, owner, kind) in [
+            ("pid_of", &self.pid_of, HostNamespace::Pid),
+            ("ipc_of", &self.ipc_of, HostNamespace::Ipc),
+        ] {
+            each(field, owner, |owner| {
+                require(is_alone, field, "it does not go with pod, parent or userns")?;
+                require(!shares(kind), field, "that namespace is the host's already")?;
+                let is_other = Some(owner) != self.id.as_ref();
+                require(is_other, field, "it names the container itself")
+            })?;
+        }
+        each("cgroup_parent", &self.cgroup_parent, |path| {
+            require(!is_in_pod, "cgroup_parent", "a pod's cgroups are nested")?;
+            below("cgroup_parent", path)
+        })?;
+        // It would take every process of that namespace for the job's.
         require(
-            !(shares(HostNamespace::Pid) && self.has_init()),
+            !(self.shares_pid_namespace() && self.has_init()),
             "init",
             "it needs a PID namespace of its own",
         )?;
-        require(
-            !(shares(HostNamespace::Uts) && self.hostname.is_some()),
-            "hostname",
-            "it needs a UTS namespace of its own",
-        )?;
+        for (field, given) in [
+            ("hostname", &self.hostname),
+            ("domainname", &self.domainname),
+        ] {
+            let reason = "it needs a UTS namespace of its own";
+            require(
+                !(shares(HostNamespace::Uts) && given.is_some()),
+                field,
+                reason,
+            )?;
+        }
         each("sysctls", &self.sysctls, |(setting, value)| {
             name("sysctls", setting, MAX_NAME_BYTES)?;
             let is_own = match namespace_of(setting) {
                 Ok(Namespace::Network) => {
                     self.network != Network::Host && self.engine_mate().is_none()
                 }
-                Ok(Namespace::Ipc) => !shares(HostNamespace::Ipc) && self.parent.is_none(),
+                Ok(Namespace::Ipc) => {
+                    !shares(HostNamespace::Ipc) && self.parent.is_none() && self.ipc_of.is_none()
+                }
                 Ok(Namespace::Uts) => !shares(HostNamespace::Uts),
                 _ => false,
             };

@@ -11,10 +11,12 @@ use crate::spec::SpecError;
 
 pub type Checked = Result<(), SpecError>;
 
-const MAX_WORDS: usize = 16_384;
-const MAX_VARIABLES: usize = 4096;
+pub const MAX_WORDS: usize = 16_384;
+pub const MAX_VARIABLES: usize = 4096;
+/// Each takes a pointer of the kernel's 2 MiB. An exec may have as many.
+pub const MAX_KERNEL_STRINGS: usize = 1 << 18;
 /// The kernel's `MAX_ARG_STRLEN`, less the terminator.
-const MAX_WORD_BYTES: usize = (128 << 10) - 1;
+pub const MAX_WORD_BYTES: usize = (128 << 10) - 1;
 const MAX_PATH_BYTES: usize = 4095;
 /// Of any list or map without a limit of its own.
 const MAX_ENTRIES: usize = 1024;
@@ -79,7 +81,7 @@ pub fn words(field: &str, words: &[String]) -> Checked {
 }
 
 pub fn environment(variables: &BTreeMap<String, String>) -> Checked {
-    count("env", variables.len(), MAX_VARIABLES)?;
+    count("env", variables.len(), MAX_KERNEL_STRINGS)?;
     variables.iter().try_for_each(|(name, value)| {
         key("env", name, MAX_PATH_BYTES)?;
         text("env", value, MAX_WORD_BYTES - name.len() - 1)

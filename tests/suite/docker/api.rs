@@ -53,7 +53,7 @@ fn versions_are_negotiated_and_what_cannot_be_honoured_is_refused_by_name() {
         host.api.call("POST", "/v1.41/containers/create", body)
     };
     for (reply, code, words) in [
-        (host.api.get("/v1.40/info"), 400, "too old"),
+        (host.api.get("/v1.23/info"), 400, "too old"),
         (
             host.api.get("/v1.48/info"),
             400,
@@ -73,9 +73,9 @@ fn versions_are_negotiated_and_what_cannot_be_honoured_is_refused_by_name() {
             "invalid filter 'what'",
         ),
         (
-            create(json!({"HostConfig": {"Unheard": 1}})),
+            create(json!({"HostConfig": {"CpuCount": 1}})),
             400,
-            "HostConfig.Unheard",
+            "HostConfig.CpuCount",
         ),
         (
             create(json!({"HostConfig": {"Memory": "lots"}})),
@@ -88,9 +88,9 @@ fn versions_are_negotiated_and_what_cannot_be_honoured_is_refused_by_name() {
             "vm.swappiness",
         ),
         (
-            create(json!({"HostConfig": {"PidMode": "host", "Init": true}})),
+            create(json!({"HostConfig": {"PidMode": "mine"}})),
             400,
-            "PID namespace",
+            "invalid PidMode",
         ),
         (
             create(json!({"HostConfig": {"Binds": ["../up:/x"]}})),
@@ -110,6 +110,17 @@ fn versions_are_negotiated_and_what_cannot_be_honoured_is_refused_by_name() {
     }
     create(json!({"hostconfig": {"Unheard": 0, "Privileged": false, "DeviceRequests": null}}))
         .is(201);
+    let warnings = &create(json!({"HostConfig": {"Unheard": 1}})).is(201)["Warnings"];
+    assert_eq!(
+        *warnings,
+        json!(["HostConfig.Unheard is no field of this API, and has no effect"])
+    );
+    for version in ["1.24", "1.32"] {
+        assert_eq!(
+            host.api.get(&format!("/v{version}/info")).is(200)["OSType"],
+            "linux"
+        );
+    }
     let mode = |socket: &str| std::fs::metadata(socket).unwrap().permissions().mode();
     assert_eq!(mode(&host.api.socket), mode(&host.server.socket));
 }

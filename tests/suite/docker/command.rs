@@ -36,11 +36,6 @@ fn run_passes_streams_and_exit_codes_and_leaves_nothing() {
         "executable file not found",
     );
     host.refuses(
-        "docker run --rm --privileged $BOX true",
-        125,
-        "HostConfig.Privileged",
-    );
-    host.refuses(
         "docker run --rm 127.0.0.1:5000/none true",
         125,
         "manifest unknown",

@@ -3,11 +3,16 @@
 mod api;
 mod command;
 mod compose;
+mod defaults;
 mod faults;
+mod fields;
+mod harnesses;
 mod images;
 mod neighbours;
 mod one_product;
+mod privileged;
 mod python;
+mod schedulers;
 mod upgrade;
 
 use std::process::Command;
@@ -44,13 +49,17 @@ struct Host<'a> {
 
 impl<'a> Host<'a> {
     fn new(rig: &'a Rig) -> Self {
+        Self::with_flags(rig, &[])
+    }
+
+    fn with_flags(rig: &'a Rig, flags: &[&str]) -> Self {
         rig.tmpfs("/run/sortie-cni", "");
         // Where skopeo keeps its cache.
         rig.tmpfs("/var/lib", "");
         let host = Self {
             rig,
             _registry: registry::serve(rig, "127.0.0.1:5000", ""),
-            server: rig.serve(&["--engines", "2"]),
+            server: rig.serve(&[&["--engines", "2"], flags].concat()),
             api: Api {
                 socket: format!("{}/docker.sock", rig.dir),
             },
@@ -66,6 +75,29 @@ impl<'a> Host<'a> {
             skopeo copy -q --dest-tls-verify=false tarball:box.tar docker://{IMAGE}"
         ));
         host
+    }
+
+    /// Adds the image `deb:12`, of this host's Debian packages. Its user `dev` may use sudo.
+    fn add_debian(&self) {
+        self.slowly(&format!(
+            r#"{REPOSITORY}/tests/real_roots/pack adduser diffutils git gzip iputils-ping mawk python3 sudo >deb.tar
+            mkdir -p more/{{etc/sudoers.d,home/dev,root,tmp,usr/local/bin}}; chmod 1777 more/tmp; chown 1500:1500 more/home/dev
+            tar -C more -xf deb.tar etc/passwd etc/group etc/shadow
+            echo dev:x:1500:1500::/home/dev:/bin/bash >>more/etc/passwd
+            echo dev:x:1500: >>more/etc/group
+            echo 'dev:*:::::::' >>more/etc/shadow
+            echo 'dev ALL=(ALL) NOPASSWD: ALL' >more/etc/sudoers.d/dev
+            ln -s /usr/bin/python3 more/usr/local/bin/python; ln -s /bin/busybox more/usr/local/bin/ip
+            install -D /bin/busybox more/usr/bin/busybox
+            tar -C more --numeric-owner -rf deb.tar etc home root tmp usr
+            sortie image import deb.tar deb:12; rm deb.tar"#
+        ));
+    }
+
+    /// As [`sh`](Self::sh), for a script that may take minutes.
+    #[track_caller]
+    fn slowly(&self, script: &str) -> String {
+        self.script(script).start().finish_slowly().ok()
     }
 
     /// With the clients on its `PATH`, and the image's name in `$BOX`.

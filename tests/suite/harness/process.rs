@@ -1,5 +1,6 @@
 //! Programs that a test starts: waited for with a deadline, and never left running.
 
+use std::time::Duration;
 use std::{
     fs::File,
     os::unix::{fs::FileExt, process::ExitStatusExt},
@@ -77,9 +78,20 @@ impl Process {
 
     /// Closes its stdin, if that is a pipe, and waits for its end.
     #[track_caller]
-    pub fn finish(mut self) -> Output {
+    pub fn finish(self) -> Output {
+        self.finish_within(patience())
+    }
+
+    /// The same for a program that does a long job, such as a scheduler.
+    #[track_caller]
+    pub fn finish_slowly(self) -> Output {
+        self.finish_within(patience() * 8)
+    }
+
+    #[track_caller]
+    fn finish_within(mut self, patience: Duration) -> Output {
         drop(self.child.stdin.take());
-        let Some(status) = poll(patience(), || self.child.try_wait().unwrap()) else {
+        let Some(status) = poll(patience, || self.child.try_wait().unwrap()) else {
             panic!("gave up waiting for the end of {}", self.describe());
         };
         Output {

@@ -249,3 +249,28 @@ fn a_user_other_than_root_runs_a_rootless_bundle() {
         .finish();
     assert_eq!(output.ok(), "0 0 4242 1\n");
 }
+
+#[test]
+fn mounts_are_made_in_the_order_of_their_list() {
+    let rig = Rig::new();
+    let mut listed = Vec::new();
+    let bundle = rig.bundle(&["cut", "-d ", "-f2", "/proc/mounts"], |config| {
+        let mounts = config["mounts"].as_array().unwrap().iter();
+        listed.extend(mounts.map(|mount| mount["destination"].as_str().unwrap().to_owned()));
+    });
+    let mut command = rig.command(OCI);
+    command.args([
+        "--root",
+        &rig.path("state"),
+        "run",
+        "--bundle",
+        &bundle,
+        "ordered",
+    ]);
+    let made = command.finish().ok();
+    let mut made = Vec::from_iter(made.lines());
+    made.retain(|target| listed.iter().any(|other| other == target));
+    made.dedup();
+    assert_eq!((listed[0].as_str(), listed[1].as_str()), ("/proc", "/dev"));
+    assert_eq!(made, listed);
+}

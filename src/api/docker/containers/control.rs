@@ -12,7 +12,7 @@ use crate::{
         Error, Result,
         details::Details,
         http::{self, Call},
-        translate,
+        translate::{self, Defaults},
     },
     engine::protocol::Command,
     service::{
@@ -44,14 +44,18 @@ impl Call {
 }
 
 async fn ask(container: &Arc<Workload>, request: Request) -> Result {
-    match container.request(request).await? {
+    let done = container.request(request).await;
+    match done.map_err(|trouble| Error::of_start(trouble, &container.definition().spec))? {
         Done::Changed => http::no_content(),
         Done::Unchanged => http::status(StatusCode::NOT_MODIFIED),
     }
 }
 
 pub async fn start(call: Call, container: Arc<Workload>) -> Result {
-    call.fields().await?.finish()?;
+    if call.fields().await?.left_over().next().is_some() {
+        let message = "starting container with non-empty request body was removed in API v1.24";
+        return Err(Error::invalid(message));
+    }
     if call.text("checkpoint").is_some() {
         return Err(Error::unsupported("checkpoint"));
     }
@@ -143,10 +147,10 @@ pub async fn resize(call: Call, container: Arc<Workload>) -> Result {
 pub async fn update(call: Call, container: Arc<Workload>) -> Result {
     let mut fields = call.fields().await?;
     let mut shown = fields.to_object();
+    let defaults = Defaults::of(&call.service.config);
     let updating = container.change(|definition| {
-        let limits = translate::limits(&mut fields, &definition.spec.limits)?;
+        let limits = translate::limits(&mut fields, &definition.spec.limits, defaults)?;
         let restart = translate::restart_policy(&mut fields)?;
-        fields.finish()?;
         if definition.auto_remove && restart.is_some_and(|policy| policy != Restart::No) {
             return Err(Error::conflict(
                 "Restart policy cannot be updated because AutoRemove is enabled for the container",
@@ -195,7 +199,9 @@ pub fn wait(call: Call, container: Arc<Workload>) -> Result {
 
 pub async fn remove(call: Call, container: Arc<Workload>) -> Result {
     if call.flag("link") {
-        return Err(Error::unsupported("link"));
+        return Err(Error::invalid(
+            "Conflict, cannot remove the default link name of the container",
+        ));
     }
     match container.remove(call.flag("force"), call.flag("v")).await {
         Ok(()) => http::no_content(),
@@ -206,6 +212,19 @@ pub async fn remove(call: Call, container: Arc<Workload>) -> Result {
         ))),
         Err(trouble) => Err(trouble.into()),
     }
+}
+
+/// The container's next start has no such link.
+pub async fn unlink(container: Arc<Workload>, alias: &str) -> Result {
+    let unlinking = container.change(|definition| match definition.links.remove(alias) {
+        Some(_) => Ok(Update::default()),
+        None => Err(Error::not_found(format_args!(
+            "No such container: {}/{alias}",
+            definition.name
+        ))),
+    });
+    unlinking.await?;
+    http::no_content()
 }
 
 pub async fn prune(call: Call) -> Result {

@@ -10,10 +10,10 @@ use crate::{
         details::Details,
         http::{self, Call, Fields},
         images, networks,
-        translate::{self, Draft},
+        translate::{self, Defaults, Draft},
     },
     image::Description,
-    spec::{Id, Mount, MountFrom, Network},
+    spec::{Id, Mount, MountFrom, Name, Network},
 };
 
 /// A container that is given one of these is meant to reach the server that it runs under.
@@ -25,12 +25,12 @@ fn hosts_name() -> Option<String> {
     name.parse::<Id>().is_ok().then_some(name)
 }
 
-pub fn valid_name(text: &str) -> Result<Id> {
+pub fn valid_name(text: &str) -> Result<Name> {
     text.strip_prefix('/').unwrap_or(text).parse().map_err(|_| {
         Error::invalid(format_args!(
             "Invalid container name ({text}), only [a-zA-Z0-9][a-zA-Z0-9_.-] are allowed, and at \
              most {} of them",
-            Id::MAX_LENGTH
+            Name::MAX_LENGTH
         ))
     })
 }
@@ -47,23 +47,27 @@ pub async fn create(call: Call) -> Result {
         .images
         .lease(&image_name, &id, &service.store.leases()?)
         .await?;
-    if let Err(refusal) = define(&call, id.clone(), config, &image_name, &image).await {
-        service.release_unless_defined(&id).await;
-        return Err(refusal);
+    match define(&call, id.clone(), config, &image_name, &image).await {
+        Ok(warnings) => Ok(http::created(&json!({"Id": id, "Warnings": warnings}))),
+        Err(refusal) => {
+            service.release_unless_defined(&id).await;
+            Err(refusal)
+        }
     }
-    Ok(http::created(&json!({"Id": id, "Warnings": []})))
 }
 
+/// Gives the warnings for the client.
 async fn define(
     call: &Call,
     id: Id,
     config: Fields,
     image_name: &str,
     image: &Description,
-) -> Result<()> {
+) -> Result<Vec<String>> {
     let service = &call.service;
     let name = call.text("name").map(valid_name).transpose()?;
-    let mut draft = translate::draft(id, name, config, image_name, image)?;
+    let defaults = Defaults::of(&service.config);
+    let mut draft = translate::draft(id, name, config, image_name, image, defaults)?;
     find_neighbours(call, &mut draft).await?;
     settle_mounts(call, &mut draft).await?;
     let mut definition = draft.definition;
@@ -79,7 +83,7 @@ async fn define(
     }
     definition.api_data = draft.details.to_api_data();
     service.define(definition, false).await?;
-    Ok(())
+    Ok(draft.warnings)
 }
 
 /// Looks up the networks and containers that the draft names.
@@ -90,16 +94,29 @@ async fn find_neighbours(call: &Call, draft: &mut Draft) -> Result<()> {
         if endpoints.is_empty() && name != Network::BRIDGE {
             endpoint.links.append(&mut draft.links);
         }
-        endpoints.push(
-            networks::find(&call.service, &name)
-                .await?
-                .endpoint(endpoint)?,
-        );
+        let network = networks::find(&call.service, &name).await?;
+        if let Some(address) = network
+            .default_host_address()
+            .filter(|_| endpoints.is_empty())
+        {
+            for publish in &mut draft.definition.spec.publish {
+                publish.host_ip.get_or_insert(address.into());
+            }
+        }
+        endpoints.push(network.endpoint(endpoint)?);
     }
     let spec = &mut draft.definition.spec;
     if let Some(first) = endpoints.first() {
         spec.network = Network::called(first.network.clone());
         spec.endpoints = Some(endpoints);
+    }
+    for (name, owner) in [
+        (&draft.pid_of, &mut spec.pid_of),
+        (&draft.ipc_of, &mut spec.ipc_of),
+    ] {
+        if let Some(name) = name {
+            *owner = Some(call.container(name).await?.id.clone());
+        }
     }
     let mut hostname = (spec.network == Network::Host).then(hosts_name).flatten();
     if let Some(name) = &draft.network_of {

@@ -48,12 +48,11 @@ pub async fn get_archive(call: Call, container: Arc<Workload>, with_body: bool) 
 
 pub async fn put_archive(call: Call, container: Arc<Workload>) -> Result {
     let body = BodyReader::new(call.take_body());
-    if call.flag("copyUIDGID") && container.definition().spec.user.is_some() {
-        return Err(Error::unsupported("copyUIDGID for a container with a User"));
-    }
+    let user = container.definition().spec.user.clone();
+    let user = user.filter(|_| call.flag("copyUIDGID"));
     let path = Path::new(call.required("path")?);
     let (files, _) = find(&call, &container, path, true).await?;
-    call.service.unpack(&files, path, body).await?;
+    call.service.unpack(&files, path, user, body).await?;
     container.notice("extract-to-dir");
     http::status(StatusCode::OK)
 }

@@ -216,6 +216,8 @@ fn health(probes: &Probes) -> Value {
 
 fn state(container: &Snapshot) -> Value {
     let progress = &container.state.progress;
+    let spec = &container.definition.spec;
+    let error = (progress.error.as_ref()).map(|failure| start_error(failure, spec));
     let mut state = json!({
         "Status": state_word(container),
         "Running": progress.is_running(),
@@ -225,7 +227,7 @@ fn state(container: &Snapshot) -> Value {
         "Dead": false,
         "Pid": container.status().and_then(|status| status.pid).unwrap_or(0),
         "ExitCode": progress.exit_code,
-        "Error": progress.error.as_ref().map(start_error).unwrap_or_default(),
+        "Error": error.unwrap_or_default(),
         "StartedAt": http::time(progress.started),
         "FinishedAt": http::time(progress.finished),
     });
@@ -286,6 +288,7 @@ fn host_config(details: &Details) -> Value {
         "Binds": null, "VolumesFrom": null, "CapAdd": null, "CapDrop": null,
         "PortBindings": {}, "ExtraHosts": null, "Links": null, "PublishAllPorts": false,
         "CgroupnsMode": "private", "IpcMode": "private", "PidMode": "", "UTSMode": "",
+        "CgroupParent": "", "UsernsMode": "", "SecurityOpt": null, "Devices": [], "DeviceRequests": null,
         "AutoRemove": false, "Privileged": false, "ReadonlyRootfs": false, "Isolation": "",
     });
     let limits = json!({

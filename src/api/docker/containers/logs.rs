@@ -171,9 +171,12 @@ pub async fn attach(call: Call, container: Arc<Workload>) -> Result {
     let tty = definition.spec.tty;
     let with_logs = call.flag("logs");
     let follows = call.flag("stream");
-    let feeds = call.flag("stdin") && definition.spec.open_stdin.is_some();
+    let is_raw = tty || call.is_websocket();
+    // Before API 1.42 a WebSocket has all three streams.
+    let wants = |stream| call.flag(stream) || call.is_websocket() && call.version < 42;
+    let feeds = wants("stdin") && definition.spec.open_stdin.is_some();
     let keys: DetachKeys = call.parsed("detachKeys")?.unwrap_or_default();
-    let streams = [call.flag("stdout"), call.flag("stderr")];
+    let streams = [wants("stdout"), wants("stderr")];
     let transcript = Transcript::new(&definition.spec, streams, None);
     // A client that asks for the logs of a container that has exited is not waiting for its next start.
     let is_done = with_logs && progress.phase == Phase::Exited && !progress.is_starting;
@@ -216,7 +219,7 @@ pub async fn attach(call: Call, container: Arc<Workload>) -> Result {
                     input.detach_on(keys);
                 }
                 let framing = Framing {
-                    tty,
+                    tty: is_raw,
                     ..Framing::default()
                 };
                 tokio::select! {

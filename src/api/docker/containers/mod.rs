@@ -9,7 +9,9 @@ mod logs;
 mod stats;
 
 pub use self::{
-    control::{kill, pause, prune, remove, rename, resize, restart, start, stop, update, wait},
+    control::{
+        kill, pause, prune, remove, rename, resize, restart, start, stop, unlink, update, wait,
+    },
     create::create,
     files::{changes, commit, export, get_archive, put_archive},
     inspect::{address_in, inspect},

@@ -1,4 +1,4 @@
-//! Reads a JSON object field by field, so that one that nothing has read can be refused by name.
+//! Reads a JSON object field by field, as Go does. What is left over is ignored, as in Docker.
 
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
@@ -140,11 +140,18 @@ impl Fields {
         Error::unsupported(format_args!("{} {value:.200?}", self.name(field)))
     }
 
-    pub fn finish(self) -> Result<()> {
-        match self.unread.iter().find(|(_, value)| !is_default(value)) {
-            Some((field, _)) => Err(Error::unsupported(self.name(field))),
+    /// For fields that Docker honours and sortie cannot.
+    pub fn forbid(&mut self, fields: &[&str]) -> Result<()> {
+        match fields.iter().find(|field| !is_default(&self.remove(field))) {
+            Some(field) => Err(Error::unsupported(self.name(field))),
             None => Ok(()),
         }
+    }
+
+    /// The names of those that are set and have not been read.
+    pub fn left_over(&self) -> impl Iterator<Item = String> {
+        let set = self.unread.iter().filter(|(_, value)| !is_default(value));
+        set.map(|(field, _)| self.name(field))
     }
 }
 
@@ -155,11 +162,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_unread_field_is_refused_by_name_unless_it_holds_its_default() {
+    fn a_forbidden_field_is_refused_by_name_unless_it_holds_its_default() {
         let read = |extra: Value| {
             let mut fields = Fields::of("HostConfig", json!({"memory": 7, "New": extra}))?;
             assert_eq!(fields.take::<u64>("Memory")?, 7);
-            fields.finish()
+            fields.forbid(&["New"])
         };
         for default in [
             json!(null),

@@ -2,6 +2,7 @@
 
 use std::{
     str::FromStr,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -13,11 +14,11 @@ use rustix::net::SendFlags;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::UnixStream,
-    sync::mpsc,
-    time::sleep,
+    sync::{mpsc, watch},
+    time::{sleep, timeout},
 };
 
-use super::{Call, Output, Piece, body_of};
+use super::{Call, Output, Piece, body_of, websocket};
 use crate::{
     api::{Takeover, reply},
     engine::exec::CHUNK_BYTES,
@@ -158,6 +159,11 @@ impl Input {
 }
 
 impl Call {
+    /// Its messages have no headers that tell the streams apart.
+    pub fn is_websocket(&self) -> bool {
+        self.headers.contains_key(header::SEC_WEBSOCKET_KEY)
+    }
+
     /// Runs `session` to its end, whatever the client does. A client that asks for no upgrade
     /// gets the output as a body, unless it `has_input`.
     pub fn hijack<F: Future<Output = ()> + Send + 'static>(
@@ -185,6 +191,9 @@ impl Call {
             });
             return response;
         };
+        if let Some(key) = self.headers.get(header::SEC_WEBSOCKET_KEY) {
+            return websocket::accept(key.as_bytes(), upgrade, typed, written);
+        }
         tokio::spawn(async move {
             if let Ok(Ok(parts)) = upgrade.await.map(|it| it.downcast::<TokioIo<UnixStream>>()) {
                 relay(parts.io.into_inner(), parts.read_buf, typed, written).await;
@@ -206,9 +215,12 @@ async fn relay(
     mut written: mpsc::Receiver<Piece>,
 ) {
     let (mut reader, mut writer) = socket.split();
+    let (input_ends, mut input_has_ended) = watch::channel(false);
+    let has_typed = AtomicBool::new(false);
     let input = async {
         loop {
             if !piece.is_empty() {
+                has_typed.store(true, Relaxed);
                 let _ = typed.send(piece).await;
             }
             let mut buffer = BytesMut::new();
@@ -220,6 +232,7 @@ async fn relay(
                 _ => break drop(typed),
             }
         }
+        input_ends.send_replace(true);
         while rustix::net::send(reader.as_ref(), &[], SendFlags::NOSIGNAL).is_ok() {
             sleep(PROBE_INTERVAL).await;
         }
@@ -240,9 +253,12 @@ async fn relay(
         {
             next = written.recv().await;
         }
-        // A close with input unread would reset the connection under the client's last read.
-        if writer.shutdown().await.is_ok() && sys::net::has_unsent(writer.as_ref()) {
-            sleep(HEAD_TIMEOUT).await;
+        // A close with input unread would reset the connection under the client's last read, and
+        // one that is still writing would get an error in place of its command's exit code.
+        if writer.shutdown().await.is_ok()
+            && (sys::net::has_unsent(writer.as_ref()) || has_typed.load(Relaxed))
+        {
+            let _ = timeout(HEAD_TIMEOUT, input_has_ended.wait_for(|has| *has)).await;
         }
     };
     tokio::select! {

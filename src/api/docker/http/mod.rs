@@ -3,6 +3,7 @@
 mod fields;
 mod filters;
 mod hijack;
+mod websocket;
 
 use std::{
     fmt::Display,
@@ -30,7 +31,7 @@ use super::{Error, Result};
 use crate::{
     api::{body::read_whole, reply},
     service::{Service, Shared, workload::Workload},
-    spec::{Span, Timestamp},
+    spec::{Span, Spec, Timestamp},
 };
 
 /// What Docker shows for a moment that has not come.
@@ -121,7 +122,11 @@ impl Call {
 
     /// The body, which is a JSON object or empty.
     pub async fn fields(&self) -> Result<Fields> {
-        let (bytes, _memory) = read_whole(self.take_body(), &self.service).await?;
+        self.fields_within(Spec::MAX_BYTES).await
+    }
+
+    pub async fn fields_within(&self, max_bytes: usize) -> Result<Fields> {
+        let (bytes, _memory) = read_whole(self.take_body(), max_bytes, &self.service).await?;
         match bytes.trim_ascii() {
             [] => Ok(Fields::default()),
             json => Fields::of(

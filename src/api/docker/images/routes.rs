@@ -1,6 +1,9 @@
 //! The routes that list, name and remove images.
 
-use std::{cmp::Reverse, collections::BTreeSet};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeSet, HashMap},
+};
 
 use hyper::StatusCode;
 use serde_json::{Value, json};
@@ -13,7 +16,7 @@ use crate::{
     },
     image::{Entry, Name},
     service::Service,
-    spec::Id,
+    spec::{Digest, Id},
 };
 
 /// `*` stands for any characters and `?` for one, but neither for a slash.
@@ -40,14 +43,23 @@ async fn all(service: &Service) -> Result<Vec<(Entry, usize)>> {
     Ok(all)
 }
 
-/// For `system df`: the size of all images, and the summary of each.
+/// For `system df`: the size of all layers, each counted once, and the summary of each image.
 pub async fn summaries(service: &Service) -> Result<(u64, Vec<Value>)> {
     let all = all(service).await?;
-    let sizes = all.iter().map(|(image, _)| image.description.size_bytes);
-    let summaries = all
-        .iter()
-        .map(|(image, users)| view::summary(image, *users));
-    Ok((sizes.sum(), summaries.collect()))
+    let mut images_of = HashMap::<Digest, usize>::new();
+    for layer in all.iter().flat_map(|(image, _)| &image.description.layers) {
+        *images_of.entry(*layer).or_default() += 1;
+    }
+    let layers = images_of.keys().copied().collect();
+    let sizes = service.images.layer_sizes(layers).await?;
+    let summaries = all.iter().map(|(image, users)| {
+        let layers = image.description.layers.iter();
+        let shared = layers.filter(|layer| images_of[layer] > 1);
+        let mut summary = view::summary(image, *users);
+        summary["SharedSize"] = shared.map(|layer| sizes[layer]).sum::<u64>().into();
+        summary
+    });
+    Ok((sizes.values().sum(), summaries.collect()))
 }
 
 pub async fn list(call: Call) -> Result {

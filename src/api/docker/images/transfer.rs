@@ -32,8 +32,7 @@ pub async fn create(call: Call) -> Result {
             )
             .await
         }
-        (None, Some("-")) => import(call).await,
-        (None, Some(_)) => Err(Error::unsupported("a URL in fromSrc")),
+        (None, Some(source)) => import(&call, source).await,
         (None, None) => Err(Error::invalid("give fromImage or fromSrc")),
     }
 }
@@ -190,12 +189,15 @@ async fn pull(service: Arc<Service>, name: Reference, login: Option<Login>) -> R
     }))
 }
 
-async fn import(call: Call) -> Result {
-    let name = new_name(&call)?;
+async fn import(call: &Call, source: &str) -> Result {
+    let name = new_name(call)?;
     let mut config = Object::new();
     apply_changes(&mut config, &call.all("changes"))?;
     let images = &call.service.images;
-    let upload = images.receive(BodyReader::new(call.take_body())).await?;
+    let upload = match source {
+        "-" => images.receive(BodyReader::new(call.take_body())).await?,
+        url => images.download(url).await?,
+    };
     let id =
         images
             .import(upload, name, config)

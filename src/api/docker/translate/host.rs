@@ -1,14 +1,12 @@
-//! The parts of `HostConfig` that are about privileges, namespaces and logs.
+//! The parts of `HostConfig` that are about the process, its namespaces and its logs.
 
 use std::collections::BTreeMap;
 
-use serde_json::Value;
-
-use super::{Draft, limits};
+use super::{Defaults, Draft, limits};
 use crate::{
     api::docker::{Error, Result, http::Fields},
     spec::{
-        Device, HostNamespace, LogRotate, Restart, Size, Spec, Ulimit, blueprint::TerminalSize,
+        HostNamespace, LogRotate, Pids, Restart, Size, Spec, Tmpfs, Ulimit, blueprint::TerminalSize,
     },
 };
 
@@ -32,95 +30,85 @@ pub fn restart_policy(host: &mut Fields) -> Result<Option<Restart>> {
             ));
         }
     };
-    policy.finish().map(|()| restart)
+    Ok(restart)
 }
 
-pub fn read(draft: &mut Draft, host: &mut Fields) -> Result<()> {
+/// Docker has them for Windows.
+const OF_WINDOWS: [&str; 4] = [
+    "CpuCount",
+    "CpuPercent",
+    "IOMaximumIOps",
+    "IOMaximumBandwidth",
+];
+
+pub fn read(draft: &mut Draft, host: &mut Fields, defaults: Defaults) -> Result<()> {
     let spec = &mut draft.definition.spec;
-    spec.limits = limits(host, &spec.limits)?;
+    spec.limits = limits(host, &spec.limits, defaults)?;
+    if defaults == Defaults::Dockers {
+        spec.limits.pids.get_or_insert(Pids::UNLIMITED);
+    }
     spec.init = Some(host.take("Init")?);
     spec.read_only = host.take("ReadonlyRootfs")?;
-    (spec.cap_add, spec.cap_drop) = (host.take("CapAdd")?, host.take("CapDrop")?);
-    (spec.groups, spec.sysctls) = (host.take("GroupAdd")?, host.take("Sysctls")?);
+    spec.groups = host.take("GroupAdd")?;
+    spec.sysctls = host.take("Sysctls")?;
     spec.oom_score_adj = host.given("OomScoreAdj")?;
+    spec.cgroup_parent = host.given("CgroupParent")?;
     let [rows, columns] = host.take("ConsoleSize")?;
     spec.terminal_size =
         (spec.tty && rows > 0 && columns > 0).then_some(TerminalSize { rows, columns });
-    spec.ulimits = host
-        .list("Ulimits")?
-        .into_iter()
-        .map(ulimit)
-        .collect::<Result<_>>()?;
-    spec.devices = host
-        .list("Devices")?
-        .into_iter()
-        .map(device)
-        .collect::<Result<_>>()?;
-    spec.device_rules = host.take("DeviceCgroupRules")?;
-    for (field, namespace) in [
-        ("PidMode", HostNamespace::Pid),
-        ("IpcMode", HostNamespace::Ipc),
-        ("UTSMode", HostNamespace::Uts),
-    ] {
-        match &*host.take::<String>(field)? {
-            "" | "private" | "shareable" => {}
-            "host" => spec.host_namespaces.push(namespace),
-            other => return Err(host.refuse(field, other)),
-        }
-    }
-    if spec.host_namespaces.contains(&HostNamespace::Uts) {
-        spec.hostname = None;
-    }
-    if spec.host_namespaces.contains(&HostNamespace::Ipc) {
-        draft.mounts.push(super::mounts::hosts_shared_memory());
-    }
+    let ulimits = host.list("Ulimits")?.into_iter().map(ulimit);
+    spec.ulimits = ulimits.collect::<Result<_>>()?;
     draft.details.hides_logs = !logs(spec, host.nested("LogConfig")?)?;
-    for option in host.take::<Vec<String>>("SecurityOpt")? {
-        match option.split_once(['=', ':']).unwrap_or((&option, "true")) {
-            ("seccomp", Spec::UNCONFINED) => spec.seccomp = Some(Spec::UNCONFINED.into()),
-            ("seccomp", profile) if profile.trim_start().starts_with('{') => {
-                draft.profile = Some(profile.into())
-            }
-            ("seccomp", "builtin")
-            | ("no-new-privileges", "true")
-            | ("apparmor", "unconfined")
-            | ("label", "disable") => {}
-            _ => return Err(host.refuse("SecurityOpt", &option)),
-        }
-    }
-    // An empty list is not the default here: it lifts the protection.
-    for field in ["MaskedPaths", "ReadonlyPaths"] {
-        if host.take::<Option<Value>>(field)?.is_some() {
-            return Err(Error::unsupported(host.name(field)));
-        }
-    }
-    host.allow("CgroupnsMode", &["private"])?;
+    namespaces(draft, host)?;
     host.allow("Isolation", &["default"])?;
     host.allow("Runtime", &["runc", "sortie"])?;
     host.allow("VolumeDriver", &["local"])?;
-    // The client writes the file, and the annotations are only shown again.
-    host.pass(&["ContainerIDFile", "Annotations"]);
+    host.forbid(&OF_WINDOWS)?;
+    // The client writes the file, the annotations are only shown again, and Docker ignores the rest.
+    host.pass(&["ContainerIDFile", "Annotations", "Cgroup", "KernelMemory"]);
     Ok(())
 }
 
 fn ulimit(mut fields: Fields) -> Result<(String, Ulimit)> {
-    let read = (
-        fields.take("Name")?,
-        Ulimit {
-            soft: fields.take("Soft")?,
-            hard: fields.take("Hard")?,
-        },
-    );
-    fields.finish().map(|()| read)
+    let soft = fields.take("Soft")?;
+    let hard = fields.take("Hard")?;
+    Ok((fields.take("Name")?, Ulimit { soft, hard }))
 }
 
-fn device(mut fields: Fields) -> Result<Device> {
-    let read = Device {
-        source: fields.take("PathOnHost")?,
-        target: fields.given("PathInContainer")?,
-        permissions: fields.given("CgroupPermissions")?,
-    };
-    fields.finish().map(|()| read)
+fn namespaces(draft: &mut Draft, host: &mut Fields) -> Result<()> {
+    let spec = &mut draft.definition.spec;
+    for (field, namespace) in [
+        ("PidMode", HostNamespace::Pid),
+        ("IpcMode", HostNamespace::Ipc),
+        ("UTSMode", HostNamespace::Uts),
+        ("CgroupnsMode", HostNamespace::Cgroup),
+        ("UsernsMode", HostNamespace::User),
+    ] {
+        let mode: String = host.take(field)?;
+        match (namespace, mode.split_once(':').unwrap_or((&mode, ""))) {
+            (_, ("" | "private" | "shareable", "")) | (HostNamespace::Ipc, ("none", "")) => {}
+            (_, ("host", "")) => spec.host_namespaces.push(namespace),
+            (HostNamespace::Pid, ("container", name)) => draft.pid_of = Some(name.into()),
+            (HostNamespace::Ipc, ("container", name)) => draft.ipc_of = Some(name.into()),
+            _ => return Err(Error::invalid(format_args!("invalid {field}: {mode:?}"))),
+        }
+    }
+    // The namespace has an init already, and the command is not PID 1.
+    if spec.shares_pid_namespace() || draft.pid_of.is_some() {
+        spec.init = Some(false);
+    }
+    if spec.host_namespaces.contains(&HostNamespace::Uts) {
+        spec.hostname = None;
+        spec.domainname = None;
+    }
+    if spec.host_namespaces.contains(&HostNamespace::Ipc) {
+        draft.mounts.push(super::mounts::hosts_shared_memory());
+    }
+    // As in Docker, a size is for a `/dev/shm` of the container's own.
+    let has_own = draft.ipc_of.is_none() && !spec.host_namespaces.contains(&HostNamespace::Ipc);
+    let size = host.given("ShmSize")?.filter(|_| has_own);
+    spec.tmpfs.extend(size.map(Tmpfs::shared_memory));
+    Ok(())
 }
 
 /// Says whether they may be read.
@@ -135,14 +123,20 @@ fn logs(spec: &mut Spec, mut config: Fields) -> Result<bool> {
     let (mut size, mut files) = (None, 1);
     for (name, value) in &options {
         match (&**name, &**value) {
-            ("max-size", "-1") | ("mode", "blocking") => {}
+            // No reader of the logs holds a container up, and the others only change Docker's files.
+            ("max-size", "-1") | ("mode" | "max-buffer-size" | "compress" | "tag", _) => {}
+            ("env" | "env-regex" | "labels" | "labels-regex", _) => {}
             ("max-size", _) => size = Some(value.parse::<Size>()?),
             ("max-file", _) => {
                 files = value
                     .parse()
                     .map_err(|_| Error::invalid("the log option max-file is not a number"))?
             }
-            _ => return Err(config.refuse("Config", name)),
+            _ => {
+                return Err(Error::invalid(format_args!(
+                    "unknown log opt '{name}' for {driver} log driver"
+                )));
+            }
         }
     }
     // A rotation leaves the current file empty, so one more keeps what Docker would.
@@ -150,5 +144,5 @@ fn logs(spec: &mut Spec, mut config: Fields) -> Result<bool> {
         size,
         files: u32::max(files, 2),
     });
-    config.finish().map(|()| driver != "none")
+    Ok(driver != "none")
 }

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use serde::de::DeserializeOwned;
 
+use super::Defaults;
 use crate::{
     api::docker::{Error, Result, http::Fields},
     spec::{Cpus, Limits, Pids, Size},
@@ -13,11 +14,13 @@ use crate::{
 const UNLIMITED_SWAP: Size = Size(1 << 60);
 
 /// The limits that `host` sets, for a container that has `before`.
-pub fn limits(host: &mut Fields, before: &Limits) -> Result<Limits> {
+pub fn limits(host: &mut Fields, before: &Limits, defaults: Defaults) -> Result<Limits> {
     let memory = host.given("Memory")?.map(Size);
     let in_force = memory.or(before.memory);
     let swap = match (host.given::<i64>("MemorySwap")?, in_force) {
-        (None, _) | (Some(..0), None) => None,
+        // Docker allows as much swap as memory.
+        (None, _) => memory.filter(|_| defaults == Defaults::Dockers && before.memory.is_none()),
+        (Some(..0), None) => None,
         (Some(..0), Some(_)) => Some(UNLIMITED_SWAP),
         (Some(both), Some(Size(memory))) => {
             Some(Size((both as u64).checked_sub(memory).ok_or_else(
@@ -44,13 +47,21 @@ pub fn limits(host: &mut Fields, before: &Limits) -> Result<Limits> {
             .map(|nano| nano as f64 / 1e9)
             .or(quota.map(|quota| quota as f64 / period as f64)),
     };
+    let memory_reservation = host.given("MemoryReservation")?.map(Size);
+    let tcp_memory = host.given("KernelMemoryTCP")?.map(Size);
+    let oom_kill_disable = host.given("OomKillDisable")?;
+    let needs_kernels_help =
+        memory_reservation.or(tcp_memory).is_some() || oom_kill_disable.is_some();
     Ok(Limits {
         memory,
         swap,
         swappiness: host
             .take::<Option<i64>>("MemorySwappiness")?
             .and_then(|it| it.try_into().ok()),
-        memory_reservation: host.given("MemoryReservation")?.map(Size),
+        memory_reservation,
+        tcp_memory,
+        oom_kill_disable,
+        best_effort: needs_kernels_help.then_some(true),
         cpus: cores.map(|cores| cores.to_string().parse()).transpose()?,
         cpu_shares: host.given("CpuShares")?,
         cpu_rt_runtime_us: host.given("CpuRealtimeRuntime")?,
@@ -61,29 +72,26 @@ pub fn limits(host: &mut Fields, before: &Limits) -> Result<Limits> {
             .given::<i64>("PidsLimit")?
             .map(|count| count.try_into().map_or(Pids::UNLIMITED, Pids)),
         blkio_weight: host.given("BlkioWeight")?,
-        device_read_bps: rates(host, "BlkioDeviceReadBps")?,
-        device_write_bps: rates(host, "BlkioDeviceWriteBps")?,
-        device_read_iops: rates(host, "BlkioDeviceReadIOps")?,
-        device_write_iops: rates(host, "BlkioDeviceWriteIOps")?,
-        disk: disk(host.nested("StorageOpt")?)?,
+        device_weights: by_device(host, "BlkioWeightDevice", "Weight")?,
+        device_read_bps: by_device(host, "BlkioDeviceReadBps", "Rate")?,
+        device_write_bps: by_device(host, "BlkioDeviceWriteBps", "Rate")?,
+        device_read_iops: by_device(host, "BlkioDeviceReadIOps", "Rate")?,
+        device_write_iops: by_device(host, "BlkioDeviceWriteIOps", "Rate")?,
+        disk: host.nested("StorageOpt")?.given("size")?,
         ..Limits::default()
     })
 }
 
-fn disk(mut options: Fields) -> Result<Option<Size>> {
-    let size = options.given("size")?;
-    options.finish().map(|()| size)
-}
-
-fn rates<T: DeserializeOwned>(
+/// The `value` of each entry of a list, by its path.
+fn by_device<T: DeserializeOwned>(
     host: &mut Fields,
     field: &str,
+    value: &str,
 ) -> Result<Option<BTreeMap<PathBuf, T>>> {
-    let mut rates = BTreeMap::new();
+    let mut values = BTreeMap::new();
     for mut device in host.list(field)? {
         let path = device.take("Path")?;
-        rates.extend(device.given("Rate")?.map(|rate| (path, rate)));
-        device.finish()?;
+        values.extend(device.given(value)?.map(|value| (path, value)));
     }
-    Ok((!rates.is_empty()).then_some(rates))
+    Ok((!values.is_empty()).then_some(values))
 }

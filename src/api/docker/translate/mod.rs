@@ -1,10 +1,11 @@
-//! From the body of a request that creates a container to its definition. Every field is either
-//! honoured or refused by name.
+//! From the body of a request that creates a container to its definition. Every field that
+//! Docker knows is either honoured or refused by name.
 
 mod host;
 mod limits;
 mod mounts;
 mod network;
+mod privileges;
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -18,9 +19,28 @@ use super::{
 };
 use crate::{
     image::Description,
-    service::workload::Definition,
-    spec::{Endpoint, HealthCheck, Id, OpenStdin, Restart, Span, Spec},
+    service::{Config, workload::Definition},
+    spec::{Endpoint, HealthCheck, Id, Name, OpenStdin, Restart, Span, Spec},
 };
+
+const MAX_WARNINGS: usize = 16;
+
+/// Whose defaults a container gets.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Defaults {
+    Dockers,
+    /// Those of sortie's own API.
+    Strict,
+}
+
+impl Defaults {
+    pub fn of(config: &Config) -> Self {
+        match config.strict_docker {
+            true => Self::Strict,
+            false => Self::Dockers,
+        }
+    }
+}
 
 /// A definition, and what has yet to be looked up or made for it.
 pub struct Draft {
@@ -31,20 +51,27 @@ pub struct Draft {
     pub volumes_from: Vec<(String, bool)>,
     /// With the network as the client has named it.
     pub endpoints: Vec<(String, Endpoint)>,
+    /// The container whose network it shares.
     pub network_of: Option<String>,
+    /// The container whose PID namespace it shares.
+    pub pid_of: Option<String>,
+    /// The container whose IPC namespace it shares.
+    pub ipc_of: Option<String>,
     /// Containers by alias.
     pub links: BTreeMap<String, String>,
     /// A seccomp profile.
     pub profile: Option<String>,
+    pub warnings: Vec<String>,
 }
 
 /// `config` has had its `Image` read.
 pub fn draft(
     id: Id,
-    name: Option<Id>,
+    name: Option<Name>,
     mut config: Fields,
     image_name: &str,
     image: &Description,
+    defaults: Defaults,
 ) -> Result<Draft> {
     let mut host = config.nested("HostConfig")?;
     let mut networking = config.nested("NetworkingConfig")?;
@@ -89,12 +116,16 @@ pub fn draft(
         volumes_from: Vec::new(),
         endpoints: Vec::new(),
         network_of: None,
+        pid_of: None,
+        ipc_of: None,
+        warnings: Vec::new(),
         links: BTreeMap::new(),
         profile: None,
     };
     mounts::read(&mut draft, &mut config, &mut host)?;
     network::read(&mut draft, &mut config, &mut host, &mut networking)?;
-    host::read(&mut draft, &mut host)?;
+    host::read(&mut draft, &mut host, defaults)?;
+    privileges::read(&mut draft, &mut host, defaults)?;
     // The SDK for Python repeats it here.
     config.allow("Runtime", &["runc", "sortie"])?;
     // The first three tell the client what to do, and the others are for builds.
@@ -107,9 +138,11 @@ pub fn draft(
         "OnBuild",
         "Shell",
     ]);
-    [config, host, networking]
+    let unknown = [&config, &host, &networking]
         .into_iter()
-        .try_for_each(Fields::finish)?;
+        .flat_map(Fields::left_over);
+    let warn = |field| format!("{field:.100} is no field of this API, and has no effect");
+    draft.warnings.extend(unknown.take(MAX_WARNINGS).map(warn));
     Ok(draft)
 }
 
@@ -188,6 +221,8 @@ fn process(config: &mut Fields) -> Result<Spec> {
         command,
         env,
         hostname: Some(hostname),
+        domainname: config.given("Domainname")?,
+        docker_files: true,
         user: config.given("User")?,
         cwd: Some(
             std::path::Path::new("/")
@@ -255,5 +290,5 @@ fn health_check(config: &mut Fields) -> Result<Option<HealthCheck>> {
         start_period: span("StartPeriod", defaults.start_period)?,
         start_interval: span("StartInterval", defaults.start_interval)?,
     };
-    check.finish().map(|()| Some(read))
+    Ok(Some(read))
 }

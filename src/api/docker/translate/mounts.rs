@@ -13,7 +13,8 @@ use crate::{
         volumes::valid_name,
     },
     service::workload::NewVolume,
-    spec::{Mount, MountFrom, Name, Propagation, Spec, Tmpfs},
+    spec::{Mount, MountFrom, Name, Propagation, Spec, Submounts, Tmpfs},
+    volume::Backing,
 };
 
 /// A mount whose volume or folder may have yet to be made.
@@ -40,6 +41,7 @@ fn volume(name: Option<&str>, target: PathBuf) -> Result<Wanted> {
     let volume = NewVolume {
         name: name.map_or_else(|| Ok(Name::generate_long()), valid_name)?,
         labels: BTreeMap::new(),
+        backing: None,
         fill_from: Some(target.clone()),
         is_anonymous: name.is_none(),
     };
@@ -119,8 +121,7 @@ fn long_form(mut mount: Fields, spec: &mut Spec) -> Result<Option<Wanted>> {
     let place = target(&mount.take::<String>("Target")?)?;
     let source = mount.given::<String>("Source")?;
     let read_only = mount.take("ReadOnly")?;
-    mount.pass(&["Consistency"]);
-    let (mut wanted, options) = match &*mount.take::<String>("Type")? {
+    let mut wanted = match &*mount.take::<String>("Type")? {
         "bind" => {
             let mut options = mount.nested("BindOptions")?;
             let mut wanted = bind(
@@ -135,16 +136,18 @@ fn long_form(mut mount: Fields, spec: &mut Spec) -> Result<Option<Wanted>> {
                         .ok_or_else(|| options.refuse("Propagation", other))?,
                 ),
             };
-            options.pass(&["ReadOnlyForceRecursive"]);
-            (Some(wanted), options)
+            if options.take("NonRecursive")? {
+                wanted.mount.submounts = Submounts::Excluded;
+            } else if options.take("ReadOnlyNonRecursive")? {
+                wanted.mount.submounts = Submounts::Writable;
+            }
+            Some(wanted)
         }
         "volume" => {
             let mut options = mount.nested("VolumeOptions")?;
             let mut wanted = volume(source.as_deref(), place)?;
             let mut driver = options.nested("DriverConfig")?;
-            driver
-                .allow("Name", &["local"])
-                .and_then(|()| driver.finish())?;
+            driver.allow("Name", &["local"])?;
             let subpath = options.given::<PathBuf>("Subpath")?;
             let mut parts = subpath.iter().flat_map(|path| path.components());
             if !parts.all(|part| matches!(part, Component::Normal(_))) {
@@ -154,12 +157,13 @@ fn long_form(mut mount: Fields, spec: &mut Spec) -> Result<Option<Wanted>> {
             }
             if let Some(volume) = &mut wanted.volume {
                 volume.labels = options.take("Labels")?;
+                volume.backing = Backing::of(driver.take("Options")?)?;
                 if options.take("NoCopy")? || subpath.is_some() {
                     volume.fill_from = None;
                 }
             }
             wanted.mount.source.extend(subpath);
-            (Some(wanted), options)
+            Some(wanted)
         }
         "tmpfs" => {
             let mut options = mount.nested("TmpfsOptions")?;
@@ -184,14 +188,14 @@ fn long_form(mut mount: Fields, spec: &mut Spec) -> Result<Option<Wanted>> {
                 target: place,
                 options: words,
             });
-            (None, options)
+            None
         }
         other => return Err(mount.refuse("Type", other)),
     };
     if let Some(wanted) = &mut wanted {
         wanted.mount.read_only = read_only;
     }
-    options.finish().and(mount.finish()).map(|()| wanted)
+    Ok(wanted)
 }
 
 pub fn read(draft: &mut Draft, config: &mut Fields, host: &mut Fields) -> Result<()> {
@@ -208,8 +212,6 @@ pub fn read(draft: &mut Draft, config: &mut Fields, host: &mut Fields) -> Result
             options: options.split_terminator(',').map(Into::into).collect(),
         });
     }
-    spec.tmpfs
-        .extend(host.given("ShmSize")?.map(Tmpfs::shared_memory));
     for text in host.take::<Vec<String>>("VolumesFrom")? {
         draft
             .volumes_from

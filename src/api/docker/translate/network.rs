@@ -38,19 +38,9 @@ pub fn endpoint(mut settings: Fields) -> Result<Endpoint> {
         address6: addresses.given("IPv6Address")?,
         ..Endpoint::default_bridge()
     };
-    // Only answers have these, and some clients send an answer's settings back.
-    settings.pass(&[
-        "NetworkID",
-        "EndpointID",
-        "Gateway",
-        "IPAddress",
-        "IPPrefixLen",
-        "DNSNames",
-        "IPv6Gateway",
-        "GlobalIPv6Address",
-        "GlobalIPv6PrefixLen",
-    ]);
-    addresses.finish().and(settings.finish()).map(|()| endpoint)
+    addresses.forbid(&["LinkLocalIPs"])?;
+    settings.forbid(&["DriverOpts"])?;
+    Ok(endpoint)
 }
 
 fn ports(exposed: &[String], host: &mut Fields) -> Result<Vec<Publish>> {
@@ -67,23 +57,19 @@ fn ports(exposed: &[String], host: &mut Fields) -> Result<Vec<Publish>> {
         listed.resize_with(listed.len().max(1), Fields::default);
         for mut binding in listed {
             let host_ip = binding.given::<IpAddr>("HostIp")?;
-            let host_port = match binding
+            let outside = binding
                 .given::<String>("HostPort")?
-                .filter(|text| text != "0")
-            {
-                None => 0,
-                Some(text) => match text.parse()? {
-                    PortRange { first, last } if first == last => first,
-                    _ => return Err(binding.refuse("HostPort", &text)),
-                },
-            };
+                .filter(|text| text != "0");
+            let outside = outside.map(|text| text.parse::<PortRange>()).transpose()?;
             let publish = Publish {
                 host_ip,
-                host_port,
+                host_port: outside.map_or(0, |range| range.first),
+                last_host_port: outside
+                    .filter(|range| range.first != range.last)
+                    .map(|range| range.last),
                 ..any_port(port)?
             };
             published.push(publish);
-            binding.finish()?;
         }
     }
     if host.take("PublishAllPorts")? {

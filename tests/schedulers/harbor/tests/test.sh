@@ -1,0 +1,2 @@
+#!/bin/bash
+grep -cx dev /etc/answer >/logs/verifier/reward.txt
