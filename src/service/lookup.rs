@@ -57,12 +57,13 @@ impl Service {
 
     /// As Docker looks for a container: a workload goes first, also by any start of its id.
     pub async fn workload(self: &Arc<Self>, text: &str) -> Result<Option<Arc<Workload>>, ApiError> {
-        let Ok(text) = text.trim_start_matches('/').parse::<Id>() else {
-            return Ok(None);
-        };
-        if let Some(workload) = self.workloads.exactly(text.as_str()) {
+        let text = text.trim_start_matches('/');
+        if let Some(workload) = self.workloads.exactly(text) {
             return Ok(Some(workload));
         }
+        let Ok(text) = text.parse::<Id>() else {
+            return Ok(None);
+        };
         let mut launched: Option<Found> = self.look(&text).await?;
         if launched.is_none() {
             if let Some(workload) = self.workload_starting_with(&text)? {

@@ -137,7 +137,8 @@ fn health_follows_the_probes_and_a_neighbours_execs_do_not_spoil_it() {
         let taken = (0..)
             .take_while(|_| exec(id, lasting.clone()).code == 200)
             .count();
-        assert!((8..=256).contains(&taken), "{taken}");
+        // Each is assured of eight, and a probe may have one of them.
+        assert!((7..=256).contains(&taken), "{taken}");
         exec("busy", lasting.clone()).fails(429, "host_full", "busy already runs");
     }
     let events = server.events(healthy.as_str().unwrap());

@@ -61,12 +61,11 @@ fn sudo_and_file_capabilities_work_unless_the_server_is_strict() {
     needs_client!("docker/bin/docker");
     needs!("sudo", "setcap");
     let rig = Rig::new();
-    let host = Host::new(&rig);
-    host.add_debian();
+    let host = Host::with_debian(&rig);
     let script = "docker run -d --name c -u dev deb:12 sh -c 'sudo id -u; sleep 600' >/dev/null
-        docker exec c sudo sh -c 'cp /bin/cat /opt/cat; chmod 600 /etc/sudoers.d/README; echo secret >/root/f; chmod 600 /root/f'
-        setcap cap_dac_override+ep /proc/$(docker inspect -f {{.State.Pid}} c)/root/opt/cat
-        docker exec c /opt/cat /root/f; docker exec -t c sudo id -un
+        docker exec c sudo sh -c 'cp /bin/cat /usr/local/cat; chmod 600 /etc/sudoers.d/README; echo secret >/root/f; chmod 600 /root/f'
+        setcap cap_dac_override+ep /proc/$(docker inspect -f {{.State.Pid}} c)/root/usr/local/cat
+        docker exec c /usr/local/cat /root/f; docker exec -t c sudo id -un
         until docker logs c | grep .; do :; done; docker rm -f c >/dev/null";
     assert_eq!(host.sh(script), "secret\nroot\r\n0\n");
     let own = "sortie run --image deb:12 -u dev";

@@ -79,7 +79,7 @@ fn a_client_that_is_still_sending_gets_the_refusal_or_the_exit_code() {
         (&host.api, "PUT", "/containers/none/archive?path=/", 404),
         (&host.api, "POST", "/v1.1/images/load", 400),
         (&host.api, "POST", "/plugins/create", 501),
-        (&*host.server, "POST", "/v1/containers/none/exec", 404),
+        (&*host.server, "POST", "/v1/containers", 413),
         (&*host.server, "POST", "/v1/none", 404),
     ] {
         assert_eq!(
@@ -88,7 +88,8 @@ fn a_client_that_is_still_sending_gets_the_refusal_or_the_exit_code() {
             "{path}"
         );
     }
-    let script = "docker run -d --name c $BOX sleep 600 >/dev/null; set +o pipefail
+    host.sh("docker run -d --name c $BOX sleep 600");
+    let script = "set +o pipefail
         for command in 'run --rm -i '$BOX 'exec -i c'; do
             yes | docker $command sh -c 'head -n1; exit 3' 2>&1 || echo $?
         done";
@@ -178,7 +179,7 @@ fn rare_fields_of_a_container_are_honoured() {
         docker network inspect -f '{{.Options.own}}' net
         docker run -d --name $name --network net -u me -h a --domainname b.test -p 7100-7101:80 \\
             --log-opt mode=non-blocking --log-opt tag=x --security-opt label=type:x $BOX sleep 600 >/dev/null
-        docker cp -qa f $name:/tmp/; docker exec $name sh -c 'stat -c %u /tmp/f; cat /proc/sys/kernel/domainname; grep -c \"a.b.test a\" /etc/hosts'
+        docker cp -qa f $name:/; docker exec $name sh -c 'stat -c %u /f; cat /proc/sys/kernel/domainname; grep -c \"a.b.test a\" /etc/hosts'
         docker port $name 80; docker port $(docker run -d -p 127.0.0.1:7100-7101:80 $BOX sleep 600) 80
         for depth in disabled writable; do
             docker run --rm --mount type=bind,src=$PWD/tree,dst=/t,ro,bind-recursive=$depth $BOX sh -c 'rm /t/below/f 2>/dev/null; echo $?'

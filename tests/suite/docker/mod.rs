@@ -77,11 +77,15 @@ impl<'a> Host<'a> {
         host
     }
 
-    /// Adds the image `deb:12`, of this host's Debian packages. Its user `dev` may use sudo.
-    fn add_debian(&self) {
-        self.slowly(&format!(
-            r#"{REPOSITORY}/tests/real_roots/pack adduser diffutils git gzip iputils-ping mawk python3 sudo >deb.tar
-            mkdir -p more/{{etc/sudoers.d,home/dev,root,tmp,usr/local/bin}}; chmod 1777 more/tmp; chown 1500:1500 more/home/dev
+    /// It also has the image `deb:12`, of this host's Debian packages, whose user `dev` may use sudo.
+    fn with_debian(rig: &'a Rig) -> Self {
+        // First, since dpkg's records are in /var/lib, which is then hidden.
+        let mut pack = rig.command("bash");
+        pack.arg("-c").arg(format!("{REPOSITORY}/tests/real_roots/pack adduser diffutils git gzip iputils-ping mawk python3 sudo >deb.tar"));
+        pack.start().finish_slowly().ok();
+        let host = Self::new(rig);
+        host.slowly(
+            r#"mkdir -p more/{etc/sudoers.d,home/dev,root,tmp,usr/local/bin}; chmod 1777 more/tmp; chown 1500:1500 more/home/dev
             tar -C more -xf deb.tar etc/passwd etc/group etc/shadow
             echo dev:x:1500:1500::/home/dev:/bin/bash >>more/etc/passwd
             echo dev:x:1500: >>more/etc/group
@@ -91,7 +95,8 @@ impl<'a> Host<'a> {
             install -D /bin/busybox more/usr/bin/busybox
             tar -C more --numeric-owner -rf deb.tar etc home root tmp usr
             sortie image import deb.tar deb:12; rm deb.tar"#
-        ));
+        );
+        host
     }
 
     /// As [`sh`](Self::sh), for a script that may take minutes.

@@ -1,5 +1,7 @@
 //! Real schedulers and harnesses, unchanged. Their jobs are in `tests/schedulers`.
 
+use std::net::UdpSocket;
+
 use super::*;
 
 impl Host<'_> {
@@ -29,11 +31,6 @@ impl Host<'_> {
         self.with_set(set, script).start().finish_slowly().ok()
     }
 
-    pub(super) fn with_debian(rig: &Rig) -> Host<'_> {
-        let host = Host::new(rig);
-        host.add_debian();
-        host
-    }
 }
 
 #[test]
@@ -59,6 +56,15 @@ fn a_harbor_task_whose_solution_uses_sudo_gets_the_full_score() {
     host.assert_empty();
 }
 
+/// Takes one question of DNS, and answers it with `address`.
+fn answer_one(server: &UdpSocket, address: [u8; 4]) {
+    let mut question = [0; 512];
+    let (length, from) = server.recv_from(&mut question).unwrap();
+    question[2..8].copy_from_slice(&[0x81, 0x80, 0, 1, 0, 1]);
+    let record = [0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 60, 0, 4];
+    server.send_to(&[&question[..length], &record, &address].concat(), from).unwrap();
+}
+
 #[test]
 fn nomad_runs_a_batch_job_and_a_service_that_outlasts_the_front() {
     needs_client!("schedulers/bin/nomad");
@@ -67,15 +73,14 @@ fn nomad_runs_a_batch_job_and_a_service_that_outlasts_the_front() {
     let mut host = Host::new(&rig);
     // The host's name server, on an address that a container can reach.
     let resolver = rig.write("resolv.conf", "nameserver 192.0.2.1\n");
-    rig.write("zone", "db.test 192.0.2.7\n");
+    
     host.sh(&format!(
         "ip link add uplink type bridge; ip addr add 192.0.2.1/24 dev uplink; ip link set uplink up
         ip route add default dev uplink; mount --bind {resolver} /etc/resolv.conf
         docker pull $BOX; docker tag $BOX box:1; docker import -c 'CMD [\"sleep\", \"600\"]' box.tar pause:1"
     ));
-    let _names = host
-        .script("exec busybox dnsd -c zone -i 192.0.2.1")
-        .start();
+    let names = UdpSocket::bind("192.0.2.1:53").unwrap();
+    names.set_read_timeout(Some(patience())).unwrap();
     let agent = host
         .with_set(
             "schedulers",
@@ -95,6 +100,7 @@ fn nomad_runs_a_batch_job_and_a_service_that_outlasts_the_front() {
     for job in ["batch", "service"] {
         nomad(&host, &format!("job run -detach nomad/{job}.hcl")).exits(0);
     }
+    answer_one(&names, [192, 0, 2, 7]);
     wait_until("the batch job", || {
         allocation(&host, "batch")["ClientStatus"] == "complete"
     });
