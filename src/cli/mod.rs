@@ -218,8 +218,10 @@ fn match_arguments() -> clap::error::Result<ArgMatches> {
 pub fn main() -> ExitCode {
     crate::sys::huge_pages::refuse_for_heap_only();
     // How sortie starts itself. It is no part of the interface, so the parser does not know it.
-    if env::args_os().nth(1).is_some_and(|word| word == "__engine") {
-        return engine::process_main();
+    match &Vec::from_iter(env::args_os().skip(1).take(2))[..] {
+        [word] if word == "__engine" => return engine::process_main(),
+        [word, home] if word == "__reaper" => return engine::reaper_main(home.as_ref()),
+        _ => {}
     }
     let matches = match_arguments();
     let parse = |mut matches| {

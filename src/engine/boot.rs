@@ -1,7 +1,7 @@
 //! Starts an engine as a process of its own.
 
 use std::{
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     fs::File,
     io::{self, Write},
     os::{
@@ -41,7 +41,8 @@ pub struct Orders {
     pub binary: String,
 }
 
-/// Starts an engine, and returns once it has recovered. One of a `batch` dies with this process.
+/// Starts an engine, and returns once it has recovered. One of a `batch` dies with this process. For
+/// one of a server, the child is its [reaper](super::reaper).
 pub async fn start(setup: &Setup) -> Result<(Connection, Child), Failure> {
     let copy = setup.clone();
     let prepared = spawn::off_thread(move || prepare(&copy)).await;
@@ -53,6 +54,8 @@ pub async fn start(setup: &Setup) -> Result<(Connection, Child), Failure> {
     .await;
     match connected.map_err(io::Error::from).flatten() {
         Ok(connection) => Ok((connection, child)),
+        // Its reaper may have orphans by now.
+        Err(error) if setup.name.role() == Role::Server => Err(cannot_start(error)),
         Err(error) => {
             let _ = child.signal(Signal::KILL);
             let _ = child.wait().await;
@@ -68,11 +71,20 @@ fn cannot_start(error: io::Error) -> Failure {
 /// Gives the plan for the process, and this end of its stdin. Blocks.
 fn prepare(setup: &Setup) -> Result<(net::UnixStream, Plan), Failure> {
     let (ours, options) = streams(setup).map_err(cannot_start)?;
+    let home = setup.directory.engine(&setup.name);
+    let plan = match setup.name.role() {
+        Role::Server => own_program(&["__reaper".as_ref(), home.as_ref()], &options)?,
+        Role::Foreground => own_program(&["__engine".as_ref()], &options)?,
+    };
+    Ok((ours, plan))
+}
+
+/// Sortie itself, with this process's environment.
+pub fn own_program(arguments: &[&OsStr], options: &Options) -> Result<Plan, Failure> {
     let join = |(key, value): (OsString, OsString)| [key, value].join("=".as_ref());
     let environment: Vec<_> = std::env::vars_os().map(join).collect();
-    let program = "/proc/self/exe".as_ref();
-    let plan = Plan::host_program(program, &["sortie", "__engine"], &environment, &options)?;
-    Ok((ours, plan))
+    let arguments = [&["sortie".as_ref()], arguments].concat();
+    Plan::host_program("/proc/self/exe".as_ref(), &arguments, &environment, options)
 }
 
 fn streams(setup: &Setup) -> io::Result<(net::UnixStream, Options)> {

@@ -74,7 +74,7 @@ async fn drive(engine: &Engine, container: &Container) {
             event = finish(&mut watch) => event,
             event = finish(&mut work) => event,
             // An engine that was held up may find both, and an end that came in time goes first.
-            () = sleep_until(deadline) => watch::end_so_far(container).await.unwrap_or(Event::Timer),
+            () = sleep_until(deadline) => watch::end_so_far(engine, container).await.unwrap_or(Event::Timer),
         };
         container.send(engine, event);
     }

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     launch::EXIT_FILE,
     lifecycle::{End, Fate},
-    spawn::{Child, Identity},
+    spawn::{Child, Identity, Orphans, Remains},
     spec::Timestamp,
 };
 
@@ -60,12 +60,28 @@ async fn look(engine: &Engine, container: &Container) -> io::Result<Option<Fate>
     if note.is_empty() {
         return Ok(is_vacant.then(|| ended(never_ran())));
     }
-    // A child may have failed, taken its note back and been reaped since that was read.
-    let unwatched = || match read_note()?.is_empty() {
-        true => Ok(Some(ended(never_ran()))),
-        false => Ok(Some(ended(lost("it ended while no engine watched it")))),
+    let identity = Identity::from_start_note(&String::from_utf8_lossy(&note));
+    let note_start = |pid| -> io::Result<()> {
+        container.note_start(pid, Timestamp(fs::metadata(&path)?.modified()?));
+        Ok(())
     };
-    let child = match Identity::from_start_note(&String::from_utf8_lossy(&note)) {
+    // For a child that has been reaped. It may have failed and taken its note back since that was read.
+    let unwatched = || {
+        let remains =
+            identity.and_then(|it| Some((it.pid, Orphans(&engine.home.path()).find(it)?)));
+        Ok(Some(ended(match remains {
+            Some((
+                pid,
+                Remains {
+                    has_executed: true,
+                    exit,
+                },
+            )) => note_start(pid).map(|()| End::Exit(exit))?,
+            None if !read_note()?.is_empty() => lost("it ended while no engine watched it"),
+            _ => never_ran(),
+        })))
+    };
+    let child = match identity {
         Some(identity) => Child::adopt(identity).await?,
         None => None,
     };
@@ -79,13 +95,13 @@ async fn look(engine: &Engine, container: &Container) -> io::Result<Option<Fate>
         Some(true) => {}
     }
     let pid = child.pid();
-    container.note_start(pid, Timestamp(fs::metadata(&path)?.modified()?));
     if !has_ended {
+        note_start(pid)?;
         engine.launcher.adopt(resources, child, true);
         return Ok(Some(Fate::Alive { pid }));
     }
     match child.peek().await {
-        Ok(exit) => Ok(Some(ended(End::Exit(exit)))),
+        Ok(exit) => note_start(pid).map(|()| Some(ended(End::Exit(exit)))),
         Err(_) => unwatched(),
     }
 }

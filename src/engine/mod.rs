@@ -19,6 +19,7 @@ mod outbox;
 mod pods;
 mod process;
 pub mod protocol;
+mod reaper;
 mod recovery;
 #[cfg(test)]
 mod released;
@@ -39,6 +40,7 @@ pub use client::{Changes, Client, Connection, greet};
 
 pub use expiry::Expiry;
 pub use process::process_main;
+pub use reaper::reaper_main;
 pub use report::{Outline, Report};
 pub use settings::Settings;
 pub use state::{Engine, Setup};

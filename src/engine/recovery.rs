@@ -1,7 +1,12 @@
 //! Takes over from a dead engine. Every container is found again before any step is begun, and so
 //! before any limit is enforced.
 
-use std::{collections::HashMap, fs, io, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    fs, io,
+    sync::Arc,
+    time::Duration,
+};
 
 use futures_util::{StreamExt, stream};
 
@@ -20,7 +25,7 @@ use crate::{
     launch::{EXIT_FILE, Route},
     lease,
     lifecycle::{End, Fact, Fate, Machine, Step},
-    spawn::{Child, Identity},
+    spawn::{Child, Identity, Orphans},
     spec::{Failure, Id, Signal, Spec, Stage, Status},
 };
 
@@ -111,6 +116,9 @@ pub async fn recover(engine: &Engine, recovered: Recovered) -> Result<(), Failur
             let _ = container.save_anyhow(engine);
         }
     }
+    let pids =
+        HashSet::<i32>::from_iter(containers.iter().filter_map(|it| it.machine().status().pid));
+    Orphans(&engine.home.path()).retain(|pid| pids.contains(&pid));
     // Only now, when no record names a process of an earlier boot any more.
     let header = engine.journal.header(engine.launcher.cgroups());
     let header = engine.journal.append_from_reserve(header);
@@ -287,6 +295,7 @@ async fn find(engine: &Engine, container: &Container, trust: Trust) -> io::Resul
         Some(child) => child.peek().await.ok(),
         None => None,
     };
+    let exit = exit.or_else(|| watch::exit_as_orphan(engine, container));
     // With no cgroup to look in, a process that was never recorded may still be there.
     let recorded = container.resources().identity().is_some();
     let gone = recorded || engine.launcher.cgroups().mode() != Mode::None;

@@ -14,7 +14,7 @@ use crate::{
     cgroup::Cgroup,
     lifecycle::{End, Event, Fact, Step},
     network::Watch,
-    spawn::{self, InitStatus},
+    spawn::{self, InitStatus, Orphans},
     spec::{Exit, Failure, Limit, Stage, Timestamp},
     sys::clock::cpu_time_of,
 };
@@ -28,7 +28,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const SEEN_LATE: Duration = Duration::from_millis(20);
 
 pub async fn next_event(engine: &Engine, container: &Container) -> Event {
-    let mut watches = vec![end(container).boxed_local()];
+    let mut watches = vec![end(engine, container).boxed_local()];
     if container.step() != Step::Kill {
         watches.extend(limits(engine, container));
     }
@@ -70,14 +70,16 @@ fn limits<'a>(engine: &'a Engine, container: &'a Container) -> Vec<LocalBoxFutur
 }
 
 /// Leaves the process a zombie, which still tells its status if the engine dies before the record.
-async fn end(container: &Container) -> Event {
+async fn end(engine: &Engine, container: &Container) -> Event {
     let Some(running) = container.resources().running() else {
         return pending().await;
     };
     let exit = loop {
         match running.child().peek().await {
             Ok(exit) => break Some(exit),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => break None,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                break exit_as_orphan(engine, container);
+            }
             Err(_) => tokio::time::sleep(RETRY_PAUSE).await,
         }
     };
@@ -92,7 +94,7 @@ async fn end(container: &Container) -> Event {
 }
 
 /// The end of a running container, if that has come and is not yet known.
-pub async fn end_so_far(container: &Container) -> Option<Event> {
+pub async fn end_so_far(engine: &Engine, container: &Container) -> Option<Event> {
     let running = container
         .resources()
         .running()
@@ -101,7 +103,7 @@ pub async fn end_so_far(container: &Container) -> Option<Event> {
     let ended = running
         .child()
         .has_ended()
-        .then(|| tokio::time::timeout(RETRY_PAUSE, end(container)))?;
+        .then(|| tokio::time::timeout(RETRY_PAUSE, end(engine, container)))?;
     ended.await.ok()
 }
 
@@ -117,6 +119,12 @@ pub fn lost(why: &str) -> End {
 pub fn never_ran() -> End {
     let message = "its engine died before the command began (launch it again)";
     End::NeverRan(Failure::new(Stage::Recovering, message))
+}
+
+/// What the reaper of an earlier engine has noted of its first process.
+pub fn exit_as_orphan(engine: &Engine, container: &Container) -> Option<Exit> {
+    let identity = container.resources().identity()?;
+    Some(Orphans(&engine.home.path()).find(identity)?.exit)
 }
 
 /// Puts together the first process's `exit` and the init's exit status file. `gone` says that the process has

@@ -284,7 +284,7 @@ async fn mount(
     options.expose = Some((Arc::new(theirs.into()), &[c"/"]));
     let plan = Plan::mounts_only(blueprint, &options)?;
     drop(options);
-    // The front's reaper may take the status first. The descriptors tell whether the child succeeded.
+    // The front's sweeper may take the status first. The descriptors tell whether the child succeeded.
     let _ = spawn::spawn(plan).await?.wait().await;
     let namespace = spawn::receive_descriptor(&ours).map_err(unopened)?;
     Ok((

@@ -101,7 +101,7 @@ impl Service {
                         Stored::Damaged(reason) => return Err(damaged(id, &reason)),
                         Stored::Unsettled(owner) => owner,
                         Stored::Abandoned(owner) => {
-                            self.reaper.request_sweep();
+                            self.sweeper.request();
                             Some(owner)
                         }
                     };

@@ -29,13 +29,13 @@ mod metrics;
 pub mod networks;
 pub mod notices;
 mod processes;
-mod reaper;
 mod removal;
 mod retention;
 pub mod run;
 mod shared;
 mod store;
 mod supervise;
+mod sweeper;
 pub mod view;
 mod volumes;
 pub mod workload;
@@ -59,9 +59,9 @@ use self::{
     metrics::Metrics,
     networks::Networks,
     notices::Notices,
-    reaper::Reaper,
     retention::Retention,
     store::Store,
+    sweeper::Sweeper,
     view::View,
     workload::Workloads,
 };
@@ -122,7 +122,7 @@ pub struct Service {
     /// How many the front may use.
     pub cores: usize,
     logs: Logs,
-    reaper: Reaper,
+    sweeper: Sweeper,
     pub metrics: Metrics,
     bulk: Arc<Semaphore>,
 }
@@ -161,14 +161,14 @@ impl Service {
             started: Timestamp::now(),
             cores: std::thread::available_parallelism().map_or(1, Into::into),
             logs: Logs::default(),
-            reaper: Reaper::default(),
+            sweeper: Sweeper::default(),
             metrics: Metrics::new(),
             bulk: Arc::new(Semaphore::new(BULK_JOBS)),
             config,
             setup,
         });
-        let reaping = reaper::start(service.clone());
-        spawn_local(reaping.map_err(Stage::Recovering.cannot("become a subreaper"))?);
+        let sweeping = sweeper::start(service.clone());
+        spawn_local(sweeping.map_err(Stage::Recovering.cannot("watch for the ends of children"))?);
         supervise::adopt_all(&service).map_err(Stage::Recovering.cannot("list the engines"))?;
         service.blobs.remove_temporary();
         let taken_up = service.clone();
@@ -245,7 +245,7 @@ impl Service {
         self.metrics.observe(before, outline);
         if outline.state == State::Finished {
             self.retention.add(outline);
-            self.reaper.container_finished();
+
             self.fleet.container_finished(engine);
         }
     }

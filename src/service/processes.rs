@@ -28,29 +28,18 @@ impl Service {
     /// The processes that share their mount namespace with the process `first`, as the host's `ps`
     /// shows them with these `arguments`.
     pub async fn processes(&self, first: i32, arguments: &str) -> Result<ProcessTable, ApiError> {
-        let ps = Helper {
-            program: "ps".into(),
-            args: arguments.split_whitespace().map(Into::into).collect(),
-            deadline: PS_DEADLINE,
-            max_output: PS_BYTES,
-            ..Helper::default()
+        let members = self.in_bulk(move |_| members(first)).await;
+        let members = members.map_err(|_| Code::WrongState.because("the container has ended"))?;
+        // As in Docker: `ps` need not read the whole host, unless its arguments do not go with a list.
+        let pids = Vec::from_iter(members.iter().map(i32::to_string)).join(",");
+        let text = match ps(&format!("{arguments} -q {pids}")).await {
+            Ok(text) => text,
+            Err(_) => ps(arguments).await?,
         };
-        // The ring's operations stay on this thread, which a handler need not.
-        let ran = tokio::task::spawn_local(ps.run()).await;
-        let ran = ran.expect("running a program does not panic");
-        let output = ran.map_err(|error| Code::Internal.because(format!("ps: {error}")))?;
-        if output.exit != Exit::Code(0) {
-            let said = String::from_utf8_lossy(&output.stderr);
-            let said = printable(said.lines().next().unwrap_or_default());
-            return Err(Code::InvalidRequest.because(format!("ps: {said}")));
-        }
-        let reading = self.in_bulk(move |_| {
-            let members =
-                members(first).map_err(|_| Code::WrongState.because("the container has ended"))?;
-            ProcessTable::of(&String::from_utf8_lossy(&output.stdout), &members)
-                .ok_or_else(|| Code::InvalidRequest.because("Couldn't find PID field in ps output"))
-        });
-        reading.await
+        let table = self
+            .in_bulk(move |_| ProcessTable::of(&text, &members))
+            .await;
+        table.ok_or_else(|| Code::InvalidRequest.because("Couldn't find PID field in ps output"))
     }
 
     /// Of the interfaces in the network namespace of the process `pid`.
@@ -64,6 +53,26 @@ impl Service {
         });
         traffic.collect()
     }
+}
+
+async fn ps(arguments: &str) -> Result<String, ApiError> {
+    let ps = Helper {
+        program: "ps".into(),
+        args: arguments.split_whitespace().map(Into::into).collect(),
+        deadline: PS_DEADLINE,
+        max_output: PS_BYTES,
+        ..Helper::default()
+    };
+    // The ring's operations stay on this thread, which a handler need not.
+    let ran = tokio::task::spawn_local(ps.run()).await;
+    let ran = ran.expect("running a program does not panic");
+    let output = ran.map_err(|error| Code::Internal.because(format!("ps: {error}")))?;
+    if output.exit != Exit::Code(0) {
+        let said = String::from_utf8_lossy(&output.stderr);
+        let said = printable(said.lines().next().unwrap_or_default());
+        return Err(Code::InvalidRequest.because(format!("ps: {said}")));
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into())
 }
 
 fn members(first: i32) -> io::Result<HashSet<i32>> {

@@ -146,7 +146,6 @@ async fn keep_running(service: Arc<Service>, engine: Arc<Engine>) {
         settle_missing(&service, &engine, &[]).await;
     }
     fleet.remove(&engine);
-    service.reaper.wake();
 }
 
 fn is_settled(service: &Service, engine: &Arc<Engine>) -> bool {
@@ -218,7 +217,7 @@ async fn start(service: &Service, engine: &Engine) -> Result<Connection, Connect
         name: engine.name.clone(),
         ..service.setup.clone()
     };
-    // The reaper waits for the process.
+    // The sweeper waits for the process.
     let started = engine::start(&setup).await;
     (started.map(|(connection, _)| connection)).map_err(ConnectError::Start)
 }
@@ -267,7 +266,7 @@ async fn follow(service: &Arc<Service>, engine: &Arc<Engine>, connection: Connec
     if hello.retiring || is_outdated || engine.link.lock().retiring {
         engine.retire();
     }
-    service.reaper.wake();
+
     let service = service.clone();
     let engine = engine.clone();
     let publishing = tokio::spawn(async move {

@@ -20,7 +20,8 @@ pub struct Identity {
 
 /// What `/proc/PID/stat` says.
 pub(super) struct Stat {
-    started: u64,
+    pub started: u64,
+    is_exiting: bool,
     /// It has executed a program since it was cloned.
     pub has_executed: bool,
     /// Of a zombie.
@@ -44,14 +45,22 @@ impl Stat {
         Self::parse(&text).ok_or_else(|| io::ErrorKind::InvalidData.into())
     }
 
+    /// For a process that has no ring.
+    pub fn read_now(pid: i32) -> Option<Self> {
+        let bytes = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+        Self::parse(&String::from_utf8_lossy(&bytes))
+    }
+
     fn parse(text: &str) -> Option<Self> {
         // The second field is the name, which may hold anything.
         let fields: Vec<_> = text.rsplit_once(") ")?.1.split_whitespace().collect();
         let field = |number: usize| fields.get(number - 3).copied();
         let status = field(52)?.parse().ok()?;
+        let flags: i32 = field(9)?.parse().ok()?;
         Some(Self {
             started: field(22)?.parse().ok()?,
-            has_executed: field(9)?.parse::<i32>().ok()? & libc::PF_FORKNOEXEC == 0,
+            is_exiting: flags & libc::PF_EXITING != 0,
+            has_executed: flags & libc::PF_FORKNOEXEC == 0,
             exit: (field(3)? == "Z").then(|| Exit::from_wait_status(status)),
         })
     }
@@ -101,12 +110,19 @@ impl Identity {
         }
     }
 
+    pub(super) fn could_start_at(self, tick: u64) -> bool {
+        (self.born.0..=self.born.1).contains(&tick)
+    }
+
+    /// Of an unreaped child. Its own children are orphans before it is a zombie.
+    pub(super) fn is_exiting(self) -> bool {
+        Stat::read_now(self.pid).is_some_and(|stat| stat.is_exiting)
+    }
+
     /// `None` if the process is gone.
     pub(super) async fn stat(self) -> io::Result<Option<Stat>> {
         match Stat::read(self.pid).await {
-            Ok(stat) => Ok((self.born.0..=self.born.1)
-                .contains(&stat.started)
-                .then_some(stat)),
+            Ok(stat) => Ok(self.could_start_at(stat.started).then_some(stat)),
             Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => {
                 Ok(None)
             }

@@ -30,7 +30,6 @@ impl Host<'_> {
     pub(super) fn run_set(&self, set: &str, script: &str) -> String {
         self.with_set(set, script).start().finish_slowly().ok()
     }
-
 }
 
 #[test]
@@ -62,7 +61,9 @@ fn answer_one(server: &UdpSocket, address: [u8; 4]) {
     let (length, from) = server.recv_from(&mut question).unwrap();
     question[2..8].copy_from_slice(&[0x81, 0x80, 0, 1, 0, 1]);
     let record = [0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 60, 0, 4];
-    server.send_to(&[&question[..length], &record, &address].concat(), from).unwrap();
+    server
+        .send_to(&[&question[..length], &record, &address].concat(), from)
+        .unwrap();
 }
 
 #[test]
@@ -73,7 +74,7 @@ fn nomad_runs_a_batch_job_and_a_service_that_outlasts_the_front() {
     let mut host = Host::new(&rig);
     // The host's name server, on an address that a container can reach.
     let resolver = rig.write("resolv.conf", "nameserver 192.0.2.1\n");
-    
+
     host.sh(&format!(
         "ip link add uplink type bridge; ip addr add 192.0.2.1/24 dev uplink; ip link set uplink up
         ip route add default dev uplink; mount --bind {resolver} /etc/resolv.conf

@@ -126,7 +126,7 @@ fn the_front_keeps_the_status_of_an_orphan_without_an_init_and_then_reaps_it() {
 }
 
 #[test]
-fn with_the_front_and_the_engines_dead_a_result_is_true_or_lost_and_never_guessed() {
+fn with_the_front_and_the_engines_dead_every_result_is_true() {
     let rig = Rig::new();
     let (mut server, shared) = (rig.serve(&[]), Shared::new(&rig));
     let memory = json!({"limits": {"memory": "15m"}});
@@ -155,11 +155,9 @@ fn with_the_front_and_the_engines_dead_a_result_is_true_or_lost_and_never_guesse
         json!({"outcome": "signaled", "signal": 10}),
     );
     assert_eq!(server.wait("grows")["outcome"], "out_of_memory");
-    let bare = server.wait("bare");
-    let verdict = json!([bare["outcome"], bare["exit_code"]]);
-    assert!(
-        [json!(["exited", 4]), json!(["lost", null])].contains(&verdict),
-        "{bare}"
+    assert_has(
+        &server.wait("bare"),
+        json!({"outcome": "exited", "exit_code": 4}),
     );
     assert_eq!(
         types(&server.events("oldest"), "exits").last().unwrap(),

@@ -132,7 +132,7 @@ impl Call {
             }
             Self::DockerTop => expect(
                 &docker_container(docker_talker, "top").await?,
-                "/Processes/0/4",
+                "/Processes/0/7",
                 "sleep 3600",
             ),
             Self::DockerExec => {
