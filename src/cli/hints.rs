@@ -15,7 +15,7 @@ use crate::{
 
 /// Docker's commands and flags that sortie has under another name, or that resemble one of sortie's
 /// with another meaning.
-const FROM_DOCKER: [(&[&str], &str); 14] = [
+const FROM_DOCKER: [(&[&str], &str); 11] = [
     (
         &["save", "tag"],
         "use sortie image save, or sortie image tag",
@@ -27,14 +27,11 @@ const FROM_DOCKER: [(&[&str], &str); 14] = [
     (&["--cpu-period", "--cpu-quota"], "use --cpus"),
     (&["--filter"], "use --state, --outcome or --label"),
     (&["--format"], "use --json"),
-    (&["--gpus"], "pass each device with --device"),
     (&["--log-driver", "--log-opt"], "use --log-size"),
     (
         &["--memory-swap"],
         "--memory covers memory and swap, and --swap adds swap",
     ),
-    (&["--privileged"], "use --cap-add, --device and --seccomp"),
-    (&["--security-opt"], "use --seccomp"),
     (&["-P", "--publish-all"], "give -p PORT for each"),
 ];
 

@@ -137,10 +137,11 @@ fn the_flags_of_dockers_run_have_their_effect() {
         .ok(),
         rig.shell(kinds).ok()
     );
-    let open = "mknod /tmp/kmsg c 1 11 && echo made";
+    // As in Docker, any node can be made, and only a rule lets it be opened.
+    let open = "mknod /dev/kmsg c 1 11 && true >/dev/kmsg && echo opened";
     assert_eq!(
-        run("--cap-add MKNOD --device-cgroup-rule 'c 1:11 m'", open).ok(),
-        "made\n"
+        run("--cap-add MKNOD --device-cgroup-rule 'c 1:11 w'", open).ok(),
+        "opened\n"
     );
     run("--cap-add MKNOD", open).exits(1);
     run("--swap 1m", "true").fails(125, "limits.memory");

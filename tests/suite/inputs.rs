@@ -14,7 +14,7 @@ fn a_mistake_gets_one_line_that_names_it() {
         ("run", "nothing to run"),
         ("bacth -", "'batch'"),
         ("run --memroy 1g true", "'--memory'"),
-        ("run --security-opt a true", "found; use --seccomp"),
+        ("run --security-opt a true", "goes in --seccomp"),
         (
             "run --storage-opt a true",
             "'--storage-opt' found (see --help)",

@@ -175,21 +175,20 @@ fn jobs_that_use_up_a_limit_which_they_share_with_sortie_are_killed_first() {
     limit_parent(&rig, used + (40 << 20));
     // Each of its processes is far smaller than an engine.
     let script = "for _ in $(seq 100); do dd if=/dev/zero bs=1M count=1 | sleep 600 & done; wait";
-    server.launch("many", json!({"command": ["sh", "-c", script]}));
+    let many = server.launch("many", json!({"command": ["sh", "-c", script]}));
     let score = |pid: &dyn std::fmt::Display| {
         let text = std::fs::read_to_string(format!("/proc/{pid}/oom_score_adj"));
         text.unwrap().trim().parse::<i32>().unwrap()
     };
+    // While the memory is used up, the kernel may refuse the front a connection, so it gets none.
+    let kills = control_file(
+        &cgroups_of(&many["pid"]),
+        &["memory.oom_control", "memory.events"],
+    );
     wait_until("a kill", || {
-        let kills = control_file(
-            &cgroups_of(&server.status("many")["pid"]),
-            &["memory.oom_control", "memory.events"],
-        );
-        !std::fs::read_to_string(kills)
-            .unwrap()
-            .contains("oom_kill 0")
+        !std::fs::read_to_string(&kills).is_ok_and(|text| text.contains("oom_kill 0"))
     });
-    server.on("POST", "many/kill", Value::Null);
+    kill_and_wait(many["pid"].as_i64().unwrap() as i32);
     assert_eq!(server.wait("many")["oom"]["scope"], "parent");
     assert_eq!(server.engine_pids(), engines);
     assert_eq!(

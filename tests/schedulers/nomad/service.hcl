@@ -4,6 +4,10 @@ job "service" {
       mode = "bridge"
     }
 
+    restart {
+      delay = "1s"
+    }
+
     task "main" {
       driver       = "docker"
       kill_timeout = "1s"
