@@ -1,5 +1,6 @@
 //! The verdict on a container that the kernel killed for memory, and on one that only looks so.
 
+use crate::server::kill_and_wait;
 use crate::{cgroups::*, harness::*};
 
 const LIMIT: u64 = 15 << 20;
