@@ -3,6 +3,7 @@
 
 mod api;
 mod batch;
+mod build;
 mod cgroup;
 mod cli;
 mod engine;

@@ -16,7 +16,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::{Error, Global, Result, error::warn, outcome::OWN_FAILURE, print, users::Users};
 use crate::{
     files::{self, Progress, error::failure_of},
-    image::{Entry, Import, Listing, Reference, Settings, Store},
+    image::{Change, Entry, Import, Listing, Reference, Settings, Store},
     spec::Timestamp,
 };
 
@@ -28,7 +28,16 @@ const CLEANUP: Duration = Duration::from_secs(5);
 pub enum Image {
     /// Download images, or update them to what their tags mean now
     #[command(after_help = "Examples:\n  sortie image pull debian:12 ghcr.io/team/app:1.4")]
-    Pull(Pull),
+    Pull(Transfer),
+    /// Send images to the registries that their names have
+    #[command(after_help = "Examples:\n  sortie image push registry.example/team/app:1.4")]
+    Push(Transfer),
+    /// Show how an image was made, the newest change first
+    #[command(after_help = "Examples:\n  sortie image history app:1.4")]
+    History {
+        /// A name, or an id from `image ls` or its start
+        image: String,
+    },
     /// Add an OCI layout, a `docker save` archive or a tarball of a root
     #[command(after_help = "Examples:\n  sortie image import app.tar.gz app:1.4")]
     Import {
@@ -65,13 +74,13 @@ pub enum Image {
     /// Remove images; one that a container uses only loses its name
     #[command(after_help = "Examples:\n  sortie image rm debian:12")]
     Rm(Rm),
-    /// Free the space of images that have neither a name nor a container
+    /// Free the space of the build cache, and of images that have neither a name nor a container
     #[command(after_help = "Examples:\n  sortie image prune")]
     Prune,
 }
 
 #[derive(Args)]
-pub struct Pull {
+pub struct Transfer {
     #[arg(required = true, value_name = "IMAGE")]
     images: Vec<String>,
     #[command(flatten)]
@@ -89,7 +98,7 @@ impl Image {
     pub fn run(self, global: &Global) -> Result<ExitCode> {
         let open = |settings| Ok::<_, Error>(Store::new(global.directory()?.path(), settings));
         match self {
-            Self::Pull(Pull { images, settings }) => {
+            Self::Pull(Transfer { images, settings }) => {
                 let images = images.iter().map(|image| parse(image));
                 let images = images.collect::<Result<Vec<_>>>()?;
                 let store = open(settings)?;
@@ -101,6 +110,26 @@ impl Image {
                     Ok(())
                 })
             }
+            Self::Push(Transfer { images, settings }) => {
+                let images = images.iter().map(|image| parse(image));
+                let images = images.collect::<Result<Vec<_>>>()?;
+                let store = open(settings)?;
+                interruptible(async {
+                    for name in &images {
+                        let pushed = store.push(name, bars()).await?;
+                        match global.json {
+                            true => print::json(&pushed)?,
+                            false => print::line(format_args!("{name} {}", pushed.digest))?,
+                        }
+                    }
+                    Ok(())
+                })
+            }
+            Self::History { image } => history(
+                &Store::new(&global.path()?, Settings::default()),
+                &image,
+                global,
+            ),
             Self::Import {
                 file,
                 name,
@@ -204,6 +233,25 @@ fn list(store: &Store, global: &Global) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+fn history(store: &Store, image: &str, global: &Global) -> Result<ExitCode> {
+    let row = |change: Change| {
+        let age = change
+            .created
+            .map(|time| print::age(Timestamp::now().since(time)));
+        [
+            age.unwrap_or_default(),
+            print::bytes(change.size_bytes),
+            files::error::printable(&change.created_by),
+        ]
+    };
+    let changes = store.history(image)?;
+    match global.json {
+        true => changes.iter().try_for_each(print::json)?,
+        false => print::table(["AGE", "SIZE", "CREATED BY"], changes.into_iter().map(row))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
 fn remove(store: &Store, images: &[String], global: &Global) -> Result<ExitCode> {
     store.index_names()?;
     let users = Users::new(global);
@@ -266,7 +314,8 @@ fn prune(store: &Store, global: &Global) -> Result<ExitCode> {
         }
     }
     let busy = "the store is busy with a pull, import or removal (try again after it)";
-    let freed = store.prune()?.ok_or(busy)?;
+    let (_, of_builds) = store.prune_build_cache(Timestamp::now())?;
+    let freed = of_builds + store.prune()?.ok_or(busy)?;
     match global.json {
         true => print::json(&json!({"freed_bytes": freed}))?,
         false => print::line(format_args!("freed {}", print::bytes(freed)))?,

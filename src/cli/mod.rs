@@ -2,6 +2,7 @@
 
 mod attach;
 mod batch;
+mod build;
 mod client;
 mod copy;
 mod doctor;
@@ -77,7 +78,9 @@ enum Command {
     Serve(Box<serve::Serve>),
     #[command(flatten)]
     Client(client::Command),
-    /// Pull, import, save, tag, list and remove images
+    /// Make an image from a Dockerfile
+    Build(Box<build::Build>),
+    /// Pull, push, import, save, tag, list and remove images
     #[command(subcommand)]
     Image(image::Image),
     /// List the images, as `image ls` does
@@ -85,7 +88,10 @@ enum Command {
     Images,
     /// Download images, as `image pull` does
     #[command(after_help = "Examples:\n  sortie pull debian:12")]
-    Pull(image::Pull),
+    Pull(image::Transfer),
+    /// Send images to their registries, as `image push` does
+    #[command(after_help = "Examples:\n  sortie push registry.example/team/app:1.4")]
+    Push(image::Transfer),
     /// Remove images, as `image rm` does
     #[command(after_help = "Examples:\n  sortie rmi debian:12")]
     Rmi(image::Rm),
@@ -220,6 +226,7 @@ pub fn main() -> ExitCode {
     // How sortie starts itself. It is no part of the interface, so the parser does not know it.
     match &Vec::from_iter(env::args_os().skip(1).take(2))[..] {
         [word] if word == "__engine" => return engine::process_main(),
+        [word] if word == "__build" => return crate::build::process_main(),
         [word, home] if word == "__reaper" => return engine::reaper_main(home.as_ref()),
         _ => {}
     }
@@ -245,7 +252,7 @@ fn dispatch(command: Command, global: &Global) -> Result<ExitCode> {
     if let Ok(path) = global.path() {
         crate::files::reserve::keep_in(path);
     }
-    if let Command::Run(_) | Command::Batch(_) | Command::Serve(_) = command {
+    if let Command::Run(_) | Command::Batch(_) | Command::Build(_) | Command::Serve(_) = command {
         crate::spawn::shield_from_oom();
     }
     match command {
@@ -270,6 +277,8 @@ fn dispatch(command: Command, global: &Global) -> Result<ExitCode> {
         Command::Image(command) => command.run(global),
         Command::Images => image::Image::Ls.run(global),
         Command::Pull(pull) => image::Image::Pull(pull).run(global),
+        Command::Push(push) => image::Image::Push(push).run(global),
+        Command::Build(command) => command.run(global),
         Command::Rmi(remove) => image::Image::Rm(remove).run(global),
         Command::Layer(command) => command.run(global),
         Command::Volume(command) => command.run(global),

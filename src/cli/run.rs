@@ -185,6 +185,7 @@ fn caller(terminal: Option<AttachedTerminal>, keeps_logs: bool) -> io::Result<At
         stderr: io::stderr().as_fd().try_clone_to_owned()?,
         terminal,
         keeps_logs,
+        root: None,
     })
 }
 

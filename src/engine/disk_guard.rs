@@ -99,6 +99,10 @@ pub async fn guard(engine: Engine) {
         let surveyed = last.as_ref().map(|survey| &survey.reading);
         let left = [0, 1].map(|kind| now.until_survey(kind, surveyed));
         if left.contains(&0) {
+            // A build cache goes before any container does.
+            if last.is_none() {
+                tokio::task::spawn_local(engine.launcher.images().relieve());
+            }
             last = Some(survey(&engine, last, before, now).await);
             continue;
         }

@@ -35,7 +35,7 @@ mod usage;
 mod watch;
 mod wire;
 
-pub use boot::start;
+pub use boot::{into_async, own_program, start};
 pub use client::{Changes, Client, Connection, greet};
 
 pub use expiry::Expiry;

@@ -15,7 +15,7 @@ use super::{
     Progress, Settings,
     digest::Digest,
     error::{Context, Result},
-    http::{Bound, Client, Download, url::shown},
+    http::{Client, Download, url::shown},
     job::{DOWNLOADS, Job, Meter, SharedJobs},
     lock::{self, Claim},
 };
@@ -100,10 +100,7 @@ impl Cache {
         file: &File,
         meter: &Meter,
     ) -> Result<()> {
-        let stall = Bound {
-            value: self.settings.fetch_stall,
-            flag: "--fetch-stall",
-        };
+        let stall = self.settings.stall_bound();
         let https_only = url.scheme_str() == Some("https") && digest.is_none();
         let client = Client::new(https_only, stall, &meter.job);
         let download = Download {

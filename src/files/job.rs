@@ -258,7 +258,16 @@ impl Meter {
     /// Counts what is read from `input`, and fails once the job is cancelled.
     pub fn reader<R: io::Read>(&self, input: R) -> Metered<R> {
         Metered {
-            input,
+            inner: input,
+            meter: self.clone(),
+            done_bytes: 0,
+        }
+    }
+
+    /// The same for what is written to `output`.
+    pub fn writer<W: io::Write>(&self, output: W) -> Metered<W> {
+        Metered {
+            inner: output,
             meter: self.clone(),
             done_bytes: 0,
         }
@@ -266,15 +275,34 @@ impl Meter {
 }
 
 pub struct Metered<R> {
-    input: R,
+    inner: R,
     meter: Meter,
     done_bytes: u64,
 }
 
+impl<R> Metered<R> {
+    /// For the rest of something of which so many bytes are done.
+    pub fn after(self, done_bytes: u64) -> Self {
+        Self { done_bytes, ..self }
+    }
+}
+
 impl<R: io::Read> io::Read for Metered<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let read = self.input.read(buffer)?;
+        let read = self.inner.read(buffer)?;
         self.done_bytes += read as u64;
         self.meter.reach(self.done_bytes).map(|()| read)
+    }
+}
+
+impl<W: io::Write> io::Write for Metered<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.inner.write(bytes)?;
+        self.done_bytes += written as u64;
+        self.meter.reach(self.done_bytes).map(|()| written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.inner.flush()
     }
 }

@@ -64,6 +64,6 @@ impl Drop for Claim {
 }
 
 /// The holder before may have removed or renamed the file after it was opened here.
-fn is_at(file: &File, path: &Path) -> bool {
+pub fn is_at(file: &File, path: &Path) -> bool {
     matches!((file.metadata(), fs::metadata(path)), (Ok(a), Ok(b)) if a.ino() == b.ino())
 }

@@ -81,6 +81,13 @@ impl Default for Settings {
 }
 
 impl Settings {
+    pub fn stall_bound(&self) -> Bound<Span> {
+        Bound {
+            value: self.fetch_stall,
+            flag: "--fetch-stall",
+        }
+    }
+
     pub fn fetch_bound(&self) -> Bound<Size> {
         Bound {
             value: self.max_fetch_size,

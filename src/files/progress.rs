@@ -25,6 +25,9 @@ pub enum Action {
     Checking,
     Unpacking,
     Copying,
+    Uploading,
+    /// The other side has it already.
+    Skipped,
     Done,
 }
 
@@ -36,6 +39,8 @@ impl fmt::Display for Action {
             Self::Checking => "checking",
             Self::Unpacking => "unpacking",
             Self::Copying => "copying",
+            Self::Uploading => "uploading",
+            Self::Skipped => "skipped",
             Self::Done => "done with",
         })
     }
@@ -44,7 +49,10 @@ impl fmt::Display for Action {
 /// The first unfinished part: `downloading layer 5f70bf18a086 (1.50 MiB of 28.00 MiB)`.
 impl fmt::Display for Progress {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let unfinished = self.parts.iter().find(|part| part.action != Action::Done);
+        let unfinished = self
+            .parts
+            .iter()
+            .find(|part| !matches!(part.action, Action::Done | Action::Skipped));
         let Some(part) = unfinished.or(self.parts.last()) else {
             return f.write_str("waiting for other transfers");
         };

@@ -45,6 +45,12 @@ pub fn keep_in(directory: PathBuf) {
     DIRECTORY.get_or_init(|| directory);
 }
 
+/// Whether less than twice the reserve is free, so that what is only a cache should go.
+pub fn is_near(place: &std::path::Path) -> bool {
+    let is_low = |room: &Room| room.free < 2 * room.reserve;
+    statvfs(place).is_ok_and(|found| Room::of(&found).iter().any(is_low))
+}
+
 /// Refuses so many more `bytes` in the file or folder `place`, if they would come out of the reserve.
 pub fn admit(place: impl AsFd, bytes: u64) -> io::Result<()> {
     let Some((directory, found)) = DIRECTORY.get().zip(fstatvfs(place).ok()) else {

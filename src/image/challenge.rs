@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use ureq::http::Uri;
+use ureq::http::{Method, Uri};
 
 use super::credentials::Login;
 use crate::{
     files::{
         error::failure,
-        http::{Client, HttpError, Request, Response, url},
+        http::{Body, Client, HttpError, Request, Response, url},
     },
     spec::Size,
 };
@@ -123,15 +123,19 @@ impl Challenge {
             fields
                 .append_pair("scope", &scopes.join(" "))
                 .extend_pairs(service);
-            request.form = Some(
-                fields
-                    .extend_pairs([
-                        ("grant_type", "refresh_token"),
-                        ("refresh_token", token),
-                        ("client_id", "sortie"),
-                    ])
-                    .finish(),
-            );
+            let form = fields
+                .extend_pairs([
+                    ("grant_type", "refresh_token"),
+                    ("refresh_token", token),
+                    ("client_id", "sortie"),
+                ])
+                .finish();
+            let request = Request {
+                method: Method::POST,
+                headers: &[("content-type", "application/x-www-form-urlencoded")],
+                body: Body::Text(&form),
+                ..request
+            };
             return client.call(&realm, &request);
         }
         fields.extend_pairs(scopes.iter().map(|scope| ("scope", scope)));

@@ -9,8 +9,10 @@ use std::{
 use rustix::fs::{AtFlags, FileType, OFlags, StatxAttributes, StatxFlags, statx};
 
 use super::{
-    Listing, Reference, Settings, install,
-    layout::{self, Addition, Layer, Layout, Record},
+    ImageError, Listing, Reference, Settings,
+    content::{Content, StoredLayer},
+    layers::NewLayer,
+    layout::{self, Addition, Layout, Record},
     manifest::MAX_LAYERS,
 };
 use crate::files::{
@@ -78,8 +80,10 @@ pub struct Snapshot {
     addition: Addition,
     directory: PathBuf,
     size_bytes: u64,
-    /// What the copy lies on.
-    below: Record,
+    /// The image of the container.
+    base: Record,
+    /// The copy has all files of that image too.
+    is_flat: bool,
 }
 
 impl Snapshot {
@@ -90,7 +94,7 @@ impl Snapshot {
         settings: &Settings,
         job: &Job,
     ) -> Result<Self> {
-        let (mut below, lower) = match &changes.base {
+        let (base, lower) = match &changes.base {
             Base::Image(id) => {
                 let (record, _) = layout::read::<Record>(&layout.record(*id))?
                     .ok_or_else(|| failure("the container no longer holds its image"))?;
@@ -100,53 +104,54 @@ impl Snapshot {
             Base::Directory(root) => (Record::default(), vec![root.clone()]),
         };
         // An image that has no room for another layer starts again from one.
-        let flatten = !(1..MAX_LAYERS).contains(&below.layers.len());
-        if flatten {
-            (below.layers, below.size_bytes) = (Vec::new(), 0);
-        }
+        let is_flat = !(1..MAX_LAYERS).contains(&base.layers.len());
+        let (below, below_bytes) = match is_flat {
+            true => (&[][..], 0),
+            false => (&lower[..], base.size_bytes),
+        };
         let mut budget = Budget::new(settings.size_bound());
-        budget.spend(below.size_bytes)?;
+        budget.spend(below_bytes)?;
         let directory = addition.scratch.directory()?;
-        let mut tree = Tree::layer(&directory, &layout.lower(&below), &mut budget, job)?;
-        Walk::new(&mut tree, &changes.root.ids, job).layer(&changes.upper, &lower, flatten)?;
+        let mut tree = Tree::layer(&directory, below, &mut budget, job)?;
+        Walk::new(&mut tree, &changes.root.ids, job).layer(&changes.upper, &lower, is_flat)?;
         changes.add_mounted_blobs(&mut tree)?;
         tree.finish()?;
         Ok(Self {
             addition,
             directory,
-            size_bytes: budget.spent_bytes - below.size_bytes,
-            below,
+            size_bytes: budget.spent_bytes - below_bytes,
+            base,
+            is_flat,
         })
     }
 
-    /// The layer never was an archive, so it has no digest. A random id takes its place, which
-    /// saves reading it all again.
-    pub(super) fn publish(self, name: &Reference, layout: &Layout) -> Result<Listing> {
-        let mut record = self.below;
+    pub(super) fn publish(
+        self,
+        name: &Reference,
+        layout: &Layout,
+        job: &Job,
+    ) -> Result<Listing, ImageError> {
         let scratch = &self.addition.scratch;
-        let layer = Layer {
-            chain_id: install::chain(
-                record.layers.last().copied(),
-                Digest::random().cannot("name", &self.directory)?,
-            ),
-            size_bytes: self.size_bytes,
+        let mut content = match self.is_flat {
+            true => Content::empty(),
+            false => Content::of(&self.base, layout, scratch, job)?,
         };
-        install::commit(&layer, &self.directory, layout, scratch)?;
-        record.layers.push(layer.chain_id);
-        record.size_bytes += layer.size_bytes;
+        content.set_settings(Content::described(&self.base)?.settings());
+        content
+            .document
+            .retain(|field, _| !["author", "comment"].contains(&&**field));
+        let new = NewLayer::pack(self.directory, self.size_bytes, scratch, job)?;
+        let (diff_id, below) = (new.diff_id, content.layers.last().map(|it| it.chain_id));
+        let layer = StoredLayer::new(layout.add_layer(new, below, scratch, job)?, diff_id);
         let now = Timestamp::now();
-        record.created = Some(now);
-        record.parent = None;
-        record.saved_as = None;
-        let id = Digest::of(format!("commit {}", layer.chain_id));
-        scratch.publish(&layout.record(id), &record)?;
-        layout.keep(scratch, Some(name), id, id)?;
+        content.add("commit", Some(layer), Some(now));
+        let id = content.publish(std::slice::from_ref(name), None, layout, scratch)?;
         Ok(Listing {
             name: name.to_string(),
             id,
             digest: id,
-            layers: record.layers.len(),
-            size_bytes: record.size_bytes,
+            layers: content.layers.len(),
+            size_bytes: content.layers.iter().map(|layer| layer.size_bytes).sum(),
             added: now,
             containers: 0,
         })

@@ -7,7 +7,7 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
     credential_helper::{self, Reply},
@@ -40,7 +40,7 @@ struct DockerConfig {
     cred_helpers: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Default, PartialEq, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Login {
     #[serde(deserialize_with = "nullable")]
@@ -135,6 +135,21 @@ impl From<Reply> for Login {
 }
 
 impl Login {
+    /// Without a `username`, the `secret` is an identity token.
+    pub fn new(username: String, secret: String) -> Self {
+        match username.is_empty() {
+            true => Self {
+                identitytoken: secret,
+                ..Self::default()
+            },
+            false => Self {
+                username,
+                password: secret,
+                ..Self::default()
+            },
+        }
+    }
+
     /// The value of an `Authorization` header.
     pub fn basic(&self) -> Option<String> {
         let Login {

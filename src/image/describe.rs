@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 
 use super::{
     Name,
+    content::Content,
     error::Result,
     layout::{self, Layout, Record},
     lookup, usage,
@@ -61,19 +62,28 @@ pub struct Entry {
     pub names: Vec<Name>,
     /// When it came into the store.
     pub added: Timestamp,
+    /// Its configuration, without the layers of the store.
+    pub content: Content,
 }
 
 impl Entry {
-    fn new(description: Description, mut names: Vec<Name>, written: Timestamp) -> Self {
+    fn new(
+        layout: &Layout,
+        id: Digest,
+        record: &Record,
+        mut names: Vec<Name>,
+        written: Timestamp,
+    ) -> Result<Self> {
         names.retain(Name::is_public);
         names.sort_by(|a, b| a.name.cmp(&b.name));
         names.dedup_by(|a, b| a.name == b.name);
         let added = names.iter().map(|name| name.added).min();
-        Self {
-            description,
+        Ok(Self {
+            description: Description::of(layout, id, record),
             added: added.unwrap_or(written),
             names,
-        }
+            content: Content::described(record)?,
+        })
     }
 
     /// One for each name, or a single one if there is no name.
@@ -118,8 +128,13 @@ pub fn entry(layout: &Layout, image: &str) -> Result<Entry> {
     let stored = lookup::stored(layout, image)?;
     let mut names = layout.names_of(stored.id)?;
     names.extend(stored.name);
-    let description = Description::of(layout, stored.id, &stored.record);
-    Ok(Entry::new(description, names, stored.stamp.written))
+    Entry::new(
+        layout,
+        stored.id,
+        &stored.record,
+        names,
+        stored.stamp.written,
+    )
 }
 
 /// Every image, with the holders of its leases.
@@ -137,8 +152,10 @@ pub fn catalog(layout: &Layout) -> Result<Vec<(Entry, BTreeSet<Id>)>> {
         let users = users.remove(&id).unwrap_or_default();
         let is_kept = !names.is_empty() || !users.is_empty() || layout.is_marked(id)?;
         if is_kept && let Some((record, stamp)) = layout::read(&layout.record(id))? {
-            let description = Description::of(layout, id, &record);
-            catalog.push((Entry::new(description, names, stamp.written), users));
+            catalog.push((
+                Entry::new(layout, id, &record, names, stamp.written)?,
+                users,
+            ));
         }
     }
     Ok(catalog)

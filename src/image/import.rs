@@ -16,14 +16,15 @@ use serde::Deserialize;
 use super::{
     Settings,
     error::{BadImage, Result},
-    install::{self, Installer},
-    layout::{Layer, Layout, Record, Scratch, entries, read},
+    install::Installer,
+    layers::NewLayer,
+    layout::{Layout, Record, Scratch, entries, read},
     manifest::{self, Configuration, Document, MAX_DOCUMENT},
     reference::Reference,
 };
 use crate::files::{
-    archive::{self, Budget, Ending, Tree},
-    digest::{Digest, Hashing},
+    archive::Budget,
+    digest::Digest,
     error::{Context, printable},
     http::verify,
     job::Job,
@@ -61,17 +62,13 @@ impl Import {
     ) -> Result<()> {
         let addition = layout.begin(job)?;
         let scratch = &addition.scratch;
-        let (directory, unpacked) = if self.path.is_dir() {
-            (self.path.clone(), None)
-        } else {
-            let directory = scratch.directory()?;
-            let unpacked = self.unpack(&directory, settings, job)?;
-            (directory, Some(unpacked))
-        };
-        let folder = Folder(File::open(&directory).cannot("open", &directory)?.into());
+        let unpacked = (!self.path.is_dir()).then(|| self.unpack(scratch, settings, job));
+        let unpacked = unpacked.transpose()?;
+        let directory = unpacked.as_ref().map_or(&self.path, |it| &it.directory);
+        let folder = Folder(File::open(directory).cannot("open", directory)?.into());
         let found = match (self.find(&folder, reference)?, unpacked) {
             (Some(found), _) => found,
-            (None, Some(unpacked)) => adopt(&directory, unpacked, layout, scratch)?,
+            (None, Some(unpacked)) => adopt(unpacked, layout, scratch, job)?,
             (None, None) => {
                 return Err(BadImage::NotALayout.into());
             }
@@ -88,8 +85,7 @@ impl Import {
     ) -> Result<Vec<(Digest, Option<Reference>)>> {
         let addition = layout.begin(job)?;
         let scratch = &addition.scratch;
-        let directory = scratch.directory()?;
-        self.unpack(&directory, settings, job)?;
+        let directory = self.unpack(scratch, settings, job)?.directory;
         let folder = Folder(File::open(&directory).cannot("open", &directory)?.into());
         let mut loaded = Vec::new();
         for (names, found) in folder.images()? {
@@ -99,7 +95,10 @@ impl Import {
                 names.push(None);
             }
             let in_archive = Digest::of(&found.configuration);
-            let known = saved_as(in_archive, layout)?;
+            let known = match layout.exact_record(in_archive) {
+                Some(_) => Some(in_archive),
+                None => saved_as(in_archive, layout)?,
+            };
             for name in names {
                 match known {
                     Some(id) => layout.keep(scratch, name.as_ref(), id, id)?,
@@ -113,10 +112,9 @@ impl Import {
         Ok(loaded)
     }
 
-    /// Gives the digest and the size of the content.
-    fn unpack(&self, directory: &Path, settings: &Settings, job: &Job) -> Result<(Digest, u64)> {
+    fn unpack(&self, scratch: &Scratch, settings: &Settings, job: &Job) -> Result<NewLayer> {
         let meter = job.meter(printable(&self.path.to_string_lossy()));
-        let (input, size): (Box<dyn Read>, _) = if self.path == Path::new("-") {
+        let (input, size): (Box<dyn Read + Send>, _) = if self.path == Path::new("-") {
             (Box::new(io::stdin()), None)
         } else {
             let file = File::open(&self.path).cannot("open", &self.path)?;
@@ -124,13 +122,11 @@ impl Import {
             (Box::new(file), size.filter(|size| *size > 0))
         };
         meter.begin(Action::Unpacking, size);
-        let (content, compressed) = archive::decompress(meter.reader(input))?;
-        let mut content = Hashing::new(content);
         let mut budget = Budget::new(settings.size_bound());
-        let tree = Tree::layer(directory, &[], &mut budget, job)?;
-        archive::unpack_tar(&mut content, Ending::of(compressed), tree)?;
+        let unpacked =
+            NewLayer::unpack(meter.reader(input), false, &[], &mut budget, scratch, job)?;
         meter.begin(Action::Done, None);
-        Ok((content.digest(), budget.spent_bytes))
+        Ok(unpacked)
     }
 
     /// Docker's own list comes first: the index beside it can name platforms that were not saved.
@@ -217,20 +213,12 @@ fn names_of(entry: &manifest::Choice) -> Vec<String> {
 }
 
 /// Makes an image of an unpacked root.
-fn adopt(
-    directory: &Path,
-    (diff_id, size_bytes): (Digest, u64),
-    layout: &Layout,
-    scratch: &Scratch,
-) -> Result<Unpacked> {
-    if entries(directory)?.is_empty() {
+fn adopt(root: NewLayer, layout: &Layout, scratch: &Scratch, job: &Job) -> Result<Unpacked> {
+    if entries(&root.directory)?.is_empty() {
         return Err(BadImage::NoFiles.into());
     }
-    let layer = Layer {
-        chain_id: install::chain(None, diff_id),
-        size_bytes,
-    };
-    install::commit(&layer, directory, layout, scratch)?;
+    let diff_id = root.diff_id;
+    layout.add_layer(root, None, scratch, job)?;
     Ok(Unpacked {
         digest: None,
         configuration: Configuration::bare(diff_id),

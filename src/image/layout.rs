@@ -7,6 +7,11 @@
 //! | `untagged/ID` | an empty file, which keeps an image that has no name |
 //! | `by-id/ID/HASH` | an empty file for each name of an image, so that its names are found quickly |
 //! | `layers/KEY`, `layers/KEY.json` | an unpacked layer, and its [`Layer`] |
+//! | `layers/KEY.DIFF_ID` | the outline that gives the layer's archive with that digest |
+//! | `layers/KEY.packed` | for a layer that came without an outline: a link to the digest that it packs to |
+//! | `layers/KEY.unsynced` | a link to the id of the boot in which the layer was added, until it is synced |
+//! | `layers/KEY.blobs` | where registries have the layer |
+//! | `steps/KEY`, `caches/KEY` | the [build cache](super::build_cache) |
 //! | `tmp/` | work in progress, each directory locked by its writer |
 //! | `lock` | shared by those who add, and held alone to remove |
 //! | `prune-wanted` | there while something may be left to remove |
@@ -22,7 +27,7 @@ use std::{
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{manifest::Defaults, reference::Reference};
+use super::{content::StoredLayer, manifest::Defaults, reference::Reference};
 use crate::{
     files::{
         digest::Digest,
@@ -46,11 +51,13 @@ pub struct Record {
     pub created: Option<Timestamp>,
     /// The image of the container that it was committed from.
     pub parent: Option<Digest>,
-    /// The id that it has in the archive that it was last saved to.
+    /// Without a `configuration`: the id that it has in the archive that it was last saved to.
     pub saved_as: Option<Digest>,
+    /// The text whose digest is its id. Releases before 0.3 did not keep it.
+    pub configuration: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Layer {
     /// Stands for this layer and all below it, since what is unpacked depends on those.
     pub chain_id: Digest,
@@ -83,6 +90,8 @@ pub struct Layout {
     pub by_id: PathBuf,
     pub prune_wanted: PathBuf,
     pub layers: PathBuf,
+    pub steps: PathBuf,
+    pub caches: PathBuf,
     pub tmp: PathBuf,
     pub lock: PathBuf,
     /// Sortie's own.
@@ -104,6 +113,8 @@ impl Layout {
             by_id: root.join("by-id"),
             prune_wanted: root.join("prune-wanted"),
             layers: root.join("layers"),
+            steps: root.join("steps"),
+            caches: root.join("caches"),
             tmp: root.join("tmp"),
             lock: root.join("lock"),
             containers: dir.join("containers"),
@@ -159,14 +170,13 @@ impl Layout {
         layers.map(|id| self.layer(*id)).collect()
     }
 
-    pub fn find_layer(&self, chain_id: Digest) -> Result<Option<Layer>> {
-        let path = self.layer(chain_id);
-        match read::<Layer>(&path.with_extension("json"))? {
-            Some((layer, _)) if layer.chain_id != chain_id => Err(failure(format!(
-                "{path:?} holds another layer with the same key (remove the image that has it)"
-            ))),
-            found => Ok(found.map(|(layer, _)| layer).filter(|_| path.exists())),
-        }
+    /// The same for these layers, which are lowest first.
+    pub fn directories(&self, layers: &[StoredLayer]) -> Vec<PathBuf> {
+        layers
+            .iter()
+            .rev()
+            .map(|layer| self.layer(layer.chain_id))
+            .collect()
     }
 
     /// Begins an addition. Nothing is removed from the store while it lasts.
@@ -192,6 +202,8 @@ impl Layout {
             &self.untagged,
             &self.by_id,
             &self.layers,
+            &self.steps,
+            &self.caches,
             &self.tmp,
         ]
         .iter()

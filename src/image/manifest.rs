@@ -38,6 +38,12 @@ pub struct Descriptor {
     media_type: String,
 }
 
+impl Descriptor {
+    pub fn is_gzip(&self) -> bool {
+        self.media_type.ends_with("gzip")
+    }
+}
+
 /// An entry of an index.
 #[derive(Deserialize)]
 pub struct Choice {

@@ -1,7 +1,9 @@
 //! One kind of resource: images, from a registry or an archive, in a content-addressed store.
 
+mod build_cache;
 mod challenge;
 mod commit;
+mod content;
 mod credential_helper;
 mod credentials;
 mod describe;
@@ -9,12 +11,15 @@ mod error;
 mod holds;
 mod import;
 mod install;
+mod layers;
 mod layout;
 mod leasing;
 mod lookup;
 mod manifest;
+mod mirror;
 mod names;
 mod pull;
+mod push;
 mod reference;
 mod registry;
 mod save;
@@ -23,11 +28,14 @@ mod store;
 #[cfg(test)]
 mod tests;
 mod usage;
+mod workshop;
 
 use std::{collections::BTreeMap, path::PathBuf};
 
 pub use self::{
+    build_cache::{CacheEntry, Outcome},
     commit::{Base, Changes},
+    content::{Change, Content, StoredLayer},
     credentials::Login,
     describe::{Description, Entry, Listing},
     error::ImageError,
@@ -35,9 +43,11 @@ pub use self::{
     import::Import,
     layout::Scratch,
     names::Name,
-    reference::Reference,
+    push::Pushed,
+    reference::{Reference, canonical_registry},
     settings::Settings,
     store::Store,
+    workshop::{CacheMount, Workshop},
 };
 use crate::{files::digest::Digest, spec::Signal};
 
@@ -57,6 +67,15 @@ pub struct Image {
 }
 
 impl Image {
+    /// These directories with these variables, and no other setting.
+    pub fn of_layers(lower: Vec<PathBuf>, env: Vec<String>) -> Self {
+        let defaults = manifest::Defaults {
+            env: Some(env),
+            ..Default::default()
+        };
+        Self::new(Digest::of(""), lower, defaults)
+    }
+
     fn new(id: Digest, lower: Vec<PathBuf>, defaults: manifest::Defaults) -> Self {
         let given = |text: Option<String>| text.filter(|text| !text.is_empty());
         let variables = defaults.env.iter().flatten();

@@ -75,6 +75,10 @@ impl Layout {
         Ok(names)
     }
 
+    pub fn is_name_of(&self, reference: &Reference, id: Digest) -> bool {
+        matches!(read::<Name>(&self.name(reference)), Ok(Some((name, _))) if name.id == id)
+    }
+
     fn has_public_name(&self, id: Digest) -> Result<bool> {
         Ok(self.names_of(id)?.iter().any(Name::is_public))
     }

@@ -11,7 +11,8 @@ use super::{
     error::Result,
     install::Installer,
     layout::{self, Layout, Record},
-    manifest::{self, Descriptor, Document},
+    manifest::{self, Descriptor, Document, Manifest},
+    push::Blob,
     reference::{Reference, Version},
     registry::Registry,
 };
@@ -42,21 +43,35 @@ pub fn pull(
         return Ok(());
     }
     meter.begin(Action::Downloading, None);
-    let registry = Registry::new(reference, settings, job);
-    if let Some(stored) = digest_if_whole(reference, layout)
-        && registry.manifest_digest(&reference.version) == Some(stored)
-    {
+    let stored = digest_if_whole(reference, layout);
+    // A login that came with the request is for the registry alone.
+    let without_login = Settings {
+        login: None,
+        ..settings.clone()
+    };
+    let mirrors = Vec::from_iter(settings.mirrors.iter().filter_map(|it| it.of(reference)));
+    let ask = |source, settings| {
+        let registry = Registry::new(source, settings, job);
+        Offer::of(&registry, stored).map(|offer| (registry, offer))
+    };
+    let mut offers = mirrors.iter().filter_map(|mirror| {
+        let passed_over = |error: &_| tracing::warn!("cannot pull {mirror}: {error}");
+        ask(mirror, &without_login).inspect_err(passed_over).ok()
+    });
+    let (registry, offer) = offers.next().map_or_else(|| ask(reference, settings), Ok)?;
+    let Some(Offer {
+        digest,
+        manifest,
+        configuration,
+    }) = offer
+    else {
         meter.begin(Action::Done, None);
         return Ok(());
-    }
-    let top = registry.manifest(&reference.version)?;
-    let document: Document = manifest::parse("manifest", &top)?;
-    let manifest = document.resolve(|digest| registry.manifest(&Version::Digest(digest)))?;
+    };
     let sizes = manifest.layers.iter().map(|layer| layer.size);
     if sizes.fold(0, u64::saturating_add) > settings.max_image_size.0 {
         return Err(settings.size_bound().exceeded().into());
     }
-    let configuration = registry.configuration(manifest.config.digest)?;
     let count = manifest.layers.len();
     let scratch = &addition.scratch;
     let installer = Installer::new(&configuration, count, layout, scratch, job)?;
@@ -68,7 +83,7 @@ pub fn pull(
     };
     let (senders, blobs): (Vec<_>, Vec<_>) = (0..count).map(|_| mpsc::channel()).unzip();
     let layers = (installer.steps.iter().zip(&manifest.layers)).zip(senders);
-    let missing = Mutex::new(layers.filter(|((step, _), _)| step.stored_bytes.is_none()));
+    let missing = Mutex::new(layers.filter(|((step, _), _)| step.stored.is_none()));
     let next = || locked(&missing).next();
     thread::scope(|scope| {
         for earlier in 0..DOWNLOADS_AT_ONCE.min(count) {
@@ -82,11 +97,44 @@ pub fn pull(
             }
         }
         let open = |index: usize| (blobs[index].recv()).unwrap_or(Err(failure("cancelled").into()));
-        let installed = installer.install(Some(reference), Some(Digest::of(&top)), settings, open);
+        let installed = installer.install(Some(reference), Some(digest), settings, open);
         // After a failure, the other downloads are of no use.
         job.cancel();
         installed
-    })
+    })?;
+    for (step, layer) in installer.steps.iter().zip(&manifest.layers) {
+        if layer.is_gzip() {
+            let blob = Blob::new(reference, step.diff_id, layer.digest, layer.size);
+            layout.note_blob(step.chain_id, blob);
+        }
+    }
+    Ok(())
+}
+
+/// What a registry has under a name.
+struct Offer {
+    /// Of its manifest or index.
+    digest: Digest,
+    manifest: Manifest,
+    configuration: Vec<u8>,
+}
+
+impl Offer {
+    /// `None` if it is what the store has, whose digest is `stored`.
+    fn of(registry: &Registry, stored: Option<Digest>) -> Result<Option<Self>> {
+        let version = &registry.reference.version;
+        if stored.is_some() && registry.manifest_digest(version) == stored {
+            return Ok(None);
+        }
+        let top = registry.manifest(version)?;
+        let document: Document = manifest::parse("manifest", &top)?;
+        let manifest = document.resolve(|digest| registry.manifest(&Version::Digest(digest)))?;
+        Ok(Some(Self {
+            digest: Digest::of(&top),
+            configuration: registry.configuration(manifest.config.digest)?,
+            manifest,
+        }))
+    }
 }
 
 /// The digest of the manifest that a stored name was pulled from. A pull mends an image that has

@@ -1,4 +1,4 @@
-//! A client for the pulling half of the OCI distribution protocol.
+//! A client for the OCI distribution protocol.
 
 use std::{
     collections::HashMap,
@@ -6,7 +6,7 @@ use std::{
     sync::{Mutex, OnceLock},
 };
 
-use ureq::http::Uri;
+use ureq::http::{Method, Uri};
 
 use super::{
     ImageError, Settings,
@@ -34,26 +34,16 @@ const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
 
 /// One repository of one registry.
 pub struct Registry<'a> {
-    reference: &'a Reference,
+    pub reference: &'a Reference,
     settings: &'a Settings,
-    client: Client,
+    pub client: Client,
     /// The one on which the registry has answered.
     scheme: OnceLock<&'static str>,
     /// An authorization goes only to the server that asked for it.
     authorizations: Mutex<HashMap<Origin, String>>,
 }
 
-/// What every request of one call has, through redirects and challenges.
-#[derive(Clone, Copy, Default)]
-struct Extra<'a> {
-    is_head: bool,
-    header: Option<(&'static str, &'a str)>,
-}
-
-const FOR_MANIFEST: Extra = Extra {
-    is_head: false,
-    header: Some(("accept", MANIFEST_TYPES)),
-};
+const FOR_MANIFEST: &[(&str, &str)] = &[("accept", MANIFEST_TYPES)];
 
 impl<'a> Registry<'a> {
     pub fn new(reference: &'a Reference, settings: &'a Settings, job: &Job) -> Self {
@@ -71,15 +61,16 @@ impl<'a> Registry<'a> {
     pub fn ping(&self) -> Result<()> {
         Ok(self
             .client
-            .retry(|| self.get("", Extra::default()).map(drop))?)
+            .retry(|| self.get("", &Request::default()).map(drop))?)
     }
 
     /// The digest of the manifest, if the registry tells it for a HEAD. Docker Hub counts no HEAD
     /// against its quota. Whatever goes wrong is left for the GET to explain.
     pub fn manifest_digest(&self, version: &Version) -> Option<Digest> {
-        let head = Extra {
-            is_head: true,
-            ..FOR_MANIFEST
+        let head = &Request {
+            method: Method::HEAD,
+            headers: FOR_MANIFEST,
+            ..Request::default()
         };
         let response = self.get(&format!("manifests/{version}"), head).ok()?;
         header(&response, "docker-content-digest")?.parse().ok()
@@ -88,7 +79,13 @@ impl<'a> Registry<'a> {
     pub fn manifest(&self, version: &Version) -> Result<Vec<u8>> {
         let read = self.client.retry(|| {
             let path = format!("manifests/{version}");
-            let response = self.get(&path, FOR_MANIFEST)?;
+            let response = self.get(
+                &path,
+                &Request {
+                    headers: FOR_MANIFEST,
+                    ..Request::default()
+                },
+            )?;
             let stated = header(&response, "docker-content-digest").and_then(|d| d.parse().ok());
             let signed = header(&response, "content-type").is_some_and(|t| t.contains("prettyjws"));
             let json = self.client.read(response, MAX_DOCUMENT)?;
@@ -106,7 +103,7 @@ impl<'a> Registry<'a> {
 
     pub fn configuration(&self, digest: Digest) -> Result<Vec<u8>> {
         let read = self.client.retry(|| {
-            let response = self.get(&format!("blobs/{digest}"), Extra::default())?;
+            let response = self.get(&format!("blobs/{digest}"), &Request::default())?;
             let json = self.client.read(response, MAX_DOCUMENT)?;
             verify(digest, Digest::of(&json))?;
             Ok(json)
@@ -124,28 +121,58 @@ impl<'a> Registry<'a> {
         };
         let path = format!("blobs/{}", layer.digest);
         let request = |range: Option<&str>| {
-            let extra = Extra {
-                header: range.map(|range| ("range", range)),
-                ..Extra::default()
-            };
-            self.get(&path, extra)
+            let header = range.map(|range| ("range", range));
+            self.get(
+                &path,
+                &Request {
+                    headers: header.as_slice(),
+                    ..Request::default()
+                },
+            )
         };
         Ok(self.client.download(&download, request)?)
     }
 
-    /// A successful response, after any redirects and challenges.
-    fn get(&self, path: &str, extra: Extra) -> Result<Response, HttpError> {
-        let (url, response) = self.open(path, extra)?;
-        let response = self.authorized(&url, response, extra)?;
-        let send = |url: &Uri| self.authorized(url, self.send(url, extra)?, extra);
-        match self.client.follow(url, response, send)? {
-            response if response.status().is_success() => Ok(response),
+    /// A successful response, after any redirects and challenges. `path` starts in the repository.
+    pub fn get(&self, path: &str, request: &Request) -> Result<Response, HttpError> {
+        let (url, response) = self.open(path, request)?;
+        Ok(self.see_through(url, response, request)?.1)
+    }
+
+    /// As [`Self::get`], with the place that the response names, such as that of an upload.
+    pub fn get_place(
+        &self,
+        path: &str,
+        request: &Request,
+    ) -> Result<(Option<Uri>, Response), HttpError> {
+        let (url, response) = self.open(path, request)?;
+        self.see_through(url, response, request)
+    }
+
+    /// The same for a place that an earlier response has named.
+    pub fn at(&self, url: &Uri, request: &Request) -> Result<(Option<Uri>, Response), HttpError> {
+        self.see_through(url.clone(), self.send(url, request)?, request)
+    }
+
+    fn see_through(
+        &self,
+        url: Uri,
+        response: Response,
+        request: &Request,
+    ) -> Result<(Option<Uri>, Response), HttpError> {
+        let response = self.authorized(&url, response, request)?;
+        let send = |url: &Uri| self.authorized(url, self.send(url, request)?, request);
+        match self.client.follow(url.clone(), response, send)? {
+            response if response.status().is_success() => {
+                let place = header(&response, "location").map(|place| url::join(&url, place));
+                Ok((place.transpose()?, response))
+            }
             response => Err(self.refusal(response, "check the name, and the login's rights")),
         }
     }
 
     /// The registry's first answer. Plain HTTP is tried only where TLS has never worked.
-    fn open(&self, path: &str, extra: Extra) -> Result<(Uri, Response), HttpError> {
+    fn open(&self, path: &str, request: &Request) -> Result<(Uri, Response), HttpError> {
         let Reference {
             registry,
             repository,
@@ -162,7 +189,7 @@ impl<'a> Registry<'a> {
                 "{scheme}://{host}/v2/{}",
                 below.trim_start_matches('/')
             ))?;
-            let response = self.send(&url, extra)?;
+            let response = self.send(&url, request)?;
             if !is_tls_port(&response) {
                 self.scheme.get_or_init(|| scheme);
             }
@@ -189,12 +216,11 @@ impl<'a> Registry<'a> {
         }
     }
 
-    fn send(&self, url: &Uri, extra: Extra) -> Result<Response, HttpError> {
+    fn send(&self, url: &Uri, request: &Request) -> Result<Response, HttpError> {
         let request = Request {
-            is_head: extra.is_head,
-            header: extra.header,
+            method: request.method.clone(),
             authorization: locked(&self.authorizations).get(&Origin::of(url)).cloned(),
-            form: None,
+            ..*request
         };
         self.client.send(url, &request)
     }
@@ -205,7 +231,7 @@ impl<'a> Registry<'a> {
         &self,
         url: &Uri,
         response: Response,
-        extra: Extra,
+        request: &Request,
     ) -> Result<Response, HttpError> {
         let Some(challenge) = Challenge::of(&response) else {
             return Ok(response);
@@ -216,7 +242,7 @@ impl<'a> Registry<'a> {
             Answer::Refused(response) => *response,
             Answer::Authorization(value) => {
                 locked(&self.authorizations).insert(Origin::of(url), value);
-                match self.send(url, extra)? {
+                match self.send(url, request)? {
                     response if matches!(response.status().as_u16(), 401 | 403) => response,
                     response => return Ok(response),
                 }
@@ -287,5 +313,7 @@ fn is_tls_port(response: &Response) -> bool {
 /// Whether plain HTTP is allowed to `registry`.
 fn is_insecure(registry: &str, settings: &Settings) -> bool {
     let listed = |name: &String| name.trim().eq_ignore_ascii_case(registry);
-    is_loopback(host_and_port(registry).0) || settings.insecure_registries.iter().any(listed)
+    is_loopback(host_and_port(registry).0)
+        || (settings.mirrors.iter()).any(|mirror| mirror.allows_plain_http_to(registry))
+        || settings.insecure_registries.iter().any(listed)
 }

@@ -1,7 +1,4 @@
 //! Writes images as one archive, which is both an OCI layout and what `docker save` gives.
-//!
-//! The store has only the unpacked layers. They are packed anew, so their digests, and with them
-//! the image's id, differ from those that it was pulled with.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -13,19 +10,17 @@ use serde_json::{Value, json};
 
 use super::{
     Reference,
+    content::{Content, StoredLayer},
     layout::{Layout, Record, Scratch},
     reference::Version,
 };
-use crate::{
-    files::{
-        archive::{Attributes, Entry, IdMaps, Kind, Packer, Walk},
-        digest::{Digest, Hashing},
-        error::{Context, Result},
-        job::Job,
-        progress::Action,
-        reserve::Guarded,
-    },
-    spec::Platform,
+use crate::files::{
+    archive::{Attributes, Entry, Kind, Packer},
+    digest::Digest,
+    error::{Context, Result},
+    job::Job,
+    progress::Action,
+    reserve::Guarded,
 };
 
 const MEDIA: &str = "application/vnd.oci.image";
@@ -49,7 +44,7 @@ impl Blob {
 struct Archive<'a, W: Write> {
     packer: Packer<W>,
     written: HashSet<Digest>,
-    /// By chain id.
+    /// By their digests.
     layers: HashMap<Digest, Blob>,
     layout: &'a Layout,
     scratch: &'a Scratch,
@@ -97,29 +92,23 @@ impl<W: Write> Archive<'_, W> {
         id: Digest,
         record: Record,
     ) -> Result<(Value, Value)> {
-        let layers = record.layers.iter().map(|id| self.layer(*id));
+        let content = Content::of(&record, self.layout, self.scratch, self.job)?;
+        let layers = content.layers.iter().map(|layer| self.layer(*layer));
         let layers = layers.collect::<Result<Vec<_>>>()?;
-        let mut defaults = json!(record.defaults);
-        if let Some(fields) = defaults.as_object_mut() {
-            fields.retain(|_, value| !value.is_null());
+        let configuration = self.text(&content.configuration())?;
+        if configuration.digest != id {
+            // So that a load knows it again. Without that, it only becomes a second image.
+            let record = Record {
+                saved_as: Some(configuration.digest),
+                ..record
+            };
+            let _ = self.scratch.publish(&self.layout.record(id), &record);
         }
-        let diff_ids = Vec::from_iter(layers.iter().map(|layer| layer.digest));
-        let configuration = self.json(&json!({
-            "architecture": Platform::HOST.architecture, "os": "linux", "config": defaults,
-            "rootfs": {"type": "layers", "diff_ids": diff_ids},
-            "history": vec![json!({"created_by": "sortie image save"}); layers.len()],
-        }))?;
-        // So that a load knows it again. Without that, it only becomes a second image.
-        let record = Record {
-            saved_as: Some(configuration.digest),
-            ..record
-        };
-        let _ = self.scratch.publish(&self.layout.record(id), &record);
-        let manifest = self.json(&json!({
+        let manifest = self.text(&json!({
             "schemaVersion": 2, "mediaType": format!("{MEDIA}.manifest.v1+json"),
             "config": configuration.descriptor("config.v1+json"),
             "layers": Vec::from_iter(layers.iter().map(|layer| layer.descriptor("layer.v1.tar"))),
-        }))?;
+        }).to_string())?;
         let tag = name.filter(|name| matches!(name.version, Version::Tag(_)));
         let tag = tag.as_ref().map(Reference::to_string);
         let mut in_index = manifest.descriptor("manifest.v1+json");
@@ -134,38 +123,38 @@ impl<W: Write> Archive<'_, W> {
         Ok((in_index, in_list))
     }
 
-    /// A layer's name in the archive is its digest, so it goes through a file first.
-    fn layer(&mut self, chain_id: Digest) -> Result<Blob> {
-        if let Some(known) = self.layers.get(&chain_id) {
+    /// Its size comes before it in the archive, so it goes through a file first.
+    fn layer(
+        &mut self,
+        StoredLayer {
+            chain_id, diff_id, ..
+        }: StoredLayer,
+    ) -> Result<Blob> {
+        if let Some(known) = self.layers.get(&diff_id) {
             return Ok(*known);
         }
-        let meter = self.job.meter(format!("layer {}", chain_id.short()));
+        let meter = self.job.meter(format!("layer {}", diff_id.short()));
         let place = &self.scratch.path;
         let mut file = tempfile::tempfile_in(place).cannot("write in", place)?;
-        let mut packer = Packer::new(BufWriter::with_capacity(
-            128 << 10,
-            Hashing::new(Guarded(&file)),
-        ));
-        let ids = IdMaps::own_as_root();
-        Walk::new(&mut packer, &ids, self.job).layer(&self.layout.layer(chain_id), &[], false)?;
-        let digest = packer
-            .finish()
-            .cannot("write in", place)?
-            .into_parts()
-            .0
-            .digest();
+        self.layout
+            .write_archive(chain_id, diff_id, meter.writer(Guarded(&file)))?;
         let size = file.stream_position().cannot("read in", place)?;
         file.rewind().cannot("read in", place)?;
         meter.begin(Action::Copying, Some(size));
-        let blob = self.blob(Blob { digest, size }, meter.reader(file))?;
+        let blob = self.blob(
+            Blob {
+                digest: diff_id,
+                size,
+            },
+            meter.reader(file),
+        )?;
         meter.begin(Action::Done, None);
-        self.layers.insert(chain_id, blob);
+        self.layers.insert(diff_id, blob);
         Ok(blob)
     }
 
-    fn json(&mut self, value: &Value) -> Result<Blob> {
-        let text = value.to_string();
-        let digest = Digest::of(&text);
+    fn text(&mut self, text: &str) -> Result<Blob> {
+        let digest = Digest::of(text);
         let size = text.len() as u64;
         self.blob(Blob { digest, size }, text.as_bytes())
     }

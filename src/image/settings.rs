@@ -25,6 +25,11 @@ pub struct Settings {
     #[arg(long = "insecure-registry", env = "SORTIE_INSECURE_REGISTRIES")]
     #[arg(value_name = "HOST[:PORT]", value_delimiter = ',')]
     pub insecure_registries: Vec<String>,
+    /// Ask this mirror before the registry, which is Docker Hub unless given; repeatable
+    #[arg(long = "registry-mirror", env = "SORTIE_REGISTRY_MIRRORS")]
+    #[arg(value_name = "[REGISTRY=]URL", value_delimiter = ',')]
+    #[serde(rename = "registry_mirrors", skip_serializing_if = "Vec::is_empty")]
+    pub mirrors: Vec<super::mirror::Mirror>,
     /// Logins in Docker's format [default: config.json in $DOCKER_CONFIG or ~/.docker]
     #[arg(long, env = "SORTIE_REGISTRY_AUTH", value_name = "FILE")]
     pub registry_auth: Option<PathBuf>,
@@ -36,7 +41,7 @@ pub struct Settings {
     #[arg(long, env = "SORTIE_MAX_IMAGE_SIZE", value_name = "SIZE")]
     #[arg(default_value_t = Self::default().max_image_size)]
     pub max_image_size: Size,
-    /// The caller's own for one pull, in place of those in the file.
+    /// The caller's own for one pull or push, in place of those in the file.
     #[arg(skip)]
     #[serde(skip)]
     pub login: Option<super::Login>,
@@ -58,6 +63,7 @@ impl Default for Settings {
         Self {
             pull: Pull::Missing,
             insecure_registries: Vec::new(),
+            mirrors: Vec::new(),
             registry_auth: None,
             pull_stall: Span(Duration::from_secs(60)),
             max_image_size: Size(64 << 30),

@@ -8,19 +8,18 @@ use std::{
     sync::Arc,
 };
 
-use serde_json::{Map, Value};
-
 use super::{
-    Changes, Description, Entry, Image, ImageError, Import, Listing, Login, Name, Reference,
-    Settings,
+    CacheEntry, Change, Changes, Content, Description, Entry, Image, ImageError, Import, Listing,
+    Login, Name, Pushed, Reference, Settings, Workshop,
     commit::Snapshot,
     describe,
     error::Result,
     holds,
-    layout::{Layout, Record, Scratch},
+    layout::{Layout, Scratch},
     leasing::{PRUNE_PAUSE, Remembered},
     lookup::{self, Meaning, stored},
     pull::pull,
+    push::push,
     reference::canonical_registry,
     registry::Registry,
     save::save,
@@ -30,7 +29,7 @@ use super::{
 use crate::{
     files::{
         Progress,
-        error::{failure, failure_of},
+        error::failure,
         job::{COPIES, Job, PULLS, SharedJobs},
     },
     lease::Leases,
@@ -221,33 +220,68 @@ impl Store {
         PULLS.run(work, |_| {}).await?
     }
 
-    /// Makes an image of the files of `image` with another configuration, and gives its id.
+    /// Makes an image of the files of `image` with the configuration that `change` leaves, and gives its id.
     pub async fn reconfigure(
         &self,
         image: &Reference,
-        config: Map<String, Value>,
+        change: impl FnOnce(&mut Content) + Send + 'static,
         parent: Option<Digest>,
         name: Option<Reference>,
     ) -> Result<Digest> {
         let image = image.to_string();
         let work = self.adding(move |layout, _, job| {
-            let addition = layout.begin(job)?;
-            let before = stored(layout, &image)?;
-            let config = Value::from(config);
-            let now = Timestamp::now();
-            let id = Digest::of(format!("{} {now} {config}", before.id));
-            let record = Record {
-                defaults: serde_json::from_value(config).map_err(failure_of)?,
-                created: Some(now),
-                parent,
-                saved_as: None,
-                ..before.record
-            };
-            addition.scratch.publish(&layout.record(id), &record)?;
-            layout.keep(&addition.scratch, name.as_ref(), id, id)?;
-            Ok(id)
+            let scratch = &layout.begin(job)?.scratch;
+            let mut content = Content::of(&stored(layout, &image)?.record, layout, scratch, job)?;
+            change(&mut content);
+            content.publish(name.as_slice(), parent, layout, scratch)
         });
         COPIES.run(work, |_| {}).await?
+    }
+
+    /// Sends the image with this name to the registry that the name has.
+    pub async fn push(&self, name: &Reference, report: impl FnMut(&Progress)) -> Result<Pushed> {
+        let name = name.as_new_name()?.clone();
+        let work = self.adding(move |layout, settings, job| {
+            push(&name, layout, settings, job).map_err(|error| match error.is_unknown_image() {
+                true => error,
+                false => error.within(format!("cannot push {name}")),
+            })
+        });
+        PULLS.run(work, report).await?
+    }
+
+    /// The manifest or index that the registry has under `name`.
+    pub async fn manifest_in_registry(&self, name: Reference) -> Result<Vec<u8>> {
+        let settings = self.settings.clone();
+        let ask = move |job: &Job| Ok(Registry::new(&name, &settings, job).manifest(&name.version));
+        PULLS.run(ask, |_| {}).await?
+    }
+
+    /// How an image was made, the newest change first.
+    pub fn history(&self, image: &str) -> Result<Vec<Change>> {
+        let record = stored(&self.layout, image)?.record;
+        let sizes = record.layers.iter().map(|layer| self.layer_size(*layer));
+        Ok(Content::described(&record)?.history(&sizes.collect::<Result<Vec<_>>>()?))
+    }
+
+    /// For one build.
+    pub fn workshop(&self) -> Result<Workshop> {
+        Workshop::new(self.layout.clone(), self.settings.clone())
+    }
+
+    pub fn build_cache(&self) -> Result<Vec<CacheEntry>> {
+        Ok(self.layout.build_cache()?)
+    }
+
+    /// Removes what no build has used since `until`. Gives that, and the bytes freed.
+    pub fn prune_build_cache(&self, until: Timestamp) -> Result<(Vec<CacheEntry>, u64)> {
+        Ok(usage::prune_build_cache(&self.layout, until)?)
+    }
+
+    /// Gives up the build cache, on another thread, if the disk is nearly full.
+    pub fn relieve(&self) -> impl Future<Output = ()> + use<> {
+        let layout = self.layout.clone();
+        async { drop(crate::spawn::off_thread(move || usage::relieve(&layout)).await) }
     }
 
     /// Gives `image`, a name or an id, the further name `name`. The result is its id.
@@ -297,7 +331,7 @@ impl Store {
     /// Makes an image of a snapshot.
     pub async fn commit(&self, snapshot: Snapshot, name: &Reference) -> Result<Listing, Failure> {
         let name = name.as_new_name()?.clone();
-        let work = self.adding(move |layout, _, _| Ok(snapshot.publish(&name, layout)?));
+        let work = self.adding(move |layout, _, job| snapshot.publish(&name, layout, job));
         Ok(COPIES.run(work, |_| {}).await??)
     }
 
@@ -310,6 +344,7 @@ impl Store {
         let layout = self.layout.clone();
         let settings = self.settings.clone();
         move |job: &Job| {
+            usage::relieve(&layout);
             let added = add(&layout, &settings, job);
             let has_failed = added.as_ref().is_err_and(|error| !error.is_unknown_image());
             if has_failed || layout.prune_wanted.exists() {

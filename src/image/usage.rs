@@ -12,16 +12,18 @@ use std::{
 };
 
 use super::{
-    Name, holds,
+    Name,
+    build_cache::CacheEntry,
+    holds,
     layout::{self, Layout, Record, Scratch, entries, existing},
 };
 use crate::{
     files::{
         error::{Context, Result},
-        lock,
+        lock, reserve,
     },
     lease::{self, Lease, Subject},
-    spec::{Digest, Id},
+    spec::{Digest, Id, Timestamp},
 };
 
 /// The containers that use each image.
@@ -58,7 +60,7 @@ pub fn is_kept(layout: &Layout, id: Digest) -> Result<bool> {
         || layout.all_names()?.iter().any(keeps))
 }
 
-/// Removes the images that nothing keeps, and the layers of no image. Gives the bytes freed, or
+/// Removes the images that nothing keeps, and the layers that no image or build has. Gives the bytes freed, or
 /// nothing if the store is busy. Then the addition or prune that ends last does the removing.
 pub fn prune(layout: &Layout) -> Result<Option<u64>> {
     layout.create()?;
@@ -73,12 +75,36 @@ pub fn prune(layout: &Layout) -> Result<Option<u64>> {
             return Ok(freed);
         }
         layout::remove_file(&layout.prune_wanted)?;
-        let needed = prune_records(layout)?;
+        let mut needed = prune_records(layout)?;
+        needed.extend(layout.cached_layers()?);
+        needed.extend(layout.pinned_layers()?);
         *freed.get_or_insert(0) += prune_layers(layout, &needed, &trash)?;
         drop(store);
         if !layout.prune_wanted.exists() {
             return Ok(freed);
         }
+    }
+}
+
+/// Removes the build cache that was last used before `until`. Gives its entries and the bytes freed.
+pub fn prune_build_cache(layout: &Layout, until: Timestamp) -> Result<(Vec<CacheEntry>, u64)> {
+    layout.create()?;
+    let dropped = layout.drop_build_cache(until, &layout.scratch()?)?;
+    let of_mounts: u64 = dropped
+        .iter()
+        .filter(|it| it.is_mount)
+        .map(|it| it.size_bytes)
+        .sum();
+    Ok((dropped, of_mounts + prune(layout)?.unwrap_or(0)))
+}
+
+/// Gives up the build cache if the disk is nearly full.
+pub fn relieve(layout: &Layout) {
+    if reserve::is_near(&layout.directory)
+        && layout.has_build_cache()
+        && let Err(failure) = prune_build_cache(layout, Timestamp::now())
+    {
+        tracing::warn!("cannot remove the build cache: {}", failure.message);
     }
 }
 
@@ -131,8 +157,13 @@ fn prune_layers(layout: &Layout, needed: &HashSet<PathBuf>, trash: &Scratch) -> 
         let thrown = trash.path.join(format!("{:016x}", fastrand::u64(..)));
         existing(fs::rename(&directory, thrown)).cannot("remove", &directory)?;
         if path != directory {
-            let layer = layout::read::<layout::Layer>(&path).ok().flatten();
-            freed += layer.map_or(0, |(layer, _)| layer.size_bytes);
+            if path
+                .extension()
+                .is_some_and(|extension| extension == "json")
+            {
+                let layer = layout::read::<layout::Layer>(&path).ok().flatten();
+                freed += layer.map_or(0, |(layer, _)| layer.size_bytes);
+            }
             fs::remove_file(&path).cannot("remove", &path)?;
         }
     }

@@ -55,4 +55,4 @@ pub use sandbox::Sandbox;
 pub use shared_network::SharedNetwork;
 pub use sole::warm_caches;
 pub use spawned::EXIT_FILE;
-pub use streams::{Attached, AttachedTerminal, Route, RunOutput};
+pub use streams::{Attached, AttachedTerminal, GivenRoot, Route, RunOutput};

@@ -104,6 +104,7 @@ impl OpenRoot {
             volumes: volumes::prepare(&Volumes::new(directory), &reduced, Some(&image), bound)
                 .await?,
             parent: None,
+            is_durable: true,
             joins_hosts_root: false,
             terminal_size: None,
             spec: reduced.into(),

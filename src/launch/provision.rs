@@ -15,7 +15,7 @@ use crate::{
     image::Image,
     lease::{Lease, Subject},
     output::{Capture, FifoPlace},
-    rootfs::{self, ImageRoot, Layout, Request, SANDBOX},
+    rootfs::{self, ImageRoot, KeptLayer, Layout, Request, SANDBOX},
     spawn::{self, Keyring, Options, Plan},
     spec::{Failure, Mount, Network, Recycled, Signal, Spec, Stage, bundle::Bundle, resources},
     sys::claim::Claim,
@@ -78,15 +78,16 @@ impl Launcher {
         observer: &impl Observer,
     ) -> Result<Resolved, Failure> {
         let Resources { id, spec, .. } = resources;
+        let given = resources.streams.given_root();
         let claim = self
-            .roots
-            .layer(spec)
+            .layer_of(resources)
             .map(|layer| layer.claim())
             .transpose()?;
         let explain = |progress: &Progress| observer.blocked_on(&progress.to_string());
-        let image = match &spec.image {
-            Some(name) => Some(self.images.acquire(name, id, &self.leases, explain).await?),
-            None => None,
+        let image = match (&given, &spec.image) {
+            (Some(given), _) => Some(given.image.clone()),
+            (None, Some(name)) => Some(self.images.acquire(name, id, &self.leases, explain).await?),
+            (None, None) => None,
         };
         for (name, _) in spec.mounts.iter().filter_map(Mount::volume) {
             let lease = Lease {
@@ -105,6 +106,7 @@ impl Launcher {
             spec: spec.clone(),
             folder: resources.folder.clone(),
             image: image.map(|image| self.root_of(image)),
+            is_durable: spec.layer.is_some() && given.is_none(),
             joins_hosts_root: neighbours.has_hosts_root,
             network: match &neighbours.network {
                 Some(shared) if shared.is_hosts() => Network::Host,
@@ -163,6 +165,11 @@ impl Launcher {
             claim,
             stop_signal,
         })
+    }
+
+    fn layer_of(&self, resources: &Resources) -> Option<KeptLayer> {
+        let given = resources.streams.given_root().map(|root| root.layer);
+        given.or_else(|| self.roots.layer(&resources.spec))
     }
 
     /// Gives the same value for as long as the store gives the same image.
@@ -241,12 +248,13 @@ impl Launcher {
             .limits
             .disk
             .and_then(|limit| rootfs::quota::limit(folder, Some(limit.0)));
-        let layer = self.roots.layer(spec);
+        let layer = self.layer_of(resources);
         let has_kept_files = layer.as_ref().is_some_and(|layer| layer.find().is_some());
         let takes_base = self.recycles
             && !resources.is_unrecyclable.get()
             && project.is_none()
             && !has_kept_files
+            && layer.as_ref().is_none_or(|layer| layer.is_durable)
             && layout.may_share_base()
             && Plan::can_take_base(&layout.blueprint, &options);
         let reserved = self.bases.reserve(&layout, takes_base);
@@ -278,7 +286,9 @@ impl Launcher {
                 observer.record().await?;
                 layer.lend(&options.scratch, layout.is_shifted)?;
             }
-            self.bases.order_entries(&options.scratch).await?;
+            if layer.is_durable {
+                self.bases.order_entries(&options.scratch).await?;
+            }
         }
         if reserved.recycled {
             observer.acquired(Acquired::Recycled(Recycled::Root));

@@ -32,7 +32,9 @@ impl Storage {
     pub async fn release(&self, bases: &rootfs::Pool, reusable: bool) -> Result<(), Failure> {
         if let Some(layer) = &self.layer {
             bases.keep_layer(self.scratch, layer, self.is_shifted)?;
-            bases.order_entries(&layer.store()).await?;
+            if layer.is_durable {
+                bases.order_entries(&layer.store()).await?;
+            }
             RootPin::limit_backlog().await;
             self.pin.take();
         }
@@ -57,7 +59,11 @@ impl Resources {
 
     /// Pins its root, if that is a durable overlay.
     pub(super) fn pin_root(&self, view: &View) {
-        if let Some(storage) = self.storage.get().filter(|storage| storage.layer.is_some()) {
+        if let Some(storage) = self
+            .storage
+            .get()
+            .filter(|storage| storage.layer.as_ref().is_some_and(|it| it.is_durable))
+        {
             storage.pin.set(Some(RootPin::of(&view.root).into()));
         }
     }

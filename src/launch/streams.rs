@@ -15,9 +15,10 @@ use tokio::sync::{Mutex, oneshot};
 
 use super::{Resources, resources::Held};
 use crate::{
+    image::Image,
     output::{Caller, Capture, Destination, FifoPlace, Fifos, Outlet, Spool},
     ring::Fd,
-    rootfs::{Layout, SHIFTED_ROOT},
+    rootfs::{KeptLayer, Layout, SHIFTED_ROOT},
     spawn::{self, Shared},
     spec::{
         Failure, Stage,
@@ -43,6 +44,15 @@ pub struct Attached {
     pub terminal: Option<AttachedTerminal>,
     /// The output goes into logs as well.
     pub keeps_logs: bool,
+    pub root: Option<GivenRoot>,
+}
+
+/// In place of what the spec's `image` and `layer` name, for the step of a build. The caller keeps
+/// the layers in the store.
+#[derive(Clone)]
+pub struct GivenRoot {
+    pub image: Arc<Image>,
+    pub layer: KeptLayer,
 }
 
 pub struct AttachedTerminal {
@@ -94,6 +104,14 @@ impl Streams {
     fn take_caller(&self) -> Option<Box<Attached>> {
         match &self.route {
             Route::Caller(caller) => caller.take(),
+            _ => None,
+        }
+    }
+
+    /// It is there until the streams are connected.
+    pub fn given_root(&self) -> Option<GivenRoot> {
+        match &self.route {
+            Route::Caller(caller) => caller.borrow().as_ref()?.root.clone(),
             _ => None,
         }
     }

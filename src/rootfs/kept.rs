@@ -34,6 +34,8 @@ pub struct KeptLayer {
     /// Sortie's directory.
     directory: PathBuf,
     name: Id,
+    /// What is synced in it outlasts a power cut.
+    pub is_durable: bool,
 }
 
 /// The layer that a folder of `DIR/layers` belongs to.
@@ -48,6 +50,15 @@ impl KeptLayer {
         Self {
             directory: directory.into(),
             name: name.clone(),
+            is_durable: true,
+        }
+    }
+
+    /// One that is kept in `folder` only until its container's caller has read it.
+    pub fn passing(folder: &Path, name: &Id) -> Self {
+        Self {
+            is_durable: false,
+            ..Self::new(folder, name)
         }
     }
 

@@ -37,7 +37,7 @@ mod volume_growth;
 
 use std::{fmt::Display, io};
 
-pub use account::owner_in;
+pub use account::{Accounts, owner_in};
 pub use bundles::{complete_bundle, confine};
 pub use cdi::FOLDERS as CDI_FOLDERS;
 pub use disk::{Footprint, disk_usage, footprint, tree_usage};

@@ -61,6 +61,8 @@ pub struct Request {
     /// The folder of each volume that the spec mounts.
     pub volumes: BTreeMap<Name, VolumeFolder>,
     pub parent: Option<Parent>,
+    /// What it syncs in its root has to outlast a power cut.
+    pub is_durable: bool,
     /// It joins a namespace of a container whose root is not [shifted](Layout::is_shifted).
     pub joins_hosts_root: bool,
     /// The first size of its terminal, if it has one and the caller knows better than the spec.
@@ -295,7 +297,7 @@ impl Roots {
             layers: survey.names.clone(),
             idmapped: layout.is_shifted || by_userns,
             in_memory: !self.upper_on_disk,
-            is_durable: spec.layer.is_some(),
+            is_durable: request.is_durable,
         });
         if spec.read_only {
             blueprint.mounts.push(mounts::mount(

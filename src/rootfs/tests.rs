@@ -42,6 +42,7 @@ fn prepare(spec: Value, image: Option<ImageRoot>) -> Result<(Layout, TempDir), F
         hostname: None,
         volumes: Default::default(),
         parent: None,
+        is_durable: false,
         joins_hosts_root: false,
         terminal_size: None,
     };

@@ -9,8 +9,6 @@ use std::{
     thread,
 };
 
-use serde_json::{Map, Value};
-
 use super::{ApiError, Code};
 use crate::{
     files::{
@@ -20,12 +18,13 @@ use crate::{
         reserve::Guarded,
     },
     image::{
-        Description, Entry, ImageError, Import, Listing, Name, Reference, Scratch, Settings, Store,
+        CacheEntry, Change, Content, Description, Entry, ImageError, Import, Listing, Name,
+        Reference, Scratch, Settings, Store,
     },
     journal::Directory,
     lease::Leases,
     spawn,
-    spec::{Digest, Failure, Id},
+    spec::{Digest, Failure, Id, Timestamp},
 };
 
 type Result<T, E = ImageError> = std::result::Result<T, E>;
@@ -136,6 +135,21 @@ impl Images {
         .await
     }
 
+    pub async fn history(&self, image: &str) -> Result<Vec<Change>> {
+        let image = image.to_owned();
+        self.on_disk(move |store| store.history(&image)).await
+    }
+
+    pub async fn build_cache(&self) -> Result<Vec<CacheEntry>> {
+        self.on_disk(Store::build_cache).await
+    }
+
+    /// Removes what no build has used since `until`. Gives that, and the bytes freed.
+    pub async fn prune_build_cache(&self, until: Timestamp) -> Result<(Vec<CacheEntry>, u64)> {
+        self.on_disk(move |store| store.prune_build_cache(until))
+            .await
+    }
+
     pub async fn count(&self) -> Result<usize> {
         Ok(self.catalog().await?.len())
     }
@@ -192,7 +206,7 @@ impl Images {
         &self,
         commit: impl FnOnce(String) -> F,
         name: Option<Reference>,
-        config: Map<String, Value>,
+        config: impl FnOnce(&mut Content) + Send + 'static,
         parent: Option<Digest>,
     ) -> Result<Digest, ApiError> {
         let workspace = self.workspace().await?;
@@ -250,7 +264,7 @@ impl Images {
         &self,
         upload: Workspace,
         name: Option<Reference>,
-        config: Map<String, Value>,
+        config: impl FnOnce(&mut Content) + Send + 'static,
     ) -> Result<Digest> {
         let import = Import {
             path: upload.archive.clone(),
@@ -273,7 +287,7 @@ pub struct Workspace {
     /// The temporary name of the image that is being made.
     draft: Reference,
     /// Where an upload is stored.
-    archive: PathBuf,
+    pub archive: PathBuf,
     scratch: Option<Scratch>,
     store: Arc<Store>,
 }

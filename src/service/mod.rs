@@ -9,6 +9,7 @@
 //! write to an eventfd and one more `epoll_wait`.
 
 mod admission;
+mod builds;
 mod config;
 mod error;
 pub mod events;

@@ -1,5 +1,7 @@
 //! Docker's Engine API. A Docker container is a [workload](crate::service::workload) of the service.
 
+mod build;
+mod buildkit;
 mod containers;
 mod details;
 mod error;
@@ -21,5 +23,7 @@ use self::error::{Error, Result};
 use crate::service::Service;
 
 pub fn router(service: Arc<Service>) -> Router {
-    Router::new().fallback(routes::serve).with_state(service)
+    Router::new()
+        .fallback(routes::serve)
+        .with_state((service, buildkit::Sessions::default()))
 }

@@ -10,7 +10,11 @@ use hyper::{Method, StatusCode, header::HeaderValue};
 use percent_encoding::percent_decode_str;
 
 use super::{
-    Error, Result, containers as one, exec, http::Call, images, networks, system, volumes,
+    Error, Result, build,
+    buildkit::{self, Sessions},
+    containers as one, exec,
+    http::Call,
+    images, networks, system, volumes,
 };
 
 use crate::service::Service;
@@ -25,9 +29,12 @@ const HEADERS: [(&str, &str); 4] = [
     ("server", concat!("sortie/", env!("CARGO_PKG_VERSION"))),
 ];
 
-pub async fn serve(State(service): State<Arc<Service>>, request: Request) -> Response {
+pub async fn serve(
+    State((service, sessions)): State<(Arc<Service>, Sessions)>,
+    request: Request,
+) -> Response {
     let changes_nothing = request.method().is_safe();
-    let answer = answer(service, request);
+    let answer = answer(service, sessions, request);
     let answer = match changes_nothing {
         true => answer.await,
         // A change is carried through also if its client goes away.
@@ -69,7 +76,7 @@ fn split_version(path: &str) -> Result<(u8, &str)> {
     }
 }
 
-async fn answer(service: Arc<Service>, request: Request) -> Result {
+async fn answer(service: Arc<Service>, sessions: Sessions, request: Request) -> Result {
     let (method, path) = (
         request.method().clone(),
         percent_decode_str(request.uri().path())
@@ -107,10 +114,10 @@ async fn answer(service: Arc<Service>, request: Request) -> Result {
         ("DELETE", ["networks", name]) => networks::remove(call, name).await,
         ("POST", ["networks", name, "connect"]) => networks::connect(call, name).await,
         ("POST", ["networks", name, "disconnect"]) => networks::disconnect(call, name).await,
-        (_, ["build" | "session" | "grpc", ..]) => Err(Error::unimplemented(
-            "build",
-            "build with buildah or BuildKit, then pull or load the image",
-        )),
+        ("POST", ["build"]) => build::build(call).await,
+        ("POST", ["build", "prune"]) => build::prune(call).await,
+        ("POST", ["session"]) => buildkit::open_session(call, sessions),
+        ("POST", ["grpc"]) => buildkit::serve(call, sessions),
         // Clients that tidy up take this answer for success.
         ("POST", ["swarm", "leave"]) => Err(Error::new(
             StatusCode::SERVICE_UNAVAILABLE,
@@ -131,10 +138,9 @@ async fn answer(service: Arc<Service>, request: Request) -> Result {
             "bind what the host has mounted, or use a CNI network through sortie's own API",
         )),
         ("POST", ["auth"]) => images::log_in(call).await,
-        (_, ["distribution", ..]) => Err(Error::unimplemented(
-            "a look at an image in its registry",
-            "use skopeo inspect",
-        )),
+        ("GET", ["distribution", name @ .., "json"]) => {
+            images::in_registry(call, &name.join("/")).await
+        }
         _ => Err(no_route()),
     }
 }
@@ -192,15 +198,9 @@ async fn on_images(call: Call, method: &Method, rest: &[&str]) -> Result {
         )),
         ("GET", [name @ .., "json"]) => images::inspect(call, &name.join("/")).await,
         ("GET", [name @ .., "get"]) => images::save(&call.service, vec![&name.join("/")]).await,
-        ("GET", [.., "history"]) => Err(Error::unimplemented(
-            "the history of an image",
-            "use skopeo inspect --config",
-        )),
+        ("GET", [name @ .., "history"]) => images::history(call, &name.join("/")).await,
         ("POST", [name @ .., "tag"]) => images::tag(call, &name.join("/")).await,
-        ("POST", [.., "push"]) => Err(Error::unimplemented(
-            "push",
-            "save the image, and copy the archive with skopeo",
-        )),
+        ("POST", [name @ .., "push"]) => images::push(call, &name.join("/")).await,
         ("DELETE", name @ [_, ..]) => images::remove(call, &name.join("/")).await,
         _ => Err(no_route()),
     }

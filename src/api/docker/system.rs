@@ -37,6 +37,7 @@ pub fn ping() -> Response {
         [
             ("cache-control", "no-cache, no-store, must-revalidate"),
             ("swarm", "inactive"),
+            ("builder-version", "2"),
         ],
         "OK",
     )
@@ -131,6 +132,9 @@ pub async fn disk_usage(call: Call) -> Result {
         let (size, images) = images::summaries(service).await?;
         usage["LayersSize"] = size.into();
         usage["Images"] = images.into();
+    }
+    if wants("build-cache") {
+        usage["BuildCache"] = super::build::cache(service).await?;
     }
     if wants("container") {
         usage["Containers"] = containers::summaries(service).await?.into();

@@ -6,6 +6,7 @@ mod containers;
 pub mod exec;
 pub mod extract;
 mod host;
+mod images;
 mod input;
 mod run;
 mod snapshots;
@@ -79,6 +80,8 @@ fn routes() -> Vec<Route> {
         ),
         route(Method::POST, "/v1/run", run::run),
         route(Method::GET, "/v1/execs/{id}", exec::inspect),
+        route(Method::GET, "/v1/images/history", images::history),
+        route(Method::POST, "/v1/images/push", images::push),
         route(Method::GET, "/v1/volumes", volumes::list),
         route(Method::PUT, "/v1/volumes/{name}", volumes::create),
         route(Method::GET, "/v1/volumes/{name}", volumes::inspect),

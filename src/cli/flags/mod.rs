@@ -19,7 +19,7 @@ use clap::{ArgAction, Args, ValueHint};
 pub use environment::EnvFlags;
 pub use limits::LimitFlags;
 use mount::MountFlag;
-pub use values::label;
+pub use values::{label, ulimit};
 
 use super::Result;
 use crate::spec::{

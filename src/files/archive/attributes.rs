@@ -33,7 +33,7 @@ pub struct Owner {
     pub gid: u32,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Attributes {
     pub owner: Owner,
     pub mode: u32,
@@ -50,7 +50,7 @@ impl Attributes {
         }
     }
 
-    pub(super) fn of(path: &Path, metadata: &Metadata) -> Self {
+    pub fn of(path: &Path, metadata: &Metadata) -> Self {
         // Asking for the length first spares most files the buffers.
         let has_any =
             !metadata.is_symlink() && fs::listxattr_query(path).is_ok_and(|length| length > 0);
@@ -80,7 +80,7 @@ impl Attributes {
     }
 
     /// For an open file or directory. `owner_bits` are added where the mode could lock sortie out.
-    pub(super) fn apply(&self, fd: impl AsFd, owner_bits: u32) -> Result<()> {
+    pub fn apply(&self, fd: impl AsFd, owner_bits: u32) -> Result<()> {
         // A change of owner clears the set-id bits and capabilities, so it comes first.
         self.chown(&fd, OsStr::new(""))?;
         for (name, value) in self.xattrs.iter().filter(|(name, _)| is_kept(name)) {

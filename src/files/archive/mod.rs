@@ -3,9 +3,10 @@
 mod attributes;
 mod compression;
 mod ids;
-
 mod merged;
+mod outline;
 mod pack;
+mod read_ahead;
 mod sparse;
 mod tar;
 #[cfg(test)]
@@ -24,8 +25,10 @@ pub use self::{
     compression::decompress,
     ids::IdMaps,
     merged::{copy_merged, differences},
+    outline::{Outline, Outlined},
     pack::Packer,
-    tar::{Ending, is_tar, unpack_tar},
+    read_ahead::read_ahead,
+    tar::{Ending, add_tar, is_tar, unpack_tar},
     tree::{MAX_DEPTH, Tree, copy_extents, open_directory},
     walk::{Sink, Walk, is_kernel_file},
     zip::unpack_zip,

@@ -51,6 +51,12 @@ pub fn is_tar(block: &[u8]) -> bool {
 
 /// Reads `input` to its very end, where checksums are.
 pub fn unpack_tar(input: &mut impl Read, ending: Ending, mut tree: Tree) -> Result<()> {
+    add_tar(input, ending, &mut tree)?;
+    tree.finish()
+}
+
+/// As [`unpack_tar`], into a tree that may get more.
+pub fn add_tar(input: &mut impl Read, ending: Ending, tree: &mut Tree) -> Result<()> {
     let mut extensions = Extensions::default();
     let mut first = true;
     while let Some(header) = next_header(input, ending, std::mem::take(&mut first))? {
@@ -68,7 +74,7 @@ pub fn unpack_tar(input: &mut impl Read, ending: Ending, mut tree: Tree) -> Resu
                 let (entry, size) = std::mem::take(&mut extensions).entry(&header, input)?;
                 let mut content = input.by_ref().take(size);
                 tree.add(entry, &mut content)?;
-                discard(&mut content, &mut tree)?;
+                discard(&mut content, tree)?;
                 size
             }
         };
@@ -78,8 +84,7 @@ pub fn unpack_tar(input: &mut impl Read, ending: Ending, mut tree: Tree) -> Resu
     if extensions.bytes > 0 {
         return Err(truncated());
     }
-    discard(input, &mut tree)?;
-    tree.finish()
+    discard(input, tree)
 }
 
 fn discard(input: &mut impl Read, tree: &mut Tree) -> Result<()> {

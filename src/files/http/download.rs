@@ -29,8 +29,9 @@ impl Client {
     /// As [`download`](Self::download), from a plain URL.
     pub fn download_url(&self, url: &Uri, download: &Download) -> Result<()> {
         self.download(download, |range| {
+            let header = range.map(|range| ("range", range));
             let request = Request {
-                header: range.map(|range| ("range", range)),
+                headers: header.as_slice(),
                 ..Request::default()
             };
             let response = self.call(url, &request)?;

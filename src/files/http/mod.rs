@@ -8,11 +8,17 @@ mod route;
 mod tests;
 pub mod url;
 
-use std::{collections::HashMap, io::Read, sync::Mutex, time::Duration};
+use std::{
+    collections::HashMap,
+    fs::File,
+    io::{Read, Seek, SeekFrom},
+    sync::Mutex,
+    time::Duration,
+};
 
 use ureq::{
-    Agent,
-    http::Uri,
+    Agent, SendBody,
+    http::{Method, Uri},
     tls::{RootCerts, TlsConfig},
 };
 
@@ -23,7 +29,7 @@ pub use self::{
 use self::{error::Result, route::Route, url::Origin};
 use super::{
     error::failure,
-    job::{Job, locked},
+    job::{Job, Meter, locked},
 };
 use crate::spec::{Failure, Size, Span};
 
@@ -57,15 +63,28 @@ impl Bound<Size> {
     }
 }
 
-/// A GET, or with a form a POST.
+/// A GET unless it has another method.
 #[derive(Default)]
 pub struct Request<'a> {
-    /// A HEAD in place of the GET.
-    pub is_head: bool,
-    pub header: Option<(&'static str, &'a str)>,
+    pub method: Method,
+    pub headers: &'a [(&'static str, &'a str)],
     /// In place of any login in the URL.
     pub authorization: Option<String>,
-    pub form: Option<String>,
+    pub body: Body<'a>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub enum Body<'a> {
+    #[default]
+    None,
+    Text(&'a str),
+    /// So many bytes of a file from `start` on. The meter is told how far in the file they have got.
+    Part {
+        file: &'a File,
+        start: u64,
+        length: u64,
+        meter: &'a Meter,
+    },
 }
 
 pub struct Client {
@@ -120,17 +139,27 @@ impl Client {
         }
         let route = self.route(url)?;
         let login = request.authorization.clone().or_else(|| url::login(url));
-        let headers = (request.header.into_iter())
+        let headers = (request.headers.iter().copied())
             .chain(login.as_deref().map(|login| ("authorization", login)));
         let head = headers.fold(route.request(url), |head, (name, value)| {
             head.header(name, value)
         });
-        let run = || match &request.form {
-            None if request.is_head => route.agent.run(head.method("HEAD").body(())?),
-            None => route.agent.run(head.body(())?),
-            Some(form) => {
-                let head = head.header("content-type", "application/x-www-form-urlencoded");
-                route.agent.run(head.method("POST").body(form.as_str())?)
+        let head = head.method(request.method.clone());
+        let run = || match request.body {
+            Body::None => route.agent.run(head.body(())?),
+            Body::Text(text) => route.agent.run(head.body(text)?),
+            Body::Part {
+                mut file,
+                start,
+                length,
+                meter,
+            } => {
+                file.seek(SeekFrom::Start(start))?;
+                let mut part = meter.reader(file.take(length)).after(start);
+                let head = head.header("content-length", length);
+                route
+                    .agent
+                    .run(head.body(SendBody::from_reader(&mut part))?)
             }
         };
         run().map_err(|error| match (self.explain(error), &route.proxy) {
@@ -165,14 +194,13 @@ impl Client {
     /// [`Self::send`] with its redirects. No secret of `request` goes to another origin.
     pub fn call(&self, url: &Uri, request: &Request) -> Result<Response> {
         let elsewhere = Request {
-            is_head: request.is_head,
-            header: request.header,
+            headers: request.headers,
             ..Request::default()
         };
         let same = Request {
+            method: request.method.clone(),
             authorization: request.authorization.clone().or_else(|| url::login(url)),
-            form: request.form.clone(),
-            ..elsewhere
+            ..*request
         };
         self.follow(url.clone(), self.send(url, request)?, |next| {
             let stays = Origin::of(next) == Origin::of(url);

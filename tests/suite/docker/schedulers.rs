@@ -102,10 +102,13 @@ fn nomad_runs_a_batch_job_and_a_service_that_outlasts_the_front() {
         nomad(&host, &format!("job run -detach nomad/{job}.hcl")).exits(0);
     }
     answer_one(&names, [192, 0, 2, 7]);
+    // Nomad loses the output of a task that ends before its logger has started.
+    wait_until("its output", || log(&host, "batch") == "42\n");
+    nomad(&host, "alloc exec -i=false -job batch touch /local/seen");
     wait_until("the batch job", || {
         allocation(&host, "batch")["ClientStatus"] == "complete"
     });
-    assert_eq!(log(&host, "batch"), "42\n");
+
     wait_until("the name", || log(&host, "service").contains("192.0.2.7"));
     let id = allocation(&host, "service")["ID"]
         .as_str()

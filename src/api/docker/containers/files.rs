@@ -81,7 +81,7 @@ pub async fn commit(call: Call) -> Result {
     let definition = container.definition();
     let mut config = translate::with_image(given, &Details::of(&definition).config)?;
     config.retain(|field, _| images::CONFIG_FIELDS.contains(&field.as_str()));
-    images::apply_changes(&mut config, &call.all("changes"))?;
+    let config = images::revision(&call, config)?;
     let service = &call.service;
     let source = &Container::Workload(container.clone());
     let commit = |draft: String| async move { service.commit(source, &draft).await };

@@ -8,7 +8,7 @@ use std::{
 
 use axum::response::{IntoResponse, Response};
 use bytes::{Bytes, BytesMut};
-use hyper::{StatusCode, header};
+use hyper::{StatusCode, header, upgrade::Upgraded};
 use hyper_util::rt::TokioIo;
 use rustix::net::SendFlags;
 use tokio::{
@@ -162,6 +162,27 @@ impl Call {
     /// Its messages have no headers that tell the streams apart.
     pub fn is_websocket(&self) -> bool {
         self.headers.contains_key(header::SEC_WEBSOCKET_KEY)
+    }
+
+    /// Lets `talk` have the connection, for HTTP/2.
+    pub fn upgrade_to_http2<F: Future + Send>(
+        self,
+        talk: impl FnOnce(Upgraded) -> F + Send + 'static,
+    ) -> super::Result {
+        let asks = self
+            .headers
+            .get(header::UPGRADE)
+            .is_some_and(|name| name == "h2c");
+        let upgrade = self.upgrade.filter(|_| asks);
+        let upgrade = upgrade
+            .ok_or_else(|| super::Error::invalid("this route needs the header Upgrade: h2c"))?;
+        tokio::spawn(async move {
+            if let Ok(connection) = upgrade.await {
+                talk(connection).await;
+            }
+        });
+        let headers = [(header::CONNECTION, "Upgrade"), (header::UPGRADE, "h2c")];
+        Ok((StatusCode::SWITCHING_PROTOCOLS, headers).into_response())
     }
 
     /// Runs `session` to its end, whatever the client does. A client that asks for no upgrade

@@ -1,6 +1,7 @@
 //! Images as Docker's clients name and see them.
 
-mod changes;
+mod login;
+mod push;
 mod routes;
 mod transfer;
 mod view;
@@ -8,19 +9,60 @@ mod view;
 use hyper::StatusCode;
 
 pub use self::{
-    changes::{CONFIG_FIELDS, apply_changes},
-    routes::{inspect, list, prune, remove, summaries, tag},
-    transfer::{create, load, log_in, save},
+    login::{log_in, logins},
+    push::{in_registry, push},
+    routes::{history, inspect, list, prune, remove, summaries, tag},
+    transfer::{create, error_line, load, save},
 };
-use super::{Error, Result, http::Call};
+use super::{
+    Error, Result,
+    http::{Call, Object},
+};
 use crate::{
-    image::{ImageError, Reference},
+    build,
+    image::{Content, ImageError, Reference},
     service::{Service, notices::Topic},
     spec::Platform,
 };
 
+/// What an image keeps of a container's configuration.
+pub const CONFIG_FIELDS: [&str; 12] = [
+    "Cmd",
+    "Entrypoint",
+    "Env",
+    "ExposedPorts",
+    "Healthcheck",
+    "Labels",
+    "OnBuild",
+    "Shell",
+    "StopSignal",
+    "User",
+    "Volumes",
+    "WorkingDir",
+];
+
+/// What a commit or an import makes of an image: `config` with the call's `changes`, and its author and comment.
+pub fn revision(
+    call: &Call,
+    mut config: Object,
+) -> Result<impl FnOnce(&mut Content) + Send + use<>> {
+    for text in call.all("changes") {
+        build::apply_changes(&mut config, text).map_err(Error::invalid)?;
+    }
+    let author = call.text("author").unwrap_or_default().to_owned();
+    let comment = call
+        .text("comment")
+        .or(call.text("message"))
+        .unwrap_or_default()
+        .to_owned();
+    Ok(move |content: &mut Content| {
+        content.set_settings(config);
+        content.sign(&author, &comment);
+    })
+}
+
 /// Without what Docker Hub's names leave out.
-fn familiar(name: &str) -> &str {
+pub fn familiar(name: &str) -> &str {
     let name = name.strip_prefix("docker.io/").unwrap_or(name);
     name.strip_prefix("library/")
         .filter(|rest| !rest.contains('/'))
@@ -65,7 +107,12 @@ pub fn check_platform(platform: Option<&str>) -> Result<()> {
 }
 
 /// Adds to Docker's events. `subject` is the image's id, or for a pull its name.
-fn announce(service: &Service, action: &'static str, subject: impl ToString, name: impl ToString) {
+pub fn announce(
+    service: &Service,
+    action: &'static str,
+    subject: impl ToString,
+    name: impl ToString,
+) {
     let attributes = vec![("name", name.to_string())];
     (service.notices).add(Topic::Image, action, subject.to_string(), attributes);
 }

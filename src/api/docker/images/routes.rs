@@ -96,6 +96,16 @@ pub async fn inspect(call: Call, name: &str) -> Result {
     Ok(http::json(&view::details(&image)))
 }
 
+pub async fn history(call: Call, name: &str) -> Result {
+    let image = call.service.images.entry(name).await?;
+    let changes = call
+        .service
+        .images
+        .history(&image.description.id.to_string())
+        .await?;
+    Ok(http::json(&view::history(&image, changes)))
+}
+
 pub async fn tag(call: Call, image: &str) -> Result {
     let name = new_name(&call)?.ok_or_else(|| Error::invalid("the parameter repo is required"))?;
     let id = call.service.images.store().tag(image, &name).await?;

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use super::{announce, apply_changes, check_platform, familiar, new_name, reference};
+use super::{announce, check_platform, familiar, login::login, new_name, reference, revision};
 use crate::{
     api::{
         docker::{
@@ -37,60 +36,18 @@ pub async fn create(call: Call) -> Result {
     }
 }
 
-/// Clients use both alphabets of base64, with and without padding.
-fn login(call: &Call) -> Result<Option<Login>> {
-    let Some(header) = call
-        .headers
-        .get("x-registry-auth")
-        .filter(|header| !header.is_empty())
-    else {
-        return Ok(None);
-    };
-    let text = String::from_utf8_lossy(header.as_bytes())
-        .replace('+', "-")
-        .replace('/', "_");
-    let json = URL_SAFE_NO_PAD.decode(text.trim_end_matches('=')).ok();
-    let login = json.and_then(|json| serde_json::from_slice::<Option<Login>>(&json).ok());
-    // The parser's message could quote a password.
-    let login =
-        login.ok_or_else(|| Error::invalid("X-Registry-Auth is not a login as JSON in base64"))?;
-    Ok(login.filter(|login| !login.is_empty()))
-}
-
-/// Only checks the login. The client keeps it.
-pub async fn log_in(call: Call) -> Result {
-    let mut fields = call.fields().await?;
-    let address = fields
-        .given::<String>("serveraddress")?
-        .unwrap_or_else(|| "docker.io".into());
-    let address = address
-        .split_once("://")
-        .map_or(&*address, |(_, rest)| rest);
-    let registry = address.split('/').next().unwrap_or(address);
-    // The parser's message could quote a password.
-    let login = serde_json::from_value(fields.to_object().into())
-        .map_err(|_| Error::invalid("the body is not a login"))?;
-    let store = call.service.images.store().with_login(Some(login));
-    match store.check_login(registry).await {
-        Ok(()) => Ok(http::json(
-            &json!({"Status": "Login Succeeded", "IdentityToken": ""}),
-        )),
-        Err(error) if matches!(error.registry_status(), Some(401 | 403)) => Err(Error::new(
-            hyper::StatusCode::UNAUTHORIZED,
-            format_args!("unauthorized: login attempt to {registry} failed: {error}"),
-        )),
-        Err(error) => Err(error.into()),
-    }
-}
-
-fn progress_lines(progress: &Progress) -> Vec<Value> {
+/// `done` is the word for a layer that has been transferred.
+pub fn progress_lines(progress: &Progress, done: &str) -> Vec<Value> {
     let line = |part: &crate::files::progress::Part| {
         let status = match part.action {
             Action::Waiting => "Waiting",
             Action::Downloading => "Downloading",
             Action::Checking => "Verifying Checksum",
-            Action::Unpacking | Action::Copying => "Extracting",
-            Action::Done => "Pull complete",
+            Action::Unpacking => "Extracting",
+            Action::Copying => "Preparing",
+            Action::Uploading => "Pushing",
+            Action::Skipped => "Layer already exists",
+            Action::Done => done,
         };
         let detail = part.total_bytes.map_or(
             json!({}),
@@ -103,7 +60,7 @@ fn progress_lines(progress: &Progress) -> Vec<Value> {
     progress.parts.iter().filter_map(line).collect()
 }
 
-fn error_line(message: &str) -> Value {
+pub fn error_line(message: &str) -> Value {
     json!({"errorDetail": {"message": message}, "error": message})
 }
 
@@ -139,7 +96,7 @@ async fn pull(service: Arc<Service>, name: Reference, login: Option<Login>) -> R
     let (reports, mut reported) = mpsc::channel(1);
     let mut pulling = Box::pin(async move {
         let report = |progress: &Progress| {
-            let lines = progress_lines(progress);
+            let lines = progress_lines(progress, "Pull complete");
             if !lines.is_empty() {
                 let _ = reports.try_send(lines);
             }
@@ -191,8 +148,7 @@ async fn pull(service: Arc<Service>, name: Reference, login: Option<Login>) -> R
 
 async fn import(call: &Call, source: &str) -> Result {
     let name = new_name(call)?;
-    let mut config = Object::new();
-    apply_changes(&mut config, &call.all("changes"))?;
+    let config = revision(call, Object::new())?;
     let images = &call.service.images;
     let upload = match source {
         "-" => images.receive(BodyReader::new(call.take_body())).await?,

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{familiar, repository};
 use crate::{
     api::docker::http,
-    image::Entry,
+    image::{Change, Entry},
     spec::{Platform, Timestamp},
 };
 
@@ -57,21 +57,36 @@ pub fn summary(image: &Entry, containers: usize) -> Value {
     })
 }
 
+/// Only the newest entry is an image of the store.
+pub fn history(image: &Entry, changes: Vec<Change>) -> Value {
+    let entries = changes.into_iter().enumerate().map(|(index, change)| {
+        json!({
+            "Id": if index == 0 { json!(image.description.id) } else { json!("<missing>") },
+            "Tags": (index == 0).then(|| tags(image)),
+            "Created": http::unix(change.created.unwrap_or(created(image))).as_secs(),
+            "CreatedBy": change.created_by, "Comment": change.comment, "Size": change.size_bytes,
+        })
+    });
+    entries.collect()
+}
+
 pub fn details(image: &Entry) -> Value {
+    // An earlier release has kept only its own ids of the layers.
+    let layers = Some(image.content.stated_layers()).filter(|stated| !stated.is_empty());
     let last_tagged = image.names.iter().map(|name| name.added).max();
     json!({
         "Id": image.description.id,
         "RepoTags": tags(image),
         "RepoDigests": digests(image),
         "Parent": parent(image),
-        "Comment": "", "Author": "", "DockerVersion": "",
+        "Comment": image.content.text("comment"), "Author": image.content.text("author"), "DockerVersion": "",
         "Created": http::time(Some(created(image))),
         "Config": image.description.config,
         "Architecture": Platform::HOST.architecture, "Os": "linux",
         "Size": image.description.size_bytes,
         "VirtualSize": image.description.size_bytes,
         "GraphDriver": {"Name": "overlay2", "Data": {}},
-        "RootFS": {"Type": "layers", "Layers": image.description.layers},
+        "RootFS": {"Type": "layers", "Layers": layers.as_ref().unwrap_or(&image.description.layers)},
         "Metadata": {"LastTagTime": http::time(last_tagged)},
     })
 }

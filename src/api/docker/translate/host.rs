@@ -69,7 +69,7 @@ pub fn read(draft: &mut Draft, host: &mut Fields, defaults: Defaults) -> Result<
     Ok(())
 }
 
-fn ulimit(mut fields: Fields) -> Result<(String, Ulimit)> {
+pub fn ulimit(mut fields: Fields) -> Result<(String, Ulimit)> {
     let soft = fields.take("Soft")?;
     let hard = fields.take("Hard")?;
     Ok((fields.take("Name")?, Ulimit { soft, hard }))

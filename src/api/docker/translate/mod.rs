@@ -11,7 +11,12 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde_json::{Value, json};
 
-pub use self::{host::restart_policy, limits::limits, mounts::Wanted, network::endpoint};
+pub use self::{
+    host::{restart_policy, ulimit},
+    limits::limits,
+    mounts::Wanted,
+    network::endpoint,
+};
 use super::{
     Error, Result,
     details::Details,

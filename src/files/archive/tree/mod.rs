@@ -26,8 +26,8 @@ use rustix::{
 use self::resolve::{contained, split};
 pub use self::{copy::copy_extents, resolve::MAX_DEPTH};
 use super::{
-    Attributes, Budget, Entry, IdMaps, Kind, Owner, attributes, by_descriptor, damaged, sparse,
-    truncated,
+    Attributes, Budget, Entry, IdMaps, Kind, Outline, Owner, attributes, by_descriptor, damaged,
+    sparse, truncated,
 };
 use crate::files::layers::Layers;
 use crate::files::{
@@ -75,6 +75,7 @@ pub struct Tree<'a> {
     /// Of directories, which are set last since every new entry changes them.
     times: Vec<(PathBuf, Timespec)>,
     buffer: Vec<u8>,
+    outline: Option<&'a Outline>,
 }
 
 impl<'a> Tree<'a> {
@@ -89,6 +90,21 @@ impl<'a> Tree<'a> {
         let mut tree = Self::new(root, Layers(lower.to_vec()), budget, job);
         (tree.path, tree.is_layer) = (Some(path.to_owned()), true);
         Ok(tree)
+    }
+
+    /// A directory that is no layer, so a name that starts with `.wh.` is like any other.
+    pub fn plain(path: &Path, budget: &'a mut Budget, job: &'a Job) -> Result<Self> {
+        let mut tree = Self::layer(path, &[], budget, job)?;
+        tree.is_layer = false;
+        Ok(tree)
+    }
+
+    /// Tells `outline` which bytes of the archive go into which file.
+    pub fn outlined(self, outline: &'a Outline) -> Self {
+        Self {
+            outline: Some(outline),
+            ..self
+        }
     }
 
     fn new(fd: OwnedFd, lower: Layers, budget: &'a mut Budget, job: &'a Job) -> Self {
@@ -108,6 +124,7 @@ impl<'a> Tree<'a> {
             deleted: BTreeSet::new(),
             times: Vec::new(),
             buffer: Vec::new(),
+            outline: None,
         }
     }
 
@@ -119,14 +136,14 @@ impl<'a> Tree<'a> {
         budget: &'a mut Budget,
         job: &'a Job,
     ) -> Result<Self> {
-        let mut tree = Self::layer(path, &[], budget, job)?;
-        (tree.owner, tree.is_layer) = (Some(owner), false);
+        let mut tree = Self::plain(path, budget, job)?;
+        tree.owner = Some(owner);
         let inside = tree.resolve(&contained(inside)?)?;
         if inside.path.as_os_str().is_empty() {
             return Ok(tree);
         }
-        let mut tree = Self::layer(&path.join(&inside.path), &[], tree.budget, job)?;
-        (tree.owner, tree.is_layer) = (Some(owner), false);
+        let mut tree = Self::plain(&path.join(&inside.path), tree.budget, job)?;
+        tree.owner = Some(owner);
         Ok(tree)
     }
 
@@ -153,6 +170,19 @@ impl<'a> Tree<'a> {
         Ok(self)
     }
 
+    /// Puts what `add` adds below `directory`, and with an `owner` gives all that to this user.
+    pub fn within(
+        &mut self,
+        directory: &Path,
+        owner: Option<Owner>,
+        add: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        (self.prefix, self.owner) = (self.resolve(directory)?.path.clone(), owner);
+        let added = add(self);
+        (self.prefix, self.owner) = (PathBuf::new(), None);
+        added
+    }
+
     /// For an archive of the one file or directory `from`, which is to be called `to`.
     pub fn renaming(mut self, from: PathBuf, to: PathBuf) -> Self {
         self.renamed = Some((contained(&from).unwrap_or(from), to));
@@ -175,6 +205,9 @@ impl<'a> Tree<'a> {
             Kind::File { size } => {
                 self.budget.spend(*size)?;
                 let file = self.create(&parent, &name)?;
+                if let Some(outline) = self.outline {
+                    outline.expect_file(parent.path.join(&name), *size);
+                }
                 self.write_exactly(&file, content, *size, path)?;
                 attributes.apply(&file, 0o400)
             }
@@ -276,7 +309,7 @@ impl<'a> Tree<'a> {
         file.set_len(map.size).cannot("write", path)
     }
 
-    pub fn finish(self) -> Result<()> {
+    pub fn finish(&self) -> Result<()> {
         // Later entries may have put something else where a directory was.
         let open = |path: &Path| {
             let path = Path::new(".").join(path);
@@ -415,6 +448,9 @@ impl<'a> Tree<'a> {
             made => return made.cannot("create", &path),
         }
         let old = fs::statat(&parent.fd, name, AtFlags::SYMLINK_NOFOLLOW).cannot("see", &path)?;
+        if let Some(outline) = self.outline {
+            outline.rescue(&self.root.fd, &path).cannot("read", &path)?;
+        }
         let removed = match (FileType::from_raw_mode(old.st_mode), &self.path) {
             (FileType::Directory, Some(root)) => std::fs::remove_dir_all(root.join(&path)),
             _ => fs::unlinkat(&parent.fd, name, AtFlags::empty()).map_err(Into::into),
