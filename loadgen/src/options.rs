@@ -67,6 +67,10 @@ pub enum Invocation {
     Blob(Common),
     /// From a commit of 100 MiB to the first start from it, against cp -a
     Commit(Common),
+    /// A build of 20 small steps, and the same again from the cache, against Buildah
+    Build(Common),
+    /// A pull of one layer with -n files from a registry on loopback, against Podman
+    Pull(Common),
     /// Commands in running containers through Docker's API: create, start and inspect
     Exec(Common),
     /// What thousands of live containers cost, and how fast they are recovered and killed

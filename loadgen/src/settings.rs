@@ -56,6 +56,8 @@ impl Settings {
             Invocation::Call(common) => plain(Scenario::Call, common)?,
             Invocation::Blob(common) => plain(Scenario::Blob, common)?,
             Invocation::Commit(common) => plain(Scenario::Commit, common)?,
+            Invocation::Build(common) => plain(Scenario::Build, common)?,
+            Invocation::Pull(common) => plain(Scenario::Pull, common)?,
             Invocation::Exec(common) => plain(Scenario::Exec, common)?,
             Invocation::Density(common) => plain(Scenario::Density, common)?,
             Invocation::Kill(common) => plain(Scenario::Kill, common)?,
@@ -89,6 +91,7 @@ impl Settings {
             (count, Some(_), Scenario::Density) => (count.unwrap_or(5000), common.time),
             (count, time, Scenario::Scale) => (count.unwrap_or(100), time),
             (count, _, Scenario::Kill) => (count.unwrap_or(2000), None),
+            (count, _, Scenario::Pull) => (count.unwrap_or(14_000), None),
             (None, None, Scenario::Blob) => (200, None),
             (None, None, Scenario::Churn | Scenario::Call | Scenario::Exec) => {
                 (MAX_COUNT, Some(Duration::from_secs(10)))
@@ -148,7 +151,11 @@ impl Settings {
     fn sweep(&self) -> Vec<Case> {
         let usual_concurrency = match self.scenario {
             Scenario::Burst => 1000,
-            Scenario::Output | Scenario::Blob | Scenario::Commit => 1,
+            Scenario::Output
+            | Scenario::Blob
+            | Scenario::Commit
+            | Scenario::Build
+            | Scenario::Pull => 1,
             _ => 16,
         };
         let rates: Vec<_> = self.common.rate.iter().copied().map(Some).collect();
@@ -254,6 +261,8 @@ impl Settings {
             | Scenario::Call
             | Scenario::Blob
             | Scenario::Commit
+            | Scenario::Build
+            | Scenario::Pull
             | Scenario::Exec => &[Root::Image],
             _ => &[Root::Rootfs],
         };

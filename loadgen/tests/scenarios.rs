@@ -110,6 +110,7 @@ fn calls_blobs_and_commits_are_checked_and_measured() {
         ("call -n 20", "launches_per_second"),
         ("blob -n 2", "ms_to_running_64_to_2_mib"),
         ("commit --rounds 1", "commit_to_cp"),
+        ("pull -n 20", "pull_times_as_fast_as_podman"),
     ] {
         let trials = Run::new(arguments).exits(0).trials();
         assert!(

@@ -1,6 +1,7 @@
 //! Carries out the stages of a plan, side by side as far as they do not need each other.
 //!
-//! A step's key in the cache is a digest of the layers below it and of all that it is given.
+//! A step's key in the cache is a digest of the layers below it, of the steps before it, and of all that
+//! it is given. The steps count too, since one may have written only to a cache mount.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -40,15 +41,24 @@ struct Execution<'a> {
     builder: &'a Builder,
     contexts: BTreeMap<Option<String>, Files>,
     /// One for each stage.
-    results: Vec<SetOnce<Content>>,
+    results: Vec<SetOnce<Built>>,
     /// In place of the time of every step.
     epoch: Option<Timestamp>,
+}
+
+/// A stage as far as it has come.
+#[derive(Clone)]
+struct Built {
+    content: Content,
+    /// The last step that was made or found. Its time tells it from any other run of that step.
+    last_time: Option<Timestamp>,
 }
 
 /// What a step lies on.
 #[derive(Clone, Copy)]
 struct Ground<'a> {
     layers: &'a [StoredLayer],
+    last_time: Option<Timestamp>,
     uses_cache: bool,
 }
 
@@ -76,10 +86,14 @@ pub async fn execute(builder: &Builder, stages: &[Stage], contexts: Contexts) ->
             execution
                 .stage(stage)
                 .await
-                .map(|content| drop(result.set(content)))
+                .map(|built| drop(result.set(built)))
         });
     try_join_all(all).await?;
-    let mut content = execution.results[stages.len() - 1].wait().await.clone();
+    let mut content = execution.results[stages.len() - 1]
+        .wait()
+        .await
+        .content
+        .clone();
     // Sortie runs no image without a layer.
     if content.layers.is_empty() {
         content.add("", Some(execution.empty_layer().await?), None);
@@ -136,19 +150,29 @@ pub fn as_failure(fault: Fault) -> Failure {
 }
 
 impl Execution<'_> {
-    async fn stage(&self, stage: &Stage) -> Result<Content> {
-        let mut content = match &stage.base {
-            Base::Image(content) => return Ok(content.clone()),
+    async fn stage(&self, stage: &Stage) -> Result<Built> {
+        let Built {
+            mut content,
+            mut last_time,
+        } = match &stage.base {
+            Base::Image(content) => {
+                return Ok(Built {
+                    content: content.clone(),
+                    last_time: None,
+                });
+            }
             Base::Stage(index) => self.results[*index].wait().await.clone(),
         };
         for step in &stage.steps {
             let ground = Ground {
                 layers: &content.layers,
+                last_time,
                 uses_cache: stage.uses_cache,
             };
             let work = async |number| self.step(step, number, ground).await;
             let outcome = self.builder.caller.step(step.name.clone(), work).await;
             let outcome = outcome.map_err(|fault| fault.at(step.line))?;
+            last_time = outcome.map(|it| it.time).or(last_time);
             if let Some(created_by) = &step.created_by {
                 let time = self.epoch.or(outcome.map(|it| it.time));
                 content.add(created_by, outcome.and_then(|it| it.layer), time);
@@ -163,7 +187,7 @@ impl Execution<'_> {
                 .clone()
                 .map(|name| ("author".into(), name.into())),
         );
-        Ok(content)
+        Ok(Built { content, last_time })
     }
 
     /// Also says whether it was cached.
@@ -199,10 +223,8 @@ impl Execution<'_> {
         ground: Ground<'_>,
         make: impl AsyncFnOnce() -> Result<(Option<StoredLayer>, bool)>,
     ) -> Result<(Outcome, bool)> {
-        let key = Digest::of(format!(
-            "{:?} {given}",
-            ground.layers.last().map(|it| it.chain_id)
-        ));
+        let below = ground.layers.last().map(|it| it.chain_id);
+        let key = Digest::of(format!("{below:?} {:?} {given}", ground.last_time));
         let workshop = &self.builder.workshop;
         let claim = loop {
             match workshop.try_claim(key)? {
@@ -277,7 +299,7 @@ impl Execution<'_> {
                 .get(name)
                 .cloned()
                 .unwrap_or_else(|| of_layers(&[])),
-            Origin::Stage(index) => of_layers(&self.results[*index].wait().await.layers),
+            Origin::Stage(index) => of_layers(&self.results[*index].wait().await.content.layers),
         };
         let mut written = Vec::new();
         for source in &copy.sources {

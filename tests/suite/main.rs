@@ -10,6 +10,7 @@ mod harness;
 mod api;
 mod batch;
 mod batch_pods;
+mod builds;
 mod bundle;
 mod calls;
 mod cdi;

@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// Podman keeps some files outside the folders that it is given.
-const HIDE_THE_HOSTS_STATE: &str =
+pub const HIDE_THE_HOSTS_STATE: &str =
     r#"for folder in /var/lib /dev/shm /run; do mount -t tmpfs tmpfs $folder; done; exec "$@""#;
 /// Its default limits are above those that a process here may be able to set, and its default
 /// log needs journald.

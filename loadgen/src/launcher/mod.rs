@@ -16,6 +16,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+pub use docker::HIDE_THE_HOSTS_STATE;
 pub use docker_api::{DockerApi, Printed, definition};
 pub use floor::{Floor, Live};
 use foreground::{Foreground, Program};

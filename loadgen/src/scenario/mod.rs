@@ -8,6 +8,7 @@ mod episodes;
 mod exec;
 mod faults;
 mod fixtures;
+mod images;
 mod kill;
 mod mix;
 mod output;
@@ -40,6 +41,8 @@ pub enum Scenario {
     Call,
     Blob,
     Commit,
+    Build,
+    Pull,
     Exec,
     Density,
     Scale,
@@ -79,6 +82,8 @@ impl Scenario {
                 | Self::Output
                 | Self::Blob
                 | Self::Commit
+                | Self::Build
+                | Self::Pull
                 | Self::Exec
         )
     }
@@ -108,6 +113,8 @@ impl Scenario {
             Self::Call => calls::inline(bench).await,
             Self::Blob => calls::blobs(bench).await,
             Self::Commit => commit::run(bench).await,
+            Self::Build => images::build(bench).await,
+            Self::Pull => images::pull(bench).await,
             Self::Exec => exec::run(bench).await,
             Self::Density => density::run(bench).await,
             Self::Scale => scale::run(bench).await,

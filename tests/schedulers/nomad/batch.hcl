@@ -7,8 +7,8 @@ job "batch" {
 
       config {
         image   = "box:1"
-        command = "expr"
-        args    = ["6", "*", "7"]
+        command = "sh"
+        args    = ["-c", "expr 6 \\* 7; until [ -e /local/seen ]; do sleep 0.1; done"]
       }
     }
   }

@@ -1,6 +1,7 @@
 //! Docker's API: with its real clients against a registry on loopback, and by hand.
 
 mod api;
+mod builds;
 mod command;
 mod compose;
 mod defaults;
@@ -135,11 +136,7 @@ impl<'a> Host<'a> {
 
     #[track_caller]
     fn refuses(&self, script: &str, code: i32, words: &str) {
-        let output = self.script(script).finish();
-        assert!(
-            output.exits(code).stderr.contains(words),
-            "no {words:?} in {output:?}"
-        );
+        self.script(script).finish().says(code, words);
     }
 
     /// With every container removed, nothing of one is left in the directory.

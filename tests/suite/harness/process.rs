@@ -125,6 +125,15 @@ pub struct Output {
 }
 
 impl Output {
+    /// It has exited with `code`, and has `words` among all that it has written to stderr.
+    #[track_caller]
+    pub fn says(&self, code: i32, words: &str) {
+        assert!(
+            self.exits(code).stderr.contains(words),
+            "no {words:?} in {self:?}"
+        );
+    }
+
     #[track_caller]
     pub fn exits(&self, code: i32) -> &Self {
         let (name, stdout, stderr) = (&self.name, &self.stdout, &self.stderr);

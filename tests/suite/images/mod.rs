@@ -6,6 +6,7 @@ mod logins;
 pub mod mock;
 mod proxies;
 mod pulls;
+mod pushes;
 pub mod registry;
 
 use crate::harness::*;
@@ -34,9 +35,15 @@ fn stored(rig: &Rig, folder: &str) -> usize {
     std::fs::read_dir(folder).map_or(0, Iterator::count)
 }
 
-/// Each has a directory and a description.
+/// Each has a directory, and some files beside that.
 fn layers(rig: &Rig) -> usize {
-    stored(rig, "layers").div_ceil(2)
+    let entries = std::fs::read_dir(format!("{}/images/v1/layers", rig.dir))
+        .into_iter()
+        .flatten();
+    entries
+        .flatten()
+        .filter(|entry| entry.path().is_dir())
+        .count()
 }
 
 #[track_caller]

@@ -1,0 +1,6 @@
+ARG BASE=box
+ARG TAG=latest
+ARG UNSEEN=1
+FROM ${BASE}:${TAG}
+ARG TAG
+RUN echo "$TAG.$UNSEEN" >/seen

@@ -1,0 +1,4 @@
+FROM box
+ENTRYPOINT ["/bin/echo", "a b"]
+CMD echo "$HOME" \
+    and more

@@ -1,0 +1,4 @@
+FROM box
+COPY dir /new
+COPY dir/ /etc
+COPY dir/. empty /merged/

@@ -1,0 +1,2 @@
+FROM scratch
+COPY --from=box /etc/passwd /users

@@ -1,0 +1,3 @@
+FROM box
+COPY --parents dir/sub/two a.txt /all/
+COPY --parents dir/./sub/two /pivot/

@@ -1,0 +1,4 @@
+FROM box AS base
+CMD ["inherited"]
+FROM base
+ENTRYPOINT run this

@@ -1,0 +1,6 @@
+# escape=`
+FROM box
+ENV PLACE=c:\dir `
+    OTHER=1
+RUN echo "$PLACE" `
+    >/seen

@@ -1,0 +1,4 @@
+FROM box AS base
+HEALTHCHECK CMD ["true"]
+FROM base
+HEALTHCHECK NONE

@@ -1,0 +1,5 @@
+FROM box
+MAINTAINER the maintainers
+LABEL "quoted name"="quoted value" plain=1
+LABEL several="lines \
+joined" plain=2

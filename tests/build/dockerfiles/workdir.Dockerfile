@@ -1,0 +1,8 @@
+FROM box
+WORKDIR /a
+WORKDIR b/../c
+RUN pwd >here
+COPY a.txt .
+COPY b.txt sub/
+USER me
+WORKDIR /mine
