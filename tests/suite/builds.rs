@@ -37,7 +37,7 @@ fn inside(rig: &Rig, script: &str) -> String {
 #[track_caller]
 fn assert_nothing_is_left(rig: &Rig) {
     let left = "cd $SORTIE_DIR; find images/v1/tmp engines containers layers -mindepth 1 ! -name +open 2>/dev/null || true";
-    wait_until("the clean-up", || rig.shell(left).ok().is_empty());
+    wait_until("the clean-up", || { let x=rig.shell(left).ok(); if !x.is_empty() {eprintln!("{x}");std::thread::sleep(std::time::Duration::from_secs(10))}; x.is_empty()});
 }
 
 #[test]

@@ -6,7 +6,7 @@ use crate::neighbours::{hide_the_hosts_state, remove_cgroups};
 const DOCKERFILE: &str = "FROM 127.0.0.1:5000/box AS base
 ARG WORD=none
 COPY . /context
-RUN echo $WORD $(ls -A /context) $(stat -c %a:%h:%u /context/program) >/seen; echo st''ep
+RUN echo $WORD $(cd /context; echo *) $(stat -c %a:%h:%u /context/program) >/seen; echo st''ep
 CMD cat /seen
 FROM base AS failing
 RUN echo last words; exit 3
@@ -21,7 +21,8 @@ fn with_context<'a>(rig: &'a Rig, flags: &[&str]) -> Host<'a> {
         "ignored\nDockerfile\n.dockerignore\ncompose.yaml\n",
     );
     host.sh(&format!(
-        "mkdir -p client/cli-plugins; ln -s {REPOSITORY}/target/docker/bin/docker-{{buildx,compose}} client/cli-plugins
+        "mkdir -p client/cli-plugins; echo {{}} >client/config.json
+        ln -s {REPOSITORY}/{{tests/docker/docker-buildx,target/docker/bin/docker-compose}} client/cli-plugins
         cd context; touch ignored; echo é >é; seq 99999 >program; chown 7 program; chmod 4750 program; ln program twin"
     ));
     host
@@ -134,6 +135,7 @@ fn a_build_ends_with_its_client_and_with_the_front() {
         }
         wait_until("the build to end", || !is_building());
     }
+    host.server.start();
 }
 
 #[test]
