@@ -280,7 +280,9 @@ impl Launcher {
         }
         self.bases.fill(reserved.number, &layout)?;
         if let Some(layer) = &storage.layer {
-            layer.mark(&options.scratch, layout.is_shifted)?;
+            if layer.is_durable {
+                layer.mark(&options.scratch, layout.is_shifted)?;
+            }
             if has_kept_files {
                 // After a power cut the marker may be missing, and only the record says where the layer is.
                 observer.record().await?;

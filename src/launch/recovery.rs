@@ -30,7 +30,8 @@ impl Launcher {
     /// Fills `resources` with what a dead engine has recorded.
     pub fn reopen(&self, resources: &Resources, inventory: Inventory, process: Option<Process>) {
         if let Some(scratch) = inventory.scratch {
-            let layer = self.roots.layer(&resources.spec);
+            let was_given = resources.spec.image.as_deref() == Some(super::GivenRoot::IMAGE);
+            let layer = self.roots.layer(&resources.spec).filter(|_| !was_given);
             resources.storage.set(Storage {
                 scratch,
                 is_shifted: inventory.is_shifted,

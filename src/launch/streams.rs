@@ -55,6 +55,12 @@ pub struct GivenRoot {
     pub layer: KeptLayer,
 }
 
+impl GivenRoot {
+    /// What its spec has as the `image`. No image can have that name, so a recovery can tell that
+    /// nobody waits for the layer.
+    pub const IMAGE: &str = "<build>";
+}
+
 pub struct AttachedTerminal {
     pub size: TerminalSize,
     /// Gets a copy of the master, to change its size. The engine does the reading and typing.

@@ -173,6 +173,6 @@ fn find_in(layer: &Path, path: &Path) -> Result<OwnedFd, Errno> {
 
 /// Who `user` is in the open root of a container. It blocks.
 pub fn owner_in(root: &OwnedFd, user: &str) -> Result<Owner, Failure> {
-    let Account { uid, gid, .. } = Accounts::read(&[by_descriptor(root).into()])?.find(user)?;
+    let Account { uid, gid, .. } = Accounts::read(&[by_descriptor(root)])?.find(user)?;
     Ok(Owner { uid, gid })
 }

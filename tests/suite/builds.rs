@@ -37,7 +37,7 @@ fn inside(rig: &Rig, script: &str) -> String {
 #[track_caller]
 fn assert_nothing_is_left(rig: &Rig) {
     let left = "cd $SORTIE_DIR; find images/v1/tmp engines containers layers -mindepth 1 ! -name +open 2>/dev/null || true";
-    wait_until("the clean-up", || { let x=rig.shell(left).ok(); if !x.is_empty() {eprintln!("{x}");std::thread::sleep(std::time::Duration::from_secs(10))}; x.is_empty()});
+    wait_until("the clean-up", || rig.shell(left).ok().is_empty());
 }
 
 #[test]
@@ -362,4 +362,9 @@ fn the_cache_gives_way_when_the_disk_is_nearly_full() {
     for round in 0..6 {
         build(&rig, &format!("FROM box\nRUN --mount=type=cache,target=/{round} head -c 70m /dev/zero >/{round}/f; touch /{round}.ran"), "").ok();
     }
+    // Six would not fit, and the last build's is still of use.
+    let kept = rig
+        .shell("find $SORTIE_DIR/images/v1/caches -name f | wc -l")
+        .ok();
+    assert!((1..6).contains(&kept.trim().parse().unwrap()), "{kept}");
 }

@@ -104,8 +104,7 @@ fn spec_of(builder: &Builder, run: &Run, id: &Id) -> Spec {
     };
     let proxies = request.args.iter().filter(|(name, _)| is_proxy(name));
     Spec {
-        // It only names the root in lists. The engine is given the layers.
-        image: Some("build".into()),
+        image: Some(GivenRoot::IMAGE.into()),
         layer: Some(id.clone()),
         command: run.command.clone(),
         env: proxies

@@ -118,7 +118,7 @@ fn guard_proc(plan: &mut Plan, blueprint: &Blueprint, root: Slot) -> Compiled {
                 break;
             }
             let is_link = entry.file_type() == FileType::Symlink;
-            let is_masked = masked.iter().any(|masked| &**masked == name);
+            let is_masked = masked.iter().any(|masked| **masked == *name);
             if !is_link && !is_masked && ![c".", c".."].contains(&name) {
                 raw::mount(name, name, c"", MountFlags::BIND | MountFlags::REC, c"")?;
             }

@@ -134,7 +134,7 @@ fn a_push_is_tried_again_after_a_failure_of_the_registry() {
     let history = server
         .get("/v1/images/history?image=127.0.0.1:5000/app")
         .is(200);
-    let listed = rig.shell("sortie --json image inspect 127.0.0.1:5000/app | jq .size_bytes").ok();
+    let listed = rig.shell("sortie --json image ls | jq .size_bytes").ok();
     assert_eq!(format!("{}\n", history["history"][0]["size_bytes"]), listed);
 }
 

@@ -103,6 +103,7 @@ async fn route(solves: &Solves, call: hyper::Request<Incoming>) -> Reply {
             };
             unary(call, list).await
         }
+        "Control/Session" => session::tunnel_session(call, solves.sessions.clone()).await,
         "Control/Solve" => unary(call, |request| solves.announce(request)).await,
         "Control/Status" => {
             streaming(call, |it: control::StatusRequest| async move {

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    io,
     sync::Arc,
     task::{Context, Poll},
 };
@@ -11,15 +12,17 @@ use bollard_buildkit_proto::moby::{
     filesync::v1::{CredentialsRequest, CredentialsResponse},
     upload::v1::BytesMessage,
 };
+use bytes::Bytes;
 use futures_util::{FutureExt, Stream, TryStreamExt, future::BoxFuture, stream};
-use hyper::{Uri, body::Incoming, client::conn::http2, http::uri::PathAndQuery};
-use hyper_util::rt::TokioExecutor;
+use hyper::{HeaderMap, Uri, body::Incoming, client::conn::http2, http::uri::PathAndQuery, rt};
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::Message;
 use tokio::{sync::watch, time::timeout};
+use tokio_util::io::{ReaderStream, StreamReader};
 use tonic::{Code, Request, Status, Streaming, body::Body, client::Grpc};
 use tonic_prost::ProstCodec;
 
-use super::{Result, solve::PATIENCE};
+use super::{Reply, Result, once, solve::PATIENCE};
 use crate::{
     api::{
         docker::{self, Error, http::Call},
@@ -31,6 +34,8 @@ use crate::{
 
 /// How much of a context may be on its way.
 const WINDOW_BYTES: u32 = 4 << 20;
+/// How much may wait for a client that has tunnelled its session.
+const TUNNEL_BYTES: usize = 64 << 10;
 
 /// The open sessions by their ids.
 #[derive(Clone, Default)]
@@ -39,28 +44,57 @@ pub struct Sessions(Arc<watch::Sender<HashMap<String, Session>>>);
 #[derive(Clone)]
 pub struct Session(http2::SendRequest<Body>);
 
-pub fn open_session(call: Call, Sessions(all): Sessions) -> docker::Result {
-    let id = call
-        .headers
-        .get("x-docker-expose-session-uuid")
-        .and_then(|id| id.to_str().ok());
-    let id = id
-        .ok_or_else(|| Error::invalid("the session has no id"))?
-        .to_owned();
-    call.upgrade_to_http2(async move |connection| {
+fn id_in(headers: &HeaderMap) -> std::result::Result<String, Error> {
+    let id = headers.get("x-docker-expose-session-uuid");
+    id.and_then(|id| Some(id.to_str().ok()?.to_owned()))
+        .ok_or_else(|| Error::invalid("the session has no id"))
+}
+
+/// A session on a connection of its own.
+pub fn open_session(call: Call, sessions: Sessions) -> docker::Result {
+    let id = id_in(&call.headers)?;
+    call.upgrade_to_http2(move |connection| sessions.hold(id, connection))
+}
+
+/// A session whose bytes travel in the messages of a call. Bake opens one so for a context that
+/// several targets share.
+pub(super) async fn tunnel_session(call: hyper::Request<Incoming>, sessions: Sessions) -> Reply {
+    let id = id_in(call.headers()).map_err(Status::from);
+    let open = |theirs: Streaming<BytesMessage>| async move {
+        let theirs = theirs
+            .map_ok(|piece| Bytes::from(piece.data))
+            .map_err(io::Error::other);
+        let (ours, to_them) = tokio::io::duplex(TUNNEL_BYTES);
+        let connection = tokio::io::join(StreamReader::new(theirs), to_them);
+        tokio::spawn(sessions.hold(id?, TokioIo::new(connection)));
+        Ok(ReaderStream::new(ours)
+            .map_ok(|data| BytesMessage { data: data.into() })
+            .map_err(Status::from))
+    };
+    tonic::server::Grpc::new(ProstCodec::default())
+        .streaming(once(open), call)
+        .await
+}
+
+impl Sessions {
+    /// Lists the session for as long as its connection lasts.
+    async fn hold(
+        self,
+        id: String,
+        connection: impl rt::Read + rt::Write + Unpin + Send + 'static,
+    ) {
         let mut builder = http2::Builder::new(TokioExecutor::new());
         builder
             .initial_stream_window_size(WINDOW_BYTES)
             .initial_connection_window_size(2 * WINDOW_BYTES);
         if let Ok((sender, connection)) = builder.handshake(connection).await {
-            all.send_modify(|all| drop(all.insert(id.clone(), Session(sender))));
+            self.0
+                .send_modify(|all| drop(all.insert(id.clone(), Session(sender))));
             let _ = connection.await;
-            all.send_modify(|all| drop(all.remove(&id)));
+            self.0.send_modify(|all| drop(all.remove(&id)));
         }
-    })
-}
+    }
 
-impl Sessions {
     /// A client opens it beside its first call, so it may be late.
     pub async fn find(&self, id: &str) -> Result<Session> {
         let mut all = self.0.subscribe();

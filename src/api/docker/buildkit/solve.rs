@@ -28,7 +28,7 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Solves {
     pub service: Arc<Service>,
-    sessions: Sessions,
+    pub sessions: Sessions,
     all: Shared<HashMap<String, Arc<Solve>>>,
 }
 

@@ -1,0 +1,5 @@
+name: built
+description: An action that is a Dockerfile
+runs:
+  using: docker
+  image: Dockerfile

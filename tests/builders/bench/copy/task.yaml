@@ -1,0 +1,3 @@
+instruction: Copy /built to /answer.
+difficulty: easy
+disable_asciinema: true

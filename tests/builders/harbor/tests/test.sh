@@ -1,0 +1,2 @@
+#!/bin/bash
+grep -cx MADE /answer >/logs/verifier/reward.txt
