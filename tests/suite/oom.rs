@@ -173,9 +173,10 @@ fn jobs_that_use_up_a_limit_which_they_share_with_sortie_are_killed_first() {
         .trim()
         .parse()
         .unwrap();
-    limit_parent(&rig, used + (40 << 20));
+    // The kernel weighs a process with all of its program that is mapped, which is much in a debug build.
+    limit_parent(&rig, used + (120 << 20));
     // Each of its processes is far smaller than an engine.
-    let script = "for _ in $(seq 100); do dd if=/dev/zero bs=1M count=1 | sleep 600 & done; wait";
+    let script = "for _ in $(seq 200); do dd if=/dev/zero bs=1M count=1 | sleep 600 & done; wait";
     let many = server.launch("many", json!({"command": ["sh", "-c", script]}));
     let score = |pid: &dyn std::fmt::Display| {
         let text = std::fs::read_to_string(format!("/proc/{pid}/oom_score_adj"));

@@ -113,10 +113,11 @@ async fn request(call: &Call, context: Source) -> Result<Request> {
 
 pub async fn build(call: Call) -> Result {
     check_platform(call.text("platform"))?;
-    if call.text("version") == Some("2") {
+    // Any other build that asks for BuildKit here has its context in the body, as a classic one has.
+    if call.text("remote") == Some("client-session") {
         return Err(Error::unimplemented(
-            "BuildKit through /build",
-            "leave out version=2, or use buildx",
+            "a context from a session through /build",
+            "use buildx, or set DOCKER_BUILDKIT=0",
         ));
     }
     if call.flag("squash") || !from_json::<Vec<Value>>(&call, "outputs")?.is_empty() {
@@ -151,7 +152,9 @@ pub async fn build(call: Call) -> Result {
             return Ok(());
         };
         announce_image(&service, id, &names);
-        output.line(&json!({"aux": {"ID": id}})).await?;
+        output
+            .line(&json!({"id": "moby.image.id", "aux": {"ID": id}}))
+            .await?;
         if is_quiet {
             return say(&output, format!("{id}\n")).await;
         }

@@ -59,7 +59,12 @@ fn versions_are_negotiated_and_what_cannot_be_honoured_is_refused_by_name() {
             400,
             "Maximum supported API version is 1.47",
         ),
-        (host.api.call("POST", "/build", NONE), 501, "buildah"),
+        (
+            host.api
+                .call("POST", "/build?version=2&remote=client-session", NONE),
+            501,
+            "buildx",
+        ),
         (host.api.get("/swarm"), 501, "Nomad"),
         (host.api.get("/plugins"), 501, "plugins"),
         (

@@ -49,7 +49,7 @@ fn terminal_bench_builds_a_task_and_solves_it() {
 fn swe_rex_builds_its_two_stages() {
     let script =
         "docker build -q -t python:3.11.9-slim-bookworm --build-arg PACKAGES=$PACKAGES rex >&2
-        python rex/deploy.py | tee /dev/stderr | tail -n1";
+        python rex/deploy.py | tee /dev/stderr | grep ^/";
     prints("builders", script, "/root/python3.11/bin/swerex-remote\n");
 }
 

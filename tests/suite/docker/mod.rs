@@ -83,7 +83,7 @@ impl<'a> Host<'a> {
     fn with_debian(rig: &'a Rig) -> Self {
         // First, since dpkg's records are in /var/lib, which is then hidden.
         let mut pack = rig.command("bash");
-        pack.arg("-c").arg(format!("{REPOSITORY}/tests/real_roots/pack adduser diffutils git gzip iputils-ping mawk python3 sudo tmux >deb.tar"));
+        pack.arg("-c").arg(format!("{REPOSITORY}/tests/real_roots/pack adduser diffutils git gzip iputils-ping mawk ncurses-base python3 sudo tmux >deb.tar"));
         pack.start().finish_slowly().ok();
         let host = Self::new(rig);
         host.slowly(

@@ -229,9 +229,7 @@ fn an_interrupted_pull_leaves_the_store_whole() {
         });
         let first = pull(&rig, &server, &[]);
         let stalled = || !server.requests(&app.layers[1]).is_empty();
-        wait_until("the first layer", || {
-            stored(&rig, "layers") == 2 && stalled()
-        });
+        wait_until("the first layer", || layers(&rig) == 1 && stalled());
         image(&rig, &["prune"]).finish().fails(125, "busy");
         first.signal(signal);
         assert_ne!(first.finish().code, 0);
@@ -246,7 +244,7 @@ fn an_interrupted_pull_leaves_the_store_whole() {
 #[test]
 fn a_full_disk_is_named_and_leaves_nothing() {
     let rig = rig();
-    rig.tmpfs(&rig.path("memory"), "size=160k");
+    rig.tmpfs(&rig.path("memory"), "size=96k");
     let server = Image::of(&two_layers()).serve(|_, reply| reply);
     pull(&rig, &server, &[])
         .finish()
