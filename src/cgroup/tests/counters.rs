@@ -62,7 +62,8 @@ fn a_cgroup_that_has_pages_in_swap_is_not_discharged_in_guest() {
         .await;
         assert!(!cgroup.is_discharged().await);
         fs::remove_file(file).unwrap();
-        until(async || cgroup.is_discharged().await).await;
+        // The kernel keeps freed slots charged in a cache of each processor, until this empties it.
         run(&helpers, "busybox swapoff /dev/zram0").await;
+        until(async || cgroup.is_discharged().await).await;
     });
 }
