@@ -137,6 +137,7 @@ pub async fn pull(bench: &Bench<'_>) -> Result<()> {
     let (shell, count) = (Shell::new(bench)?, bench.settings.count);
     let podman = bench.settings.find_runtime("podman".as_ref())?;
     write_files(&shell.folder.join("layer/data"), count)?;
+    shell.run("ip link set lo up").await?;
     let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
     let config = format!(
         "version: 0.1\nstorage: {{filesystem: {{rootdirectory: registry}}}}\nhttp: {{addr: '{address}'}}\n"
@@ -149,7 +150,9 @@ pub async fn pull(bench: &Bench<'_>) -> Result<()> {
         .stdout(Stdio::null())
         .stderr(Stdio::null());
     let registry = Child::spawn(serve)?;
+    let deadline = Instant::now() + Duration::from_secs(60);
     while TcpStream::connect(address).is_err() {
+        ensure!(Instant::now() < deadline, "docker-registry does not answer");
         ensure!(registry.exit().is_none(), "docker-registry has ended");
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
