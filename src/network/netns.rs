@@ -106,20 +106,19 @@ impl Netns {
         Ok(OwnedFd::from(file).into())
     }
 
-    /// Runs `work` on a thread that is in the namespace, and blocks until it is done.
-    pub fn enter<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
-        let inside = || {
-            move_into_link_name_space(self.fd.as_fd(), Some(LinkNameSpaceType::Network))?;
-            work()
-        };
-        std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new()
-                .stack_size(STACK_BYTES)
-                .spawn_scoped(scope, inside)?;
-            thread
-                .join()
-                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        })
+    /// Runs `work` with the calling thread in the namespace. The thread has to have the right to come
+    /// back, which one in a user namespace may lack.
+    pub fn enter<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        let home = Self::current()?;
+        home.join()?;
+        let _way_back = WayBack(home);
+        self.join()?;
+        work()
+    }
+
+    fn join(&self) -> io::Result<()> {
+        let kind = Some(LinkNameSpaceType::Network);
+        Ok(move_into_link_name_space(self.fd.as_fd(), kind)?)
     }
 
     /// For `setns`.
@@ -137,6 +136,19 @@ impl Netns {
     #[cfg(test)]
     pub fn sysfs(&self) -> Option<Arc<OwnedFd>> {
         self.kept_sysfs.upgrade()?.sysfs.clone()
+    }
+}
+
+/// Takes its thread back to a namespace when it is dropped.
+struct WayBack(Netns);
+
+impl Drop for WayBack {
+    fn drop(&mut self) {
+        if let Err(error) = self.0.join() {
+            // The thread's next child would start on a container's network.
+            tracing::error!("cannot leave a container's network namespace: {error}");
+            std::process::abort();
+        }
     }
 }
 

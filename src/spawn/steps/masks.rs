@@ -120,7 +120,9 @@ fn guard_proc(plan: &mut Plan, blueprint: &Blueprint, root: Slot) -> Compiled {
             let is_link = entry.file_type() == FileType::Symlink;
             let is_masked = masked.iter().any(|masked| **masked == *name);
             if !is_link && !is_masked && ![c".", c".."].contains(&name) {
-                raw::mount(name, name, c"", MountFlags::BIND | MountFlags::REC, c"")?;
+                let mut flags = MountFlags::BIND;
+                flags.set(MountFlags::REC, entry.file_type() == FileType::Directory);
+                raw::mount(name, name, c"", flags, c"")?;
             }
         }
         let writable = MountChange {
