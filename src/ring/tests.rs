@@ -11,7 +11,8 @@ use tokio::{task::yield_now, time::timeout};
 
 use super::*;
 
-const DEADLINE: Duration = Duration::from_secs(60);
+/// An emulated processor takes minutes for the longest test.
+const DEADLINE: Duration = Duration::from_secs(600);
 
 fn pipe() -> (Fd, std::os::fd::OwnedFd) {
     let (reader, writer) = pipe_with(PipeFlags::CLOEXEC).unwrap();

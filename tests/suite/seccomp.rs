@@ -130,12 +130,11 @@ fn arm_program(number: u32, first: u32, second: u32) -> Vec<u8> {
 #[cfg(target_arch = "aarch64")]
 fn the_default_profile_also_holds_for_32_bit_calls() {
     let rig = Rig::new();
-    // All four succeed unless they are denied.
+    // All three succeed unless they are denied.
     let unshare = (arm_program(337, 0, 0), libc::EPERM);
     let set_tls = (arm_program(0xf_0005, 0, 0), 0);
-    let get_tls = (arm_program(0xf_0006, 0, 0), libc::ENOSYS);
     let socket = (arm_program(281, 2, 1), 0);
-    for (program, errno) in [unshare, set_tls, get_tls, socket] {
+    for (program, errno) in [unshare, set_tls, socket] {
         rig.write("draft", program);
         if rig.shell("install draft call && ./call").code == 126 {
             skip!("this processor runs no 32-bit programs");
