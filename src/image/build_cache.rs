@@ -10,7 +10,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW, utimensat};
+use rustix::fs::{AtFlags, CWD, utimensat};
 
 use super::{
     content::StoredLayer,
@@ -23,6 +23,7 @@ use crate::{
         lock,
     },
     spec::{Digest, Timestamp},
+    sys::clock::TOUCHED,
 };
 
 /// A step that no build has used for so long goes at the next prune of images.
@@ -74,15 +75,7 @@ fn last_used(path: &Path) -> Timestamp {
 }
 
 pub(super) fn mark_used(path: &Path) {
-    let now = Timespec {
-        tv_sec: 0,
-        tv_nsec: UTIME_NOW,
-    };
-    let times = Timestamps {
-        last_access: now,
-        last_modification: now,
-    };
-    let _ = utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW);
+    let _ = utimensat(CWD, path, &TOUCHED, AtFlags::SYMLINK_NOFOLLOW);
 }
 
 impl Layout {

@@ -1,6 +1,11 @@
 //! The namespaces that a container takes from other running containers.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    ffi::{CStr, OsStr},
+    os::unix::ffi::OsStrExt,
+    path::Path,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +16,7 @@ use crate::{
     spec::{Failure, Id, Spec, Stage, blueprint::Namespace},
 };
 
-const SHARED_MEMORY: &std::ffi::CStr = c"/dev/shm";
+const SHARED_MEMORY: &CStr = c"/dev/shm";
 
 /// A running container, as another engine can find it. It is on the wire under these names.
 #[derive(Debug, Serialize, Deserialize)]
@@ -80,7 +85,7 @@ impl Neighbours {
         options: &mut Options,
     ) -> Option<SharedNetwork> {
         options.joins.extend(self.joins);
-        let place = std::path::Path::new("/dev/shm");
+        let place = Path::new(OsStr::from_bytes(SHARED_MEMORY.to_bytes()));
         let is_free = spec.mount_targets().all(|target| target != place);
         if let Some(tree) = self.shared_memory.filter(|_| is_free) {
             options.trees.mounts.insert(layout.mount_tree(place), tree);

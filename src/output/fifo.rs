@@ -15,12 +15,12 @@ use std::{
 };
 
 use rustix::{
-    fs::{CWD, FileType, Gid, Mode, OFlags, Timespec, Timestamps, UTIME_NOW, Uid},
+    fs::{CWD, FileType, Gid, Mode, OFlags, Uid},
     io::Errno,
 };
 
 use super::{log::Log, meter::Meter};
-use crate::ring::Fd;
+use crate::{ring::Fd, sys::clock::TOUCHED};
 
 /// What a pipe holds at first.
 const USUAL_PIPE_BYTES: usize = 64 << 10;
@@ -75,15 +75,7 @@ fn reuse(path: &Path, owner: Owner) -> Result<OwnedFd, Errno> {
     if !is_as_new {
         return Err(Errno::STALE);
     }
-    let now = Timespec {
-        tv_sec: 0,
-        tv_nsec: UTIME_NOW,
-    };
-    let times = Timestamps {
-        last_access: now,
-        last_modification: now,
-    };
-    rustix::fs::futimens(&end, &times).map(|()| end)
+    rustix::fs::futimens(&end, &TOUCHED).map(|()| end)
 }
 
 fn make(path: &Path, owner: Owner) -> Result<OwnedFd, Errno> {

@@ -1,6 +1,6 @@
 //! SHA-256 digests.
 
-use std::{fmt, io, str::FromStr};
+use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
@@ -16,13 +16,6 @@ pub struct Digest([u8; 32]);
 impl Digest {
     pub fn of(bytes: impl AsRef<[u8]>) -> Self {
         Self(Sha256::digest(bytes).into())
-    }
-
-    /// One that no content has.
-    pub fn random() -> io::Result<Self> {
-        let mut bytes = [0; 32];
-        rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
-        Ok(Self(bytes))
     }
 
     /// For a blob that serves one request. No content has a digest that starts with 16 zero bytes.

@@ -1,7 +1,19 @@
-//! The CPU clock of another process.
+//! The CPU clock of another process, and the present time of a file.
 #![allow(unsafe_code)]
 
 use std::{mem::MaybeUninit, time::Duration};
+
+use rustix::fs::{Timespec, Timestamps, UTIME_NOW};
+
+const NOW: Timespec = Timespec {
+    tv_sec: 0,
+    tv_nsec: UTIME_NOW,
+};
+/// The times that `touch` gives a file.
+pub const TOUCHED: Timestamps = Timestamps {
+    last_access: NOW,
+    last_modification: NOW,
+};
 
 /// What `pid` has used itself, without its children. `None` if there is no such process.
 pub fn cpu_time_of(pid: i32) -> Option<Duration> {
