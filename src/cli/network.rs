@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::{Error, Global, Result, print, records::for_each};
 use crate::{
-    network::{Definition, Ipv6, Networks, Options, Settings, parse_subnet},
+    network::{Definition, Ipv6, Networks, Options, Settings, Source, Traffic, parse_subnet},
     ring,
     server::SOCKET,
     spec::{Name, Timestamp},
@@ -43,6 +43,16 @@ pub enum Network {
         /// Give it no way beyond the host
         #[arg(long)]
         internal: bool,
+        /// Keep its containers from reaching each other
+        #[arg(long)]
+        isolated: bool,
+        /// The host's address that other machines see its packets come from [default: that of the
+        /// interface on which they leave]
+        #[arg(long, value_name = "ADDRESS")]
+        nat_address: Option<Ipv4Addr>,
+        /// Let its packets leave with the containers' own addresses
+        #[arg(long, conflicts_with = "nat_address")]
+        no_nat: bool,
     },
     /// List the created networks
     #[command(after_help = "Examples:\n  sortie network ls --json")]
@@ -72,7 +82,15 @@ impl Network {
                 gateway,
                 ipv6,
                 internal,
+                isolated,
+                nat_address,
+                no_nat,
             } => {
+                let source = match nat_address {
+                    Some(address) => Source::Fixed(address),
+                    None if no_nat => Source::Own,
+                    None => Source::Masqueraded,
+                };
                 let networks = open(Settings {
                     network_pool,
                     ..Settings::default()
@@ -82,6 +100,7 @@ impl Network {
                     gateway,
                     ipv6: ipv6.map(Ipv6::new),
                     internal,
+                    traffic: Traffic { isolated, source },
                     mtu,
                     ..Options::default()
                 };

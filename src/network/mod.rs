@@ -16,7 +16,7 @@ mod tests;
 
 pub use bridge::{
     Bridged, Bridges, Definition, Error as BridgeError, Ipv6, MTUS, Networks, Options,
-    PortsAndNames, first_host, parse_subnet, probe_bridges,
+    PortsAndNames, Source, Traffic, first_host, parse_subnet, probe_bridges,
 };
 #[cfg(any(test, feature = "internals"))]
 pub use cni::fuzz::fuzz;

@@ -9,7 +9,9 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Name, Network, Spec, ValueError, text_form::serde_as_text};
+use super::{
+    InterfaceName, InterfaceSysctl, Name, Network, Spec, ValueError, text_form::serde_as_text,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -28,6 +30,14 @@ pub struct Endpoint {
     pub address6: Option<Ipv6Addr>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mac: Option<Mac>,
+    /// Further addresses, of 169.254.0.0/16 or fe80::/10.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub link_local: Vec<IpAddr>,
+    /// The name of its interface in the container.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub interface: Option<InterfaceName>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub sysctls: BTreeMap<InterfaceSysctl, String>,
 }
 
 impl Endpoint {
@@ -39,6 +49,9 @@ impl Endpoint {
             address: None,
             address6: None,
             mac: None,
+            link_local: Vec::new(),
+            interface: None,
+            sysctls: BTreeMap::new(),
         }
     }
 

@@ -12,6 +12,10 @@ pub enum ValueError {
     Publish(String),
     #[error("{0:?} is not an Ethernet address such as 02:42:0a:57:00:02")]
     Mac(String),
+    #[error("{0:?} is not the name of an interface: up to 15 letters, digits, _, - and .")]
+    InterfaceName(String),
+    #[error("{0:?} is not a sysctl of an interface, such as net.ipv4.conf.IFNAME.rp_filter")]
+    InterfaceSysctl(String),
     #[error("{0:?} is not no, always, unless-stopped, on-failure or on-failure:N")]
     Restart(String),
     #[error("{0:?} is not NAME:ADDRESS, such as db:10.0.0.5")]

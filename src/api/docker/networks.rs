@@ -12,7 +12,7 @@ use super::{
     translate,
 };
 use crate::{
-    network::{self, Ipv6, Options},
+    network::{self, Ipv6, Options, Source, Traffic},
     service::{
         Service,
         networks::attachments,
@@ -32,18 +32,11 @@ const MTU_OPTION: &str = "com.docker.network.driver.mtu";
 /// The address of the host for a published port that names none.
 const BINDING_OPTION: &str = "com.docker.network.bridge.host_binding_ipv4";
 /// Options that sortie's bridges do not have, each with the values that mean what they do anyway.
-const FIXED_OPTIONS: [(&str, &[&str]); 8] = [
-    ("com.docker.network.bridge.enable_icc", &["true", "1"]),
-    (
-        "com.docker.network.bridge.enable_ip_masquerade",
-        &["true", "1"],
-    ),
+const FIXED_OPTIONS: [(&str, &[&str]); 4] = [
     ("com.docker.network.bridge.gateway_mode_ipv4", &["nat"]),
     ("com.docker.network.bridge.gateway_mode_ipv6", &["nat"]),
     ("com.docker.network.bridge.inhibit_ipv4", &["false", "0"]),
     ("com.docker.network.bridge.name", &[]),
-    ("com.docker.network.container_iface_prefix", &["eth"]),
-    ("com.docker.network.host_ipv4", &[]),
 ];
 
 pub struct Network {
@@ -304,6 +297,27 @@ pub async fn inspect(call: Call, name: &str) -> Result {
     }
 }
 
+/// An option that is on unless it is turned off, in one of the spellings that Go takes.
+fn is_on(driver: &mut Fields, option: &str) -> Result<bool> {
+    match driver.take::<String>(option)?.as_str() {
+        "" | "1" | "t" | "T" | "true" | "True" | "TRUE" => Ok(true),
+        "0" | "f" | "F" | "false" | "False" | "FALSE" => Ok(false),
+        other => Err(driver.refuse(option, other)),
+    }
+}
+
+fn traffic(driver: &mut Fields) -> Result<Traffic> {
+    let masquerades = is_on(driver, "com.docker.network.bridge.enable_ip_masquerade")?;
+    Ok(Traffic {
+        isolated: !is_on(driver, "com.docker.network.bridge.enable_icc")?,
+        source: match driver.given("com.docker.network.host_ipv4")? {
+            _ if !masquerades => Source::Own,
+            Some(address) => Source::Fixed(address),
+            None => Source::Masqueraded,
+        },
+    })
+}
+
 fn options(mut fields: Fields) -> Result<Options> {
     let mut options = Options {
         internal: fields.take("Internal")?,
@@ -316,6 +330,8 @@ fn options(mut fields: Fields) -> Result<Options> {
         driver.allow(option, harmless)?;
     }
     driver.given::<Ipv4Addr>(BINDING_OPTION)?;
+    options.traffic = traffic(&mut driver)?;
+    options.interface_prefix = driver.given("com.docker.network.container_iface_prefix")?;
     if let Some(mtu) = driver.given::<String>(MTU_OPTION)? {
         options.mtu =
             Some(mtu.parse().map_err(|_| driver.refuse(MTU_OPTION, &mtu))?).filter(|mtu| *mtu != 0);

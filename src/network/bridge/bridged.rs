@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     network::{Netns, netlink::Route},
-    spec::{Endpoint, Id, Publish},
+    spec::{Endpoint, Id, InterfaceName, Network, Publish},
 };
 
 /// In the form that is journaled.
@@ -66,6 +66,36 @@ impl Bridged {
         self.ways_out().next()
     }
 
+    /// The name that `endpoint` asks for, or else the first that none of `all` has or asks for.
+    fn name_interface(
+        &self,
+        networks: &Networks,
+        endpoint: &Endpoint,
+        all: &[Endpoint],
+    ) -> Result<String> {
+        if let Some(name) = &endpoint.interface {
+            return Ok(name.to_string());
+        }
+        let prefix = match endpoint.network.as_str() {
+            Network::BRIDGE => None,
+            _ => {
+                networks
+                    .created
+                    .get(&endpoint.network)?
+                    .options
+                    .interface_prefix
+            }
+        };
+        let prefix = prefix.as_ref().map_or("eth", InterfaceName::as_str);
+        let asked = all.iter().filter_map(|other| other.interface.as_ref());
+        let mut taken = Vec::from_iter(asked.map(InterfaceName::as_str));
+        taken.extend(self.links.iter().map(|link| link.interface.as_str()));
+        let mut names = (0..).map(|number| format!("{prefix}{number}"));
+        Ok(names
+            .find(|name| !taken.contains(&name.as_str()))
+            .unwrap_or_default())
+    }
+
     /// Takes away and adds links until they are those of `endpoints`. After an error it still says
     /// what there is. It blocks.
     pub(super) fn rewire(
@@ -97,15 +127,9 @@ impl Bridged {
                     &endpoint.aliases,
                 )?,
                 None => {
-                    let mut names = (0..).map(|number| format!("eth{number}"));
-                    let name =
-                        names.find(|name| self.links.iter().all(|link| link.interface != *name));
-                    self.links.push(networks.plug(
-                        netns,
-                        &name.unwrap_or_default(),
-                        endpoint,
-                        id.as_str(),
-                    )?);
+                    let interface = self.name_interface(networks, endpoint, endpoints)?;
+                    let link = networks.plug(netns, &interface, endpoint, id.as_str())?;
+                    self.links.push(link);
                 }
             }
         }

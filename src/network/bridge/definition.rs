@@ -17,12 +17,12 @@ use super::{
     Ipv6, MTUS,
     error::{Error, Result, cannot},
     members::Members,
-    segment::{Kind, Segment},
+    segment::{Kind, Segment, Traffic},
     subnet::{Picker, check_size, first_host, has_host},
 };
 use crate::{
     network::netlink::unless,
-    spec::{Name, Timestamp},
+    spec::{InterfaceName, Name, Timestamp},
 };
 
 const FILE: &str = "network.json";
@@ -40,6 +40,11 @@ pub struct Options {
     pub reserved: BTreeMap<String, Ipv4Addr>,
     pub ipv6: Option<Ipv6>,
     pub internal: bool,
+    #[serde(skip_serializing_if = "Traffic::is_default")]
+    pub traffic: Traffic,
+    /// Stands for `eth` in the names of its containers' interfaces.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub interface_prefix: Option<InterfaceName>,
     pub mtu: Option<u32>,
     pub labels: BTreeMap<String, String>,
     /// Those that Docker's API was given. Only that reads them.
@@ -102,6 +107,7 @@ impl Definition {
             subnet: self.subnet,
             gateway: self.gateway,
             ipv6: self.options.ipv6,
+            traffic: self.options.traffic,
         }
     }
 

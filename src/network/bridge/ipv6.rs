@@ -27,7 +27,7 @@ pub struct Ipv6 {
 }
 
 /// With no advertisement of a router taken, and no wait before its link-local address works.
-fn enable(interface: &str) -> io::Result<()> {
+pub(super) fn enable(interface: &str) -> io::Result<()> {
     let clear = |setting| sysctl::set(&format!("ipv6/conf/{interface}/{setting}"), 0);
     ["accept_ra", "accept_dad", "disable_ipv6"]
         .into_iter()

@@ -8,12 +8,14 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
 };
 
+use ipnet::{Ipv4Net, Ipv6Net};
 use serde::{Deserialize, Serialize};
 
 use super::{
     claims::Claims,
     error::{Result, cannot},
     host::sysctl,
+    ipv6,
     ports::UNPUBLISHED,
     segment::{Kind, Segment},
 };
@@ -132,6 +134,27 @@ impl Plug<'_> {
         }))
     }
 
+    /// Gives the interface `index` the link-local addresses and the sysctls of the endpoint. It runs in
+    /// the container's namespace.
+    fn apply_endpoint(&self, route: &Route, index: u32) -> io::Result<()> {
+        for address in &self.endpoint.link_local {
+            match *address {
+                IpAddr::V4(address) => {
+                    route.add_address(index, Ipv4Net::new_assert(address, 16))?
+                }
+                IpAddr::V6(address) => {
+                    ipv6::enable(self.interface)?;
+                    route.add_address6(index, Ipv6Net::new_assert(address, 64))?;
+                }
+            }
+        }
+        for (sysctl, value) in &self.endpoint.sysctls {
+            std::fs::write(sysctl.path(self.interface), value)
+                .map_err(|error| io::Error::new(error.kind(), format!("{sysctl}: {error}")))?;
+        }
+        Ok(())
+    }
+
     /// Gives a link that was leased its addresses, or else removes it.
     pub fn raise(&self, link: &Link) -> Result<()> {
         let host = self.host;
@@ -147,6 +170,7 @@ impl Plug<'_> {
             if let Some((ipv6, address)) = segment.ipv6.zip(link.address6) {
                 ipv6.add_to_container(&route, self.interface, address)?;
             }
+            self.apply_endpoint(&route, index)?;
             match segment.kind != Kind::Internal && self.interface == "eth0" {
                 true => route.set_gateway(segment.gateway.into()),
                 false => Ok(()),
@@ -154,7 +178,11 @@ impl Plug<'_> {
         };
         let raise = || {
             sysctl::disable_ipv6(&port)?;
-            host.set_port(host.index(&port)?, UNPUBLISHED, false)?;
+            let index = host.index(&port)?;
+            if segment.traffic.isolated {
+                host.isolate_port(index)?;
+            }
+            host.set_port(index, UNPUBLISHED, false)?;
             self.netns.enter(inside)?;
             host.add_neighbour(
                 host.index(&segment.bridge())?,

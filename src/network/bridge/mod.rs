@@ -31,6 +31,7 @@ pub use self::{
     link::Link,
     networks::Networks,
     probe::probe_bridges,
+    segment::{Source, Traffic},
     subnet::{MTUS, first_host, parse_subnet},
 };
 use crate::spawn;

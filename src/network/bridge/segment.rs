@@ -30,6 +30,34 @@ pub enum Kind {
     Internal,
 }
 
+/// The source address that other machines see in what a network's containers send over IPv4.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    /// That of the host's interface. IPv6 is translated in this way too, unless the source is `Own`.
+    #[default]
+    Masqueraded,
+    /// This address of the host.
+    Fixed(Ipv4Addr),
+    /// The container's own, for which the other machines need a route.
+    Own,
+}
+
+/// What becomes of the packets of a network's containers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Traffic {
+    /// They do not reach each other.
+    pub isolated: bool,
+    pub source: Source,
+}
+
+impl Traffic {
+    pub fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
 /// What a bridge is to be.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Segment {
@@ -38,6 +66,8 @@ pub struct Segment {
     pub gateway: Ipv4Addr,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ipv6: Option<Ipv6>,
+    #[serde(default, skip_serializing_if = "Traffic::is_default")]
+    pub traffic: Traffic,
 }
 
 /// One that the host has, of whichever sortie directory.
@@ -112,6 +142,7 @@ impl Segment {
             subnet,
             gateway: first_host(subnet),
             ipv6: None,
+            traffic: Traffic::default(),
         }
     }
 

@@ -39,6 +39,13 @@ fn raised(index: u32, attributes: Vec<LinkAttribute>) -> LinkMessage {
     link
 }
 
+fn port_setting(setting: InfoBridgePort) -> LinkAttribute {
+    LinkAttribute::LinkInfo(vec![
+        LinkInfo::PortKind(InfoPortKind::Bridge),
+        LinkInfo::PortData(InfoPortData::BridgePort(vec![setting])),
+    ])
+}
+
 impl Route {
     /// For the namespace of the calling thread.
     pub fn open() -> io::Result<Self> {
@@ -107,16 +114,17 @@ impl Route {
     /// Raises the port of a bridge, and sets its alias. With `hairpin`, the bridge may send a frame back
     /// through the port that it came from.
     pub fn set_port(&self, port: u32, alias: &str, hairpin: bool) -> io::Result<()> {
-        let data = InfoPortData::BridgePort(vec![InfoBridgePort::HairpinMode(hairpin)]);
-        let info = vec![
-            LinkInfo::PortKind(InfoPortKind::Bridge),
-            LinkInfo::PortData(data),
-        ];
         let attributes = vec![
             LinkAttribute::IfAlias(alias.into()),
-            LinkAttribute::LinkInfo(info),
+            port_setting(InfoBridgePort::HairpinMode(hairpin)),
         ];
         self.change(Message::NewLink(raised(port, attributes)), 0)
+    }
+
+    /// A bridge passes no frame between two such ports.
+    pub fn isolate_port(&self, port: u32) -> io::Result<()> {
+        let isolated = port_setting(InfoBridgePort::Isolated(true));
+        self.change(Message::NewLink(link(port, vec![isolated])), 0)
     }
 
     pub fn raise(&self, index: u32) -> io::Result<()> {

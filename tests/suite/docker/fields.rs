@@ -239,3 +239,53 @@ fn a_websocket_carries_the_input_and_the_output() {
     assert_eq!(socket.read().unwrap(), Message::binary("hello\n"));
     assert!(socket.read().unwrap().is_close());
 }
+
+#[test]
+fn the_options_of_a_network_and_of_an_endpoint_reach_the_interface() {
+    needs_client!("docker/bin/docker");
+    let rig = Rig::new();
+    let host = Host::new(&rig);
+    let script = r#"network=com.docker.network; endpoint=driver-opt=$network.endpoint
+        docker network create --subnet 10.9.0.0/24 -o $network.container_iface_prefix=lan \
+            -o $network.bridge.enable_icc=false -o $network.bridge.enable_ip_masquerade=false one >/dev/null
+        docker network create --subnet 10.9.1.0/24 two >/dev/null
+        docker run -d --name c --network name=one,link-local-ip=169.254.8.8,link-local-ip=fe80::8 \
+            --network name=two,$endpoint.ifname=back,$endpoint.sysctls=net.ipv4.conf.IFNAME.arp_ignore=2 \
+            $BOX sleep 600 >/dev/null
+        docker exec c busybox ip -o address | awk '$4 ~ /^(10|169|fe80::8)/ { print $2, $4 }' | sort
+        docker exec c cat /proc/sys/net/ipv4/conf/{back,lan0}/arp_ignore
+        docker inspect c | jq -c '.[0].NetworkSettings.Networks | .one.IPAMConfig, .two.DriverOpts'
+        sortie network ls --json | jq -cS .options.traffic"#;
+    let expected = [
+        "back 10.9.1.2/24",
+        "lan0 10.9.0.2/24",
+        "lan0 169.254.8.8/16",
+        "lan0 fe80::8/64",
+        "2",
+        "0",
+        r#"{"LinkLocalIPs":["169.254.8.8","fe80::8"]}"#,
+        r#"{"com.docker.network.endpoint.ifname":"back","com.docker.network.endpoint.sysctls":"net.ipv4.conf.IFNAME.arp_ignore=2"}"#,
+        r#"{"isolated":true,"source":"own"}"#,
+        "null",
+    ];
+    assert_eq!(Vec::from_iter(host.sh(script).lines()), expected);
+    let run = "docker run --rm --network name=two";
+    let sysctls = "driver-opt=com.docker.network.endpoint.sysctls";
+    for (option, words) in [
+        (
+            "link-local-ip=10.0.0.1".into(),
+            "is not a link-local address",
+        ),
+        (
+            format!("{sysctls}=net.ipv4.conf.all.forwarding=1"),
+            "is not a sysctl of an interface",
+        ),
+        (
+            format!("{sysctls}=net.ipv4.conf.IFNAME.none=1"),
+            "net.ipv4.conf.IFNAME.none: No such file",
+        ),
+    ] {
+        let output = host.script(&format!("{run},{option} $BOX true")).finish();
+        assert!(output.stderr.contains(words), "{output:?}");
+    }
+}

@@ -193,3 +193,56 @@ fn a_container_that_talks_takes_no_room_in_the_arp_table() {
         "{entries}"
     );
 }
+
+#[test]
+fn the_members_of_an_isolated_network_reach_the_outside_and_not_each_other() {
+    let rig = host();
+    let lan = Machine::on_lan(&rig);
+    rig.shell("sortie network create --isolated --subnet 10.9.0.0/24 apart")
+        .ok();
+    let server = rig.serve(&["--engines", "1"]);
+    let (first, at_first) = launch_web(&server, "first", "apart", &["8080:80"]);
+    let (second, at_second) = launch_web(&server, "second", "apart", &[]);
+    assert!(first.reaches("192.0.2.2:80") && lan.reaches("192.0.2.1:8080"));
+    assert!(!first.reaches(&at_second) && !second.reaches(&at_first));
+
+    // A job with `NET_RAW` can send the same frames as these routes do.
+    for (place, other) in [(first, &at_second), (second, &at_first)] {
+        let other = other.strip_suffix(":80").unwrap();
+        rig.shell(&format!(
+            "nsenter -n -t {} ip route add {other} via 10.9.0.1",
+            place.0
+        ))
+        .ok();
+    }
+    assert!(!first.reaches(&at_second));
+}
+
+#[test]
+fn a_network_sends_from_the_address_that_it_was_given_or_from_its_containers_own() {
+    let rig = host();
+    let lan = Machine::on_lan(&rig);
+    rig.shell(
+        "set -e; ip address add 192.0.2.9/24 dev lan; sortie network create usual
+        sortie network create --nat-address 192.0.2.9 fixed
+        sortie network create --no-nat --subnet 10.9.0.0/24 plain",
+    )
+    .ok();
+    let server = rig.serve(&["--engines", "1"]);
+    let outside = lan.udp("192.0.2.2:7");
+    for (network, seen) in [
+        ("usual", "192.0.2.1"),
+        ("fixed", "192.0.2.9"),
+        ("plain", "10.9.0.2"),
+    ] {
+        let (container, at_container) = launch_web(&server, network, network, &[]);
+        container
+            .udp("0.0.0.0:0")
+            .send_to(b"x", "192.0.2.2:7")
+            .unwrap();
+        let (_, from) = outside.recv_from(&mut [0]).unwrap();
+        assert_eq!(from.ip().to_string(), seen);
+        assert!(container.reaches("192.0.2.2:80") && !lan.reaches(&at_container));
+    }
+    rig.shell("nft list ruleset | nft --check -f -").ok();
+}

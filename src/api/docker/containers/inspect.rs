@@ -179,6 +179,11 @@ fn endpoint(
     if let Some(address) = own.address6 {
         shown["IPAMConfig"]["IPv6Address"] = json!(address);
     }
+    if !own.link_local.is_empty() {
+        shown["IPAMConfig"]["LinkLocalIPs"] = json!(own.link_local);
+    }
+    let options = crate::api::docker::translate::driver_options(own);
+    shown["DriverOpts"] = json!(Some(options).filter(|options| !options.is_empty()));
     if let Some(mac) = own.mac {
         shown["MacAddress"] = json!(mac);
     }

@@ -15,7 +15,7 @@ pub use self::{
     host::{restart_policy, ulimit},
     limits::limits,
     mounts::Wanted,
-    network::endpoint,
+    network::{driver_options, endpoint},
 };
 use super::{
     Error, Result,

@@ -11,8 +11,11 @@ use crate::{
         Error, Result,
         http::{Fields, Object},
     },
-    spec::{Dns, Endpoint, Network, PortRange, Publish},
+    spec::{Dns, Endpoint, InterfaceSysctl, Network, PortRange, Publish},
 };
+
+const INTERFACE_OPTION: &str = "com.docker.network.endpoint.ifname";
+const SYSCTLS_OPTION: &str = "com.docker.network.endpoint.sysctls";
 
 /// `NAME[:ALIAS]`, as the alias and the name.
 fn link(text: &str) -> (String, String) {
@@ -26,7 +29,10 @@ fn link(text: &str) -> (String, String) {
 /// Its network is yet to be filled in.
 pub fn endpoint(mut settings: Fields) -> Result<Endpoint> {
     let mut addresses = settings.nested("IPAMConfig")?;
-    let endpoint = Endpoint {
+    let mut driver = settings.nested("DriverOpts")?;
+    let sysctls: String = driver.take(SYSCTLS_OPTION)?;
+    let sysctls = sysctls.split(',').filter(|text| !text.is_empty());
+    Ok(Endpoint {
         aliases: settings.take("Aliases")?,
         links: settings
             .take::<Vec<String>>("Links")?
@@ -36,11 +42,29 @@ pub fn endpoint(mut settings: Fields) -> Result<Endpoint> {
         mac: settings.given("MacAddress")?,
         address: addresses.given("IPv4Address")?,
         address6: addresses.given("IPv6Address")?,
+        link_local: addresses.take("LinkLocalIPs")?,
+        interface: driver.given(INTERFACE_OPTION)?,
+        sysctls: sysctls.map(sysctl).collect::<Result<_>>()?,
         ..Endpoint::default_bridge()
-    };
-    addresses.forbid(&["LinkLocalIPs"])?;
-    settings.forbid(&["DriverOpts"])?;
-    Ok(endpoint)
+    })
+}
+
+/// `NAME=VALUE`
+fn sysctl(text: &str) -> Result<(InterfaceSysctl, String)> {
+    let (name, value) = text.split_once('=').ok_or_else(|| {
+        Error::invalid(format_args!("{SYSCTLS_OPTION}: {text:?} is not NAME=VALUE"))
+    })?;
+    Ok((name.parse()?, value.into()))
+}
+
+/// The `DriverOpts` that would give this endpoint.
+pub fn driver_options(endpoint: &Endpoint) -> BTreeMap<&'static str, String> {
+    let sysctls = endpoint.sysctls.iter();
+    let sysctls = Vec::from_iter(sysctls.map(|(name, value)| format!("{name}={value}")));
+    let mut options = BTreeMap::new();
+    options.extend((!sysctls.is_empty()).then(|| (SYSCTLS_OPTION, sysctls.join(","))));
+    options.extend((endpoint.interface.as_ref()).map(|name| (INTERFACE_OPTION, name.to_string())));
+    options
 }
 
 fn ports(exposed: &[String], host: &mut Fields) -> Result<Vec<Publish>> {

@@ -6,7 +6,7 @@ use ipnet::{IpNet, Ipv4Net};
 
 use super::Survey;
 use crate::network::{
-    bridge::segment::{Kind, Segment, bridge_names},
+    bridge::segment::{Kind, Segment, Source, bridge_names},
     netlink::nftables::{
         Family, Hook, Map, Netfilter, Rule,
         Side::{From, To},
@@ -93,34 +93,38 @@ fn own(segment: &Segment, family: Family, subnet: IpNet) -> Table {
     let table = Table::new(family, &table_name(segment.subnet));
     let leaving = || rule().interface(From, true, &bridge);
     let entering = rule().interface(To, true, &bridge).discard();
+    // The bridge keeps isolated ports apart, but their containers could still meet by way of the host.
     let within = leaving().interface(To, true, &bridge).accept();
-    let [answers, published] = invited();
-    let filter = match segment.kind {
+    let mut filter = Vec::from_iter((!segment.traffic.isolated).then_some(within));
+    match segment.kind {
         Kind::Internal => {
-            return table.chain("forward", FORWARD, [within, entering, leaving().discard()]);
+            filter.extend([entering, leaving().discard()]);
+            return table.chain("forward", FORWARD, filter);
         }
         // Other blocks may come in. A created network's own table keeps its containers out.
-        Kind::Block => vec![
-            answers,
-            published,
-            rule().interface(From, true, BRIDGES).accept(),
-            entering,
-        ],
-        Kind::Created => vec![
-            within,
-            answers,
-            published,
-            entering,
-            leaving().interface(To, true, BRIDGES).discard(),
-        ],
-    };
+        Kind::Block => {
+            filter = invited().into();
+            filter.extend([rule().interface(From, true, BRIDGES).accept(), entering]);
+        }
+        Kind::Created => {
+            filter.extend(invited());
+            filter.extend([entering, leaving().interface(To, true, BRIDGES).discard()]);
+        }
+    }
     let own = || rule().address(From, true, subnet);
-    let outbound = own().interface(To, false, BRIDGES).masquerade();
+    let outbound = own().interface(To, false, BRIDGES);
+    let outbound = match (segment.traffic.source, subnet) {
+        (Source::Own, _) => None,
+        (Source::Fixed(address), IpNet::V4(_)) => Some(outbound.send_from(address)),
+        _ => Some(outbound.masquerade()),
+    };
     // The answer from a neighbour's published port has to come back through the host.
     let hairpin = own().redirected().interface(To, true, BRIDGES).masquerade();
-    table
-        .chain("forward", FORWARD, filter)
-        .chain("postrouting", SOURCE_NAT, [outbound, hairpin])
+    table.chain("forward", FORWARD, filter).chain(
+        "postrouting",
+        SOURCE_NAT,
+        outbound.into_iter().chain([hairpin]),
+    )
 }
 
 pub fn ensure(netfilter: &Netfilter, segment: &Segment) -> io::Result<()> {

@@ -1,7 +1,7 @@
 //! Builds a rule, from the same expressions as the `nft` program would, so that it can print the rule
 //! and read it back.
 
-use std::net::SocketAddrV4;
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 use ipnet::IpNet;
 use netlink_packet_core::DefaultNla;
@@ -192,6 +192,17 @@ impl Rule {
 
     pub fn masquerade(self) -> Self {
         self.numeric("masq", &[])
+    }
+
+    /// `snat to ADDRESS`
+    pub fn send_from(self, address: Ipv4Addr) -> Self {
+        let nat = [
+            (1, libc::NFT_NAT_SNAT as u32),
+            (2, libc::NFPROTO_IPV4 as u32),
+            (3, WORDS[0].into()),
+        ];
+        self.set(WORDS[0], Value(address.octets().into()))
+            .numeric("nat", &nat)
     }
 
     /// To the IPv4 address and the port that are in the first two registers.
