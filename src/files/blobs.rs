@@ -5,30 +5,30 @@
 //! |---|---|
 //! | `HEX` | a blob. It gets that name when it is whole and on disk. Its access time is its last use |
 //! | `usage` | at least the store's bytes and files, locked by whoever adds one |
+//! | `drafts/NAME` | a blob that is being written, locked by its writer |
 //! | `tmp/HEX` | a [temporary](Digest::temporary) blob, which does not count |
 
 use std::{
-    fs::{self, DirBuilder, File, FileTimes},
+    fs::{self, DirBuilder, File, FileTimes, Permissions},
     io::{self, ErrorKind, Read, Write},
-    os::unix::fs::{DirBuilderExt, FileExt, MetadataExt},
+    os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags};
-
 use super::{
     Settings,
-    archive::by_descriptor,
     digest::{Digest, Hashing},
     error::{Context, Result, failure},
     job::Job,
-    lock,
+    lock::{self, Claim},
     reserve::Guarded,
 };
 use crate::spec::{Failure, FailureKind, Size};
 
 const MAX_BLOBS: u64 = 100_000;
+/// The mount through which a job sees a blob says whether it can be executed.
+const BLOB_MODE: u32 = 0o555;
 const BLOCK_BYTES: u64 = 4096;
 /// A use is noted only this often, since that is a write.
 const USE_INTERVAL: Duration = Duration::from_secs(1);
@@ -124,57 +124,78 @@ impl Blobs {
                 .reader(content)
                 .take(self.max_each.0 + 1),
         );
-        let file = self.draft()?;
-        let mut writer = io::BufWriter::with_capacity(256 << 10, Guarded(&file));
+        let draft = self.draft()?;
+        let mut writer = io::BufWriter::with_capacity(256 << 10, Guarded(&draft.file));
         let copied =
             io::copy(&mut content, &mut writer).and_then(|size| writer.flush().map(|()| size));
         let size = copied.cannot("write a blob in", &self.path)?;
         self.check_size(size)?;
         let digest = content.digest();
         if self.open(digest).is_err() {
-            file.sync_data().cannot("write a blob in", &self.path)?;
+            draft
+                .file
+                .sync_data()
+                .cannot("write a blob in", &self.path)?;
             let _locked = self.make_room(size).cannot("make room in", &self.path)?;
-            self.name(&file, digest)?;
+            self.name(&draft, digest)?;
         }
         Ok((digest, size))
     }
 
     /// For one request, whose server removes it. It is neither hashed nor synced. Blocks.
     pub fn add_temporary(&self, content: &[u8]) -> Result<Digest> {
-        let file = self.draft()?;
+        self.make_folder("tmp")?;
         let digest = Digest::temporary();
-        Guarded(&file)
-            .write_all(content)
+        let path = self.path_of(digest);
+        let write = || {
+            let file = File::create_new(&path)?;
+            Guarded(&file).write_all(content)?;
+            file.set_permissions(Permissions::from_mode(BLOB_MODE))
+        };
+        write()
+            .inspect_err(|_| drop(fs::remove_file(&path)))
             .cannot("write a blob in", &self.path)?;
-        self.name(&file, digest).map(|()| digest)
+        Ok(digest)
     }
 
-    /// A file without a name, so that nothing is left of it after a crash.
-    fn draft(&self) -> Result<File> {
+    fn make_folder(&self, name: &str) -> Result<PathBuf> {
+        let folder = self.path.join(name);
         let made = DirBuilder::new()
             .recursive(true)
             .mode(0o700)
-            .create(self.path.join("tmp"));
-        made.cannot("create", &self.path)?;
-        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
-        let file =
-            rustix::fs::open(&self.path, flags, Mode::RUSR).cannot("write in", &self.path)?;
-        // The mount through which a job sees it says whether it can be executed.
-        rustix::fs::fchmod(&file, Mode::from_raw_mode(0o555)).cannot("write in", &self.path)?;
-        Ok(file.into())
+            .create(&folder);
+        made.cannot("create", &folder).map(|()| folder)
     }
 
-    fn name(&self, draft: &File, digest: Digest) -> Result<()> {
+    /// It has a name, since an overlay before Linux 6.10 makes no file without one.
+    fn draft(&self) -> Result<Claim> {
+        let folder = self.make_folder("drafts")?;
+        self.remove_abandoned_drafts();
+        loop {
+            // Another writer may take the new file for an abandoned one before it is locked.
+            if let Some(draft) = Claim::try_take(&folder.join(Digest::temporary().hex()))? {
+                return Ok(draft);
+            }
+        }
+    }
+
+    fn remove_abandoned_drafts(&self) {
+        self.files_in("drafts")
+            .for_each(|path| drop(Claim::try_take(&path)));
+    }
+
+    fn files_in(&self, folder: &str) -> impl Iterator<Item = PathBuf> {
+        let entries = fs::read_dir(self.path.join(folder)).into_iter().flatten();
+        entries.flatten().map(|entry| entry.path())
+    }
+
+    fn name(&self, draft: &Claim, digest: Digest) -> Result<()> {
         let path = self.path_of(digest);
-        let _ = draft.set_times(FileTimes::new().set_accessed(SystemTime::now()));
-        match rustix::fs::linkat(
-            CWD,
-            by_descriptor(draft),
-            CWD,
-            &path,
-            AtFlags::SYMLINK_FOLLOW,
-        ) {
-            Err(rustix::io::Errno::EXIST) => Ok(()),
+        let _ = (draft.file).set_times(FileTimes::new().set_accessed(SystemTime::now()));
+        let mode = Permissions::from_mode(BLOB_MODE);
+        (draft.file.set_permissions(mode)).cannot("create", &path)?;
+        match fs::hard_link(&draft.path, &path) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
             linked => linked.cannot("create", &path),
         }
     }
@@ -245,12 +266,10 @@ impl Blobs {
         }
     }
 
-    /// Those that a server which was killed has left. Blocks.
+    /// Removes what a server that was killed has left. Blocks.
     pub fn remove_temporary(&self) {
-        let entries = fs::read_dir(self.path.join("tmp"))
-            .into_iter()
-            .flatten()
-            .flatten();
-        entries.for_each(|entry| drop(fs::remove_file(entry.path())));
+        self.remove_abandoned_drafts();
+        self.files_in("tmp")
+            .for_each(|path| drop(fs::remove_file(path)));
     }
 }

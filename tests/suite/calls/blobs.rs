@@ -119,3 +119,17 @@ fn the_store_is_bounded_and_the_least_recently_used_go_first() {
             .contains("--max-blob-size")
     );
 }
+
+#[test]
+fn blobs_are_stored_on_an_overlay_and_an_abandoned_draft_goes() {
+    let rig = Rig::new();
+    crate::roots::put_directory_on_an_overlay(&rig);
+    let server = rig.serve(&[]);
+    server.upload(b"first");
+    let drafts = format!("{}/blobs/v1/drafts", rig.dir);
+    std::fs::write(format!("{drafts}/abandoned"), "half").unwrap();
+    let blob = server.upload(b"second");
+    assert_eq!(std::fs::read_dir(drafts).unwrap().count(), 0);
+    let spec = json!({"command": ["cat"], "stdin": {"blob": blob}});
+    assert_eq!(printed(&server.run(spec)), "second");
+}
