@@ -30,7 +30,8 @@ fn a_root_tarball_is_the_same_image_however_it_arrives() {
 fn sparse_files_arrive_whole_and_sparse_in_every_form_of_gnu_tar() {
     let rig = rig();
     let make = "set -e; mkdir root; cd root; long=$(printf %0150d 0)
-        for n in $(seq 60); do echo $n | dd of=$long bs=1 seek=$((n * 65536 + n)) status=none; done
+        truncate -s $((60 * 65536 + 63)) $long
+        for n in $(seq 60); do echo $n | dd of=$long bs=1 seek=$((n * 65536 + n)) conv=notrunc status=none; done
         truncate -s 3M holes; echo start >tail; truncate -s 9M tail; echo plain >z";
     rig.shell(make).ok();
     let sparse = "--format=pax --sparse-version";

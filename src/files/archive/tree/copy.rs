@@ -52,11 +52,15 @@ pub fn copy_extents(
     size: u64,
     mut admit: impl FnMut(u64) -> Result<()>,
 ) -> Result<io::Result<()>> {
+    // First, since XFS fills the gap before a write that makes a file longer.
+    if let failed @ Err(_) = to.set_len(size) {
+        return Ok(failed);
+    }
     let mut done = 0;
     while done < size {
         let piece = match next_piece(from, done..size) {
             Ok(Some(piece)) => piece,
-            Ok(None) => return Ok(to.set_len(size)),
+            Ok(None) => break,
             Err(error) => return Ok(Err(error.into())),
         };
         admit(piece.end - piece.start)?;

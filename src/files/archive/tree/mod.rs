@@ -300,13 +300,15 @@ impl<'a> Tree<'a> {
         map: &sparse::Map,
         path: &Path,
     ) -> Result<()> {
+        // First, since XFS fills the gap before a write that makes a file longer.
+        file.set_len(map.size).cannot("write", path)?;
         for extent in &map.extents {
             self.budget.spend(extent.length.max(DISK_BLOCK))?;
             file.seek(SeekFrom::Start(extent.offset))
                 .cannot("write", path)?;
             self.write_exactly(file, &mut *content, extent.length, path)?;
         }
-        file.set_len(map.size).cannot("write", path)
+        Ok(())
     }
 
     pub fn finish(&self) -> Result<()> {
