@@ -6,12 +6,15 @@ use std::{
     os::fd::OwnedFd,
     path::{Path, PathBuf},
     sync::OnceLock,
+    time::Duration,
 };
 
 use rustix::{
     fs::{FlockOperation, OFlags, flock},
     io::retry_on_intr,
 };
+
+use tokio::time::{Instant, sleep};
 
 use super::{
     Parent,
@@ -27,6 +30,9 @@ use crate::spec::{Failure, Stage};
 /// It is beside the trees. A process that starts in a cgroup of this name takes the one above as
 /// its own.
 const LEAF: &str = "sortie.launcher";
+
+/// A process that is exiting cannot be moved, and keeps the leaf busy until it has gone.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Each sortie that may move other processes holds a shared lock on its cgroup. So one that gets the
 /// exclusive lock knows that no other is about to make a tree there.
@@ -138,6 +144,16 @@ async fn move_back(top: &Path, leaf: PathBuf) -> io::Result<()> {
         .map(|name| format!("-{name} "))
         .collect();
     file::write(&control, &disable)?;
-    move_processes(std::slice::from_ref(&leaf), top).await?;
-    file::rmdir(&leaf)
+    let deadline = Instant::now() + EXIT_TIMEOUT;
+    loop {
+        move_processes(std::slice::from_ref(&leaf), top).await?;
+        match file::rmdir(&leaf) {
+            Err(error)
+                if error.kind() == io::ErrorKind::ResourceBusy && Instant::now() < deadline =>
+            {
+                sleep(EXIT_TIMEOUT / 500).await
+            }
+            removed => return removed,
+        }
+    }
 }
