@@ -137,6 +137,12 @@ impl Folder {
         Ok(names)
     }
 
+    /// Ext4 never takes a block back from a folder. A size of less than a block is on a file system
+    /// that counts the entries, and so tells nothing of those that have gone.
+    fn has_grown(&self, found: &Stat) -> bool {
+        found.st_size != self.first.st_size && found.st_size >= found.st_blksize as i64
+    }
+
     fn is_small(&self, name: &CStr) -> bool {
         fs::statat(&self.view, name, AtFlags::SYMLINK_NOFOLLOW).is_ok_and(|file| {
             FileType::from_raw_mode(file.st_mode) != FileType::Directory
@@ -201,7 +207,7 @@ impl Writable {
             }
             let is_as_first = Basic::of(&found).equals(&Basic::of(&folder.first))
                 && stamp.accessed == Stamp::of(&folder.first).accessed
-                && found.st_size == folder.first.st_size;
+                && !folder.has_grown(&found);
             if names.is_empty() && is_as_first {
                 folder.clean = Some(stamp).filter(Stamp::is_past);
                 continue;
@@ -241,9 +247,7 @@ impl Writable {
                     removed => removed?,
                 }
             }
-            // Some file systems never shrink a folder.
-            let size = folder.first.st_size;
-            if touched.found.st_size != size && fs::fstat(view)?.st_size != size {
+            if folder.has_grown(&touched.found) && folder.has_grown(&fs::fstat(view)?) {
                 return Err(Lasting::Changed);
             }
             first.give_times(view)?;

@@ -240,7 +240,8 @@ pub fn describe(path: &Path) {
         found.uid(),
         found.gid(),
         found.nlink(),
-        found.size(),
+        // Less than a block counts a folder's entries in one layer, which a copy-up changes.
+        if found.is_dir() { found.size().max(found.blksize()) } else { found.size() },
         xattr_names(path),
         fs::read_link(path).ok(),
     );

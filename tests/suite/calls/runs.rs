@@ -284,7 +284,8 @@ fn answers_that_nobody_reads_are_not_in_memory() {
         pids.iter().map(of).sum()
     };
     let before = anonymous_kib();
-    let streams: Vec<_> = (0..40)
+    let count = rounds(40, 10) as u64;
+    let streams: Vec<_> = (0..count)
         .map(|_| begin(&server, &sh(r"head -c 8M /dev/zero | tr '\0' '\377'")))
         .collect();
     let heads: Vec<_> = streams
@@ -293,7 +294,10 @@ fn answers_that_nobody_reads_are_not_in_memory() {
         .collect();
     assert!(heads.iter().all(|head| head.reply.code == 200));
     let grown = anonymous_kib().saturating_sub(before);
-    assert!(grown < 64 << 10, "{grown} KiB for 320 MiB of answers");
+    assert!(
+        grown < count * (8 << 10) / 5,
+        "{grown} KiB for {count} answers of 8 MiB"
+    );
     printed(&server.run(sh("true")));
     server.shutdown().ok();
 }
