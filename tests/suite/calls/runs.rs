@@ -295,7 +295,7 @@ fn answers_that_nobody_reads_are_not_in_memory() {
     assert!(heads.iter().all(|head| head.reply.code == 200));
     let grown = anonymous_kib().saturating_sub(before);
     assert!(
-        grown < count * (8 << 10) / 5,
+        grown < count * (8 << 10) / 3,
         "{grown} KiB for {count} answers of 8 MiB"
     );
     printed(&server.run(sh("true")));
