@@ -140,7 +140,7 @@ impl Folder {
     /// Ext4 never takes a block back from a folder. A size of less than a block is on a file system
     /// that counts the entries, and so tells nothing of those that have gone.
     fn has_grown(&self, found: &Stat) -> bool {
-        found.st_size != self.first.st_size && found.st_size >= found.st_blksize as i64
+        found.st_size != self.first.st_size && found.st_size as u64 >= found.st_blksize as u64
     }
 
     fn is_small(&self, name: &CStr) -> bool {
