@@ -80,7 +80,12 @@ fn its_root_cannot_change_the_files_that_the_whole_host_shares() {
         )
     };
     let shared = "/proc/[a-z]* /proc/tty/* /proc/sysvipc/* /proc/driver/*";
-    assert_eq!(sh(&rig, &[], &script(format!("{shared} /proc/net/*"))), "");
+    let own = if default_root_is_id_mapped() {
+        "/proc/net/*"
+    } else {
+        ""
+    };
+    assert_eq!(sh(&rig, &[], &script(format!("{shared} {own}"))), "");
     // These leave it the host's root. `/proc` cannot be id-mapped.
     for flags in [
         ["--cap-add", "net_admin"],
@@ -189,7 +194,12 @@ fn no_namespace_is_the_hosts() {
     let (inside, outside) = (sh(&rig, &[], script), rig.shell(script).ok());
     let shared = inside.lines().filter(|line| outside.contains(line));
     let shared: Vec<_> = shared.map(|line| &line[..4]).collect();
-    assert_eq!(shared, [""; 0]);
+    let expected: &[_] = if default_root_is_id_mapped() {
+        &[]
+    } else {
+        &["user"]
+    };
+    assert_eq!(shared, expected);
     assert_eq!(sh(&rig, &[], "grep -v ':/$' /proc/self/cgroup || true"), "");
 }
 

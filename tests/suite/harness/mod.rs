@@ -70,6 +70,11 @@ pub fn in_guest() -> bool {
     std::env::var_os("SORTIE_GUEST").is_some()
 }
 
+/// Otherwise the root of a job without an image is the host's, as in the guest, whose `/usr` is an overlay.
+pub fn default_root_is_id_mapped() -> bool {
+    rustix::fs::statfs("/usr").unwrap().f_type != libc::OVERLAYFS_SUPER_MAGIC
+}
+
 /// A count of rounds: `full`, but `small` in the guest, where a launch is a hundred times slower.
 pub fn rounds(full: usize, small: usize) -> usize {
     if in_guest() { small } else { full }
