@@ -239,8 +239,13 @@ fn launches_that_hang_hold_up_no_other_network_and_can_be_stopped() {
         assert_eq!(server.wait(id)["outcome"], "stopped");
     }
     let step = json!({"step": "CNI plugin mute (DEL)", "overdue": true});
+    // One that was stopped before its turn at ADD has nothing to delete.
+    let is_delete = |call: &Value| call["plugin"] == "mute" && call["command"] == "DEL";
+    let deleting = cni.calls().into_iter().find(is_delete).unwrap();
+    let container = deleting["container"].as_str().unwrap();
+    let (id, _suffix) = container.rsplit_once('-').unwrap();
     assert_has(
-        &server.status(&ids[0]),
+        &server.status(id),
         json!({"state": "destroying", "blocked_on": step}),
     );
     rig.write("cni/cured", "");
