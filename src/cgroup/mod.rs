@@ -30,6 +30,7 @@ mod update;
 mod usage;
 
 pub use controller::Controller;
+pub use directory::OWN;
 pub use group::{Cgroup, Lease};
 pub use handle::Handle;
 pub use mounts::unescape;

@@ -111,6 +111,9 @@ impl Launcher {
         resources: &Resources,
         observer: &impl Observer,
     ) -> Result<Isolated, Failure> {
+        if let Some(watch) = resources.parent.get().and_then(|parent| parent.ports()) {
+            watch.expect_child();
+        }
         let cgroup = self
             .make_cgroup(&mut provisioned, resources, observer)
             .await?;

@@ -176,3 +176,20 @@ fn each_member_of_a_pod_answers_for_its_own_ports() {
     let own = json!([{"port": 3100, "protocol": "tcp"}]);
     assert_eq!(server.wait("top")["port_violations"], own);
 }
+
+#[test]
+fn a_parent_is_checked_for_what_it_opens_after_it_has_got_a_child() {
+    let rig = Rig::new();
+    let server = rig.serve(&EAGER);
+    server.launch("top", tenant(json!([3100]), "listen 0.0.0.0:3100"));
+    server.wait_for_log("top", "ready");
+    let child = json!({"command": ["sh", "-c", "echo ready; exec sleep 600"], "parent": "top"});
+    server.launch("child", child);
+    server.wait_for_log("child", "ready");
+    let listen = ["/payload", "listen", "0.0.0.0:3101", "sleep", "600"];
+    let _listener = rig
+        .sortie(&[&["exec", "top"][..], &listen].concat())
+        .start();
+    let violations = json!([{"port": 3101, "protocol": "tcp"}]);
+    assert_eq!(server.wait("top")["port_violations"], violations);
+}

@@ -112,7 +112,11 @@ fn a_server_behind_a_bound_folder_sees_root_and_a_dead_socket_changes_nothing() 
 
     drop(server);
     let map = sh(&rig, &["-v", "./run:/m"], "head -n1 /proc/self/uid_map");
-    assert!(map.contains("1879048191"), "{map}");
+    assert_eq!(
+        map.contains("1879048191"),
+        default_root_is_id_mapped(),
+        "{map}"
+    );
 }
 
 #[test]

@@ -1,17 +1,8 @@
-//! Finds the sockets that the processes of a cgroup hold.
+//! Finds the sockets that processes hold.
 
 use std::{collections::HashSet, mem::MaybeUninit, path::Path};
 
-use rustix::fs::{CWD, Mode, OFlags, RawDir};
-
-use crate::ring;
-
-/// The processes in a cgroup; none if it is gone.
-pub async fn processes(cgroup: &Path) -> Vec<u32> {
-    let list = ring::read_file(CWD, cgroup.join("cgroup.procs")).await;
-    let list = list.unwrap_or_default();
-    list.lines().filter_map(|pid| pid.parse().ok()).collect()
-}
+use rustix::fs::{Mode, OFlags, RawDir};
 
 /// The inodes of the sockets that these processes hold. It blocks.
 pub fn sockets(pids: &[u32]) -> HashSet<u32> {

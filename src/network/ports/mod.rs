@@ -2,6 +2,7 @@
 
 mod diag;
 mod holders;
+mod home;
 mod scan;
 
 use std::{
@@ -14,6 +15,7 @@ use std::{
 
 use tokio::sync::Notify;
 
+use self::home::Home;
 use super::Settings;
 use crate::spec::{Failure, PortRange, PortViolation, Stage};
 
@@ -36,9 +38,9 @@ struct Shared {
 struct Watched {
     /// How many were watched before it.
     number: usize,
-    cgroup: PathBuf,
-    /// On cgroup v2, where a socket names the cgroup that made it.
-    cgroup_id: Option<u64>,
+    home: Home,
+    /// Its processes may move to a leaf at any time.
+    expects_child: Cell<bool>,
     allowed: RefCell<Vec<PortRange>>,
     /// Counts the changes of `allowed`, so that no scan judges by an allocation that is past.
     revision: Cell<u64>,
@@ -77,13 +79,10 @@ impl Ports {
             diag::listeners().map_err(unsupported)?;
         }
         self.0.watched.set(number + 1);
-        let unified = rustix::fs::statfs(&cgroup)
-            .is_ok_and(|system| system.f_type == libc::CGROUP2_SUPER_MAGIC);
-        let folder = unified.then(|| rustix::fs::stat(&cgroup).ok()).flatten();
         let container = Rc::new(Watched {
             number,
-            cgroup,
-            cgroup_id: folder.map(|folder| folder.st_ino),
+            home: Home::new(cgroup),
+            expects_child: Cell::new(false),
             allowed: RefCell::new(allowed.to_vec()),
             revision: Cell::new(0),
             checked: Cell::new(None),
@@ -122,6 +121,11 @@ impl Watch {
         );
     }
 
+    /// To be called before a cgroup is made inside the container's.
+    pub fn expect_child(&self) {
+        self.0.expects_child.set(true);
+    }
+
     /// Waits for a violation; each is given once. Nothing is lost if it is cancelled.
     pub async fn violation(&self) -> PortViolation {
         let container = &self.0;
@@ -136,6 +140,18 @@ impl Watch {
 }
 
 impl Watched {
+    /// Whether it is to be searched for all the listeners of the host, and not only for new ones.
+    fn is_due(&self) -> bool {
+        self.checked.get() != Some(self.revision.get())
+    }
+
+    /// A search may have missed its processes while they were in a leaf that was not known.
+    fn follow_processes(&self) {
+        if (self.expects_child.get() || self.is_due()) && self.home.find_leaf() {
+            self.checked.set(None);
+        }
+    }
+
     fn allows(&self, port: u16) -> bool {
         self.allowed
             .borrow()
@@ -149,8 +165,7 @@ impl Watched {
         let known = |known: &PortViolation| {
             (known.port, known.protocol) == (listener.port, listener.protocol)
         };
-        let foreign = matches!((self.cgroup_id, listener.cgroup), (Some(a), Some(b)) if a != b);
-        !foreign
+        self.home.may_have_made(listener)
             && !self.allows(listener.port)
             && violations.len() < MAX_VIOLATIONS
             && !violations.iter().any(known)

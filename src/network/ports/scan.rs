@@ -70,12 +70,15 @@ impl Scanner {
             containers[index % containers.len()].checked.set(None);
         }
         self.turn = (self.turn + turns) % containers.len();
+        containers
+            .iter()
+            .for_each(|container| container.follow_processes());
         let suspects = containers.iter().map(|container| Suspect {
             container,
             revision: container.revision.get(),
         });
         let (due, mut others): (Vec<_>, Vec<_>) =
-            suspects.partition(|suspect| suspect.container.checked.get() != Some(suspect.revision));
+            suspects.partition(|suspect| suspect.container.is_due());
 
         let listeners = crate::spawn::off_thread(diag::listeners)
             .await??
@@ -138,7 +141,7 @@ async fn search(
     let pids = join_all(
         suspects
             .iter()
-            .map(|suspect| holders::processes(&suspect.container.cgroup)),
+            .map(|suspect| suspect.container.home.processes()),
     )
     .await;
     let walk = move || pids.iter().map(|pids| holders::sockets(pids)).collect();
@@ -165,7 +168,7 @@ impl Suspect<'_> {
     /// Looks again before accusing: a pid may have passed to a process outside the container, and
     /// a child that is being started still has the descriptors of this process.
     async fn confirm(&self, mut forbidden: Vec<&Listener>) -> io::Result<()> {
-        let pids = holders::processes(&self.container.cgroup).await;
+        let pids = self.container.home.processes().await;
         let walk = move || &holders::sockets(&pids) - &holders::sockets(&[std::process::id()]);
         let held = crate::spawn::off_thread(walk).await?;
         forbidden.retain(|listener| held.contains(&listener.inode));
