@@ -31,6 +31,7 @@ mod usage;
 
 pub use controller::Controller;
 pub use directory::OWN;
+pub use file::read_pids;
 pub use group::{Cgroup, Lease};
 pub use handle::Handle;
 pub use mounts::unescape;

@@ -5,7 +5,7 @@ use std::{collections::HashSet, mem::MaybeUninit, path::Path};
 use rustix::fs::{Mode, OFlags, RawDir};
 
 /// The inodes of the sockets that these processes hold. It blocks.
-pub fn sockets(pids: &[u32]) -> HashSet<u32> {
+pub fn sockets(pids: &[i32]) -> HashSet<u32> {
     let mut inodes = HashSet::new();
     for pid in pids {
         // A process whose first thread has ended shows its descriptors only through the others.

@@ -5,10 +5,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rustix::fs::CWD;
-
 use super::diag::Listener;
-use crate::{cgroup::OWN, ring};
+use crate::cgroup::{OWN, read_pids};
 
 pub struct Home {
     folder: PathBuf,
@@ -47,14 +45,12 @@ impl Home {
         !can_tell || [self.id, self.leaf_id.get()].contains(&listener.cgroup)
     }
 
-    /// None if the cgroup is gone.
-    pub async fn processes(&self) -> Vec<u32> {
+    /// The list is empty if the cgroup is gone.
+    pub async fn processes(&self) -> Vec<i32> {
         let leaf = self.leaf_id.get().map(|_| self.folder.join(OWN));
         let mut pids = Vec::new();
         for cgroup in [&self.folder].into_iter().chain(&leaf) {
-            let list = ring::read_file(CWD, cgroup.join("cgroup.procs")).await;
-            let list = list.unwrap_or_default();
-            pids.extend(list.lines().filter_map(|pid| pid.parse::<u32>().ok()));
+            pids.extend(read_pids(cgroup).await.unwrap_or_default());
         }
         pids
     }

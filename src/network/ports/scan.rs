@@ -169,7 +169,8 @@ impl Suspect<'_> {
     /// a child that is being started still has the descriptors of this process.
     async fn confirm(&self, mut forbidden: Vec<&Listener>) -> io::Result<()> {
         let pids = self.container.home.processes().await;
-        let walk = move || &holders::sockets(&pids) - &holders::sockets(&[std::process::id()]);
+        let own = rustix::process::getpid().as_raw_pid();
+        let walk = move || &holders::sockets(&pids) - &holders::sockets(&[own]);
         let held = crate::spawn::off_thread(walk).await?;
         forbidden.retain(|listener| held.contains(&listener.inode));
         forbidden.sort_by_key(|listener| listener.port);
