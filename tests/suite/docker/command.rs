@@ -41,7 +41,7 @@ fn run_passes_streams_and_exit_codes_and_leaves_nothing() {
         "manifest unknown",
     );
     let flags = "--shm-size 8m --add-host db:192.0.2.5 --group-add 77 --sysctl net.core.somaxconn=9 -u me -w /new";
-    let look = "df /dev/shm | grep -o 8192 | head -1; grep db /etc/hosts; id -G; cat /proc/sys/net/core/somaxconn; pwd";
+    let look = "df /dev/shm | grep -o 8192 | head -1; grep -w db /etc/hosts; id -G; cat /proc/sys/net/core/somaxconn; pwd";
     assert_eq!(
         host.sh(&format!("docker run --rm {flags} $BOX sh -c '{look}'")),
         "8192\n192.0.2.5\tdb\n1000 77\n9\n/new\n"
