@@ -242,14 +242,26 @@ impl EngineDirectory {
 
     /// Removes the directory, once nothing is left that its journal would be needed for.
     pub fn vacate(&self) -> io::Result<()> {
+        self.empty()?;
+        // The reaper of a dead engine takes no lock, and may have left another note since.
+        while fs::remove_dir(self.path())
+            .is_err_and(|error| error.kind() == ErrorKind::DirectoryNotEmpty)
+        {
+            match Self::take_existing(&self.directory, &self.name) {
+                Ok(Some(again)) if again.is_unused() => again.empty()?,
+                // Whoever has taken the directory in between removes it in turn.
+                _ => break,
+            }
+        }
+        Ok(())
+    }
+
+    fn empty(&self) -> io::Result<()> {
         self.nursery.clear()?;
         // The lock goes last, or another could take the directory and find half a journal.
         Self::contents(&self.path())?
             .iter()
             .try_for_each(fs::remove_file)?;
-        fs::remove_file(self.path().join(OWNER))?;
-        // Whoever has taken it in between removes it in turn.
-        let _ = fs::remove_dir(self.path());
-        Ok(())
+        fs::remove_file(self.path().join(OWNER))
     }
 }

@@ -420,3 +420,39 @@ fn without_an_init_a_start_that_its_engine_does_not_survive_has_its_true_result(
         }
     }
 }
+
+#[test]
+fn a_note_that_a_dead_engines_reaper_writes_during_the_shutdown_leaves_no_folder() {
+    needs!("strace");
+    let rig = Rig::new();
+    let mut server = rig.serve(&ONE_ENGINE);
+    server.launch("job", sleeper());
+    let parent = rig.shell(&format!("ps -o ppid= {}", server.engine_pids()[0]));
+    let reaper: i32 = parent.ok().trim().parse().unwrap();
+    server.kill_engines();
+    server.status("job");
+    let engine = server.engine_pids()[0];
+    let signal = |pid, signal| kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
+    signal(reaper, Signal::STOP);
+
+    // The engine is held between emptying its folder and removing it.
+    let name = server.engines()[0]["name"].as_str().unwrap().to_owned();
+    let owner = format!("{}/engines/{name}/owner", rig.dir);
+    let strace = rig
+        .command("strace")
+        .args(["-e", "inject=?unlink,unlinkat:signal=STOP:when=1"])
+        .args(["-P", &owner, "-p", &engine.to_string()])
+        .start();
+    wait_until("strace to attach", || strace.stderr().contains("attached"));
+    let shutdown = rig.sortie(&["shutdown", "-t", "0"]).start();
+    wait_until("the engine's stop", || {
+        strace.stderr().contains("stopped by SIGSTOP")
+    });
+    signal(reaper, Signal::CONT);
+    wait_until("the reaper's end", || !is_alive(reaper));
+    signal(engine, Signal::CONT);
+
+    shutdown.finish().ok();
+    server.wait_for_end().exits(0);
+    rig.assert_no_leaks();
+}
