@@ -78,13 +78,16 @@ fn a_flush_while_no_engine_runs_is_mended_by_the_recovery() {
     let mut server = rig.serve(&["--engines", "1"]);
     let scene = Scene::new(&rig, &server, "bridge");
     server.kill_all();
-    assert!(scene.works());
+    wait_until("the way without an engine", || scene.works());
     rig.shell("nft flush ruleset; iptables -A FORWARD -j REJECT")
         .ok();
     server.start();
+    // The engine's proxy carries the port's connections until its entry is back.
+    wait_until("the port's entry", || {
+        let entries = rig.shell("nft list map ip sortie ports");
+        entries.stdout.contains("8080")
+    });
     wait_until("the recovery", || scene.works());
-    rig.shell("nft list map ip sortie ports | grep -q 8080")
-        .ok();
 }
 
 #[test]
