@@ -81,8 +81,10 @@ pub fn mount(
     flags: MountFlags,
     data: &CStr,
 ) -> Result<()> {
-    let [source, target, kind, data] = [source, target, kind, data].map(address);
-    // SAFETY: reads four strings.
+    let [source, target] = [source, target].map(address);
+    // The kernel copies a whole page for any `data` but null.
+    let [kind, data] = [kind, data].map(|text| if text.is_empty() { 0 } else { address(text) });
+    // SAFETY: reads up to four strings.
     unsafe {
         call(
             libc::SYS_mount,
