@@ -34,7 +34,8 @@ pub async fn serve(
     request: Request,
 ) -> Response {
     let changes_nothing = request.method().is_safe();
-    let answer = answer(service, sessions, request);
+    // It is as large as the largest route, and would be copied at each step into a task.
+    let answer = Box::pin(answer(service, sessions, request));
     let answer = match changes_nothing {
         true => answer.await,
         // A change is carried through also if its client goes away.

@@ -25,10 +25,13 @@ pub use self::{
     cursor::Cursor,
     read::{Logged, Past},
 };
-use super::{Shared, view::View};
+use super::{
+    Shared,
+    view::{View, to_json},
+};
 use crate::{
     spawn::off_thread,
-    spec::{State, cause},
+    spec::{State, Status, cause},
 };
 
 /// One write takes all the events of this long.
@@ -98,8 +101,16 @@ impl Events {
     }
 
     pub fn append(&self, kind: Kind, view: &View) {
+        self.append_json(kind, view.redacted_json());
+    }
+
+    /// For a status that nobody else needs as JSON.
+    pub fn append_status(&self, kind: Kind, status: &Status) {
+        self.append_json(kind, &to_json(&status.redacted()));
+    }
+
+    fn append_json(&self, kind: Kind, status: &[u8]) {
         let kind = kind.name().as_bytes();
-        let status = view.redacted_json();
         let event = [br#"{"type":""#, kind, br#"","status":"#, status, b"}"];
         self.log.lock().append(&event);
         self.appended.send_replace(());

@@ -326,7 +326,8 @@ impl Workload {
 
     fn begin(self: &Arc<Self>, step: Step) {
         let has_work = !matches!(step, Step::Rest | Step::Gone);
-        let task = has_work.then(|| tokio::spawn(self.clone().work(step)).abort_handle());
+        let work = has_work.then(|| Box::pin(self.clone().work(step)));
+        let task = work.map(|work| tokio::spawn(work).abort_handle());
         if let Some(earlier) = std::mem::replace(&mut self.driver.lock().work, task) {
             earlier.abort();
         }
@@ -406,7 +407,7 @@ impl Workload {
     pub(super) fn log_event(&self, kind: Kind) {
         if self.is_stored() {
             self.service.index.lock().touch(&self.id);
-            self.service.events.append(kind, &self.view());
+            self.service.events.append_status(kind, &self.status());
         }
     }
 

@@ -98,30 +98,30 @@ impl Workload {
         }
     }
 
-    /// Its status in sortie's own form.
     pub fn view(&self) -> Arc<View> {
+        View::new(Record {
+            status: self.status(),
+            submitted: None,
+            served: true,
+        })
+    }
+
+    /// Its status in sortie's own form.
+    pub(super) fn status(&self) -> Status {
         let id = self.latest_attempt();
         let seen = self
             .service
             .live_view(&id)
             .or_else(|| self.latest.lock().clone());
         let attempt = seen.filter(|view| view.outline().id == id);
-        self.view_with(attempt.as_deref().map(View::status))
-    }
-
-    /// As [`view`](Self::view), with this status of its latest attempt.
-    pub fn view_with(&self, attempt: Option<&Status>) -> Arc<View> {
+        let attempt = attempt.as_deref().map(View::status);
         let state = self.state();
         let mut status = self.definition().status(&state.progress, attempt);
         let probes = state
             .probes
             .filter(|_| state.progress.phase == Phase::Running);
         status.health = probes.map(|probes| probes.summary().into());
-        View::new(Record {
-            status,
-            submitted: None,
-            served: true,
-        })
+        status
     }
 }
 
