@@ -15,8 +15,11 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Error, Global, Result, error::warn, outcome::OWN_FAILURE, print, users::Users};
 use crate::{
-    files::{self, Progress, error::failure_of},
-    image::{Change, Entry, Import, Listing, Reference, Settings, Store},
+    files::{
+        self, Progress,
+        error::{failure_of, printable},
+    },
+    image::{Change, Entry, Import, Listing, Match, Reference, Search, Settings, Store},
     spec::Timestamp,
 };
 
@@ -28,10 +31,22 @@ const CLEANUP: Duration = Duration::from_secs(5);
 pub enum Image {
     /// Download images, or update them to what their tags mean now
     #[command(after_help = "Examples:\n  sortie image pull debian:12 ghcr.io/team/app:1.4")]
-    Pull(Transfer),
+    Pull(Pull),
     /// Send images to the registries that their names have
     #[command(after_help = "Examples:\n  sortie image push registry.example/team/app:1.4")]
     Push(Transfer),
+    /// Find repositories in Docker Hub, or in another registry that has a search
+    #[command(after_help = "Examples:\n  sortie image search postgres")]
+    Search {
+        /// What to look for
+        #[arg(value_name = "[REGISTRY/]WORDS")]
+        term: String,
+        /// The most repositories to list, up to 100
+        #[arg(long, value_name = "COUNT", default_value_t = Search::DEFAULT_LIMIT.into())]
+        limit: i64,
+        #[command(flatten)]
+        settings: Settings,
+    },
     /// Show how an image was made, the newest change first
     #[command(after_help = "Examples:\n  sortie image history app:1.4")]
     History {
@@ -80,6 +95,15 @@ pub enum Image {
 }
 
 #[derive(Args)]
+pub struct Pull {
+    /// Take every tag of each repository
+    #[arg(short, long)]
+    all_tags: bool,
+    #[command(flatten)]
+    transfer: Transfer,
+}
+
+#[derive(Args)]
 pub struct Transfer {
     #[arg(required = true, value_name = "IMAGE")]
     images: Vec<String>,
@@ -98,17 +122,23 @@ impl Image {
     pub fn run(self, global: &Global) -> Result<ExitCode> {
         let open = |settings| Ok::<_, Error>(Store::new(global.directory()?.path(), settings));
         match self {
-            Self::Pull(Transfer { images, settings }) => {
+            Self::Pull(Pull { all_tags, transfer }) => {
+                let Transfer { images, settings } = transfer;
+                if all_tags && images.iter().any(|image| Reference::has_version(image)) {
+                    return Err("--all-tags takes names without a tag or a digest".into());
+                }
                 let images = images.iter().map(|image| parse(image));
                 let images = images.collect::<Result<Vec<_>>>()?;
-                let store = open(settings)?;
-                interruptible(async {
-                    for name in &images {
-                        store.pull(name, bars()).await?;
-                        print_added(&store, name, global)?;
-                    }
-                    Ok(())
-                })
+                interruptible(pull(&open(settings)?, images, all_tags, global))
+            }
+            Self::Search {
+                term,
+                limit,
+                settings,
+            } => {
+                let question = Search::new(&term, limit)?;
+                let store = Store::new(&global.path()?, settings);
+                interruptible(search(&store, question, global))
             }
             Self::Push(Transfer { images, settings }) => {
                 let images = images.iter().map(|image| parse(image));
@@ -166,6 +196,37 @@ impl Image {
 /// Not left to clap, whose error would repeat a password.
 fn parse(name: &str) -> Result<Reference> {
     Ok(name.parse().map_err(failure_of)?)
+}
+
+async fn pull(store: &Store, images: Vec<Reference>, all_tags: bool, global: &Global) -> Result {
+    for image in images {
+        let names = match all_tags {
+            true => store.tags(image).await?,
+            false => vec![image],
+        };
+        for name in &names {
+            store.pull(name, bars()).await?;
+            print_added(store, name, global)?;
+        }
+    }
+    Ok(())
+}
+
+async fn search(store: &Store, question: Search, global: &Global) -> Result {
+    let row = |found: Match| {
+        [
+            printable(&found.name),
+            found.star_count.to_string(),
+            if found.is_official { "yes" } else { "" }.into(),
+            printable(&found.description),
+        ]
+    };
+    let header = ["NAME", "STARS", "OFFICIAL", "DESCRIPTION"];
+    let matches = store.search(question).await?;
+    match global.json {
+        true => matches.iter().try_for_each(print::json),
+        false => print::table(header, matches.into_iter().map(row)),
+    }
 }
 
 /// A regular file gets its name only when it is whole.
@@ -241,7 +302,7 @@ fn history(store: &Store, image: &str, global: &Global) -> Result<ExitCode> {
         [
             age.unwrap_or_default(),
             print::bytes(change.size_bytes),
-            files::error::printable(&change.created_by),
+            printable(&change.created_by),
         ]
     };
     let changes = store.history(image)?;

@@ -88,7 +88,7 @@ enum Command {
     Images,
     /// Download images, as `image pull` does
     #[command(after_help = "Examples:\n  sortie pull debian:12")]
-    Pull(image::Transfer),
+    Pull(image::Pull),
     /// Send images to their registries, as `image push` does
     #[command(after_help = "Examples:\n  sortie push registry.example/team/app:1.4")]
     Push(image::Transfer),

@@ -7,6 +7,7 @@ mod content;
 mod credential_helper;
 mod credentials;
 mod describe;
+mod discovery;
 mod error;
 mod holds;
 mod import;
@@ -38,6 +39,7 @@ pub use self::{
     content::{Change, Content, StoredLayer},
     credentials::Login,
     describe::{Description, Entry, Listing},
+    discovery::{Match, Search},
     error::ImageError,
     holds::{RUNS, take_over_hold},
     import::Import,

@@ -10,6 +10,7 @@ use crate::files::{
 pub const DOCKER_HUB: &str = "docker.io";
 const MAX_NAME_BYTES: usize = 255;
 const MAX_TAG_BYTES: usize = 128;
+const BAD_TAG: &str = "a tag has 1 to 128 of A-Za-z0-9_.-";
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Reference {
@@ -44,6 +45,41 @@ impl FromStr for Reference {
 }
 
 impl Reference {
+    /// With no repository, for a request about the registry as a whole.
+    pub(super) fn of_registry(address: &str) -> crate::files::error::Result<Self> {
+        let registry = canonical_registry(address);
+        let any = format!("{registry}/any").parse::<Self>().ok();
+        let any = any.filter(|any| any.registry == registry).ok_or_else(|| {
+            let shown = without_login(&registry);
+            failure(format!("{shown:?} is not the address of a registry"))
+        })?;
+        Ok(Self {
+            repository: String::new(),
+            ..any
+        })
+    }
+
+    /// Whether `name` has a tag or a digest written in it.
+    pub fn has_version(name: &str) -> bool {
+        let last_part = name.rsplit('/').next().unwrap_or(name);
+        last_part.contains([':', '@'])
+    }
+
+    /// Another image of the same repository.
+    pub(super) fn with_tag(&self, tag: &str) -> Result<Self, NotAName> {
+        let tagged = Self {
+            version: Version::Tag(tag.into()),
+            ..self.clone()
+        };
+        match is_tag(tag) {
+            true => Ok(tagged),
+            false => Err(NotAName {
+                shown: printable(&tagged.to_string()),
+                problem: BAD_TAG,
+            }),
+        }
+    }
+
     /// Fails unless sortie may give this name to an image.
     pub fn as_new_name(&self) -> crate::files::error::Result<&Self> {
         match self.version {
@@ -78,10 +114,7 @@ fn parse(text: &str) -> Result<Reference, &'static str> {
         Some((name, tag)) if !tag.contains('/') => (name, tag),
         _ => (text, "latest"),
     };
-    let (registry, path) = match name.split_once('/') {
-        Some((host, path)) if host.contains(['.', ':']) || host == "localhost" => (host, path),
-        _ => (DOCKER_HUB, name),
-    };
+    let (registry, path) = split_registry(name);
     let registry = canonical_registry(registry);
     if !is_host(&registry) {
         return Err("its registry is not a host");
@@ -89,11 +122,8 @@ fn parse(text: &str) -> Result<Reference, &'static str> {
     if name.len() > MAX_NAME_BYTES || !path.split('/').all(is_component) {
         return Err("a name has up to 255 lower-case letters, digits and separators");
     }
-    let is_tag = tag
-        .bytes()
-        .all(|c| c.is_ascii_alphanumeric() || b"_.-".contains(&c));
-    if !is_tag || !(1..=MAX_TAG_BYTES).contains(&tag.len()) || tag.starts_with(['.', '-']) {
-        return Err("a tag has 1 to 128 of A-Za-z0-9_.-");
+    if !is_tag(tag) {
+        return Err(BAD_TAG);
     }
     let official = registry == DOCKER_HUB && !path.contains('/');
     Ok(Reference {
@@ -101,6 +131,21 @@ fn parse(text: &str) -> Result<Reference, &'static str> {
         repository: format!("{}{path}", if official { "library/" } else { "" }),
         version: digest.map_or_else(|| Version::Tag(tag.into()), Version::Digest),
     })
+}
+
+/// The first part of a name is its registry only if it looks like a host.
+pub fn split_registry(name: &str) -> (&str, &str) {
+    match name.split_once('/') {
+        Some((host, path)) if host.contains(['.', ':']) || host == "localhost" => (host, path),
+        _ => (DOCKER_HUB, name),
+    }
+}
+
+fn is_tag(text: &str) -> bool {
+    let is_allowed = |c: u8| c.is_ascii_alphanumeric() || b"_.-".contains(&c);
+    text.bytes().all(is_allowed)
+        && (1..=MAX_TAG_BYTES).contains(&text.len())
+        && !text.starts_with(['.', '-'])
 }
 
 /// Docker Hub has three names.

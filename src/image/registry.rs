@@ -149,7 +149,14 @@ impl<'a> Registry<'a> {
         self.see_through(url, response, request)
     }
 
-    /// The same for a place that an earlier response has named.
+    /// As [`Self::get`], for what lies outside the distribution protocol.
+    pub fn get_from(&self, host: &str, target: &str) -> Result<Response, HttpError> {
+        let request = &Request::default();
+        let (url, response) = self.open_at(host, target, request)?;
+        Ok(self.see_through(url, response, request)?.1)
+    }
+
+    /// As [`Self::get_place`], for a place that an earlier response has named.
     pub fn at(&self, url: &Uri, request: &Request) -> Result<(Option<Uri>, Response), HttpError> {
         self.see_through(url.clone(), self.send(url, request)?, request)
     }
@@ -171,7 +178,7 @@ impl<'a> Registry<'a> {
         }
     }
 
-    /// The registry's first answer. Plain HTTP is tried only where TLS has never worked.
+    /// The registry's first answer.
     fn open(&self, path: &str, request: &Request) -> Result<(Uri, Response), HttpError> {
         let Reference {
             registry,
@@ -183,12 +190,21 @@ impl<'a> Registry<'a> {
         } else {
             registry
         };
+        let below = format!("{repository}/{path}");
+        let target = format!("/v2/{}", below.trim_start_matches('/'));
+        self.open_at(host, &target, request)
+    }
+
+    /// Plain HTTP is tried only where TLS has never worked.
+    fn open_at(
+        &self,
+        host: &str,
+        target: &str,
+        request: &Request,
+    ) -> Result<(Uri, Response), HttpError> {
+        let registry = &self.reference.registry;
         let attempt = |scheme| {
-            let below = format!("{repository}/{path}");
-            let url = url::parse(&format!(
-                "{scheme}://{host}/v2/{}",
-                below.trim_start_matches('/')
-            ))?;
+            let url = url::parse(&format!("{scheme}://{host}{target}"))?;
             let response = self.send(&url, request)?;
             if !is_tls_port(&response) {
                 self.scheme.get_or_init(|| scheme);

@@ -10,9 +10,9 @@ use std::{
 
 use super::{
     CacheEntry, Change, Changes, Content, Description, Entry, Image, ImageError, Import, Listing,
-    Login, Name, Pushed, Reference, Settings, Workshop,
+    Login, Match, Name, Pushed, Reference, Search, Settings, Workshop,
     commit::Snapshot,
-    describe,
+    describe, discovery,
     error::Result,
     holds,
     layout::{Layout, Scratch},
@@ -20,7 +20,6 @@ use super::{
     lookup::{self, Meaning, stored},
     pull::pull,
     push::push,
-    reference::canonical_registry,
     registry::Registry,
     save::save,
     settings::Pull,
@@ -29,7 +28,6 @@ use super::{
 use crate::{
     files::{
         Progress,
-        error::failure,
         job::{COPIES, Job, PULLS, SharedJobs},
     },
     lease::Leases,
@@ -171,15 +169,7 @@ impl Store {
 
     /// Asks `registry` whether it takes the login of the settings.
     pub async fn check_login(&self, registry: &str) -> Result<()> {
-        let registry = canonical_registry(registry);
-        let any = format!("{registry}/any").parse::<Reference>().ok();
-        let any = any
-            .filter(|any| any.registry == registry)
-            .ok_or_else(|| failure(format!("{registry:?} is not the address of a registry")))?;
-        let top = Reference {
-            repository: String::new(),
-            ..any
-        };
+        let top = Reference::of_registry(registry)?;
         let settings = self.settings.clone();
         let ping = move |job: &Job| Ok(Registry::new(&top, &settings, job).ping());
         PULLS.run(ping, |_| {}).await?
@@ -255,6 +245,25 @@ impl Store {
         let settings = self.settings.clone();
         let ask = move |job: &Job| Ok(Registry::new(&name, &settings, job).manifest(&name.version));
         PULLS.run(ask, |_| {}).await?
+    }
+
+    /// The repository of `name` with each tag that its registry lists.
+    pub async fn tags(&self, name: Reference) -> Result<Vec<Reference>> {
+        let doing = format!(
+            "cannot list the tags of {}/{}",
+            name.registry, name.repository
+        );
+        let settings = self.settings.clone();
+        let ask = move |job: &Job| Ok(discovery::tags(&name, &settings, job));
+        let listed = PULLS.run(ask, |_| {}).await?;
+        listed.map_err(|error| error.within(doing))
+    }
+
+    pub async fn search(&self, search: Search) -> Result<Vec<Match>> {
+        let settings = self.settings.clone();
+        let ask = move |job: &Job| Ok(search.run(&settings, job));
+        let found = PULLS.run(ask, |_| {}).await?;
+        found.map_err(|error| error.within("cannot search the registry"))
     }
 
     /// How an image was made, the newest change first.

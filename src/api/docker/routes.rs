@@ -193,10 +193,7 @@ async fn on_images(call: Call, method: &Method, rest: &[&str]) -> Result {
         ("POST", ["load"]) => images::load(call).await,
         ("POST", ["prune"]) => images::prune(call).await,
         ("GET", ["get"]) => images::save(&call.service, call.all("names")).await,
-        ("GET", ["search"]) => Err(Error::unimplemented(
-            "search",
-            "use the registry's own pages",
-        )),
+        ("GET", ["search"]) => images::search(call).await,
         ("GET", [name @ .., "json"]) => images::inspect(call, &name.join("/")).await,
         ("GET", [name @ .., "get"]) => images::save(&call.service, vec![&name.join("/")]).await,
         ("GET", [name @ .., "history"]) => images::history(call, &name.join("/")).await,

@@ -14,7 +14,11 @@ impl Host<'_> {
     pub(super) fn pull(&self) {
         assert!(
             self.api
-                .call("POST", &format!("/images/create?fromImage={IMAGE}"), NONE)
+                .call(
+                    "POST",
+                    &format!("/images/create?fromImage={IMAGE}:latest"),
+                    NONE
+                )
                 .body
                 .contains("Downloaded")
         );

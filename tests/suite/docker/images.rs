@@ -1,6 +1,7 @@
 //! Images, through the `docker` command.
 
 use super::*;
+use crate::images::mock;
 
 #[test]
 fn images_are_named_saved_loaded_and_kept_for_their_containers() {
@@ -101,4 +102,52 @@ fn an_untagged_image_is_listed_saved_loaded_and_removed_by_its_id() {
         sortie image rm app:1; sortie images --json";
     let expected = "<none>\nDeleted\ngone\nLoaded image ID\ndocker.io/library/app:1\n";
     assert_eq!(host.sh(script), expected);
+}
+
+#[test]
+fn a_pull_without_a_tag_takes_every_tag() {
+    needs_client!("docker/bin/docker");
+    let rig = Rig::new();
+    let host = Host::new(&rig);
+    let script = "docker pull -q $BOX; docker tag $BOX $BOX:1; docker push -q $BOX:1; docker rmi $BOX $BOX:1";
+    host.sh(script);
+    let script = "for _ in 1 2; do docker pull --all-tags $BOX | grep -E '^Status|Pulling'; done
+        docker images --format '{{.Tag}}' | sort";
+    let tags = "1: Pulling from box\nlatest: Pulling from box";
+    let expected = format!(
+        "{tags}\nStatus: Downloaded newer image for {IMAGE}\n{tags}\nStatus: Image is up to date for {IMAGE}\n1\nlatest\n"
+    );
+    assert_eq!(host.sh(script), expected);
+    host.refuses("docker pull -a $BOX-other", 1, "does not exist");
+}
+
+#[test]
+fn a_search_is_passed_on_and_filtered() {
+    needs_client!("docker/bin/docker");
+    let rig = Rig::new();
+    let host = Host::new(&rig);
+    let results = json!([
+        {"name": "db", "description": "A database", "star_count": 3, "is_official": true},
+        {"name": "team/db", "star_count": 40},
+    ]);
+    let answer = mock::Reply::ok(json!({"results": results}).to_string());
+    let index = mock::Server::start(move |_| answer.clone());
+    let search = format!(
+        "docker search --format '{{{{.Name}}}} {{{{.StarCount}}}}' {}/db",
+        index.host
+    );
+    for (flags, expected) in [
+        ("", "db 3\nteam/db 40\n"),
+        ("-f stars=4", "team/db 40\n"),
+        ("-f is-official=true", "db 3\n"),
+    ] {
+        assert_eq!(host.sh(&format!("{search} {flags}")), expected);
+    }
+    assert_eq!(index.requests("/v1/search?q=db&n=25").len(), 3);
+    host.refuses(&format!("{search} --limit 101"), 1, "outside the range");
+    host.refuses(
+        &format!("{search} -f stars=many"),
+        1,
+        "invalid filter 'stars=many'",
+    );
 }

@@ -1,5 +1,6 @@
 //! Images: pulling them, importing them and running them.
 
+mod discovery;
 mod imports;
 mod launches;
 mod logins;

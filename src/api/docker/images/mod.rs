@@ -1,8 +1,10 @@
 //! Images as Docker's clients name and see them.
 
 mod login;
+mod pull;
 mod push;
 mod routes;
+mod search;
 mod transfer;
 mod view;
 
@@ -12,6 +14,7 @@ pub use self::{
     login::{log_in, logins},
     push::{in_registry, push},
     routes::{history, inspect, list, prune, remove, summaries, tag},
+    search::search,
     transfer::{create, error_line, load, save},
 };
 use super::{
@@ -82,6 +85,11 @@ fn reference(name: &str, tag: Option<&str>) -> std::result::Result<Reference, Im
     };
     let mark = if tag.contains(':') { '@' } else { ':' };
     Ok(format!("{}/{}{mark}{tag}", named.registry, named.repository).parse()?)
+}
+
+/// Whether a request names one image, by a tag or a digest, and not a whole repository.
+fn has_version(name: &str, tag: Option<&str>) -> bool {
+    tag.is_some() || Reference::has_version(name)
 }
 
 /// From the parameters `repo` and `tag`.

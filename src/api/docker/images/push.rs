@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use super::{
-    announce, error_line, familiar, login::login, reference, repository, transfer::progress_lines,
+    announce, error_line, familiar, has_version, login::login, reference, repository,
+    transfer::progress_lines,
 };
 use crate::{
     api::docker::{
@@ -18,9 +19,8 @@ use crate::{
 /// Without a tag it sends every image of the repository.
 pub async fn push(call: Call, given: &str) -> Result {
     let name = reference(given, call.text("tag"))?;
-    let last_part = given.rsplit('/').next().unwrap_or(given);
     let (full, service) = (name.to_string(), call.service.clone());
-    let names = match call.text("tag").is_some() || last_part.contains([':', '@']) {
+    let names = match has_version(given, call.text("tag")) {
         true => Vec::from_iter(service.images.describe(&full).await.ok().map(|_| name)),
         false => {
             let all = service

@@ -1,11 +1,8 @@
 //! The routes that bring images in and out: pull, import, load and save.
 
-use std::sync::Arc;
-
 use serde_json::{Value, json};
-use tokio::sync::mpsc;
 
-use super::{announce, check_platform, familiar, login::login, new_name, reference, revision};
+use super::{announce, check_platform, familiar, new_name, pull::pull, revision};
 use crate::{
     api::{
         docker::{
@@ -16,21 +13,14 @@ use crate::{
         transfer::{BodyReader, written_by},
     },
     files::{Progress, progress::Action},
-    image::{ImageError, Login, Reference},
+    image::{ImageError, Reference},
     service::Service,
 };
 
 pub async fn create(call: Call) -> Result {
     check_platform(call.text("platform"))?;
     match (call.text("fromImage"), call.text("fromSrc")) {
-        (Some(name), _) => {
-            pull(
-                call.service.clone(),
-                reference(name, call.text("tag"))?,
-                login(&call)?,
-            )
-            .await
-        }
+        (Some(name), _) => pull(&call, name).await,
         (None, Some(source)) => import(&call, source).await,
         (None, None) => Err(Error::invalid("give fromImage or fromSrc")),
     }
@@ -62,88 +52,6 @@ pub fn progress_lines(progress: &Progress, done: &str) -> Vec<Value> {
 
 pub fn error_line(message: &str) -> Value {
     json!({"errorDetail": {"message": message}, "error": message})
-}
-
-fn refused_pull(name: &Reference, error: ImageError) -> Error {
-    match error.registry_status() {
-        Some(404) => Error::not_found(format_args!(
-            "manifest for {} not found: manifest unknown, or the repository does not exist: {error}",
-            familiar(&name.to_string())
-        )),
-        Some(401 | 403) => Error::not_found(format_args!(
-            "pull access denied for {}, repository does not exist or may require 'docker login': \
-             {error}",
-            name.repository
-        )),
-        _ => error.into(),
-    }
-}
-
-/// A failure before the first layer is the answer's status, and a later one its last line.
-async fn pull(service: Arc<Service>, name: Reference, login: Option<Login>) -> Result {
-    let store = service.images.store().with_login(login);
-    let full = name.to_string();
-    let before = service
-        .images
-        .describe(&full)
-        .await
-        .ok()
-        .map(|image| image.id);
-    let first_line = json!({
-        "status": format!("Pulling from {}", name.repository),
-        "id": name.version.to_string(),
-    });
-    let (reports, mut reported) = mpsc::channel(1);
-    let mut pulling = Box::pin(async move {
-        let report = |progress: &Progress| {
-            let lines = progress_lines(progress, "Pull complete");
-            if !lines.is_empty() {
-                let _ = reports.try_send(lines);
-            }
-        };
-        let pulled = store.pull(&name, report).await;
-        pulled.map_err(|error| refused_pull(&name, error))
-    });
-    let (mut lines, mut is_done) = tokio::select! {
-        pulled = &mut pulling => pulled.map(|()| (Vec::new(), true))?,
-        Some(lines) = reported.recv() => (lines, false),
-    };
-    lines.insert(0, first_line);
-    Ok(http::json_stream(async move |output| {
-        let last = loop {
-            for line in lines.drain(..) {
-                output.line(&line).await?;
-            }
-            if is_done {
-                break service.images.entry(&full).await.map_err(Error::from);
-            }
-            tokio::select! {
-                pulled = &mut pulling => match pulled {
-                    Ok(()) => is_done = true,
-                    Err(error) => break Err(error),
-                },
-                Some(more) = reported.recv() => lines = more,
-            }
-        };
-        let image = match last {
-            Ok(image) => image,
-            Err(error) => return output.line(&error_line(&error.message)).await,
-        };
-        let shown = familiar(&full);
-        announce(&service, "pull", shown, shown);
-        if let Some(name) = image.names.iter().find(|name| name.name == full) {
-            output
-                .line(&json!({"status": format!("Digest: {}", name.digest)}))
-                .await?;
-        }
-        let outcome = match before == Some(image.description.id) {
-            true => "Image is up to date",
-            false => "Downloaded newer image",
-        };
-        output
-            .line(&json!({"status": format!("Status: {outcome} for {shown}")}))
-            .await
-    }))
 }
 
 async fn import(call: &Call, source: &str) -> Result {
