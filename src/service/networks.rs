@@ -5,24 +5,55 @@ use std::{collections::HashMap, net::Ipv4Addr, sync::Arc};
 use ipnet::Ipv4Net;
 use tokio::{sync::OnceCell, task::spawn_local};
 
-use super::{ApiError, Code, Service, Shared};
+use super::{ApiError, Code, Service, Shared, notices::Topic};
 use crate::{
     network::{self, BridgeError, Definition, Options},
-    spec::{Name, Network, Status},
+    spec::{Digest, Id, Name, Network, Spec, Status},
 };
 
 pub struct Networks {
     pub bridges: Arc<network::Networks>,
-    /// By the id of a network, as far as it has been seen. Another process may have changed that.
-    names: Shared<HashMap<String, Name>>,
+    seen: Shared<Seen>,
     dismantled: OnceCell<()>,
+}
+
+/// The created networks as this front has last seen them. Another process may have changed them.
+#[derive(Default)]
+struct Seen {
+    names: HashMap<String, Name>,
+    ids: HashMap<Name, String>,
+}
+
+impl Seen {
+    fn add(&mut self, network: &Definition) {
+        self.remove(&network.name);
+        self.names.insert(network.id.clone(), network.name.clone());
+        self.ids.insert(network.name.clone(), network.id.clone());
+    }
+
+    fn remove(&mut self, name: &Name) {
+        if let Some(id) = self.ids.remove(name) {
+            self.names.remove(&id);
+        }
+    }
+}
+
+/// The networks that are always there, each with Docker's name for its driver.
+pub const PREDEFINED: [(&str, &str); 3] = [
+    (Network::BRIDGE, "bridge"),
+    ("host", "host"),
+    ("none", "null"),
+];
+
+pub fn predefined_id(name: &str) -> String {
+    Digest::of(name).hex()
 }
 
 impl Networks {
     pub fn new(bridges: network::Networks) -> Self {
         Self {
             bridges: bridges.into(),
-            names: Shared::default(),
+            seen: Shared::default(),
             dismantled: OnceCell::new(),
         }
     }
@@ -66,23 +97,25 @@ impl Service {
 
     pub async fn created_network(&self, name: &Name) -> Result<Definition, BridgeError> {
         let name = name.clone();
-        self.with_bridges(move |bridges| bridges.created.get(&name))
-            .await
+        let network = self
+            .with_bridges(move |bridges| bridges.created.get(&name))
+            .await?;
+        self.networks.seen.lock().add(&network);
+        Ok(network)
     }
 
     /// In the order of their names.
     pub async fn created_networks(&self) -> Result<Vec<Definition>, BridgeError> {
         let all = self.with_bridges(|bridges| bridges.created.list()).await?;
-        let names = all
-            .iter()
-            .map(|network| (network.id.clone(), network.name.clone()));
-        *self.networks.names.lock() = names.collect();
+        let mut seen = Seen::default();
+        all.iter().for_each(|network| seen.add(network));
+        *self.networks.seen.lock() = seen;
         Ok(all)
     }
 
     /// The network of that name or id, or else all whose ids start so.
     pub async fn networks_called(&self, text: &Name) -> Result<Vec<Definition>, BridgeError> {
-        let name = self.networks.names.lock().get(text.as_str()).cloned();
+        let name = self.networks.seen.lock().names.get(text.as_str()).cloned();
         match self.created_network(name.as_ref().unwrap_or(text)).await {
             Ok(network) if name.is_none() || network.id == text.as_str() => {
                 return Ok(vec![network]);
@@ -106,10 +139,8 @@ impl Service {
         let made = self
             .with_bridges(move |bridges| bridges.create(name, options))
             .await?;
-        self.networks
-            .names
-            .lock()
-            .insert(made.id.clone(), made.name.clone());
+        self.networks.seen.lock().add(&made);
+        self.notice_created("create", &made);
         Ok(made)
     }
 
@@ -117,8 +148,45 @@ impl Service {
         let name = network.name.clone();
         self.with_bridges(move |bridges| bridges.remove(&name))
             .await?;
-        self.networks.names.lock().remove(&network.id);
+        self.networks.seen.lock().remove(&network.name);
+        self.notice_created("destroy", network);
         Ok(())
+    }
+
+    /// Reads the created networks of `spec`, so that the notices about them have their ids.
+    pub(super) async fn look_at_networks(&self, spec: &Spec) {
+        for endpoint in spec.endpoints() {
+            if endpoint.network.as_str() != Network::BRIDGE {
+                // The launch reports a network that is missing.
+                let _ = self.created_network(&endpoint.network).await;
+            }
+        }
+    }
+
+    fn notice_created(&self, action: &str, network: &Definition) {
+        let attributes = vec![
+            ("name", network.name.to_string()),
+            ("type", "bridge".into()),
+        ];
+        (self.notices).add(Topic::Network, action, &network.id, attributes);
+    }
+
+    /// That `container` joins or leaves a network. A CNI network gets no notice, since Docker's API does not show it.
+    pub fn notice_member(&self, action: &str, name: &str, container: &Id) {
+        let (id, driver) = match PREDEFINED.into_iter().find(|(own, _)| *own == name) {
+            Some((_, driver)) => (Some(predefined_id(name)), driver),
+            None => {
+                let id_of = |name: Name| self.networks.seen.lock().ids.get(&name).cloned();
+                (name.parse().ok().and_then(id_of), "bridge")
+            }
+        };
+        let Some(id) = id else { return };
+        let attributes = vec![
+            ("name", name.into()),
+            ("type", driver.into()),
+            ("container", container.to_string()),
+        ];
+        self.notices.add(Topic::Network, action, id, attributes);
     }
 
     /// Its subnet and its gateway.

@@ -45,7 +45,7 @@ impl Service {
             .with_volumes(move |volumes| volumes.create(&made, labels, backing))
             .await?;
         if is_new {
-            self.notice_volume("create", name);
+            self.notice_volume("create", name, Vec::new());
         }
         Ok(is_new)
     }
@@ -62,17 +62,18 @@ impl Service {
                 users.dedup();
                 Err(VolumeError::InUse(name, users))
             }
-            removed => removed.map(|()| self.notice_volume("destroy", name)),
+            removed => removed.map(|()| self.notice_volume("destroy", name, Vec::new())),
         }
     }
 
-    fn notice_volume(&self, action: &str, name: &Name) {
-        (self.notices).add(
-            Topic::Volume,
-            action,
-            name,
-            vec![("driver", "local".into())],
-        );
+    pub(super) fn notice_volume(
+        &self,
+        action: &str,
+        name: &Name,
+        mut attributes: Vec<(&'static str, String)>,
+    ) {
+        attributes.push(("driver", "local".into()));
+        self.notices.add(Topic::Volume, action, name, attributes);
     }
 }
 

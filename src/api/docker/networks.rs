@@ -1,6 +1,6 @@
 //! The routes of networks: `bridge`, `host`, `none`, and the bridge networks that were created.
 
-use std::{collections::BTreeMap, net::Ipv4Addr};
+use std::{collections::BTreeMap, net::Ipv4Addr, sync::Arc};
 
 use hyper::StatusCode;
 use serde_json::{Value, json};
@@ -15,18 +15,11 @@ use crate::{
     network::{self, Ipv6, Options, Source, Traffic},
     service::{
         Service,
-        networks::attachments,
-        notices::Topic,
-        workload::{Snapshot, Use},
+        networks::{PREDEFINED, attachments, predefined_id},
+        workload::{Snapshot, Use, Workload},
     },
-    spec::{self, Digest, Endpoint, Id, Mac, Name, Update},
+    spec::{Digest, Endpoint, Id, Mac, Name, Update},
 };
-
-const PREDEFINED: [(&str, &str); 3] = [
-    (spec::Network::BRIDGE, "bridge"),
-    ("host", "host"),
-    ("none", "null"),
-];
 
 const MTU_OPTION: &str = "com.docker.network.driver.mtu";
 /// The address of the host for a published port that names none.
@@ -44,10 +37,6 @@ pub struct Network {
     id: String,
     driver: &'static str,
     created: Option<network::Definition>,
-}
-
-pub fn predefined_id(name: &str) -> String {
-    Digest::of(name).hex()
 }
 
 pub fn endpoint_id(container: &Id, network: &Name) -> String {
@@ -215,17 +204,7 @@ impl Network {
                 "{name} is a pre-defined network and cannot be removed"
             ))
         })?;
-        service.remove_network(created).await?;
-        self.notice(service, "destroy", None);
-        Ok(())
-    }
-
-    fn notice(&self, service: &Service, action: &str, container: Option<&Id>) {
-        let mut attributes = vec![("name", self.name.clone()), ("type", self.driver.into())];
-        attributes.extend(container.map(|id| ("container", id.to_string())));
-        service
-            .notices
-            .add(Topic::Network, action, &self.id, attributes);
+        Ok(service.remove_network(created).await?)
     }
 }
 
@@ -382,7 +361,6 @@ pub async fn create(call: Call) -> Result {
         return Err(Error::forbidden(message));
     }
     let network = Network::of(call.service.create_network(name, options(fields)?).await?);
-    network.notice(&call.service, "create", None);
     Ok(http::created(&json!({"Id": network.id, "Warning": ""})))
 }
 
@@ -412,7 +390,7 @@ async fn rewire(
     call: &Call,
     mut fields: Fields,
     edit: impl FnOnce(&Name, &mut Vec<Endpoint>) -> Result<()>,
-) -> Result<Id> {
+) -> Result<Arc<Workload>> {
     let container = call.container(&fields.take::<String>("Container")?).await?;
 
     let rewiring = container.change(|definition| {
@@ -430,7 +408,7 @@ async fn rewire(
         Ok(Update::default())
     });
     rewiring.await?;
-    Ok(container.id.clone())
+    Ok(container)
 }
 
 pub async fn connect(call: Call, name: &str) -> Result {
@@ -447,8 +425,11 @@ pub async fn connect(call: Call, name: &str) -> Result {
         endpoints.push(new);
         Ok(())
     };
-    let id = rewire(&call, fields, add).await?;
-    network.notice(&call.service, "connect", Some(&id));
+    let container = rewire(&call, fields, add).await?;
+    // One that is stopped is connected at its next start.
+    if container.state().is_running() {
+        (call.service).notice_member("connect", &network.name, &container.id);
+    }
     http::status(StatusCode::OK)
 }
 
@@ -467,7 +448,9 @@ pub async fn disconnect(call: Call, name: &str) -> Result {
         })?);
         Ok(())
     };
-    let id = rewire(&call, fields, take_away).await?;
-    network.notice(&call.service, "disconnect", Some(&id));
+    let container = rewire(&call, fields, take_away).await?;
+    if container.state().is_running() {
+        (call.service).notice_member("disconnect", &network.name, &container.id);
+    }
     http::status(StatusCode::OK)
 }

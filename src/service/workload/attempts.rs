@@ -79,6 +79,7 @@ impl Workload {
             self.keep_identity(&definition, &mut spec).await;
         }
         self.add_neighbours(&definition, &mut spec).await?;
+        self.service.look_at_networks(&spec).await;
         let mode = Mode::start(Some(State::Running));
         Ok(self.service.launch(spec, mode).await?.found)
     }

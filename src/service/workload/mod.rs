@@ -5,6 +5,7 @@
 //! A container that is launched once, with no policy, is no workload and has no second record. When
 //! a request treats it as one, it is wrapped in a workload that is not stored.
 
+mod announce;
 mod attempts;
 mod change;
 mod definition;
@@ -34,7 +35,7 @@ use tokio::{
     time::timeout,
 };
 
-use self::machine::{Action, Change, Event, Machine, Reply, Step, Ticket};
+use self::machine::{Action, Event, Machine, Reply, Step, Ticket};
 pub use self::{
     definition::{Definition, NewVolume},
     health::Probes,
@@ -44,8 +45,7 @@ pub use self::{
     status::Snapshot,
 };
 use super::{
-    ApiError, Code, Service, Shared, events::Kind, find::Ordered, retention::Key, store::Entry,
-    view::View,
+    ApiError, Code, Service, Shared, find::Ordered, retention::Key, store::Entry, view::View,
 };
 use crate::{
     engine::protocol::{Answer, Command},
@@ -367,55 +367,5 @@ impl Workload {
 
     pub(super) fn is_retained_as(&self, key: &Key) -> bool {
         self.retention_key.lock().as_ref() == Some(key)
-    }
-
-    fn announce(&self, change: Change) {
-        let progress = self.state().progress;
-        let kind = match change {
-            Change::Started => {
-                self.notice("start");
-                Kind::Started
-            }
-            Change::Signalled(stop) => {
-                let signal = stop.signal.or(self.definition().spec.stop_signal);
-                let number = signal.unwrap_or(Signal::TERM).number();
-                return self.notice_with("kill", vec![("signal", number.to_string())]);
-            }
-            Change::Removed => {
-                self.service.workloads.forget(self);
-                self.notice("destroy");
-                Kind::Removed
-            }
-            Change::Ended | Change::FailedToStart | Change::Rested => {
-                if change == Change::Ended {
-                    if progress.oom_killed {
-                        self.notice("oom");
-                    }
-                    self.notice_with("die", vec![("exitCode", progress.exit_code.to_string())]);
-                }
-                if progress.is_over() {
-                    Kind::Finished
-                } else {
-                    Kind::Changed
-                }
-            }
-        };
-        self.log_event(kind);
-    }
-
-    /// The events of one that is not stored are those of its attempt.
-    pub(super) fn log_event(&self, kind: Kind) {
-        if self.is_stored() {
-            self.service.index.lock().touch(&self.id);
-            self.service.events.append_status(kind, &self.status());
-        }
-    }
-
-    pub fn notice(&self, action: impl Into<String>) {
-        self.notice_with(action, Vec::new());
-    }
-
-    pub fn notice_with(&self, action: impl Into<String>, attributes: Vec<(&'static str, String)>) {
-        (self.service.notices).add_for(self.definition(), action.into(), attributes);
     }
 }

@@ -338,6 +338,8 @@ pub fn recover(service: &Arc<Service>, stored: &Stored) -> impl Future<Output = 
                 *workload.latest.lock() = Some(View::new(*record));
             }
         }
+        // For the ids in the notices of those that end.
+        let _ = service.created_networks().await;
         service.reached(Phase::Serving).await;
         for workload in &workloads {
             workload.resume();

@@ -204,3 +204,47 @@ fn a_copy_goes_to_the_end_of_a_chain_of_links_and_replaces_none() {
         docker exec c sh -c 'cat /dir/f /dir/new; test -L /l2 -a -L /m2'; cat back";
     assert_eq!(host.sh(script), "copied\n".repeat(3));
 }
+
+#[test]
+fn a_start_and_an_end_are_told_for_each_network_and_volume() {
+    needs_client!("docker/bin/docker");
+    let rig = Rig::new();
+    let mut host = Host::new(&rig);
+    // The front has never seen this network.
+    host.sh("sortie network create back
+        docker create --name web -v data:/data:ro $BOX sleep 600; docker network connect back web");
+    let events = r#"docker events --since 1h --until $(date +%s.%N) --format json |
+        jq -r --arg id $(docker inspect -f '{{.Id}}' web) '.Actor.Attributes as $a |
+            select($a.container == $id or .Action == "start" or .Action == "die") |
+            [.Action, $a.name // .Actor.ID, $a.destination, $a["read/write"]] | map(values) | join(" ")'"#;
+    host.sh("docker start web");
+    let expected = "connect bridge\nconnect back\nmount data /data false\nstart web\n";
+    assert_eq!(host.sh(events), expected);
+
+    host.server.kill_front();
+    host.server.start();
+    host.sh("docker stop -t 0 web");
+    let expected = "disconnect bridge\ndisconnect back\nunmount data\ndie web\n";
+    assert_eq!(host.sh(events), expected);
+    let ids =
+        "docker events --since 1h --until $(date +%s.%N) -f network=back --format '{{.Actor.ID}}'";
+    assert_eq!(
+        host.sh(ids),
+        host.sh("docker network inspect -f '{{.Id}}' back")
+    );
+}
+
+#[test]
+fn inspect_has_the_paths_of_the_files_for_names() {
+    needs_client!("docker/bin/docker");
+    let rig = Rig::new();
+    let host = Host::new(&rig);
+    let script = "docker run -d --name web -h own --dns 192.0.2.53 $BOX sleep 600 >/dev/null
+        path() { docker inspect -f \"{{.$1Path}}\" web; }
+        cat $(path Hostname); grep nameserver $(path ResolvConf)
+        echo '192.0.2.7 added' >>$(path Hosts); docker exec web tail -n1 /etc/hosts";
+    assert_eq!(
+        host.sh(script),
+        "own\nnameserver 192.0.2.53\n192.0.2.7 added\n"
+    );
+}

@@ -14,12 +14,14 @@ use crate::{
         details::Details,
         error::start_error,
         http::{self, Call, Object},
-        networks::{endpoint_id, predefined_id},
+        networks::endpoint_id,
     },
+    journal::Directory,
     network,
+    rootfs::NAME_FILES,
     service::{
         Service,
-        networks::attachments,
+        networks::{attachments, predefined_id},
         workload::{Phase, Probes, Snapshot, Workload},
     },
     spec::{Endpoint, Mac, MountFrom, Network, Status},
@@ -275,6 +277,19 @@ async fn network_settings(service: &Service, container: &Snapshot) -> Value {
     settings
 }
 
+/// The paths on the host of the [`NAME_FILES`] of its latest start. Each is empty if it has no such file.
+async fn name_files(service: &Service, container: &Workload) -> [String; 3] {
+    let attempt = container.latest_attempt();
+    let find = move |directory: &Directory| {
+        let paths = NAME_FILES.map(|name| directory.container(&attempt).join(name));
+        paths.map(|path| match path.exists() {
+            true => path.display().to_string(),
+            false => String::new(),
+        })
+    };
+    service.on_disk(find).await
+}
+
 fn config(details: &Details) -> Value {
     let defaults = json!({
         "Domainname": "", "User": "", "WorkingDir": "", "Labels": {},
@@ -314,6 +329,7 @@ pub async fn inspect(call: Call, workload: Arc<Workload>) -> Result {
     let command = command(&container);
     let network_settings = network_settings(service, &container).await;
     let execs = service.execs.unfinished(&definition.id);
+    let [hosts, hostname, resolver] = name_files(service, &workload).await;
     let mut shown = json!({
         "Id": definition.id,
         "Name": format!("/{}", definition.name),
@@ -329,7 +345,7 @@ pub async fn inspect(call: Call, workload: Arc<Workload>) -> Result {
         "HostConfig": host_config(&details),
         "NetworkSettings": network_settings,
         "Driver": "overlay2", "GraphDriver": {"Name": "overlay2", "Data": {}}, "Platform": "linux",
-        "ResolvConfPath": "", "HostnamePath": "", "HostsPath": "", "LogPath": "",
+        "HostsPath": hosts, "HostnamePath": hostname, "ResolvConfPath": resolver, "LogPath": "",
         "MountLabel": "", "ProcessLabel": "", "AppArmorProfile": "",
     });
     if call.flag("size") {
