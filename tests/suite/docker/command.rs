@@ -221,15 +221,17 @@ fn a_start_and_an_end_are_told_for_each_network_and_volume() {
     let expected = "connect bridge\nconnect back\nmount data /data false\nstart web\n";
     assert_eq!(host.sh(events), expected);
 
-    host.server.kill_front();
+    host.server.end_front(rustix::process::Signal::TERM);
     host.server.start();
     host.sh("docker stop -t 0 web");
     let expected = "disconnect bridge\ndisconnect back\nunmount data\ndie web\n";
-    assert_eq!(host.sh(events), expected);
+    // A new front may tell of the start again.
+    let told = host.sh(events);
+    assert!(told.ends_with(expected), "{told}");
     let ids =
         "docker events --since 1h --until $(date +%s.%N) -f network=back --format '{{.Actor.ID}}'";
     assert_eq!(
-        host.sh(ids),
+        host.sh(&format!("{ids} | uniq")),
         host.sh("docker network inspect -f '{{.Id}}' back")
     );
 }
