@@ -170,9 +170,19 @@ impl Store {
     /// Asks `registry` whether it takes the login of the settings.
     pub async fn check_login(&self, registry: &str) -> Result<()> {
         let top = Reference::of_registry(registry)?;
+        self.ask_registry(move |settings, job| Registry::new(&top, settings, job).ping())
+            .await
+    }
+
+    /// Runs a `question` that changes nothing in the store. It takes its turn among the pulls.
+    async fn ask_registry<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&Settings, &Job) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let settings = self.settings.clone();
-        let ping = move |job: &Job| Ok(Registry::new(&top, &settings, job).ping());
-        PULLS.run(ping, |_| {}).await?
+        PULLS
+            .run(move |job| Ok(question(&settings, job)), |_| {})
+            .await?
     }
 
     fn pulling(&self, name: Reference, again: bool) -> impl Addition<()> + use<> {
@@ -242,9 +252,10 @@ impl Store {
 
     /// The manifest or index that the registry has under `name`.
     pub async fn manifest_in_registry(&self, name: Reference) -> Result<Vec<u8>> {
-        let settings = self.settings.clone();
-        let ask = move |job: &Job| Ok(Registry::new(&name, &settings, job).manifest(&name.version));
-        PULLS.run(ask, |_| {}).await?
+        self.ask_registry(move |settings, job| {
+            Registry::new(&name, settings, job).manifest(&name.version)
+        })
+        .await
     }
 
     /// The repository of `name` with each tag that its registry lists.
@@ -253,17 +264,15 @@ impl Store {
             "cannot list the tags of {}/{}",
             name.registry, name.repository
         );
-        let settings = self.settings.clone();
-        let ask = move |job: &Job| Ok(discovery::tags(&name, &settings, job));
-        let listed = PULLS.run(ask, |_| {}).await?;
-        listed.map_err(|error| error.within(doing))
+        let listed = self.ask_registry(move |settings, job| discovery::tags(&name, settings, job));
+        listed.await.map_err(|error| error.within(doing))
     }
 
     pub async fn search(&self, search: Search) -> Result<Vec<Match>> {
-        let settings = self.settings.clone();
-        let ask = move |job: &Job| Ok(search.run(&settings, job));
-        let found = PULLS.run(ask, |_| {}).await?;
-        found.map_err(|error| error.within("cannot search the registry"))
+        let found = self.ask_registry(move |settings, job| search.run(settings, job));
+        found
+            .await
+            .map_err(|error| error.within("cannot search the registry"))
     }
 
     /// How an image was made, the newest change first.

@@ -45,8 +45,15 @@ pub const PREDEFINED: [(&str, &str); 3] = [
     ("none", "null"),
 ];
 
+pub const CREATED_DRIVER: &str = "bridge";
+
 pub fn predefined_id(name: &str) -> String {
     Digest::of(name).hex()
+}
+
+/// The attributes that every notice about a network has.
+fn describe(name: &str, driver: &str) -> Vec<(&'static str, String)> {
+    vec![("name", name.into()), ("type", driver.into())]
 }
 
 impl Networks {
@@ -153,21 +160,19 @@ impl Service {
         Ok(())
     }
 
-    /// Reads the created networks of `spec`, so that the notices about them have their ids.
-    pub(super) async fn look_at_networks(&self, spec: &Spec) {
+    /// The created networks that `spec` is on, without any that cannot be read.
+    pub async fn created_networks_of(&self, spec: &Spec) -> Vec<Definition> {
+        let mut created = Vec::new();
         for endpoint in spec.endpoints() {
             if endpoint.network.as_str() != Network::BRIDGE {
-                // The launch reports a network that is missing.
-                let _ = self.created_network(&endpoint.network).await;
+                created.extend(self.created_network(&endpoint.network).await);
             }
         }
+        created
     }
 
     fn notice_created(&self, action: &str, network: &Definition) {
-        let attributes = vec![
-            ("name", network.name.to_string()),
-            ("type", "bridge".into()),
-        ];
+        let attributes = describe(network.name.as_str(), CREATED_DRIVER);
         (self.notices).add(Topic::Network, action, &network.id, attributes);
     }
 
@@ -177,15 +182,12 @@ impl Service {
             Some((_, driver)) => (Some(predefined_id(name)), driver),
             None => {
                 let id_of = |name: Name| self.networks.seen.lock().ids.get(&name).cloned();
-                (name.parse().ok().and_then(id_of), "bridge")
+                (name.parse().ok().and_then(id_of), CREATED_DRIVER)
             }
         };
         let Some(id) = id else { return };
-        let attributes = vec![
-            ("name", name.into()),
-            ("type", driver.into()),
-            ("container", container.to_string()),
-        ];
+        let mut attributes = describe(name, driver);
+        attributes.push(("container", container.to_string()));
         self.notices.add(Topic::Network, action, id, attributes);
     }
 

@@ -1,6 +1,6 @@
 //! The routes of networks: `bridge`, `host`, `none`, and the bridge networks that were created.
 
-use std::{collections::BTreeMap, net::Ipv4Addr, sync::Arc};
+use std::{collections::BTreeMap, net::Ipv4Addr};
 
 use hyper::StatusCode;
 use serde_json::{Value, json};
@@ -15,8 +15,8 @@ use crate::{
     network::{self, Ipv6, Options, Source, Traffic},
     service::{
         Service,
-        networks::{PREDEFINED, attachments, predefined_id},
-        workload::{Snapshot, Use, Workload},
+        networks::{CREATED_DRIVER, PREDEFINED, attachments, predefined_id},
+        workload::{Snapshot, Use},
     },
     spec::{Digest, Endpoint, Id, Mac, Name, Update},
 };
@@ -48,7 +48,7 @@ impl Network {
         Self {
             name: created.name.to_string(),
             id: created.id.clone(),
-            driver: "bridge",
+            driver: CREATED_DRIVER,
             created: Some(created),
         }
     }
@@ -386,11 +386,14 @@ pub async fn prune(call: Call) -> Result {
 }
 
 /// Gives the container of the request the endpoints that `edit` leaves. It is told the container's name.
+/// The change is announced as `action` on `network`.
 async fn rewire(
     call: &Call,
     mut fields: Fields,
+    action: &str,
+    network: &Network,
     edit: impl FnOnce(&Name, &mut Vec<Endpoint>) -> Result<()>,
-) -> Result<Arc<Workload>> {
+) -> Result {
     let container = call.container(&fields.take::<String>("Container")?).await?;
 
     let rewiring = container.change(|definition| {
@@ -408,7 +411,11 @@ async fn rewire(
         Ok(Update::default())
     });
     rewiring.await?;
-    Ok(container)
+    // One that is stopped is connected at its next start.
+    if container.state().is_running() {
+        (call.service).notice_member(action, &network.name, &container.id);
+    }
+    http::status(StatusCode::OK)
 }
 
 pub async fn connect(call: Call, name: &str) -> Result {
@@ -425,12 +432,7 @@ pub async fn connect(call: Call, name: &str) -> Result {
         endpoints.push(new);
         Ok(())
     };
-    let container = rewire(&call, fields, add).await?;
-    // One that is stopped is connected at its next start.
-    if container.state().is_running() {
-        (call.service).notice_member("connect", &network.name, &container.id);
-    }
-    http::status(StatusCode::OK)
+    rewire(&call, fields, "connect", &network, add).await
 }
 
 pub async fn disconnect(call: Call, name: &str) -> Result {
@@ -448,9 +450,5 @@ pub async fn disconnect(call: Call, name: &str) -> Result {
         })?);
         Ok(())
     };
-    let container = rewire(&call, fields, take_away).await?;
-    if container.state().is_running() {
-        (call.service).notice_member("disconnect", &network.name, &container.id);
-    }
-    http::status(StatusCode::OK)
+    rewire(&call, fields, "disconnect", &network, take_away).await
 }

@@ -79,7 +79,8 @@ impl Workload {
             self.keep_identity(&definition, &mut spec).await;
         }
         self.add_neighbours(&definition, &mut spec).await?;
-        self.service.look_at_networks(&spec).await;
+        // The notices about its networks need their ids, which the front learns by reading them.
+        self.service.created_networks_of(&spec).await;
         let mode = Mode::start(Some(State::Running));
         Ok(self.service.launch(spec, mode).await?.found)
     }

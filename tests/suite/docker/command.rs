@@ -210,7 +210,7 @@ fn a_start_and_an_end_are_told_for_each_network_and_volume() {
     needs_client!("docker/bin/docker");
     let rig = Rig::new();
     let mut host = Host::new(&rig);
-    // The front has never seen this network.
+    // Another process than the front makes this network.
     host.sh("sortie network create back
         docker create --name web -v data:/data:ro $BOX sleep 600; docker network connect back web");
     let events = r#"docker events --since 1h --until $(date +%s.%N) --format json |

@@ -245,12 +245,9 @@ fn state(container: &Snapshot) -> Value {
 }
 
 async fn network_settings(service: &Service, container: &Snapshot) -> Value {
-    let mut created = Vec::new();
-    for endpoint in container.definition.spec.endpoints() {
-        if endpoint.network.as_str() != Network::BRIDGE {
-            created.extend(service.created_network(&endpoint.network).await);
-        }
-    }
+    let created = service
+        .created_networks_of(&container.definition.spec)
+        .await;
     let networks = networks(container, &created);
     let pid = container.status().and_then(|status| status.pid);
     let mut settings = json!({
